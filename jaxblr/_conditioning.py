@@ -1,0 +1,164 @@
+"""The kernel behind `fit` and `condition`: from data, prior and noise to a posterior's state."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from . import _student
+from ._kernels import choice, dense, triangle, wide
+from ._kernels.householder import RANK_TOLERANCE, by_householder, invertible
+from ._kernels.pair import PAIR_EPS, split
+from ._kernels.program import Kernel, Launch
+from ._kernels.triangle import Model, Sensitivity, Triangle
+from ._posterior import State
+from ._prior import Prior, whitening
+from ._status import Status, nan_unless, worst
+from ._summary import Data, Opened, opened, sizes
+
+
+class Settings(NamedTuple):
+    prior: Prior
+    sigma: Float[Array, "*K"]  # a scalar when the outputs share one noise, and so one factor
+    noise_dof: Float[Array, ""] | None
+
+    def valid(self) -> Bool[Array, ""]:
+        prior = jnp.isfinite(self.prior.mean) & (self.prior.scale >= 0)
+        sigma = jnp.isfinite(self.sigma) & (self.sigma > 0)
+        return prior.all() & sigma.all() & (self.noise_dof is None or self.noise_dof >= 0)
+
+
+class Fitted(NamedTuple):
+    state: State | None
+    log_evidence: Float[Array, " K"]
+    status: Int[Array, ""]
+
+
+class _Solution(NamedTuple):
+    """The answer for some outputs, in float64."""
+
+    factor: Float[Array, "..."]
+    mean: Float[Array, "D K"]
+    rss: Float[Array, " K"]
+    log_evidence: Float[Array, " K"]
+    status: Int[Array, ""]  # from the fast route, anything but OK just means "try with care"
+
+
+def run(data: Data, settings: Settings, dtype: Any, keep_state: bool) -> Fitted:
+    return wide.run(_KERNEL, data, settings, dtype=dtype, keep_state=keep_state)
+
+
+def _chunk(launch: Launch, data: Data, settings: Settings, **_: Any) -> int:
+    shared = choice.shares_gram(launch.batched[0])
+    return choice.chunk_for(launch, *sizes(data), settings.sigma.size, shared)
+
+
+def _fit(
+    fast: bool, launch: Launch, data: Data, settings: Settings, dtype: Any, keep_state: bool
+) -> Any:
+    source, settings = opened(data), wide.cast(settings, jnp.float64)
+    shared = choice.shares_gram(launch.batched[0]) or settings.sigma.ndim == 1
+    algebra = choice.algebra_for(launch, *sizes(data))
+    route = partial(_by_cholesky, algebra, shared) if fast else _by_householder
+    solution = _per_noise(partial(route, launch.cpu, dtype), source, settings)
+    state = State(*(split(a, dtype) for a in (*solution[:3], source.count, source.log_weight)))
+    status = jnp.int32(Status.OK) if fast else solution.status
+    fitted = Fitted(state if keep_state else None, solution.log_evidence.astype(dtype), status)
+    return (fitted, solution.status == Status.OK) if fast else fitted
+
+
+_KERNEL = Kernel(partial(_fit, False), partial(_fit, True), _chunk)
+
+
+def _per_noise(route: Any, source: Opened, settings: Settings) -> _Solution:
+    """Solve once if the outputs share their noise, and otherwise once for each."""
+    if settings.sigma.ndim == 0:
+        return route(source, settings)
+
+    def one(y: Array, rest: Any, sigma: Array) -> _Solution:
+        rest = jax.tree.map(lambda a: a[..., None], rest)
+        own = source._replace(rows=source.rows._replace(Y=y[:, None]), rest=rest)
+        return route(own, settings._replace(sigma=sigma))
+
+    each = jax.vmap(one, -1)(source.rows.Y, source.rest, settings.sigma)
+    status = each.status.max()
+    evidence = each.log_evidence[:, 0] * nan_unless(status < Status.IMPROPER)
+    return _Solution(each.factor, each.mean[..., 0].T, each.rss[:, 0], evidence, status)
+
+
+def _model(settings: Settings, d: int) -> tuple[Model, Bool[Array, " D"]]:
+    basis, flat = whitening(settings.prior.scale, settings.prior._root, d)
+    mean = jnp.broadcast_to(settings.prior.mean, (d,))[:, None]
+    return Model(mean, basis, jnp.where(flat, 0.0, 1.0), 1 / settings.sigma[None]), flat
+
+
+def _read_off(
+    algebra: Any, form: Triangle, model: Model, free: Array, source: Opened, settings: Settings, dtype: Any
+) -> tuple[_Solution, Sensitivity, Float[Array, " K"]]:
+    """The solution, its sensitivity and the noise ratio, from an invertible triangular form.
+
+    `free` is the number of rows less the number of flat weights.
+    """
+    u = algebra.solve(form.R, form.z)
+    mean, rss = model.mean + model.basis.apply(u), algebra.pack(form.rss)
+    jacobian = source.log_weight / 2 - source.count * jnp.log(settings.sigma)
+    evidence = _student.log_density(rss, free, settings.noise_dof)
+    evidence += jacobian - algebra.log_det(form.R)
+
+    how = triangle.sensitivity(algebra, form.R, u, form, model)
+    noise = _student.noise_ratio(rss, free, settings.noise_dof)
+    big = choice.largest(dtype)
+    storable = (how.extent + algebra.pack((mean * mean).sum(0)) < big**2) & (abs(evidence) < big)
+    status = worst(
+        source.status,
+        valid=settings.valid(),
+        proper=settings.noise_dof is None or settings.noise_dof + free > 0,
+        accurate=(storable & (rss < big) & (noise > 1 / big)).all(),
+    )
+    factor = algebra.pack(choice.compress(form.R))
+    return _Solution(factor, algebra.pack(mean), rss, evidence, status), how, noise
+
+
+def _by_cholesky(
+    algebra: Any, shared: bool, cpu: bool, dtype: Any, source: Opened, settings: Settings
+) -> _Solution:
+    n, d = source.rows.X.shape
+    model, flat = _model(settings, d)
+    model, rest = triangle.unpack(algebra, (model, source.rest))
+    form = triangle.by_cholesky(algebra, algebra.gram(source.rows, cpu, shared), rest, model)
+    free = source.count - flat.sum()
+    solution, how, noise = _read_off(algebra, form, model, free, source, settings, dtype)
+
+    # Far inside the documented tolerances, since the sensitivity is only an estimate.
+    error, tolerance = choice.rounding(n), choice.fast_tolerance(dtype)
+    rss_error = noise * jnp.minimum(tolerance * (1 + source.count), 2e-3) + 1e-9 * solution.rss
+    accurate = (error * how.condition <= tolerance) & (error * how.magnitude <= rss_error).all()
+    return solution._replace(status=worst(solution.status, accurate=accurate))
+
+
+def _by_householder(cpu: bool, dtype: Any, source: Opened, settings: Settings) -> _Solution:
+    n, d = source.rows.X.shape
+    model, flat = _model(settings, d)
+    form, finite = by_householder(source.rows, source.rest, model, cpu, dtype)
+    R = invertible(form.R)
+    shift = dense.solve(R, form.cross, transposed=True)
+    rss = form.rss - (shift * (2 * form.z + shift)).sum(0)
+    folded = form._replace(R=R, z=form.z + shift, rss=rss)
+    free = source.count - flat.sum()
+    solution, how, noise = _read_off(dense, folded, model, free, source, settings, dtype)
+
+    # First-order bounds from perturbation theory for least squares, in posterior SDs.
+    error = max(choice.rounding(n), source.eps, PAIR_EPS if dtype == jnp.float32 else 0)
+    turn, slip = error * jnp.sqrt(how.condition), error * jnp.sqrt(how.magnitude / noise)
+    misfit = jnp.sqrt(rss / noise)
+    accurate = (turn <= 2e-3) & (slip + turn * misfit <= 0.02)
+    accurate &= slip * misfit <= 0.02 + 4e-6 * abs(solution.log_evidence)
+    undetermined = (form.R.diagonal() == 0) | (flat & (how.per_weight > RANK_TOLERANCE**-2))
+    status = worst(solution.status, valid=finite, proper=~undetermined.any(), accurate=accurate.all())
+    return solution._replace(
+        factor=choice.compress(form.R),
+        log_evidence=solution.log_evidence * nan_unless(status < Status.IMPROPER),
+        status=status,
+    )

@@ -1,0 +1,78 @@
+"""Which kernel a shape gets, and how far its answer can be trusted."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from . import dense, unrolled
+from .program import Launch
+from .rows import Rows
+from .schedule import budget
+
+# Below this batch size the unrolled kernel saves microseconds and costs a second of compilation.
+MIN_UNROLLED_BATCH = 64
+MAX_UNROLLED_OUTPUTS = 3
+# Its sums are sequential, so their rounding error can grow in proportion to the rows.
+MAX_UNROLLED_ROWS = 4096
+
+
+def algebra_for(launch: Launch, n: int, d: int, k: int) -> Any:
+    """The module that fits N rows of D features and K outputs fastest in this batch."""
+    small = d <= unrolled.MAX_FEATURES and k <= MAX_UNROLLED_OUTPUTS and n <= MAX_UNROLLED_ROWS
+    return unrolled if small and launch.size >= MIN_UNROLLED_BATCH else dense
+
+
+def chunk_for(launch: Launch, n: int, d: int, k: int, factors: int, shared: bool) -> int:
+    """How many members to fit at once, given the number of triangular factors that each has."""
+    if algebra_for(launch, n, d, k) is unrolled:
+        # Only the sums are held in memory. Long vectors keep every core busy.
+        return (32 if launch.cpu else 16) * budget(launch.cpu) // (factors * (d + k + 1) ** 2)
+    rows = min(n, dense.block_length(d + k, launch.cpu))
+    return budget(launch.cpu) // (rows * (k if shared else d + k) + d * (factors * d + k))
+
+
+def shares_gram(batched: Any) -> bool:
+    """Whether all members have the same X'WX, given which parts of their data differ."""
+    return isinstance(batched, Rows) and not (batched.X or batched.weights or batched.mask)
+
+
+def rounding(n: int) -> float:
+    """The typical relative error of a float64 sum of N products."""
+    return 2.0**-53 * (4 + math.sqrt(min(n, 8192)))
+
+
+def fast_tolerance(dtype: Any) -> float:
+    """The largest estimated relative error at which the Cholesky route's answer is kept."""
+    return 1e-9 if dtype == jnp.float64 else 1e-5
+
+
+def largest(dtype: Any) -> float:
+    """Numbers between this and its inverse keep all their bits in storage and when squared."""
+    return 1e140 if dtype == jnp.float64 else 1e30
+
+
+def solve(
+    R: Float[Array, "D D"], B: Float[Array, "D M"], transposed: bool = False
+) -> Float[Array, "D M"]:
+    """Solve R x = B, or R'x = B, for upper triangular R."""
+    if len(R) > unrolled.MAX_FEATURES:
+        return dense.solve(R, B, transposed)
+    x = unrolled.solve(unrolled.unpack(R), unrolled.unpack(B, 1)[:, None], transposed)
+    return unrolled.pack(x[:, 0])
+
+
+def compress(R: Any) -> Any:
+    """Drop a small triangle's zeros, since writing results is much of a small fit's time."""
+    return R[np.triu_indices(len(R))] if len(R) <= unrolled.MAX_FEATURES else R
+
+
+def expand(stored: Float[Array, "..."], d: int) -> Float[Array, "D D"]:
+    """Undo `compress`."""
+    if d > unrolled.MAX_FEATURES:
+        return stored
+    R = np.full((d, d), 0.0, object)
+    R[np.triu_indices(d)] = unrolled.unpack(stored)
+    return unrolled.pack(R)

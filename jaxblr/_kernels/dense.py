@@ -1,0 +1,140 @@
+"""Linear algebra for any number of features: matrix products and LAPACK or cuSOLVER.
+
+It has the interface of `unrolled`.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
+
+from .rows import Rows, fold
+from .schedule import budget
+
+_PROBES = 4
+
+# jaxlib 0.10 spreads a batched LAPACK call of this many operations over XLA's threads and blocks
+# one of them until the rest finish. A few such calls at once block them all, for ever.
+_THREADED_WORK = 200_000
+
+xp = jnp
+
+Gram = tuple[Float[Array, "D D"], Float[Array, "D K"], Float[Array, " K"]]
+
+
+def unpack(a: Float[Array, "..."], ndim: int | None = None) -> Float[Array, "..."]:
+    return a
+
+
+def pack(a: Float[Array, "..."]) -> Float[Array, "..."]:
+    return a
+
+
+def gram(rows: Rows, cpu: bool, shared: bool) -> Gram:
+    """X'WX, X'WY and the diagonal of Y'WY."""
+    return _gram(rows, block_length(rows.X.shape[1] + rows.Y.shape[1], cpu))
+
+
+def block_length(width: int, cpu: bool) -> int:
+    """How many rows to widen at once."""
+    return min(max(budget(cpu) // width, 1024), 8192 if cpu else budget(cpu))
+
+
+def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
+    inner = partial(jnp.einsum, "ni,nj->ij")
+    return inner(X, X), inner(X, Y), (Y * Y).sum(0)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _gram(rows: Rows, block: int) -> Gram:
+    d, k = rows.X.shape[1], rows.Y.shape[1]
+    zeros = jnp.zeros((d, d)), jnp.zeros((d, k)), jnp.zeros(k)
+    return fold(lambda total, *XY: jax.tree.map(jnp.add, total, _products(*XY)), zeros, rows, block)
+
+
+@_gram.defjvp
+def _gram_jvp(block: int, primals: Any, tangents: Any) -> Any:
+    # Transposing the loop over blocks would write a whole gradient for each of them.
+    change = jax.jvp(lambda rows: _products(*rows.weighted()), primals, tangents)[1]
+    return _gram(*primals, block), change
+
+
+def _without_threads(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Make `function(A, *B)` run its batches on a CPU in pieces too small to be threaded."""
+
+    @custom_vmap
+    def wrapped(*args: Array) -> Array:
+        *batch, rows, columns = args[-1].shape
+        piece = max(1, (_THREADED_WORK - 1) // max(1, rows * rows * columns))
+        if math.prod(batch) <= piece:
+            return function(*args)
+
+        def in_pieces(*args: Array) -> Array:
+            flat = [a.reshape(-1, *a.shape[-2:]) for a in args]
+            return lax.map(lambda a: function(*a), flat, batch_size=piece).reshape(args[-1].shape)
+
+        return lax.platform_dependent(*args, cpu=in_pieces, default=function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+        if not batched[0]:  # one matrix: the batch becomes more right-hand sides
+            A, B = args[0], jnp.moveaxis(args[1], 0, -1)
+            solved = wrapped(A, B.reshape(*B.shape[:-2], B.shape[-2] * size))
+            return jnp.moveaxis(solved.reshape(B.shape), -1, 0), True
+        return wrapped(*(a if b else lax.broadcast(a, [size]) for a, b in zip(args, batched))), True
+
+    return wrapped
+
+
+_cholesky = _without_threads(lambda A: jnp.linalg.cholesky(A.mT, symmetrize_input=False).mT)
+# LAPACK reads by columns, so the transposed problem needs no copies.
+_solves = [
+    _without_threads(
+        lambda R, B, t=t: lax.linalg.triangular_solve(R.mT, B.mT, lower=True, transpose_a=t).mT
+    )
+    for t in (False, True)
+]
+
+
+@jax.custom_jvp
+def cholesky(A: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    """The upper triangular R with R'R = A."""
+    return _cholesky(A)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
+    R = cholesky(*primals)
+    M = solve(R, solve(R, tangents[0], transposed=True).T, transposed=True)
+    return R, ((jnp.triu(M) + jnp.triu(M, 1)) / 2) @ R
+
+
+def solve(
+    R: Float[Array, "D D"], B: Float[Array, "D M"], transposed: bool = False
+) -> Float[Array, "D M"]:
+    """Solve R x = B, or R'x = B, for upper triangular R. The tangent of R need not be triangular."""
+    return lax.custom_linear_solve(
+        lambda x: (R.T if transposed else R) @ x,
+        B,
+        solve=lambda _, b: _solves[transposed](R, b),
+        transpose_solve=lambda _, b: _solves[not transposed](R, b),
+    )
+
+
+def log_det(R: Float[Array, "D D"]) -> Float[Array, ""]:
+    return jnp.log(R.diagonal()).sum()
+
+
+def variances(R: Float[Array, "D D"]) -> Float[Array, " D"]:
+    """An estimate of the diagonal of the inverse of R'R, from a few fixed random draws."""
+    rng, shape = np.random.RandomState(0), (len(R), _PROBES)
+    probes = rng.choice([-1, 1], shape) * rng.uniform(0.5, 1.5, shape)
+    draws = solve(lax.stop_gradient(R), jnp.asarray(probes))
+    return (draws * draws).mean(1)

@@ -1,0 +1,123 @@
+"""The careful route to the triangular form: Householder reflections, at any rank.
+
+LAPACK's QR leaves noise in the rows of undetermined columns and runs matrix by matrix on a GPU.
+This one leaves those rows exactly zero, and is batched everywhere.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from . import dense
+from .rows import Rows, fold
+from .schedule import budget
+from .triangle import Model, Rest, Triangle
+
+# A column is dependent if less than this fraction of it is new. A stored summary is good to 2⁻⁴⁸.
+RANK_TOLERANCE = 2.0**-43
+
+
+def by_householder(
+    rows: Rows, rest: Rest | None, model: Model | None, cpu: bool, dtype: Any
+) -> tuple[Triangle, Bool[Array, ""]]:
+    """The triangular form, and whether the rows are finite. `dtype` is that of the tangents."""
+    block = max(budget(cpu) // 4 // (rows.X.shape[1] + rows.Y.shape[1]), 64)
+    form, finite = _reduce(rows, model, block, float(jnp.finfo(dtype).eps))
+    if rest is not None:
+        cross, rss = rest
+        if model is not None:
+            rss = (rss - 2 * (model.mean * cross).sum(0)) * model.sharpness**2
+            cross = model.whitened().adjoint(cross * model.sharpness)
+        form = form._replace(
+            rss=form.rss + rss, cross=form.cross + cross, y_norms=form.y_norms + rest.rss
+        )
+    return form, finite
+
+
+def invertible(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    """R with 1 for each zero pivot. Solving with it sets the undetermined unknowns to 0."""
+    return R + jnp.diag(R.diagonal() == 0)
+
+
+def _whiten(X: Array, Y: Array, model: Model | None) -> tuple[Array, Array]:
+    """The problem's columns, each laid out as a row so that sums run along memory."""
+    if model is None:
+        return X.T, Y.T
+    return model.whitened().adjoint(X.T), ((Y - X @ model.mean) * model.sharpness).T
+
+
+def _absorb(
+    top: Float[Array, "D D+K"], columns: Float[Array, "D+K N"]
+) -> tuple[Float[Array, "D D+K"], Float[Array, " K"]]:
+    """Reflect N rows into the triangle [R z] in O(N D²), and sum the squares that remain."""
+    d = len(top)
+    negligible = RANK_TOLERANCE**2 * ((top * top).sum(0) + (columns * columns).sum(1))
+
+    def reflect(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        top, columns = state
+        row, v = top[j], columns[j]
+        dots = (columns * v).sum(1)
+        skip = (row[j] == 0) & (dots[j] <= negligible[j])
+        pivot = jnp.sqrt(row[j] ** 2 + dots[j])
+        new = jnp.where(skip, 0, (row[j] * row + dots) / pivot)
+        step = jnp.where(skip, 0, (row + new) / (row[j] + pivot))
+        ahead = jnp.arange(len(columns))[:, None] > j
+        return top.at[j].set(new), jnp.where(ahead, columns - step[:, None] * v, 0)
+
+    top, columns = lax.fori_loop(0, d, reflect, (top, columns))
+    return top, (columns[d:] ** 2).sum(1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _reduce(rows: Rows, model: Model | None, block: int, eps: float) -> tuple[Triangle, Array]:
+    d, k = rows.X.shape[1], rows.Y.shape[1]
+
+    def step(state: Any, X: Array, Y: Array) -> Any:
+        top, rss, norms, finite = state
+        top, more = _absorb(top, jnp.concatenate(_whiten(X, Y, model)))
+        data = jnp.concatenate([X.T, Y.T])
+        return top, rss + more, norms + (data * data).sum(1), finite & jnp.isfinite(data).all()
+
+    top = jnp.zeros((d, d + k)) if model is None else model.ridge[:, None] * jnp.eye(d, d + k)
+    start = top, jnp.zeros(k), jnp.zeros(d + k), jnp.bool(True)
+    top, rss, norms, finite = fold(step, start, rows, block)
+    return Triangle(top[:, :d], top[:, d:], rss, jnp.zeros((d, k)), norms[:d], norms[d:]), finite
+
+
+@_reduce.defjvp
+def _reduce_jvp(block: int, eps: float, primals: Any, tangents: Any) -> Any:
+    """Move the form so that R'R = X'X, R'z + cross = X'Y and z'z + rss = diag(Y'Y) keep holding.
+
+    With X = Q R and residuals e, that takes dR = Q'dX, dz = Q'dY, dcross = dX'e and drss = 2 e'dY,
+    at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
+    """
+    form, finite = _reduce(*primals, block, eps)
+    whiten = lambda rows, model: _whiten(*rows.weighted(), model)
+    (X, Y), (dX, dY) = jax.jvp(whiten, primals, tangents)
+    R, determined = invertible(form.R), form.R.diagonal() != 0
+    Q = jnp.where(determined[:, None], dense.solve(R, X, transposed=True), 0)
+    e = Y - dense.solve(R, form.z).T @ X
+    if primals[1] is None:
+        # A summary's second derivatives grow with its condition number, and have no limit.
+        smooth = determined.all() & (form.x_norms @ dense.variances(R) < (0.01 / eps) ** 2)
+        Q, e = _differentiable_if(smooth, Q), _differentiable_if(smooth, e)
+    dR, dz = Q @ dX.T, Q @ dY.T
+    if primals[1] is not None:
+        # A posterior's R is used as a triangle, so rotate [R z] to keep it one.
+        spin = jnp.tril(dense.solve(R, dR.T, transposed=True).T, -1)
+        dR, dz = jnp.triu(dR - (spin - spin.T) @ form.R), dz - (spin - spin.T) @ form.z
+    still = map(jnp.zeros_like, (form.x_norms, form.y_norms))
+    change = Triangle(dR, dz, 2 * (e * dY).sum(1), dX @ e.T, *still)
+    return (form, finite), (change, jnp.zeros((), jax.dtypes.float0))
+
+
+@jax.custom_jvp
+def _differentiable_if(smooth: Bool[Array, ""], x: Float[Array, "..."]) -> Float[Array, "..."]:
+    return x
+
+
+_differentiable_if.defjvps(None, lambda dx, x, smooth, _: dx * jnp.where(smooth, 1.0, jnp.nan))

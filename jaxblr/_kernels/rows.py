@@ -1,0 +1,86 @@
+"""Weighted rows of data, and the two ways to pass over them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Shaped
+
+from .schedule import pieces
+
+
+class Rows(NamedTuple):
+    """Data as the user gave it, in any dtype. Widening it whole would triple its memory."""
+
+    X: Shaped[Array, "N D"]
+    Y: Shaped[Array, "N K"]
+    weights: Shaped[Array, " N"] | None = None
+    mask: Bool[Array, " N"] | None = None
+
+    def live(self) -> Bool[Array, " N"] | None:
+        """Which rows exist, or None for all."""
+        if self.weights is None:
+            return self.mask
+        return self.weights != 0 if self.mask is None else (self.weights != 0) & self.mask
+
+    def precisions(self) -> Float[Array, " N"] | float:
+        """The weights, with 1 for the rows that do not exist."""
+        if self.weights is None:
+            return 1.0
+        return jnp.where(self.live(), self.weights.astype(jnp.float64), 1.0)
+
+    def weigh(self, values: Shaped[Array, "N ..."]) -> Float[Array, "N ..."]:
+        """Widen, zero the rows that do not exist, and scale the others by their root weights."""
+        live, per_row = self.live(), (slice(None),) + (None,) * (values.ndim - 1)
+        if live is not None:
+            values = jnp.where(live[per_row], values, 0)
+        values = values.astype(jnp.float64)
+        return values if self.weights is None else values * jnp.sqrt(self.precisions())[per_row]
+
+    def weighted(self) -> tuple[Float[Array, "N D"], Float[Array, "N K"]]:
+        return self.weigh(self.X), self.weigh(self.Y)
+
+    def tally(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The number of rows that exist, and the sum of their log weights."""
+        live = self.live()
+        if live is None:
+            return jnp.float64(len(self.X)), jnp.float64(0)
+        if self.weights is None:
+            return live.sum(dtype=jnp.int32).astype(jnp.float64), jnp.float64(0)
+        count, log_weight = sums([live.astype(jnp.float64), jnp.log(self.precisions())])
+        return count, log_weight
+
+
+@jax.custom_jvp
+def sums(terms: Sequence[Float[Array, " N"]]) -> list[Float[Array, ""]]:
+    """Sum several vectors in one loop, into which XLA fuses whatever computes them."""
+    zeros = [jnp.float64(0)] * len(terms)
+    return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+
+
+@sums.defjvp
+def _sums_jvp(primals: Any, tangents: Any) -> Any:
+    # JAX cannot transpose a reduction over several operands.
+    return sums(*primals), [term.sum() for term in tangents[0]]
+
+
+def fold(step: Callable[..., Any], state: Any, rows: Rows, most: int) -> Any:
+    """Thread `state` through `step(state, X, Y)` for weighted blocks of at most `most` rows."""
+    n = len(rows.X)
+    count, length = pieces(n, most)
+    if count == 1:
+        return step(state, *rows.weighted())
+
+    def body(i: Array, state: Any) -> Any:
+        start = jnp.minimum(i * length, n - length)
+        take = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
+        block = jax.tree.map(take, rows)
+        if n % length:
+            new = start + jnp.arange(length) >= i * length
+            block = block._replace(mask=new if block.mask is None else new & block.mask)
+        return step(state, *block.weighted())
+
+    return lax.fori_loop(0, count, body, state)

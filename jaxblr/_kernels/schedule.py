@@ -1,0 +1,101 @@
+"""Run a program over a batch: in chunks, and again with care for the members that need it."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from .program import Launch, Program
+
+
+def budget(cpu: bool) -> int:
+    """How many float64 numbers to work on at once: a CPU's cache, or enough to fill a GPU."""
+    return 2**18 if cpu else 2**25
+
+
+def pieces(total: int, most: int) -> tuple[int, int]:
+    """The number and the length of the equal pieces, no longer than `most`, that cover `total`."""
+    count = max(1, math.ceil(total / max(1, most)))
+    return count, math.ceil(total / count)
+
+
+def run(*args: Array, program: Program, depth: int, outs: Any, cpu: bool) -> list[Array]:
+    """Map the program over the first `depth` axes of the arguments, which broadcast."""
+    batch = np.broadcast_shapes(*(a.shape[:depth] for a in args))
+    size = math.prod(batch)
+    if size == 0 or not outs:
+        return [jnp.zeros(batch + out.shape, out.dtype) for out in outs]
+
+    if any(math.prod(a.shape[:depth]) not in (1, size) for a in args):
+        # Nested vmaps over different arguments: loop rather than copy the data along an axis.
+        axis = min((i for i in range(depth) if batch[i] > 1), key=batch.__getitem__)
+
+        def layer(i: Array) -> list[Array]:
+            parts = [lax.dynamic_index_in_dim(a, i % a.shape[axis], axis, False) for a in args]
+            return run(*parts, program=program, depth=depth - 1, outs=outs, cpu=cpu)
+
+        return [jnp.moveaxis(r, 0, axis) for r in lax.map(layer, jnp.arange(batch[axis]))]
+
+    launch = Launch(cpu, size, [math.prod(a.shape[:depth]) > 1 for a in args])
+    members = [jax.ShapeDtypeStruct(a.shape[depth:], a.dtype) for a in args]
+    flat = [a.reshape((size,) * b + m.shape) for a, b, m in zip(args, launch.batched, members)]
+
+    def route(fast: bool, take: Callable[[Array], Array]) -> Any:
+        function = partial(program.apply, fast, launch)
+        if size > 1:
+            function = jax.vmap(function, [0 if b else None for b in launch.batched])
+        return function(*(take(a) if b else a for a, b in zip(flat, launch.batched)))
+
+    kernel = program.source.kernel
+    chunk = program.source.call(kernel.chunk, launch, members) if kernel.chunk else size
+    results, trusted = _in_chunks(partial(route, kernel.fast is not None), size, chunk)
+    if kernel.fast:
+        group = budget(cpu) // (2 * sum(a.size for a in (*members, *outs)))
+        results = _redo(lambda take: route(False, take)[0], results, ~trusted, group)
+    return [r.reshape(batch + out.shape) for r, out in zip(results, outs)]
+
+
+def _in_chunks(route: Callable[..., Any], size: int, most: int) -> Any:
+    count, length = pieces(size, most)
+    if count == 1:
+        return route(lambda a: a)
+
+    # The last chunk overlaps its neighbour, since dynamic slices stay in bounds.
+    @jax.jit
+    def chunk(start: Array) -> Any:
+        return route(lambda a: lax.dynamic_slice_in_dim(a, start, length))
+
+    def step(i: Array, results: Any) -> Any:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=i * length, axis=0)
+        return jax.tree.map(put, results, chunk(i * length))
+
+    shapes = jax.eval_shape(chunk, 0)
+    empty = jax.tree.map(lambda s: jnp.zeros((size, *s.shape[1:]), s.dtype), shapes)
+    return lax.fori_loop(0, count, step, empty)
+
+
+def _redo(route: Callable[..., Any], results: Sequence[Array], doubtful: Array, most: int) -> Any:
+    """Replace the doubtful members' results, at a cost in proportion to their number."""
+    if doubtful.ndim == 0:
+        return lax.cond(doubtful, lambda: route(lambda a: a), lambda: results)
+    size = len(doubtful)
+    _, length = pieces(size, most)
+    count = doubtful.sum(dtype=jnp.int32)
+    order = lax.cond(
+        count > 0,
+        lambda: jnp.flatnonzero(doubtful, size=size, fill_value=size).astype(jnp.int32),
+        lambda: jnp.empty(size, jnp.int32),
+    )
+
+    def step(i: Array, results: Sequence[Array]) -> list[Array]:
+        members = lax.dynamic_slice_in_dim(order, i * length, length)
+        redone = route(lambda a: a.at[members].get(mode="clip"))
+        return [r.at[members].set(new, mode="drop") for r, new in zip(results, redone)]
+
+    return lax.fori_loop(0, (count + length - 1) // length, step, results)

@@ -1,0 +1,99 @@
+"""The Student-t formulas that JAX lacks. All take float64, and `dof=None` means Gaussian."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import gammaln, ndtri
+from jaxtyping import Array, Float
+
+Number = Float[Array, "..."]
+
+# The exp-sinh rule for integrals over (0, inf) of functions that decay on a scale near 1.
+_STEP = 1 / 12
+_GRID = _STEP * np.arange(-45, 23)
+_NODES = np.exp(np.pi / 2 * np.sinh(_GRID))
+_WEIGHTS = _STEP * np.pi / 2 * np.cosh(_GRID) * _NODES
+
+
+def finite(dof: Number) -> Number:
+    """Replace infinity by a number at which every formula has reached its Gaussian limit."""
+    return jnp.minimum(dof, 1e40)
+
+
+def _log_gamma_ratio(a: Number, h: Number | float) -> Number:
+    """log(Γ(a + h) / (Γ(a) a^h)), by Stirling's series where the difference would cancel."""
+    large = (a > 1e3) & (a + h > 1e3)
+    big, small = jnp.where(large, a, 1 + abs(h)), jnp.where(large, 1 + abs(h), a)
+    series = (big + h - 0.5) * jnp.log1p(h / big) - h + (1 / (big + h) - 1 / big) / 12
+    series -= (1 / (big + h) ** 3 - 1 / big**3) / 360
+    return jnp.where(large, series, gammaln(small + h) - gammaln(small) - h * jnp.log(small))
+
+
+def log_density(squares: Number, n: Number | float, dof: Number | None) -> Number:
+    """The log density of a standard n-variate Student-t at a point of squared norm `squares`.
+
+    At `dof=0` the mixing measure is dv/v, which has no normalising constant.
+    """
+    constant = -n / 2 * math.log(2 * math.pi)
+    if dof is None:
+        return constant - squares / 2
+    zero = dof == 0
+    nu = jnp.where(zero, 1.0, finite(dof))
+    proper = _log_gamma_ratio(nu / 2, n / 2) - (nu + n) / 2 * jnp.log1p(squares / nu)
+    half, total = jnp.where(zero, n / 2, 1.0), jnp.where(zero, squares / 2, 1.0)
+    return constant + jnp.where(zero, gammaln(half) - half * jnp.log(total), proper)
+
+
+def noise_ratio(rss: Number, n: Number, prior_dof: Number | None) -> Number:
+    """The posterior's squared noise scale over sigma_y², given n free residuals."""
+    if prior_dof is None:
+        return jnp.ones_like(rss)
+    return (finite(prior_dof) + rss) / (finite(prior_dof) + n)
+
+
+def inflate(value: Number, dof: Number | None, power: float) -> Number:
+    """Turn a scale into an SD (power 1/2), or a scale matrix into a covariance (power 1)."""
+    if dof is None:
+        return value
+    heavy = dof <= 2
+    ratio = 1 + 2 / (jnp.where(heavy, 3.0, finite(dof)) - 2)
+    return jnp.where(heavy & (abs(value) > 0), jnp.copysign(jnp.inf, value), value * ratio**power)
+
+
+def _log_cosh(x: Number) -> Number:
+    near = jnp.minimum(x, 20.0)
+    return jnp.log1p(2 * jnp.sinh(near / 2) ** 2) + (x - near)
+
+
+def upper_quantile(tail: Float[Array, ""], dof: Float[Array, ""] | None) -> Float[Array, ""]:
+    """The t with P(T > t) = tail, for a tail of at most 1/2. It is differentiable in dof.
+
+    With t = sqrt(dof) sinh(x), the density of x is proportional to cosh(x)^-dof. That is smooth
+    and log-concave for every dof, so quadrature gives its tail and Newton's method converges.
+    """
+    z = -ndtri(tail)
+    if dof is None:
+        return z
+    dof = finite(dof)
+    root = jnp.sqrt(dof)
+    log_peak = log_density(jnp.zeros(()), 1.0, dof) + jnp.log(root)
+
+    def newton(_: Array, x: Array) -> Array:
+        width = 1 / (dof * jnp.tanh(x) + root / jnp.sqrt(1 + 1 / dof))
+        decay = dof * (_log_cosh(x) - _log_cosh(x + width * _NODES))
+        mills = width * (_WEIGHTS * jnp.exp(decay)).sum()
+        return abs(x + mills * (log_peak - dof * _log_cosh(x) + jnp.log(mills / tail)))
+
+    return root * jnp.sinh(lax.fori_loop(0, 7, newton, z / root))
+
+
+def interval(
+    member: tuple[Number, Number, Float[Array, ""] | None], tail: Float[Array, ""]
+) -> tuple[Number, Number]:
+    """The central interval around a mean, given its scale and degrees of freedom."""
+    mean, scale, dof = member
+    quantile = upper_quantile(jnp.where((tail > 0) & (tail <= 0.5), tail, jnp.nan), dof)
+    half = jnp.where((scale == 0) & jnp.isinf(quantile), 0, quantile * scale)
+    return mean - half, mean + half

@@ -1,0 +1,174 @@
+"""Sufficient statistics of data, whose size does not depend on the number of rows."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from . import _inputs
+from ._inputs import Input
+from ._kernels import choice, triangle, wide
+from ._kernels.householder import by_householder
+from ._kernels.pair import PAIR_EPS, Pair, join, split
+from ._kernels.program import Kernel, Launch
+from ._kernels.rows import Rows
+from ._kernels.triangle import Rest, Triangle
+from ._result import Batchable, pytree, require_one, static
+from ._status import Status, nan_unless, report, worst
+
+# The prior and the noise are not known yet, so the fast route must be good enough for any.
+_TOLERANCE = 1e-9
+
+
+@pytree
+class Summary(Batchable):
+    """All that a fit needs of some data. Made by `summarize` and `merge`, used by `condition`.
+
+    Attributes:
+        status: A `Status`.
+    """
+
+    # The triangular form of the data: see `_kernels.triangle`.
+    _R: Pair  # (D, D)
+    _z: Pair  # (D, K)
+    _residual: Pair  # (K,): the root of rss, which has the range of y
+    _slack: Rest  # zeros, which carry the derivatives of cross and rss
+    _count: Pair
+    _log_weight: Pair
+    status: Int[Array, "*batch"]
+    _outputs: tuple[int, ...] = static()  # the shape of a row of y
+
+    @property
+    def count(self) -> Float[Array, "*batch"]:
+        """The number of rows, as a float."""
+        return self._count.high
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.status.shape
+
+    def __repr__(self) -> str:
+        return f"Summary(count={self.count}, status={self.status})"
+
+
+Data = Rows | tuple[Summary, ...]
+
+
+class Opened(NamedTuple):
+    """Data of either kind as the kernels take it."""
+
+    rows: Rows
+    rest: Rest | None
+    count: Float[Array, ""]
+    log_weight: Float[Array, ""]
+    status: Int[Array, ""] | int
+    eps: float  # the relative error that the rows come with
+
+
+def opened(data: Data) -> Opened:
+    if isinstance(data, Rows):
+        return Opened(data, None, *data.tally(), Status.OK, 0.0)
+
+    def stacked(field: str) -> Array:
+        return jnp.stack([join(getattr(summary, field)) for summary in data])
+
+    slack = jax.tree.map(lambda *a: jnp.stack(a).astype(float).sum(0), *(s._slack for s in data))
+    return Opened(
+        Rows(jnp.concatenate(stacked("_R")), jnp.concatenate(stacked("_z"))),
+        slack._replace(rss=slack.rss + (stacked("_residual") ** 2).sum(0)),
+        stacked("_count").sum(),
+        stacked("_log_weight").sum(),
+        jnp.stack([summary.status for summary in data]).max(),
+        PAIR_EPS,
+    )
+
+
+def sizes(data: Data) -> tuple[int, int, int]:
+    """The numbers of rows, features and outputs that the kernels will see."""
+    if isinstance(data, Rows):
+        return *data.X.shape, data.Y.shape[1]
+    d, k = data[0]._z.high.shape
+    return d * len(data), d, k
+
+
+def summarize(
+    X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
+) -> Summary:
+    """Reduce data to a `Summary`. The arguments are those of `fit`."""
+    rows, outputs = _inputs.rows(X, y, weights, mask)
+    return _reported(_summarize(rows, outputs), lambda: _inputs.bad_rows(rows))
+
+
+def merge(*summaries: Summary) -> Summary:
+    """The summary of all the rows behind the given ones. Order and grouping do not matter."""
+    if not summaries:
+        raise ValueError("merge needs at least one summary.")
+    for summary in summaries:
+        require_one("summary", summary, Summary, "merge")
+    shapes = [(sizes((summary,))[1], summary._outputs) for summary in summaries]
+    if len(set(shapes)) > 1:
+        found = " and ".join(f"{d} features with rows of y of shape {k}" for d, k in set(shapes))
+        raise ValueError(f"The summaries must have the same features and outputs, got {found}.")
+    return _reported(_summarize(summaries, summaries[0]._outputs), lambda: None)
+
+
+def _reported(summary: Summary, culprit: Any) -> Summary:
+    report(summary.status, culprit)
+    return summary
+
+
+@partial(jax.jit, static_argnames="outputs")
+def _summarize(data: Data, outputs: tuple[int, ...]) -> Summary:
+    # Merges pile up by the thousand, and with them any error, so they always go with care.
+    kernel = Kernel(_careful, _fast, _chunk) if isinstance(data, Rows) else Kernel(_careful)
+    return wide.run(kernel, data, outputs=outputs, dtype=_inputs.result_dtype(data))
+
+
+def _chunk(launch: Launch, rows: Rows, **_: Any) -> int:
+    return choice.chunk_for(launch, *sizes(rows), 1, choice.shares_gram(launch.batched[0]))
+
+
+def _fast(launch: Launch, rows: Rows, **static: Any) -> tuple[Summary, Bool[Array, ""]]:
+    algebra = choice.algebra_for(launch, *sizes(rows))
+    gram = algebra.gram(rows, launch.cpu, choice.shares_gram(launch.batched[0]))
+    form = triangle.by_cholesky(algebra, gram, None, None)
+    how = triangle.sensitivity(algebra, form.R, algebra.solve(form.R, form.z), form, None)
+    form = jax.tree.map(algebra.pack, form)
+    limit = _TOLERANCE / choice.rounding(len(rows.X))
+    trusted = (how.condition <= limit) & (how.magnitude <= limit * form.rss).all()
+    summary = _store(form, opened(rows), jnp.int32(Status.OK), **static)
+    return summary, trusted & _storable(form, static["dtype"])
+
+
+def _careful(launch: Launch, data: Data, **static: Any) -> Summary:
+    source = opened(data)
+    form, finite = by_householder(source.rows, source.rest, None, launch.cpu, static["dtype"])
+    status = worst(source.status, valid=finite, accurate=_storable(form, static["dtype"]))
+    spoil = nan_unless(status != Status.INVALID_INPUT)
+    form = jax.tree.map(lambda a: a * spoil, form)
+    return _store(form, source._replace(count=source.count * spoil), status, **static)
+
+
+def _storable(form: Triangle, dtype: Any) -> Bool[Array, ""]:
+    norms, big = jnp.concatenate([form.x_norms, form.y_norms]), choice.largest(dtype) ** 2
+    return ((norms == 0) | ((norms > 1 / big) & (norms < big))).all()
+
+
+def _store(
+    form: Triangle, source: Opened, status: Int[Array, ""], outputs: tuple[int, ...], dtype: Any
+) -> Summary:
+    rss = lax.stop_gradient(form.rss)
+    slack = Rest(jnp.zeros_like(form.z) if form.cross is None else form.cross, form.rss - rss)
+    return Summary(
+        split(form.R, dtype),
+        split(form.z, dtype),
+        split(jnp.sqrt(rss), dtype),
+        wide.cast(slack, dtype),
+        split(source.count, dtype),
+        split(source.log_weight, dtype),
+        status,
+        outputs,
+    )
