@@ -63,7 +63,8 @@ def _fit(
     algebra = choice.algebra_for(launch, *sizes(data))
     route = partial(_by_cholesky, algebra, shared) if fast else _by_householder
     solution = _per_noise(partial(route, launch.cpu, dtype), source, settings)
-    state = State(*(split(a, dtype) for a in (*solution[:3], source.count, source.log_weight)))
+    totals = jnp.concatenate([solution.rss, source.count[None], source.log_weight[None]])
+    state = State(*(split(a, dtype) for a in (solution.factor, solution.mean, totals)))
     status = jnp.int32(Status.OK) if fast else solution.status
     fitted = Fitted(state if keep_state else None, solution.log_evidence.astype(dtype), status)
     return (fitted, solution.status == Status.OK) if fast else fitted
@@ -79,7 +80,7 @@ def _per_noise(route: Any, source: Opened, settings: Settings) -> _Solution:
 
     def one(y: Array, rest: Any, sigma: Array) -> _Solution:
         rest = jax.tree.map(lambda a: a[..., None], rest)
-        own = source._replace(rows=source.rows._replace(Y=y[:, None]), rest=rest)
+        own = source._replace(rows=source.rows._replace(y=y), rest=rest)
         return route(own, settings._replace(sigma=sigma))
 
     each = jax.vmap(one, -1)(source.rows.Y, source.rest, settings.sigma)
@@ -117,7 +118,7 @@ def _read_off(
         proper=settings.noise_dof is None or settings.noise_dof + free > 0,
         accurate=(storable & (rss < big) & (noise > 1 / big)).all(),
     )
-    factor = algebra.pack(choice.compress(form.R))
+    factor = choice.compress(algebra, form.R)
     return _Solution(factor, algebra.pack(mean), rss, evidence, status), how, noise
 
 
@@ -141,24 +142,21 @@ def _by_cholesky(
 def _by_householder(cpu: bool, dtype: Any, source: Opened, settings: Settings) -> _Solution:
     n, d = source.rows.X.shape
     model, flat = _model(settings, d)
-    form, finite = by_householder(source.rows, source.rest, model, cpu, dtype)
-    R = invertible(form.R)
-    shift = dense.solve(R, form.cross, transposed=True)
-    rss = form.rss - (shift * (2 * form.z + shift)).sum(0)
-    folded = form._replace(R=R, z=form.z + shift, rss=rss)
+    form = by_householder(source.rows, source.rest, model, cpu, dtype)
+    folded = form._replace(R=invertible(form.R))
     free = source.count - flat.sum()
     solution, how, noise = _read_off(dense, folded, model, free, source, settings, dtype)
 
     # First-order bounds from perturbation theory for least squares, in posterior SDs.
     error = max(choice.rounding(n), source.eps, PAIR_EPS if dtype == jnp.float32 else 0)
     turn, slip = error * jnp.sqrt(how.condition), error * jnp.sqrt(how.magnitude / noise)
-    misfit = jnp.sqrt(rss / noise)
+    misfit = jnp.sqrt(form.rss / noise)
     accurate = (turn <= 2e-3) & (slip + turn * misfit <= 0.02)
     accurate &= slip * misfit <= 0.02 + 4e-6 * abs(solution.log_evidence)
     undetermined = (form.R.diagonal() == 0) | (flat & (how.per_weight > RANK_TOLERANCE**-2))
-    status = worst(solution.status, valid=finite, proper=~undetermined.any(), accurate=accurate.all())
+    status = worst(solution.status, valid=form.finite(), proper=~undetermined.any(), accurate=accurate.all())
     return solution._replace(
-        factor=choice.compress(form.R),
+        factor=choice.compress(dense, form.R),
         log_evidence=solution.log_evidence * nan_unless(status < Status.IMPROPER),
         status=status,
     )

@@ -108,7 +108,7 @@ def rows(
                 f"mask must be boolean, got dtype {mask.dtype}. Pass mask != 0, or use `weights`."
             )
         mask = mask != 0
-    return Rows(X, y if y.ndim == 2 else y[:, None], per_row("weights", weights, n), mask), y.shape[1:]
+    return Rows(X, y, per_row("weights", weights, n), mask), y.shape[1:]
 
 
 def first_bad(name: str, bad: Any, problem: str) -> str | None:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from . import _inputs, _student
 from ._inputs import Input
 from ._kernels import choice
-from ._kernels.pair import PAIR_EPS, join
+from ._kernels.pair import PAIR_EPS
 from ._kernels.rows import Rows
 from ._kernels.wide import in_float64
 from ._posterior import Posterior, belief, like_y
@@ -74,7 +74,7 @@ def _loo(post: Posterior, rows: Rows, stored: Any) -> Predictive:
     spread, dof = b.spread, b.dof
     live = jnp.ones((len(X), 1), bool) if rows.live() is None else rows.live()[:, None]
     if dof is not None:
-        total, dof = _student.finite(post._noise_dof) + join(post._state.rss), dof - 1
+        total, dof = _student.finite(post._noise_dof) + b.rss, dof - 1
         rest = total - residual**2 / room
         proper &= ~(live & (dof <= 0))
         # The fit's rss is good to its tolerance at worst, which an outlier's removal magnifies.

@@ -26,9 +26,7 @@ class State(NamedTuple):
 
     factor: Pair  # compressed, with a leading axis K if each output has its own noise
     mean: Pair  # (D, K)
-    rss: Pair  # (K,), in units of sigma_y²
-    count: Pair
-    log_weight: Pair
+    totals: Pair  # rss (K,) in units of sigma_y², then the count of rows, then their sum of log weights
 
 
 @pytree
@@ -127,6 +125,7 @@ class Belief(NamedTuple):
     mean: Float[Array, "D K"]
     basis: Basis
     R: Float[Array, "#K D D"]
+    rss: Float[Array, " K"]
     spread: Float[Array, " K"]
     sigma: Float[Array, " K"]  # as given; the posterior's is sigma * spread
     dof: Float[Array, ""] | None
@@ -147,14 +146,15 @@ class Belief(NamedTuple):
 
 def belief(post: Posterior) -> Belief:
     """Open a posterior whose leaves are in float64."""
-    factor, mean, rss, count, _ = map(join, post._state)
+    factor, mean, totals = map(join, post._state)
     d, k = mean.shape
+    rss, count = totals[:k], totals[k]
     basis, flat = whitening(post._prior_scale, post._prior_root, d)
-    R = jax.vmap(lambda f: choice.expand(f, d))(factor if post._sigma.ndim else factor[None])
+    R = jax.vmap(choice.expand)(factor if post._sigma.ndim else factor[None])
     good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
     spread = jnp.sqrt(_student.noise_ratio(rss, free, post._noise_dof)) * good
     dof = None if post._noise_dof is None else (post._noise_dof + free) * good
-    return Belief(mean * good, basis, R, spread, jnp.broadcast_to(post._sigma, (k,)), dof)
+    return Belief(mean * good, basis, R, rss, spread, jnp.broadcast_to(post._sigma, (k,)), dof)
 
 
 def safe_sqrt(x: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -1,5 +1,6 @@
 """Sufficient statistics of data, whose size does not depend on the number of rows."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ def opened(data: Data) -> Opened:
 def sizes(data: Data) -> tuple[int, int, int]:
     """The numbers of rows, features and outputs that the kernels will see."""
     if isinstance(data, Rows):
-        return *data.X.shape, data.Y.shape[1]
+        return *data.X.shape, math.prod(data.y.shape[1:])
     d, k = data[0]._z.high.shape
     return d * len(data), d, k
 
@@ -145,8 +146,8 @@ def _fast(launch: Launch, rows: Rows, **static: Any) -> tuple[Summary, Bool[Arra
 
 def _careful(launch: Launch, data: Data, **static: Any) -> Summary:
     source = opened(data)
-    form, finite = by_householder(source.rows, source.rest, None, launch.cpu, static["dtype"])
-    status = worst(source.status, valid=finite, accurate=_storable(form, static["dtype"]))
+    form = by_householder(source.rows, source.rest, None, launch.cpu, static["dtype"])
+    status = worst(source.status, valid=form.finite(), accurate=_storable(form, static["dtype"]))
     spoil = nan_unless(status != Status.INVALID_INPUT)
     form = jax.tree.map(lambda a: a * spoil, form)
     return _store(form, source._replace(count=source.count * spoil), status, **static)

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from . import dense, unrolled
@@ -64,15 +63,15 @@ def solve(
     return unrolled.pack(x[:, 0])
 
 
-def compress(R: Any) -> Any:
-    """Drop a small triangle's zeros, since writing results is much of a small fit's time."""
-    return R[np.triu_indices(len(R))] if len(R) <= unrolled.MAX_FEATURES else R
+def compress(algebra: Any, R: Any) -> Any:
+    """Fold a triangle's lower rows into the zeros of its upper ones, to halve what is written."""
+    xp, half = algebra.xp, (len(R) + 1) // 2
+    upper, lower = R[:half], R[::-1, ::-1][:half]
+    upper, lower = xp.hstack([upper[:, :1], upper]), xp.hstack([lower, lower[:, :1]])
+    return algebra.pack(xp.where(xp.tri(half, len(R) + 1, dtype=bool), lower, upper))
 
 
-def expand(stored: Float[Array, "..."], d: int) -> Float[Array, "D D"]:
+def expand(folded: Float[Array, "half D+1"]) -> Float[Array, "D D"]:
     """Undo `compress`."""
-    if d > unrolled.MAX_FEATURES:
-        return stored
-    R = np.full((d, d), 0.0, object)
-    R[np.triu_indices(d)] = unrolled.unpack(stored)
-    return unrolled.pack(R)
+    upper, lower = folded[: (folded.shape[1] - 1) // 2, 1:], folded[::-1, -2::-1]
+    return jnp.triu(jnp.vstack([upper, lower]))

@@ -23,19 +23,19 @@ RANK_TOLERANCE = 2.0**-43
 
 def by_householder(
     rows: Rows, rest: Rest | None, model: Model | None, cpu: bool, dtype: Any
-) -> tuple[Triangle, Bool[Array, ""]]:
-    """The triangular form, and whether the rows are finite. `dtype` is that of the tangents."""
+) -> Triangle:
+    """The triangular form. `dtype` is the one that its derivatives will be rounded to."""
     block = max(budget(cpu) // 4 // (rows.X.shape[1] + rows.Y.shape[1]), 64)
-    form, finite = _reduce(rows, model, block, float(jnp.finfo(dtype).eps))
-    if rest is not None:
-        cross, rss = rest
-        if model is not None:
-            rss = (rss - 2 * (model.mean * cross).sum(0)) * model.sharpness**2
-            cross = model.whitened().adjoint(cross * model.sharpness)
-        form = form._replace(
-            rss=form.rss + rss, cross=form.cross + cross, y_norms=form.y_norms + rest.rss
-        )
-    return form, finite
+    form = _reduce(rows, model, block, float(jnp.finfo(dtype).eps))
+    if rest is None:
+        return form
+    form = form._replace(y_norms=form.y_norms + rest.rss)
+    if model is None:
+        return form._replace(rss=form.rss + rest.rss, cross=form.cross + rest.cross)
+    rss = (rest.rss - 2 * (model.mean * rest.cross).sum(0)) * model.sharpness**2
+    cross = model.whitened().adjoint(rest.cross * model.sharpness)
+    shift = dense.solve(invertible(form.R), cross, transposed=True)
+    return form._replace(z=form.z + shift, rss=form.rss + rss - (shift * (2 * form.z + shift)).sum(0))
 
 
 def invertible(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
@@ -73,19 +73,17 @@ def _absorb(
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _reduce(rows: Rows, model: Model | None, block: int, eps: float) -> tuple[Triangle, Array]:
+def _reduce(rows: Rows, model: Model | None, block: int, eps: float) -> Triangle:
     d, k = rows.X.shape[1], rows.Y.shape[1]
 
     def step(state: Any, X: Array, Y: Array) -> Any:
-        top, rss, norms, finite = state
+        top, rss, x_norms, y_norms = state
         top, more = _absorb(top, jnp.concatenate(_whiten(X, Y, model)))
-        data = jnp.concatenate([X.T, Y.T])
-        return top, rss + more, norms + (data * data).sum(1), finite & jnp.isfinite(data).all()
+        return top, rss + more, x_norms + (X * X).sum(0), y_norms + (Y * Y).sum(0)
 
     top = jnp.zeros((d, d + k)) if model is None else model.ridge[:, None] * jnp.eye(d, d + k)
-    start = top, jnp.zeros(k), jnp.zeros(d + k), jnp.bool(True)
-    top, rss, norms, finite = fold(step, start, rows, block)
-    return Triangle(top[:, :d], top[:, d:], rss, jnp.zeros((d, k)), norms[:d], norms[d:]), finite
+    top, rss, *norms = fold(step, (top, jnp.zeros(k), jnp.zeros(d), jnp.zeros(k)), rows, block)
+    return Triangle(top[:, :d], top[:, d:], rss, jnp.zeros((d, k)) if model is None else None, *norms)
 
 
 @_reduce.defjvp
@@ -95,24 +93,32 @@ def _reduce_jvp(block: int, eps: float, primals: Any, tangents: Any) -> Any:
     With X = Q R and residuals e, that takes dR = Q'dX, dz = Q'dY, dcross = dX'e and drss = 2 e'dY,
     at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
     """
-    form, finite = _reduce(*primals, block, eps)
+    form, model = _reduce(*primals, block, eps), primals[1]
     whiten = lambda rows, model: _whiten(*rows.weighted(), model)
     (X, Y), (dX, dY) = jax.jvp(whiten, primals, tangents)
     R, determined = invertible(form.R), form.R.diagonal() != 0
     Q = jnp.where(determined[:, None], dense.solve(R, X, transposed=True), 0)
     e = Y - dense.solve(R, form.z).T @ X
-    if primals[1] is None:
+    if model is None:
         # A summary's second derivatives grow with its condition number, and have no limit.
         smooth = determined.all() & (form.x_norms @ dense.variances(R) < (0.01 / eps) ** 2)
         Q, e = _differentiable_if(smooth, Q), _differentiable_if(smooth, e)
-    dR, dz = Q @ dX.T, Q @ dY.T
-    if primals[1] is not None:
-        # A posterior's R is used as a triangle, so rotate [R z] to keep it one.
-        spin = jnp.tril(dense.solve(R, dR.T, transposed=True).T, -1)
-        dR, dz = jnp.triu(dR - (spin - spin.T) @ form.R), dz - (spin - spin.T) @ form.z
     still = map(jnp.zeros_like, (form.x_norms, form.y_norms))
-    change = Triangle(dR, dz, 2 * (e * dY).sum(1), dX @ e.T, *still)
-    return (form, finite), (change, jnp.zeros((), jax.dtypes.float0))
+    change = Triangle(Q @ dX.T, Q @ dY.T, 2 * (e * dY).sum(1), dX @ e.T, *still)
+    if model is None:
+        return form, change
+
+    # A proper posterior's R is invertible and used as a triangle. So let z stand for cross, and
+    # rotate [R z] to keep it triangular.
+    shift = dense.solve(R, change.cross, transposed=True)
+    spin = jnp.tril(dense.solve(R, change.R.T, transposed=True).T, -1)
+    spin = spin - spin.T
+    return form, change._replace(
+        R=jnp.triu(change.R - spin @ form.R),
+        z=change.z + shift - spin @ form.z,
+        rss=change.rss - 2 * (shift * form.z).sum(0),
+        cross=None,
+    )
 
 
 @jax.custom_jvp

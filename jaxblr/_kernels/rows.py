@@ -16,9 +16,14 @@ class Rows(NamedTuple):
     """Data as the user gave it, in any dtype. Widening it whole would triple its memory."""
 
     X: Shaped[Array, "N D"]
-    Y: Shaped[Array, "N K"]
+    y: Shaped[Array, " N"] | Shaped[Array, "N K"]
     weights: Shaped[Array, " N"] | None = None
     mask: Bool[Array, " N"] | None = None
+
+    @property
+    def Y(self) -> Shaped[Array, "N K"]:
+        # Reshaped only here, since XLA copies a reshaped array that enters a loop.
+        return self.y if self.y.ndim == 2 else self.y[:, None]
 
     def live(self) -> Bool[Array, " N"] | None:
         """Which rows exist, or None for all."""

@@ -76,7 +76,7 @@ def _in_chunks(route: Callable[..., Any], size: int, most: int) -> Any:
         return jax.tree.map(put, results, chunk(i * length))
 
     shapes = jax.eval_shape(chunk, 0)
-    empty = jax.tree.map(lambda s: jnp.zeros((size, *s.shape[1:]), s.dtype), shapes)
+    empty = jax.tree.map(lambda s: lax.empty((size, *s.shape[1:]), s.dtype), shapes)
     return lax.fori_loop(0, count, step, empty)
 
 
@@ -87,11 +87,8 @@ def _redo(route: Callable[..., Any], results: Sequence[Array], doubtful: Array, 
     size = len(doubtful)
     _, length = pieces(size, most)
     count = doubtful.sum(dtype=jnp.int32)
-    order = lax.cond(
-        count > 0,
-        lambda: jnp.flatnonzero(doubtful, size=size, fill_value=size).astype(jnp.int32),
-        lambda: jnp.empty(size, jnp.int32),
-    )
+    indices = lambda: jnp.where(doubtful, jnp.arange(size, dtype=jnp.int32), size)
+    order = lax.cond(count > 0, lambda: indices().sort(stable=False), indices)
 
     def step(i: Array, results: Sequence[Array]) -> list[Array]:
         members = lax.dynamic_slice_in_dim(order, i * length, length)

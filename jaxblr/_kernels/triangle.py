@@ -11,7 +11,8 @@ Its triangular form is |z - R u|² + rss. The functions take an `algebra`, which
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Float
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
 
 class Basis(NamedTuple):
@@ -65,6 +66,10 @@ class Triangle(NamedTuple):
     cross: Any  # (D, K), or None when its derivative is zero too
     x_norms: Any  # (D,): the squared norms of the weighted columns of X, before any change of basis
     y_norms: Any  # (K,): likewise for Y
+
+    def finite(self) -> Bool[Array, ""]:
+        """Whether the data were."""
+        return jnp.isfinite(self.x_norms).all() & jnp.isfinite(self.y_norms).all()
 
 
 def unpack(algebra: Any, tree: Any) -> Any:

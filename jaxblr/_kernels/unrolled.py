@@ -31,8 +31,12 @@ def unpack(a: Float[Array, "..."], ndim: int | None = None) -> np.ndarray:
 
 
 def pack(entries: np.ndarray) -> Float[Array, "..."]:
-    stacked = jnp.stack(list(entries.flat))
-    return stacked.reshape(entries.shape + stacked.shape[1:])
+    # XLA fuses a selection with what comes before and after it, but not a long concatenation.
+    flat = jnp.broadcast_arrays(*(jnp.asarray(entry, float) for entry in entries.flat))
+    shape = (len(flat), *flat[0].shape)
+    which = lax.broadcasted_iota(jnp.int32, shape, 0)
+    stacked = lax.select_n(which, *(lax.broadcast(entry, shape[:1]) for entry in flat))
+    return stacked.reshape(entries.shape + shape[1:])
 
 
 def gram(rows: Rows, cpu: bool, shared: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

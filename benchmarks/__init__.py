@@ -1,0 +1,1 @@
+"""Speed and error of jaxblr against NumPy and the textbook formulas. Run `make bench`."""

@@ -1,0 +1,57 @@
+"""What a user would write instead of jaxblr. They aim to be fast.
+
+Each takes a batch, a prior SD and a noise SD, and returns the posterior mean, the Cholesky factor
+of the precision and the log evidence. An X of two axes is shared by the batch.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_solve
+
+
+def _evidence(xp, n, d, scale, sigma, yy, mean, b, L):
+    log_det = xp.log(xp.linalg.diagonal(L)).sum(-1)
+    constant = n * xp.log(sigma) + d * xp.log(scale) + n / 2 * math.log(2 * math.pi)
+    return -(yy / sigma**2 - (mean * b).sum(-1)) / 2 - log_det - constant
+
+
+def _textbook(X, y, scale, sigma):
+    n, d = X.shape
+    # On tall X, einsum is over twice as fast as X.T @ X, which copies X.
+    A = jnp.einsum("ni,nj->ij", X, X) / sigma**2 + jnp.eye(d, dtype=X.dtype) / scale**2
+    L, b = jnp.linalg.cholesky(A), y @ X / sigma**2
+    mean = cho_solve((L, True), b)
+    return mean, L, _evidence(jnp, n, d, scale, sigma, y @ y, mean, b, L)
+
+
+def textbook(X, y, scale, sigma):
+    return jax.vmap(_textbook, (0 if X.ndim == 3 else None, 0, None, None))(X, y, scale, sigma)
+
+
+def batched_numpy(X, y, scale, sigma):
+    n, d = X.shape[-2:]
+    A = X.mT @ X / sigma**2 + np.eye(d, dtype=X.dtype) / scale**2
+    if X.ndim == 2:
+        b = y @ X / sigma**2
+        mean = b @ np.linalg.inv(A)
+    else:
+        b = (y[:, None] @ X)[:, 0] / sigma**2
+        mean = np.linalg.solve(A, b[..., None])[..., 0]
+    L = np.linalg.cholesky(A)
+    return mean, L, _evidence(np, n, d, scale, sigma, np.einsum("bn,bn->b", y, y), mean, b, L)
+
+
+def batched_torch(X, y, scale, sigma):
+    import torch
+
+    n, d = X.shape[-2:]
+    A = X.mT @ X / sigma**2 + torch.eye(d, dtype=X.dtype, device=X.device) / scale**2
+    L, b = torch.linalg.cholesky_ex(A).L, (y[:, None] @ X)[:, 0] / sigma**2
+    z = torch.linalg.solve_triangular(L, b[..., None], upper=False)
+    mean = torch.linalg.solve_triangular(L.mT, z, upper=True)[..., 0]
+    evidence = _evidence(torch, n, d, scale, sigma, (y * y).sum(-1), mean, b, L)
+    torch.cuda.synchronize()
+    return mean, L, evidence
