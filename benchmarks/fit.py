@@ -108,7 +108,11 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
     X, y, mask = data(case, dtype)
     args = arguments(X, y)
     fit, others = compiled(ours, *args), rivals(args, with_torch)
-    calls = {"ours": fit.call, "read": compiled(lambda X, y: X.sum() + y.sum(), X, y).call, **others}
+    calls = {
+        "ours": fit.call,
+        "read": compiled(lambda X, y: X.sum() + y.sum(), X, y).call,
+        **others,
+    }
     if not case.shared:  # a mask for each member would make X'X differ between them
         calls["masked"] = compiled(ours, *args, mask).call
     # Our float32 fit multiplies in float64, so where that dominates the target is set against it.

@@ -96,7 +96,13 @@ def _model(settings: Settings, d: int) -> tuple[Model, Bool[Array, " D"]]:
 
 
 def _read_off(
-    algebra: Any, form: Triangle, model: Model, free: Array, source: Opened, settings: Settings, dtype: Any
+    algebra: Any,
+    form: Triangle,
+    model: Model,
+    free: Array,
+    source: Opened,
+    settings: Settings,
+    dtype: Any,
 ) -> tuple[_Solution, Sensitivity, Float[Array, " K"]]:
     """The solution, its sensitivity and the noise ratio, from an invertible triangular form.
 
@@ -154,7 +160,9 @@ def _by_householder(cpu: bool, dtype: Any, source: Opened, settings: Settings) -
     accurate = (turn <= 2e-3) & (slip + turn * misfit <= 0.02)
     accurate &= slip * misfit <= 0.02 + 4e-6 * abs(solution.log_evidence)
     undetermined = (form.R.diagonal() == 0) | (flat & (how.per_weight > RANK_TOLERANCE**-2))
-    status = worst(solution.status, valid=form.finite(), proper=~undetermined.any(), accurate=accurate.all())
+    status = worst(
+        solution.status, valid=form.finite(), proper=~undetermined.any(), accurate=accurate.all()
+    )
     return solution._replace(
         factor=choice.compress(dense, form.R),
         log_evidence=solution.log_evidence * nan_unless(status < Status.IMPROPER),

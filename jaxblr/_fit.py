@@ -101,7 +101,9 @@ def _culprit(data: Data, settings: Settings) -> str | None:
     return (
         first_bad("prior.mean", ~jnp.isfinite(prior.mean), "NaN or infinite{where}")
         or first_bad("prior.scale", ~(prior.scale >= 0), "negative or NaN{where}. It must be an SD")
-        or first_bad("sigma_y", ~((sigma > 0) & jnp.isfinite(sigma)), "not a positive, finite SD{where}")
+        or first_bad(
+            "sigma_y", ~((sigma > 0) & jnp.isfinite(sigma)), "not a positive, finite SD{where}"
+        )
         or first_bad("noise_dof", ~(dof >= 0), "negative or NaN. Use None for known noise")
         or (_inputs.bad_rows(data) if isinstance(data, Rows) else None)
     )

@@ -125,7 +125,9 @@ def bad_rows(data: Rows, x_name: str = "X") -> str | None:
     live = True if data.live() is None else data.live()
     if data.weights is not None:
         bad = live & ~((data.weights >= 0) & jnp.isfinite(data.weights))
-        if message := first_bad("weights", bad, "negative or not finite{where}. Use 0 to drop a row"):
+        if message := first_bad(
+            "weights", bad, "negative or not finite{where}. Use 0 to drop a row"
+        ):
             return message
     problem = "NaN or infinite{where}. Mend those rows, or leave them out with a mask or weight 0"
     return first_bad(x_name, live & ~jnp.isfinite(data.X).all(1), problem) or first_bad(

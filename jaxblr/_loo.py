@@ -40,7 +40,9 @@ def loo(
 
 def _reported(pred: Predictive, post: Posterior, rows: Rows) -> Predictive:
     def culprit() -> str | None:
-        foreign = "these rows cannot have been in the fit. Give loo the X, y, weights and mask of fit."
+        foreign = (
+            "these rows cannot have been in the fit. Give loo the X, y, weights and mask of fit."
+        )
         return _inputs.bad_rows(rows) or (foreign if post.status < pred.status else None)
 
     report(pred.status, culprit)
@@ -80,7 +82,9 @@ def _loo(post: Posterior, rows: Rows, stored: Any) -> Predictive:
         # The fit's rss is good to its tolerance at worst, which an outlier's removal magnifies.
         size = ((X**2).sum(0) @ b.mean**2 + (Y**2).sum(0)) / b.sigma**2
         rss_error = eps * (total + jnp.sqrt(size * total))
-        rss_error += jnp.minimum(choice.rounding(len(X)) * size, choice.fast_tolerance(stored) * total)
+        rss_error += jnp.minimum(
+            choice.rounding(len(X)) * size, choice.fast_tolerance(stored) * total
+        )
         accurate &= rss_error + residual**2 * doubt / room**2 <= 2e-3 * rest
         spread = jnp.sqrt(rest / _student.finite(dof))
 

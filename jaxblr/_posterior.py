@@ -26,7 +26,9 @@ class State(NamedTuple):
 
     factor: Pair  # compressed, with a leading axis K if each output has its own noise
     mean: Pair  # (D, K)
-    totals: Pair  # rss (K,) in units of sigma_y², then the count of rows, then their sum of log weights
+    totals: (
+        Pair  # rss (K,) in units of sigma_y², then the count of rows, then their sum of log weights
+    )
 
 
 @pytree

@@ -110,7 +110,9 @@ def _cov(prior: Prior) -> Float[Array, "..."]:
     return jnp.where(jnp.diag(jnp.isinf(prior.scale)), jnp.inf, root @ root.T)
 
 
-def whitening(scale: Float[Array, "*D"], root: Pair | None, d: int) -> tuple[Basis, Bool[Array, " D"]]:
+def whitening(
+    scale: Float[Array, "*D"], root: Pair | None, d: int
+) -> tuple[Basis, Bool[Array, " D"]]:
     """The basis in which a prior is standard normal, and which of its weights are flat."""
     scale = jnp.broadcast_to(scale, (d,))
     flat = scale == jnp.inf

@@ -17,9 +17,7 @@ from ._result import PerRow, PerWeight, require_one
 from ._status import report
 
 
-def sample(
-    key: PRNGKeyArray, post: Posterior, shape: int | Sequence[int] = ()
-) -> PerWeight:
+def sample(key: PRNGKeyArray, post: Posterior, shape: int | Sequence[int] = ()) -> PerWeight:
     """Draw weights from the posterior. The result has shape `shape + post.mean.shape`."""
     require_one("post", post, Posterior, "sample")
     report(post.status, lambda: None, warn=False)

@@ -82,7 +82,9 @@ def _build(columns: Any, X: Shaped[Array, "N P"], *parameters: Array, **size: in
 
 def _around_nan(X: Array, *parameters: Array, columns: Any, **size: int) -> Array:
     finite = jnp.isfinite(X).all(1, keepdims=True)
-    return jnp.where(finite, columns(jnp.where(finite, X, 0.0).astype(float), *parameters, **size), jnp.nan)
+    return jnp.where(
+        finite, columns(jnp.where(finite, X, 0.0).astype(float), *parameters, **size), jnp.nan
+    )
 
 
 def _powers(x: Float[Array, "N 1"], size: int) -> Array:

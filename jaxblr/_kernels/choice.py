@@ -28,7 +28,7 @@ def chunk_for(launch: Launch, n: int, d: int, k: int, factors: int, shared: bool
     """How many members to fit at once, given the number of triangular factors that each has."""
     if algebra_for(launch, n, d, k) is unrolled:
         # Only the sums are held in memory. Long vectors keep every core busy.
-        return (32 if launch.cpu else 16) * budget(launch.cpu) // (factors * (d + k + 1) ** 2)
+        return 8 * budget(launch.cpu) // (factors * (d + k + 1) ** 2)
     rows = min(n, dense.block_length(d + k, launch.cpu))
     return budget(launch.cpu) // (rows * (k if shared else d + k) + d * (factors * d + k))
 

@@ -25,7 +25,7 @@ def by_householder(
     rows: Rows, rest: Rest | None, model: Model | None, cpu: bool, dtype: Any
 ) -> Triangle:
     """The triangular form. `dtype` is the one that its derivatives will be rounded to."""
-    block = max(budget(cpu) // 4 // (rows.X.shape[1] + rows.Y.shape[1]), 64)
+    block = max(budget(cpu) // 16 // (rows.X.shape[1] + rows.Y.shape[1]), 64)
     form = _reduce(rows, model, block, float(jnp.finfo(dtype).eps))
     if rest is None:
         return form
@@ -35,7 +35,9 @@ def by_householder(
     rss = (rest.rss - 2 * (model.mean * rest.cross).sum(0)) * model.sharpness**2
     cross = model.whitened().adjoint(rest.cross * model.sharpness)
     shift = dense.solve(invertible(form.R), cross, transposed=True)
-    return form._replace(z=form.z + shift, rss=form.rss + rss - (shift * (2 * form.z + shift)).sum(0))
+    return form._replace(
+        z=form.z + shift, rss=form.rss + rss - (shift * (2 * form.z + shift)).sum(0)
+    )
 
 
 def invertible(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
@@ -83,7 +85,9 @@ def _reduce(rows: Rows, model: Model | None, block: int, eps: float) -> Triangle
 
     top = jnp.zeros((d, d + k)) if model is None else model.ridge[:, None] * jnp.eye(d, d + k)
     top, rss, *norms = fold(step, (top, jnp.zeros(k), jnp.zeros(d), jnp.zeros(k)), rows, block)
-    return Triangle(top[:, :d], top[:, d:], rss, jnp.zeros((d, k)) if model is None else None, *norms)
+    return Triangle(
+        top[:, :d], top[:, d:], rss, jnp.zeros((d, k)) if model is None else None, *norms
+    )
 
 
 @_reduce.defjvp

@@ -40,9 +40,9 @@ class Rows(NamedTuple):
     def weigh(self, values: Shaped[Array, "N ..."]) -> Float[Array, "N ..."]:
         """Widen, zero the rows that do not exist, and scale the others by their root weights."""
         live, per_row = self.live(), (slice(None),) + (None,) * (values.ndim - 1)
-        if live is not None:
-            values = jnp.where(live[per_row], values, 0)
         values = values.astype(jnp.float64)
+        if live is not None:
+            values = _zero_unless(live[per_row], values)
         return values if self.weights is None else values * jnp.sqrt(self.precisions())[per_row]
 
     def weighted(self) -> tuple[Float[Array, "N D"], Float[Array, "N K"]]:
@@ -57,6 +57,15 @@ class Rows(NamedTuple):
             return live.sum(dtype=jnp.int32).astype(jnp.float64), jnp.float64(0)
         count, log_weight = sums([live.astype(jnp.float64), jnp.log(self.precisions())])
         return count, log_weight
+
+
+@jax.custom_jvp
+def _zero_unless(live: Bool[Array, "..."], values: Float[Array, "..."]) -> Float[Array, "..."]:
+    # On a CPU, `where` becomes a branch, and an irregular mask then doubles the time of a fit.
+    return (values.view(jnp.int64) & -live.astype(jnp.int64)).view(jnp.float64)
+
+
+_zero_unless.defjvps(None, lambda change, _, live, values: jnp.where(live, change, 0))
 
 
 @jax.custom_jvp
