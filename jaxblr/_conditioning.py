@@ -142,6 +142,9 @@ def _by_cholesky(
     error, tolerance = choice.rounding(n), choice.fast_tolerance(dtype)
     rss_error = noise * jnp.minimum(tolerance * (1 + source.count), 2e-3) + 1e-9 * solution.rss
     accurate = (error * how.condition <= tolerance) & (error * how.magnitude <= rss_error).all()
+    if dtype == jnp.float64:
+        # A weight far smaller than its SD should have its digits too.
+        accurate &= how.condition <= 1e4 * d
     return solution._replace(status=worst(solution.status, accurate=accurate))
 
 

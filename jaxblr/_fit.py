@@ -91,8 +91,11 @@ def _compiled(data: Data, settings: Settings, outputs: tuple[int, ...], keep_sta
     dtype = _inputs.result_dtype(data, settings)
     prior, sigma, noise_dof = settings = jax.tree.map(lambda a: a.astype(dtype), settings)
     state, evidence, status = _conditioning.run(data, settings, dtype, keep_state)
-    evidence = evidence.reshape(outputs)
-    return Posterior(state, prior.scale, prior._root, sigma, noise_dof, evidence, status)
+    # Tie what is passed through to a result, so that vmap shards every leaf the same way.
+    kept = jax.tree.map(
+        lambda a: jnp.where(status >= 0, a, a), (prior.scale, prior._root, sigma, noise_dof)
+    )
+    return Posterior(state, *kept, evidence.reshape(outputs), status)
 
 
 def _culprit(data: Data, settings: Settings) -> str | None:

@@ -10,9 +10,9 @@ mp.mp.dps = 60
 
 def mpf(a):
     a = np.asarray(a)
-    return (
-        a if a.dtype == object else np.array(np.frompyfunc(mp.mpf, 1, 1)(a.astype(float)), object)
-    )
+    if a.dtype == object:
+        return a
+    return np.array([mp.mpf(float(entry)) for entry in a.flat], object).reshape(a.shape)
 
 
 def fit(X, y, mean, scale, sigma, noise_dof=None, weights=None, mask=None):

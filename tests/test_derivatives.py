@@ -95,10 +95,14 @@ SAME_SHAPE = [
 def test_gradients(route, names):
     for name in names:
         args, mask = problem(name)
+        # The predicted mean is part of the score, and its natural unit is its SD.
+        unit = max(1, float(PROBE @ exact.fit(*args, mask).scale_matrix @ PROBE) ** 0.5)
         for i, (slope, step) in enumerate(zip(gradient(route)(args, mask), directions(args))):
             only = [step if j == i else np.zeros(a.shape) for j, a in enumerate(args)]
             expected = exact.derivative(along(args, only, mask))
-            assert_allclose(np.vdot(slope, step), expected, 1e-6, 1e-8, err_msg=f"{name}, {i}")
+            assert_allclose(
+                np.vdot(slope, step), expected, 1e-6, 1e-9 * unit, err_msg=f"{name} {i}"
+            )
 
 
 def test_rows_that_do_not_exist_have_no_gradient():
@@ -168,11 +172,11 @@ def test_gradients_of_everything_made_from_a_posterior():
 
     def everything(p):
         post = blr.fit(
-            X * p[0], y, blr.Prior(0, jnp.arange(9) * p[1]), p[2], noise_dof=p[3], mask=mask
+            X + p[0], y, blr.Prior(0, jnp.arange(9) * p[1]), p[2], noise_dof=p[3], mask=mask
         )
-        held_out = blr.loo(post, X * p[0], y, mask=mask).log_prob(y)
+        held_out = blr.loo(post, X + p[0], y, mask=mask).log_prob(y)
         parts = held_out, post.interval()[1], post.std, post.cov, blr.predict_cov(post, X[1:3])
-        known = blr.fit(X[1:] * p[0], y[1:], blr.Prior(), p[2])
+        known = blr.fit(X[1:] + p[0], y[1:], blr.Prior(), p[2])
         return sum(a.sum() for a in (*parts, blr.sample_predictive(key, known, X[1:3])))
 
     p, both = np.array([1.1, 0.4, 0.7, 2.5]), jax.jit(jax.value_and_grad(everything))

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxblr as blr
 from benchmarks import reference
-from jaxblr._kernels import choice, dense, schedule, unrolled
+from jaxblr._kernels import choice, dense, householder, schedule, unrolled
 
 from .problems import assert_matches, by_one_summary, ordinary
 
@@ -15,6 +15,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 B, D = choice.MIN_UNROLLED_BATCH, unrolled.MAX_FEATURES
 N, K = choice.MAX_UNROLLED_ROWS, choice.MAX_UNROLLED_OUTPUTS
+WIDE = householder.MIN_LAPACK_FEATURES
+TALL = householder.MIN_LAPACK_ROWS + 4 * WIDE
 BLOCK = dense.block_length(3, cpu=True)
 
 
@@ -60,6 +62,9 @@ def fit_all(route, X, Y, weights):
         (2, BLOCK + 1, 2, 1),
         (13, 60, 32, 1),  # LAPACK in pieces
         (2, 300, 130, 1),
+        (2, TALL - 1, WIDE, 1),
+        (2, TALL, WIDE, 1),  # the careful route starts with LAPACK
+        (1, 5 * TALL, WIDE, 2),
     ],
     ids=str,
 )
@@ -71,7 +76,7 @@ def test_sizes_where_the_kernel_changes(shape):
 @pytest.mark.parametrize("route", [blr.fit, by_one_summary])
 @pytest.mark.parametrize("shape", [(1001, 23, 3, 1), (101, 1103, 9, 1)], ids=str)
 def test_chunks_blocks_and_groups_that_do_not_divide(monkeypatch, route, shape):
-    for module in choice, dense, schedule:
+    for module in choice, dense, householder, schedule:
         monkeypatch.setattr(module, "budget", lambda cpu: 2**10)
     X, Y, weights = awkward_batch(*shape)
     check_members(fit_all(route, X, Y, weights), X, Y, weights, range(len(X)))
@@ -84,6 +89,14 @@ def test_one_design_shared_by_the_batch(d):
     posts = jax.jit(jax.vmap(lambda y: blr.fit(X, y, blr.Prior(0.1, 1e5), 0.5), 1))(Y)
     for i in 0, 5, B - 1:
         assert_matches(posts[i], reference.fit(X, Y[:, i], 0.1, 1e5, 0.5), 1e-8)
+
+
+def test_a_tall_rank_deficient_summary():
+    X, y = ordinary(TALL, WIDE)
+    X[:, 3] = X[:, 0] - X[:, 1]
+    assert_matches(by_one_summary(X, y, blr.Prior(0, 1e3), 0.5), reference.fit(X, y, 0, 1e3, 0.5))
+    with pytest.warns(RuntimeWarning, match="IMPROPER"):
+        by_one_summary(X, y, blr.Prior(0, np.inf), 0.5)
 
 
 def test_a_batch_of_full_priors_with_a_noise_for_each_output():

@@ -18,13 +18,13 @@ pytestmark = pytest.mark.usefixtures("x64")
 X, Y = ordinary(9, 3, (2,))
 y, NEW = Y[:, 0], ordinary(4, 3, seed=1)[0]
 SCALE, WEIGHTS = np.array([np.inf, 0.0, 2.0]), np.linspace(0.5, 3, 9)
-PRIOR = blr.Prior(0.3, SCALE)
+PRIOR = blr.Prior(0.25, SCALE)
 
 
 @pytest.mark.parametrize("noise_dof", [None, 2.5])
 def test_predictions(noise_dof):
     post = blr.fit(X, y, PRIOR, 0.7, noise_dof=noise_dof)
-    truth = reference.fit(X, y, 0.3, SCALE, 0.7, noise_dof=noise_dof)
+    truth = reference.fit(X, y, 0.25, SCALE, 0.7, noise_dof=noise_dof)
     latent, noise = NEW @ truth.scale_matrix @ NEW.T, truth.sigma_y**2
     inflation = stats.t.var(truth.dof)
     assert_allclose(blr.predict_cov(post, NEW, latent=True), inflation * latent)
@@ -57,7 +57,7 @@ def test_loo_equals_refitting(noise_dof):
     assert pred.log_prob(targets)[0] == 0 and pred.std[0] == np.inf
     for i in range(1, 9):
         rest = options | {"mask": options["mask"] & (np.arange(9) != i)}
-        truth = reference.fit(X, y, 0.3, SCALE, 0.7, noise_dof=noise_dof, **rest)
+        truth = reference.fit(X, y, 0.25, SCALE, 0.7, noise_dof=noise_dof, **rest)
         assert_allclose(pred.mean[i], X[i] @ truth.mean)
         assert_allclose(pred.latent_scale[i] ** 2, X[i] @ truth.scale_matrix @ X[i])
         assert_allclose(pred.log_prob(targets)[i], post.log_evidence - truth.log_evidence)
@@ -92,11 +92,11 @@ def test_draws(noise_dof, sigma_y):
     key, shape = jax.random.key(0), (200, 200)
     w, new = blr.sample(key, post, shape), blr.sample_predictive(key, post, NEW, shape)
     assert w.shape == (*shape, 3, 2) and new.shape == (*shape, 4, 2)
-    assert blr.sample(key, post).shape == (3, 2) and (w[..., 1, :] == 0.3).all()
+    assert blr.sample(key, post).shape == (3, 2) and (w[..., 1, :] == 0.25).all()
     assert_allclose(blr.sample_predictive(key, post, NEW, shape, latent=True), NEW @ w, atol=1e-12)
     for k in range(2):
         truth = reference.fit(
-            X, Y[:, k], 0.3, SCALE, np.broadcast_to(sigma_y, 2)[k], noise_dof=noise_dof
+            X, Y[:, k], 0.25, SCALE, np.broadcast_to(sigma_y, 2)[k], noise_dof=noise_dof
         )
         joint = NEW @ truth.scale_matrix @ NEW.T + truth.sigma_y**2 * np.eye(4)
         r = np.reshape(new[..., k], (-1, 4)) - NEW @ truth.mean

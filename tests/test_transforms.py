@@ -51,6 +51,11 @@ def sharded(f):
     return lambda sigma, X, y: mapped(sigma, *BATCH).mean()
 
 
+def own_sigma(f):
+    """Inside shard_map, a gradient in a replicated value would be summed over the devices."""
+    return lambda sigma, X, y: f(jax.lax.pcast(sigma, "b", to="varying"), X, y)
+
+
 jit, grad = jax.jit, jax.grad
 COMPOSITIONS = [
     [each, jit],
@@ -65,7 +70,7 @@ COMPOSITIONS = [
     [jit, forward, forward],
     [sharded],
     [jit, grad, sharded],
-    [jit, sharded, grad],
+    [jit, sharded, own_sigma, grad],
 ]
 
 
@@ -174,7 +179,7 @@ def test_no_float32_product_is_left_at_default_precision_on_a_gpu():
         return use_everything(X, y, sigma).sum() + blr.log_evidence(wide, y, PRIOR, sigma)
 
     both = jit(jax.vmap(jax.value_and_grad(loss, (0, 1, 2))))
-    text = both.trace(X, y, y[:, 0]).lower(lowering_platforms=["cuda"]).as_text()
+    text = both.trace(X, y, y[:, 0]).lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products
     assert not [line for line in products if "f32" in line and "HIGHEST" not in line]

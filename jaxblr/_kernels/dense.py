@@ -78,7 +78,8 @@ def _without_threads(function: Callable[..., Array]) -> Callable[..., Array]:
 
         def in_pieces(*args: Array) -> Array:
             flat = [a.reshape(-1, *a.shape[-2:]) for a in args]
-            return lax.map(lambda a: function(*a), flat, batch_size=piece).reshape(args[-1].shape)
+            results = lax.map(lambda a: function(*a), flat, batch_size=piece)
+            return results.reshape(*batch, *results.shape[1:])
 
         return lax.platform_dependent(*args, cpu=in_pieces, default=function)
 
@@ -94,6 +95,7 @@ def _without_threads(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 _cholesky = _without_threads(lambda A: jnp.linalg.cholesky(A.mT, symmetrize_input=False).mT)
+triangularize = _without_threads(partial(jnp.linalg.qr, mode="r"))
 # LAPACK reads by columns, so the transposed problem needs no copies.
 _solves = [
     _without_threads(

@@ -20,13 +20,15 @@ from .triangle import Model, Rest, Triangle
 # A column is dependent if less than this fraction of it is new. A stored summary is good to 2⁻⁴⁸.
 RANK_TOLERANCE = 2.0**-43
 
+MIN_LAPACK_FEATURES = 16
+MIN_LAPACK_ROWS = 1024
+
 
 def by_householder(
     rows: Rows, rest: Rest | None, model: Model | None, cpu: bool, dtype: Any
 ) -> Triangle:
     """The triangular form. `dtype` is the one that its derivatives will be rounded to."""
-    block = max(budget(cpu) // 16 // (rows.X.shape[1] + rows.Y.shape[1]), 64)
-    form = _reduce(rows, model, block, float(jnp.finfo(dtype).eps))
+    form = _reduce(rows, model, budget(cpu), float(jnp.finfo(dtype).eps))
     if rest is None:
         return form
     form = form._replace(y_norms=form.y_norms + rest.rss)
@@ -53,9 +55,9 @@ def _whiten(X: Array, Y: Array, model: Model | None) -> tuple[Array, Array]:
 
 
 def _absorb(
-    top: Float[Array, "D D+K"], columns: Float[Array, "D+K N"]
+    top: Float[Array, "D D+K"], rss: Float[Array, " K"], columns: Float[Array, "D+K N"]
 ) -> tuple[Float[Array, "D D+K"], Float[Array, " K"]]:
-    """Reflect N rows into the triangle [R z] in O(N D²), and sum the squares that remain."""
+    """Reflect N rows into the triangle [R z] in O(N D²), and add the squares that remain to rss."""
     d = len(top)
     negligible = RANK_TOLERANCE**2 * ((top * top).sum(0) + (columns * columns).sum(1))
 
@@ -71,37 +73,46 @@ def _absorb(
         return top.at[j].set(new), jnp.where(ahead, columns - step[:, None] * v, 0)
 
     top, columns = lax.fori_loop(0, d, reflect, (top, columns))
-    return top, (columns[d:] ** 2).sum(1)
+    return top, rss + (columns[d:] ** 2).sum(1)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _reduce(rows: Rows, model: Model | None, block: int, eps: float) -> Triangle:
-    d, k = rows.X.shape[1], rows.Y.shape[1]
+def _reduce(rows: Rows, model: Model | None, room: int, eps: float) -> Triangle:
+    (n, d), k = rows.X.shape, rows.Y.shape[1]
+    # LAPACK is many times faster on a tall, wide matrix, so let it shorten that to a square first.
+    tall = d >= MIN_LAPACK_FEATURES and k <= d and n >= MIN_LAPACK_ROWS + 4 * d
 
     def step(state: Any, X: Array, Y: Array) -> Any:
-        top, rss, x_norms, y_norms = state
-        top, more = _absorb(top, jnp.concatenate(_whiten(X, Y, model)))
-        return top, rss + more, x_norms + (X * X).sum(0), y_norms + (Y * Y).sum(0)
+        so_far, x_norms, y_norms = state
+        columns = jnp.concatenate(_whiten(X, Y, model))
+        if tall:
+            so_far = dense.triangularize(jnp.concatenate([so_far.T, columns], axis=1).T)
+        else:
+            so_far = _absorb(*so_far, columns)
+        return so_far, x_norms + (X * X).sum(0), y_norms + (Y * Y).sum(0)
 
-    top = jnp.zeros((d, d + k)) if model is None else model.ridge[:, None] * jnp.eye(d, d + k)
-    top, rss, *norms = fold(step, (top, jnp.zeros(k), jnp.zeros(d), jnp.zeros(k)), rows, block)
-    return Triangle(
-        top[:, :d], top[:, d:], rss, jnp.zeros((d, k)) if model is None else None, *norms
-    )
+    ridge = jnp.zeros(d) if model is None else model.ridge
+    start = ridge[:, None] * jnp.eye(d, d + k), jnp.zeros(k)
+    state = jnp.zeros((d + k, d + k)) if tall else start, jnp.zeros(d), jnp.zeros(k)
+    so_far, *norms = fold(step, state, rows, max(room // 16 // (d + k), 4 * d))
+    top, rss = _absorb(*start, so_far.T) if tall else so_far
+    cross = jnp.zeros((d, k)) if model is None else None
+    return Triangle(top[:, :d], top[:, d:], rss, cross, *norms)
 
 
 @_reduce.defjvp
-def _reduce_jvp(block: int, eps: float, primals: Any, tangents: Any) -> Any:
+def _reduce_jvp(room: int, eps: float, primals: Any, tangents: Any) -> Any:
     """Move the form so that R'R = X'X, R'z + cross = X'Y and z'z + rss = diag(Y'Y) keep holding.
 
     With X = Q R and residuals e, that takes dR = Q'dX, dz = Q'dY, dcross = dX'e and drss = 2 e'dY,
     at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
     """
-    form, model = _reduce(*primals, block, eps), primals[1]
+    form, model = _reduce(*primals, room, eps), primals[1]
     whiten = lambda rows, model: _whiten(*rows.weighted(), model)
     (X, Y), (dX, dY) = jax.jvp(whiten, primals, tangents)
     R, determined = invertible(form.R), form.R.diagonal() != 0
     Q = jnp.where(determined[:, None], dense.solve(R, X, transposed=True), 0)
+    Q = Q - _skew(Q, R, determined, model) @ Q
     e = Y - dense.solve(R, form.z).T @ X
     if model is None:
         # A summary's second derivatives grow with its condition number, and have no limit.
@@ -123,6 +134,22 @@ def _reduce_jvp(block: int, eps: float, primals: Any, tangents: Any) -> Any:
         rss=change.rss - 2 * (shift * form.z).sum(0),
         cross=None,
     )
+
+
+def _skew(
+    Q: Float[Array, "D N"],
+    R: Float[Array, "D D"],
+    determined: Bool[Array, " D"],
+    model: Model | None,
+) -> Float[Array, "D D"]:
+    """How far rounding has left Q from orthonormal, or 0 if too far to mend in one step.
+
+    Left in, it would square the condition number in the derivative of the mean.
+    """
+    if model is not None:
+        Q = jnp.hstack([Q, dense.solve(R, jnp.diag(model.ridge), transposed=True)])
+    skew = lax.stop_gradient(Q @ Q.T - jnp.diag(determined))
+    return jnp.where(abs(skew).max() < 1e-6, skew, 0)
 
 
 @jax.custom_jvp
