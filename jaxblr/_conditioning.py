@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    state: State | None
+    state: Any  # a State, or None if only the evidence is wanted
     log_evidence: Float[Array, " K"]
     status: Int[Array, ""]
 
@@ -46,8 +46,9 @@ class _Solution(NamedTuple):
     status: Int[Array, ""]  # from the fast route, anything but OK just means "try with care"
 
 
-def run(data: Data, settings: Settings, dtype: Any, keep_state: bool) -> Fitted:
-    return wide.run(_KERNEL, data, settings, dtype=dtype, keep_state=keep_state)
+def run(data: Data, settings: Settings, keep_state: bool) -> Fitted:
+    """The results have the dtype of the settings."""
+    return wide.run(_KERNEL, data, settings, dtype=settings.sigma.dtype, keep_state=keep_state)
 
 
 def _chunk(launch: Launch, data: Data, settings: Settings, **_: Any) -> int:
@@ -63,7 +64,7 @@ def _fit(
     algebra = choice.algebra_for(launch, *sizes(data))
     route = partial(_by_cholesky, algebra, shared) if fast else _by_householder
     solution = _per_noise(partial(route, launch.cpu, dtype), source, settings)
-    totals = jnp.concatenate([solution.rss, source.count[None], source.log_weight[None]])
+    totals = jnp.concatenate([solution.rss, source.n[None], source.log_weight[None]])
     state = State(*(split(a, dtype) for a in (solution.factor, solution.mean, totals)))
     status = jnp.int32(Status.OK) if fast else solution.status
     fitted = Fitted(state if keep_state else None, solution.log_evidence.astype(dtype), status)
@@ -110,7 +111,7 @@ def _read_off(
     """
     u = algebra.solve(form.R, form.z)
     mean, rss = model.mean + model.basis.apply(u), algebra.pack(form.rss)
-    jacobian = source.log_weight / 2 - source.count * jnp.log(settings.sigma)
+    jacobian = source.log_weight / 2 - source.n * jnp.log(settings.sigma)
     evidence = _student.log_density(rss, free, settings.noise_dof)
     evidence += jacobian - algebra.log_det(form.R)
 
@@ -135,16 +136,14 @@ def _by_cholesky(
     model, flat = _model(settings, d)
     model, rest = triangle.unpack(algebra, (model, source.rest))
     form = triangle.by_cholesky(algebra, algebra.gram(source.rows, cpu, shared), rest, model)
-    free = source.count - flat.sum()
+    free = source.n - flat.sum()
     solution, how, noise = _read_off(algebra, form, model, free, source, settings, dtype)
 
     # Far inside the documented tolerances, since the sensitivity is only an estimate.
     error, tolerance = choice.rounding(n), choice.fast_tolerance(dtype)
-    rss_error = noise * jnp.minimum(tolerance * (1 + source.count), 2e-3) + 1e-9 * solution.rss
-    accurate = (error * how.condition <= tolerance) & (error * how.magnitude <= rss_error).all()
-    if dtype == jnp.float64:
-        # A weight far smaller than its SD should have its digits too.
-        accurate &= how.condition <= 1e4 * d
+    rss_error = noise * jnp.minimum(tolerance * (1 + source.n), 2e-3) + 1e-9 * solution.rss
+    accurate = how.condition <= choice.max_condition(n, d, tolerance, dtype)
+    accurate &= (error * how.magnitude <= rss_error).all()
     return solution._replace(status=worst(solution.status, accurate=accurate))
 
 
@@ -152,9 +151,9 @@ def _by_householder(cpu: bool, dtype: Any, source: Opened, settings: Settings) -
     n, d = source.rows.X.shape
     model, flat = _model(settings, d)
     form = by_householder(source.rows, source.rest, model, cpu, dtype)
-    folded = form._replace(R=invertible(form.R))
-    free = source.count - flat.sum()
-    solution, how, noise = _read_off(dense, folded, model, free, source, settings, dtype)
+    solvable = form._replace(R=invertible(form.R))
+    free = source.n - flat.sum()
+    solution, how, noise = _read_off(dense, solvable, model, free, source, settings, dtype)
 
     # First-order bounds from perturbation theory for least squares, in posterior SDs.
     error = max(choice.rounding(n), source.eps, PAIR_EPS if dtype == jnp.float32 else 0)

@@ -1,14 +1,14 @@
 """From data or a summary to the posterior and the evidence."""
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from . import _conditioning, _inputs
-from ._conditioning import Settings
+from ._conditioning import Fitted, Settings
 from ._inputs import Input, first_bad
 from ._kernels.rows import Rows
 from ._posterior import Posterior
@@ -16,6 +16,8 @@ from ._prior import Prior
 from ._result import require_one
 from ._status import report
 from ._summary import Data, Summary, sizes
+
+Result = TypeVar("Result", Posterior, Fitted)
 
 
 def fit(
@@ -41,7 +43,8 @@ def fit(
         mask: Which rows exist, `(N,)`. The others may hold anything, NaN included.
     """
     rows, outputs = _inputs.rows(X, y, weights, mask)
-    return _posterior("fit", rows, outputs, prior, sigma_y, noise_dof)
+    settings = _settings("fit", rows, outputs, prior, sigma_y, noise_dof)
+    return _reported(_posterior(rows, settings, outputs), rows, settings)
 
 
 def log_evidence(
@@ -56,7 +59,8 @@ def log_evidence(
 ) -> Float[Array, ""]:
     """The log marginal likelihood `log p(y | X)`: `fit(...).log_evidence` without the posterior."""
     rows, outputs = _inputs.rows(X, y, weights, mask)
-    return _posterior("log_evidence", rows, outputs, prior, sigma_y, noise_dof).log_evidence
+    settings = _settings("log_evidence", rows, outputs, prior, sigma_y, noise_dof)
+    return _reported(_evidence(rows, settings), rows, settings).log_evidence
 
 
 def condition(
@@ -64,12 +68,14 @@ def condition(
 ) -> Posterior:
     """The posterior that `fit` gives on the rows behind `summary`."""
     require_one("summary", summary, Summary, "condition")
-    return _posterior("condition", (summary,), summary._outputs, prior, sigma_y, noise_dof)
+    data, outputs = (summary,), summary._outputs
+    settings = _settings("condition", data, outputs, prior, sigma_y, noise_dof)
+    return _reported(_posterior(data, settings, outputs), data, settings)
 
 
-def _posterior(
+def _settings(
     caller: str, data: Data, outputs: tuple[int, ...], prior: Prior, sigma: Input, noise_dof: Any
-) -> Posterior:
+) -> Settings:
     require_one("prior", prior, Prior, caller)
     _, d, k = sizes(data)
     if prior.mean.shape not in ((), (d,)):
@@ -80,22 +86,33 @@ def _posterior(
     sigma = _inputs.shaped("sigma_y", sigma, expected, (), outputs)
     if noise_dof is not None:
         noise_dof = _inputs.shaped("noise_dof", noise_dof, "a scalar or None", ())
-    settings = Settings(prior, sigma, noise_dof)
-    post = _compiled(data, settings, outputs, keep_state=caller != "log_evidence")
-    report(post.status, lambda: _culprit(data, settings))
-    return post
+    return Settings(prior, sigma, noise_dof)
 
 
-@partial(jax.jit, static_argnames=("outputs", "keep_state"))
-def _compiled(data: Data, settings: Settings, outputs: tuple[int, ...], keep_state: bool) -> Any:
+def _rounded(data: Data, settings: Settings) -> Settings:
+    """In the result's dtype, so that a posterior stores the very values it was fitted with."""
     dtype = _inputs.result_dtype(data, settings)
-    prior, sigma, noise_dof = settings = jax.tree.map(lambda a: a.astype(dtype), settings)
-    state, evidence, status = _conditioning.run(data, settings, dtype, keep_state)
+    return jax.tree.map(lambda a: a.astype(dtype), settings)
+
+
+@partial(jax.jit, static_argnames="outputs")
+def _posterior(data: Data, settings: Settings, outputs: tuple[int, ...]) -> Posterior:
+    settings = _rounded(data, settings)
+    state, evidence, status = _conditioning.run(data, settings, keep_state=True)
     # Tie what is passed through to a result, so that vmap shards every leaf the same way.
-    kept = jax.tree.map(
-        lambda a: jnp.where(status >= 0, a, a), (prior.scale, prior._root, sigma, noise_dof)
-    )
-    return Posterior(state, *kept, evidence.reshape(outputs), status)
+    prior, sigma, dof = jax.tree.map(lambda a: jnp.where(status >= 0, a, a), settings)
+    return Posterior(state, prior.scale, prior._root, sigma, dof, evidence.reshape(outputs), status)
+
+
+@jax.jit
+def _evidence(data: Data, settings: Settings) -> Fitted:
+    fitted = _conditioning.run(data, _rounded(data, settings), keep_state=False)
+    return fitted._replace(log_evidence=fitted.log_evidence.sum())
+
+
+def _reported(result: Result, data: Data, settings: Settings) -> Result:
+    report(result.status, lambda: _culprit(data, settings))
+    return result
 
 
 def _culprit(data: Data, settings: Settings) -> str | None:

@@ -1,5 +1,6 @@
 """Turn what the user passed into arrays of the right shapes, or say what is wrong with it."""
 
+import numbers
 import operator
 from typing import Any
 
@@ -21,13 +22,15 @@ def array(name: str, value: Input) -> Any:
     if isinstance(value, bool | int | float) and not isinstance(value, np.generic):
         return jnp.asarray(float(value))  # weakly typed, as in JAX
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.result_type(value, np.float32)).filled(np.nan)
+        value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     if not isinstance(value, jax.Array):
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         try:
             value = (jnp if traced else np).asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if value.dtype == object and all(isinstance(v, numbers.Real | np.bool_) for v in value.flat):
+        value = value.astype(float)  # a table with both boolean and numeric columns
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}.")
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize == 8:
@@ -122,7 +125,7 @@ def first_bad(name: str, bad: Any, problem: str) -> str | None:
 def bad_rows(data: Rows, x_name: str = "X") -> str | None:
     """Describe the first invalid rows."""
     data = jax.tree.map(jnp.asarray, data)
-    live = True if data.live() is None else data.live()
+    live = data.live()
     if data.weights is not None:
         bad = live & ~((data.weights >= 0) & jnp.isfinite(data.weights))
         if message := first_bad(

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from . import _inputs, _student
 from ._inputs import Input
@@ -74,8 +73,8 @@ def _loo(post: Posterior, rows: Rows, stored: Any) -> Predictive:
     accurate = doubt <= 2e-3 * room
 
     spread, dof = b.spread, b.dof
-    live = jnp.ones((len(X), 1), bool) if rows.live() is None else rows.live()[:, None]
-    if dof is not None:
+    live = rows.live()[:, None]
+    if dof is not None and post._noise_dof is not None:
         total, dof = _student.finite(post._noise_dof) + b.rss, dof - 1
         rest = total - residual**2 / room
         proper &= ~(live & (dof <= 0))
@@ -89,8 +88,8 @@ def _loo(post: Posterior, rows: Rows, stored: Any) -> Predictive:
         spread = jnp.sqrt(rest / _student.finite(dof))
 
     spoil = nan_unless(valid & proper)
-    precision = jnp.reshape(rows.precisions(), (-1, 1))
-    mean = (Y - b.sigma * residual / room) / jnp.sqrt(precision) * spoil
+    precision = rows.precisions()[:, None]
+    mean = (X @ b.mean - b.sigma * residual * leverage / room) / jnp.sqrt(precision) * spoil
     variance = post._sigma**2 * leverage / room / precision * spoil
     status = worst(post.status, valid=valid.all(), proper=proper.all(), accurate=accurate.all())
     pred = predictive(post, mean, variance, spread, rows, dof, status)

@@ -30,7 +30,7 @@ def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> P
 
 
 def predict_cov(post: Posterior, X_new: Input, *, latent: bool = False) -> Float[Array, "*K M M"]:
-    """The covariance of new observations at the rows of `X_new`, or with `latent` that of `X_new w`."""
+    """The covariance of observations at the rows of `X_new`, or with `latent` of `X_new w`."""
     X = new_rows("predict_cov", post, X_new)
     if len(X) > MAX_COV_ROWS:
         raise ValueError(
@@ -73,11 +73,10 @@ def predictive(
     status: Array,
 ) -> Predictive:
     """Add the noise of `rows` to the variance of `x'w` at unit spread."""
-    live = True if rows.live() is None else rows.live()[:, None]
-    noise = post._sigma**2 / jnp.reshape(rows.precisions(), (-1, 1))
-    scale = jnp.where(live, jnp.sqrt(variance + noise) * spread, jnp.inf + 0 * mean)
-    parts = (like_y(post, a) for a in (mean, scale, safe_sqrt(variance) * spread))
-    return Predictive(*parts, dof_or_inf(dof), status, dof is None)
+    noise = post._sigma**2 / rows.precisions()[:, None]
+    scale = jnp.where(rows.live()[:, None], jnp.sqrt(variance + noise) * spread, jnp.inf + 0 * mean)
+    mean, scale, latent = (like_y(post, a) for a in (mean, scale, safe_sqrt(variance) * spread))
+    return Predictive(mean, scale, latent, dof_or_inf(dof), status, dof is None)
 
 
 def _marginals(post: Posterior, X: Array, weights: Array | None) -> Predictive:

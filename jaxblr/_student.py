@@ -25,7 +25,8 @@ def finite(dof: Number) -> Number:
 def _log_gamma_ratio(a: Number, h: Number | float) -> Number:
     """log(Γ(a + h) / (Γ(a) a^h)), by Stirling's series where the difference would cancel."""
     large = (a > 1e3) & (a + h > 1e3)
-    big, small = jnp.where(large, a, 1 + abs(h)), jnp.where(large, 1 + abs(h), a)
+    harmless = 1 + jnp.abs(h)
+    big, small = jnp.where(large, a, harmless), jnp.where(large, harmless, a)
     series = (big + h - 0.5) * jnp.log1p(h / big) - h + (1 / (big + h) - 1 / big) / 12
     series -= (1 / (big + h) ** 3 - 1 / big**3) / 360
     return jnp.where(large, series, gammaln(small + h) - gammaln(small) - h * jnp.log(small))

@@ -63,7 +63,7 @@ class Opened(NamedTuple):
 
     rows: Rows
     rest: Rest | None
-    count: Float[Array, ""]
+    n: Float[Array, ""]  # how many rows exist behind them
     log_weight: Float[Array, ""]
     status: Int[Array, ""] | int
     eps: float  # the relative error that the rows come with
@@ -90,7 +90,7 @@ def opened(data: Data) -> Opened:
 def sizes(data: Data) -> tuple[int, int, int]:
     """The numbers of rows, features and outputs that the kernels will see."""
     if isinstance(data, Rows):
-        return *data.X.shape, math.prod(data.y.shape[1:])
+        return len(data.X), data.X.shape[1], math.prod(data.y.shape[1:])
     d, k = data[0]._z.high.shape
     return d * len(data), d, k
 
@@ -138,8 +138,9 @@ def _fast(launch: Launch, rows: Rows, **static: Any) -> tuple[Summary, Bool[Arra
     form = triangle.by_cholesky(algebra, gram, None, None)
     how = triangle.sensitivity(algebra, form.R, algebra.solve(form.R, form.z), form, None)
     form = jax.tree.map(algebra.pack, form)
-    limit = _TOLERANCE / choice.rounding(len(rows.X))
-    trusted = (how.condition <= limit) & (how.magnitude <= limit * form.rss).all()
+    n, d = rows.X.shape
+    trusted = how.condition <= choice.max_condition(n, d, _TOLERANCE, static["dtype"])
+    trusted &= (choice.rounding(n) * how.magnitude <= _TOLERANCE * form.rss).all()
     summary = _store(form, opened(rows), jnp.int32(Status.OK), **static)
     return summary, trusted & _storable(form, static["dtype"])
 
@@ -150,7 +151,7 @@ def _careful(launch: Launch, data: Data, **static: Any) -> Summary:
     status = worst(source.status, valid=form.finite(), accurate=_storable(form, static["dtype"]))
     spoil = nan_unless(status != Status.INVALID_INPUT)
     form = jax.tree.map(lambda a: a * spoil, form)
-    return _store(form, source._replace(count=source.count * spoil), status, **static)
+    return _store(form, source._replace(n=source.n * spoil), status, **static)
 
 
 def _storable(form: Triangle, dtype: Any) -> Bool[Array, ""]:
@@ -168,7 +169,7 @@ def _store(
         split(form.z, dtype),
         split(jnp.sqrt(rss), dtype),
         wide.cast(slack, dtype),
-        split(source.count, dtype),
+        split(source.n, dtype),
         split(source.log_weight, dtype),
         status,
         outputs,

@@ -6,6 +6,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -154,6 +155,8 @@ def test_integers_booleans_and_lists_are_ordinary_input():
     truth = reference.fit(flags, counts, [1, 0], [2, 3], 2, weights=counts + 1, mask=counts != 2)
     options = {"weights": (counts + 1).tolist(), "mask": [1, 1, 0, 1, 1, 1]}
     assert_matches(blr.fit(flags, counts, blr.Prior([1, 0], [2, 3]), 2, **options), truth, 1e-5)
+    table = pd.DataFrame({"flag": flags[:, 0], "x": X[:, 1]})
+    assert_matches(fit(X=table, y=pd.Series(y)), reference.fit(table, y, 0, 1, 0.5), 1e-5)
     milliseconds = [[1_700_000_000_000], [1_800_000_000_000]]
     assert_allclose(blr.fit(milliseconds, [17, 18], FLAT, 1).mean, 1e-11, rtol=1e-6)
 

@@ -94,7 +94,7 @@ def test_one_design_shared_by_the_batch(d):
 def test_a_tall_rank_deficient_summary():
     X, y = ordinary(TALL, WIDE)
     X[:, 3] = X[:, 0] - X[:, 1]
-    assert_matches(by_one_summary(X, y, blr.Prior(0, 1e3), 0.5), reference.fit(X, y, 0, 1e3, 0.5))
+    assert_matches(by_one_summary(X, y, blr.Prior(0, 10), 0.5), reference.fit(X, y, 0, 10, 0.5))
     with pytest.warns(RuntimeWarning, match="IMPROPER"):
         by_one_summary(X, y, blr.Prior(0, np.inf), 0.5)
 

@@ -20,9 +20,8 @@ grid = np.linspace(-5, 5, 300)
 pred = blr.predict(post, blr.features.polynomial(grid, 6))
 mean, std, latent = pred.mean[:, 0], pred.std[:, 0], pred.latent_std[:, 0]
 print(f"degree 6: log evidence {post.log_evidence:.1f}")
-print(
-    f"  cos(x) is inside the 2 SD band on {np.mean(abs(np.cos(grid) - mean) < 2 * latent):.0%} of [-5, 5]"
-)
+inside = np.mean(abs(np.cos(grid) - mean) < 2 * latent)
+print(f"  cos(x) is inside the 2 SD band on {inside:.0%} of [-5, 5]")
 
 figure, ax = plt.subplots(figsize=(8, 4.5), layout="constrained")
 for width, alpha, label in [

@@ -27,8 +27,11 @@ def algebra_for(launch: Launch, n: int, d: int, k: int) -> Any:
 def chunk_for(launch: Launch, n: int, d: int, k: int, factors: int, shared: bool) -> int:
     """How many members to fit at once, given the number of triangular factors that each has."""
     if algebra_for(launch, n, d, k) is unrolled:
-        # Only the sums are held in memory. Long vectors keep every core busy.
-        return 8 * budget(launch.cpu) // (factors * (d + k + 1) ** 2)
+        # Only the sums and the factor are held in memory, and long vectors keep every core busy.
+        # With very few rows that can still exceed the input, so hold less.
+        held = factors * (d + k + 1) ** 2
+        most = 8 * budget(launch.cpu) // held
+        return most if shared else min(most, max(4096, launch.size * n * (d + k) // (3 * held)))
     rows = min(n, dense.block_length(d + k, launch.cpu))
     return budget(launch.cpu) // (rows * (k if shared else d + k) + d * (factors * d + k))
 
@@ -46,6 +49,12 @@ def rounding(n: int) -> float:
 def fast_tolerance(dtype: Any) -> float:
     """The largest estimated relative error at which the Cholesky route's answer is kept."""
     return 1e-9 if dtype == jnp.float64 else 1e-5
+
+
+def max_condition(n: int, d: int, tolerance: float, dtype: Any) -> float:
+    """The largest squared condition number at which the Cholesky route's answer is kept."""
+    # In float64, a weight far smaller than its SD should have its digits too.
+    return min(tolerance / rounding(n), 1e4 * d if dtype == jnp.float64 else math.inf)
 
 
 def largest(dtype: Any) -> float:

@@ -95,7 +95,7 @@ def _without_threads(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 _cholesky = _without_threads(lambda A: jnp.linalg.cholesky(A.mT, symmetrize_input=False).mT)
-triangularize = _without_threads(partial(jnp.linalg.qr, mode="r"))
+triangularize = _without_threads(lambda A: jnp.linalg.qr(A, mode="r"))
 # LAPACK reads by columns, so the transposed problem needs no copies.
 _solves = [
     _without_threads(
@@ -121,7 +121,7 @@ def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
 def solve(
     R: Float[Array, "D D"], B: Float[Array, "D M"], transposed: bool = False
 ) -> Float[Array, "D M"]:
-    """Solve R x = B, or R'x = B, for upper triangular R. The tangent of R need not be triangular."""
+    """Solve R x = B, or R'x = B, for upper triangular R, whose tangent need not be so."""
     return lax.custom_linear_solve(
         lambda x: (R.T if transposed else R) @ x,
         B,

@@ -23,6 +23,8 @@ RANK_TOLERANCE = 2.0**-43
 MIN_LAPACK_FEATURES = 16
 MIN_LAPACK_ROWS = 1024
 
+Form = tuple[Float[Array, "D D+K"], Float[Array, " K"]]  # [R z] and rss
+
 
 def by_householder(
     rows: Rows, rest: Rest | None, model: Model | None, cpu: bool, dtype: Any
@@ -54,10 +56,9 @@ def _whiten(X: Array, Y: Array, model: Model | None) -> tuple[Array, Array]:
     return model.whitened().adjoint(X.T), ((Y - X @ model.mean) * model.sharpness).T
 
 
-def _absorb(
-    top: Float[Array, "D D+K"], rss: Float[Array, " K"], columns: Float[Array, "D+K N"]
-) -> tuple[Float[Array, "D D+K"], Float[Array, " K"]]:
+def _absorb(form: Form, columns: Float[Array, "D+K N"]) -> Form:
     """Reflect N rows into the triangle [R z] in O(N D²), and add the squares that remain to rss."""
+    top, rss = form
     d = len(top)
     negligible = RANK_TOLERANCE**2 * ((top * top).sum(0) + (columns * columns).sum(1))
 
@@ -88,14 +89,14 @@ def _reduce(rows: Rows, model: Model | None, room: int, eps: float) -> Triangle:
         if tall:
             so_far = dense.triangularize(jnp.concatenate([so_far.T, columns], axis=1).T)
         else:
-            so_far = _absorb(*so_far, columns)
+            so_far = _absorb(so_far, columns)
         return so_far, x_norms + (X * X).sum(0), y_norms + (Y * Y).sum(0)
 
     ridge = jnp.zeros(d) if model is None else model.ridge
     start = ridge[:, None] * jnp.eye(d, d + k), jnp.zeros(k)
     state = jnp.zeros((d + k, d + k)) if tall else start, jnp.zeros(d), jnp.zeros(k)
     so_far, *norms = fold(step, state, rows, max(room // 16 // (d + k), 4 * d))
-    top, rss = _absorb(*start, so_far.T) if tall else so_far
+    top, rss = _absorb(start, so_far.T) if tall else so_far
     cross = jnp.zeros((d, k)) if model is None else None
     return Triangle(top[:, :d], top[:, d:], rss, cross, *norms)
 
@@ -108,7 +109,7 @@ def _reduce_jvp(room: int, eps: float, primals: Any, tangents: Any) -> Any:
     at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
     """
     form, model = _reduce(*primals, room, eps), primals[1]
-    whiten = lambda rows, model: _whiten(*rows.weighted(), model)
+    whiten = lambda rows, model: _whiten(rows.weigh(rows.X), rows.weigh(rows.Y), model)
     (X, Y), (dX, dY) = jax.jvp(whiten, primals, tangents)
     R, determined = invertible(form.R), form.R.diagonal() != 0
     Q = jnp.where(determined[:, None], dense.solve(R, X, transposed=True), 0)

@@ -25,24 +25,26 @@ class Rows(NamedTuple):
         # Reshaped only here, since XLA copies a reshaped array that enters a loop.
         return self.y if self.y.ndim == 2 else self.y[:, None]
 
-    def live(self) -> Bool[Array, " N"] | None:
-        """Which rows exist, or None for all."""
-        if self.weights is None:
-            return self.mask
-        return self.weights != 0 if self.mask is None else (self.weights != 0) & self.mask
+    @property
+    def complete(self) -> bool:
+        """Whether every row is known to exist."""
+        return self.weights is None and self.mask is None
 
-    def precisions(self) -> Float[Array, " N"] | float:
+    def live(self) -> Bool[Array, " N"]:
+        """Which rows exist."""
+        live = jnp.ones(len(self.X), bool) if self.mask is None else self.mask
+        return live if self.weights is None else live & (self.weights != 0)
+
+    def precisions(self) -> Float[Array, " N"]:
         """The weights, with 1 for the rows that do not exist."""
-        if self.weights is None:
-            return 1.0
-        return jnp.where(self.live(), self.weights.astype(jnp.float64), 1.0)
+        weights = 1.0 if self.weights is None else self.weights.astype(jnp.float64)
+        return jnp.where(self.live(), weights, 1.0)
 
     def weigh(self, values: Shaped[Array, "N ..."]) -> Float[Array, "N ..."]:
         """Widen, zero the rows that do not exist, and scale the others by their root weights."""
-        live, per_row = self.live(), (slice(None),) + (None,) * (values.ndim - 1)
-        values = values.astype(jnp.float64)
-        if live is not None:
-            values = _zero_unless(live[per_row], values)
+        values, per_row = values.astype(jnp.float64), (slice(None),) + (None,) * (values.ndim - 1)
+        if not self.complete:
+            values = _zero_unless(self.live()[per_row], values)
         return values if self.weights is None else values * jnp.sqrt(self.precisions())[per_row]
 
     def weighted(self) -> tuple[Float[Array, "N D"], Float[Array, "N K"]]:
@@ -51,7 +53,7 @@ class Rows(NamedTuple):
     def tally(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The number of rows that exist, and the sum of their log weights."""
         live = self.live()
-        if live is None:
+        if self.complete:
             return jnp.float64(len(self.X)), jnp.float64(0)
         if self.weights is None:
             return live.sum(dtype=jnp.int32).astype(jnp.float64), jnp.float64(0)

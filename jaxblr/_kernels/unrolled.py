@@ -43,8 +43,8 @@ def gram(rows: Rows, cpu: bool, shared: bool) -> tuple[np.ndarray, np.ndarray, n
     """X'WX, X'WY and the diagonal of Y'WY. `shared` says that the batch has one X'WX."""
     d = rows.X.shape[1]
     columns = [rows.weigh(a[:, j]) for a in (rows.X, rows.Y) for j in range(a.shape[1])]
-    pairs = itertools.combinations_with_replacement(range(len(columns)), 2)
-    pairs = [(i, j) for i, j in pairs if i < d or i == j]
+    every = itertools.combinations_with_replacement(range(len(columns)), 2)
+    pairs = [(i, j) for i, j in every if i < d or i == j]
     if shared:
         loops = [[p for p in pairs if p[1] < d], [p for p in pairs if p[1] >= d]]
     else:

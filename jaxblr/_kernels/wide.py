@@ -6,7 +6,7 @@ transpose are the same primitive carrying the function's derivative and transpos
 all have `depth` leading batch axes, of length 1 where an operand is shared by the batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -83,7 +83,7 @@ def _result_types(program: Source, members: tuple[jax.ShapeDtypeStruct, ...]) ->
     return tuple(jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outs), tree
 
 
-def _bind(args: Sequence[Array], program: Program, depth: int, outs: Sequence[Any]) -> list[Array]:
+def _bind(args: Sequence[Array], program: Program, depth: int, outs: Iterable[Any]) -> list[Array]:
     # Under shard_map, an operand that is the same on all devices must be marked as varying like
     # the others, so that its cotangents are summed over the devices.
     varying = [jax.typeof(a).manual_axis_type.varying for a in args]
