@@ -42,6 +42,7 @@ class _Solution(NamedTuple):
     factor: Float[Array, "..."]
     mean: Float[Array, "D K"]
     rss: Float[Array, " K"]
+    magnitude: Float[Array, " K"]
     log_evidence: Float[Array, " K"]
     status: Int[Array, ""]  # from the fast route, anything but OK just means "try with care"
 
@@ -64,7 +65,8 @@ def _fit(
     algebra = choice.algebra_for(launch, *sizes(data))
     route = partial(_by_cholesky, algebra, shared) if fast else _by_householder
     solution = _per_noise(partial(route, launch.cpu, dtype), source, settings)
-    totals = jnp.concatenate([solution.rss, source.n[None], source.log_weight[None]])
+    size = jnp.sqrt(jax.lax.stop_gradient(solution.magnitude))
+    totals = jnp.concatenate([solution.rss, size, source.n[None], source.log_weight[None]])
     state = State(*(split(a, dtype) for a in (solution.factor, solution.mean, totals)))
     status = jnp.int32(Status.OK) if fast else solution.status
     fitted = Fitted(state if keep_state else None, solution.log_evidence.astype(dtype), status)
@@ -87,7 +89,8 @@ def _per_noise(route: Any, source: Opened, settings: Settings) -> _Solution:
     each = jax.vmap(one, -1)(source.rows.Y, source.rest, settings.sigma)
     status = each.status.max()
     evidence = each.log_evidence[:, 0] * nan_unless(status < Status.IMPROPER)
-    return _Solution(each.factor, each.mean[..., 0].T, each.rss[:, 0], evidence, status)
+    mean, rss, magnitude = each.mean[..., 0].T, each.rss[:, 0], each.magnitude[:, 0]
+    return _Solution(each.factor, mean, rss, magnitude, evidence, status)
 
 
 def _model(settings: Settings, d: int) -> tuple[Model, Bool[Array, " D"]]:
@@ -126,7 +129,7 @@ def _read_off(
         accurate=(storable & (rss < big) & (noise > 1 / big)).all(),
     )
     factor = choice.compress(algebra, form.R)
-    return _Solution(factor, algebra.pack(mean), rss, evidence, status), how, noise
+    return _Solution(factor, algebra.pack(mean), rss, how.magnitude, evidence, status), how, noise
 
 
 def _by_cholesky(

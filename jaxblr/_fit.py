@@ -84,6 +84,8 @@ def _settings(
         )
     expected = f"a scalar or of shape ({k},)" if outputs else "a scalar (`weights` vary it by row)"
     sigma = _inputs.shaped("sigma_y", sigma, expected, (), outputs)
+    if isinstance(noise_dof, bool):
+        raise TypeError(f"noise_dof must be a number, or None for known noise, got {noise_dof}.")
     if noise_dof is not None:
         noise_dof = _inputs.shaped("noise_dof", noise_dof, "a scalar or None", ())
     return Settings(prior, sigma, noise_dof)

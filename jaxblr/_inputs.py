@@ -110,6 +110,8 @@ def rows(
             raise TypeError(
                 f"mask must be boolean, got dtype {mask.dtype}. Pass mask != 0, or use `weights`."
             )
+        if message := first_bad("mask", (mask != 0) & (mask != 1), "neither 0 nor 1{where}"):
+            raise ValueError(f"{message} It must hold a boolean for each row, not row numbers.")
         mask = mask != 0
     return Rows(X, y, per_row("weights", weights, n), mask), y.shape[1:]
 
@@ -132,7 +134,7 @@ def bad_rows(data: Rows, x_name: str = "X") -> str | None:
             "weights", bad, "negative or not finite{where}. Use 0 to drop a row"
         ):
             return message
-    problem = "NaN or infinite{where}. Mend those rows, or leave them out with a mask or weight 0"
+    problem = "NaN or infinite{where}. Mend, drop or mask those rows"
     return first_bad(x_name, live & ~jnp.isfinite(data.X).all(1), problem) or first_bad(
         "y", live & ~jnp.isfinite(data.Y).all(1), problem
     )

@@ -1,10 +1,11 @@
 """Leave-one-out predictions in closed form."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from . import _inputs, _student
 from ._inputs import Input
@@ -12,7 +13,7 @@ from ._kernels import choice
 from ._kernels.pair import PAIR_EPS
 from ._kernels.rows import Rows
 from ._kernels.wide import in_float64
-from ._posterior import Posterior, belief, like_y
+from ._posterior import Belief, Posterior, belief, like_y
 from ._predict import predictive
 from ._predictive import Predictive
 from ._result import require_one
@@ -54,44 +55,62 @@ def _compiled(post: Posterior, rows: Rows) -> Predictive:
 
 
 def _loo(post: Posterior, rows: Rows, stored: Any) -> Predictive:
-    b = belief(post)
+    b, live, precision = belief(post), rows.live()[:, None], rows.precisions()[:, None]
     X, Y = rows.weighted()
-    finite = (jnp.isfinite(X).all(1) & jnp.isfinite(Y).all(1))[:, None]
     V = b.whiten(X) / post._sigma[..., None, None]
     leverage = (V * V).sum(1).T
     room, residual = 1 - leverage, (Y - X @ b.mean) / b.sigma
+    error = _rounding(b, V, stored)
 
-    # Everything is divided by 1 - leverage, so find out how well that is known. Rounding in the
-    # factor reaches it through the row's influence on the weights, scaled by the columns' norms.
-    norms = jnp.linalg.norm(b.R, axis=1)[:, :, None]
-    influence = ((norms * jax.vmap(choice.solve)(b.R, V)) ** 2).sum(1).T
-    eps = PAIR_EPS if stored == jnp.float32 else choice.rounding(len(X))
-    gram_error = jnp.minimum(choice.rounding(len(X)) * influence, choice.fast_tolerance(stored))
-    doubt = eps * (1 + jnp.sqrt(influence)) + gram_error
-    valid = finite & ~(room < -1e-3 - 100 * doubt)
-    proper = ~((room <= 4 * doubt) & jnp.isinf(post._prior_scale).any())
-    accurate = doubt <= 2e-3 * room
-
-    spread, dof = b.spread, b.dof
-    live = rows.live()[:, None]
-    if dof is not None and post._noise_dof is not None:
-        total, dof = _student.finite(post._noise_dof) + b.rss, dof - 1
-        rest = total - residual**2 / room
+    valid = (jnp.isfinite(X).all(1) & jnp.isfinite(Y).all(1))[:, None]
+    valid &= ~(room < -1e-3 - 100 * error.room)
+    proper = ~((room <= 4 * error.room) & jnp.isinf(post._prior_scale).any())
+    # The error of the held-out mean, in SDs of the observation at unit spread.
+    slip = (error.residual + abs(residual) * error.room / room) / jnp.sqrt(room)
+    accurate, spread, dof = error.room <= 2e-3 * room, b.spread, b.dof
+    if dof is not None:
+        dof, rest = dof - 1, spread**2 * _student.finite(dof) - residual**2 / room
         proper &= ~(live & (dof <= 0))
-        # The fit's rss is good to its tolerance at worst, which an outlier's removal magnifies.
-        size = ((X**2).sum(0) @ b.mean**2 + (Y**2).sum(0)) / b.sigma**2
-        rss_error = eps * (total + jnp.sqrt(size * total))
-        rss_error += jnp.minimum(
-            choice.rounding(len(X)) * size, choice.fast_tolerance(stored) * total
-        )
-        accurate &= rss_error + residual**2 * doubt / room**2 <= 2e-3 * rest
+        accurate &= error.rss + 2 * slip * abs(residual) / jnp.sqrt(room) <= 2e-3 * rest
         spread = jnp.sqrt(rest / _student.finite(dof))
+    accurate &= slip <= 0.02 * spread
 
     spoil = nan_unless(valid & proper)
-    precision = rows.precisions()[:, None]
     mean = (X @ b.mean - b.sigma * residual * leverage / room) / jnp.sqrt(precision) * spoil
     variance = post._sigma**2 * leverage / room / precision * spoil
-    status = worst(post.status, valid=valid.all(), proper=proper.all(), accurate=accurate.all())
+    accurate = (accurate | ~live).all()
+    status = worst(post.status, valid=valid.all(), proper=proper.all(), accurate=accurate)
     pred = predictive(post, mean, variance, spread, rows, dof, status)
     absent = like_y(post, jnp.broadcast_to(~live, mean.shape))
     return dataclasses.replace(pred, latent_scale=jnp.where(absent, pred.scale, pred.latent_scale))
+
+
+class _Rounding(NamedTuple):
+    """Errors that a fit can live with, but that dividing by 1 - leverage magnifies."""
+
+    room: Float[Array, "N #K"]
+    residual: Float[Array, "N K"]
+    rss: Float[Array, " K"]
+
+
+def _rounding(b: Belief, V: Float[Array, "#K D N"], stored: Any) -> _Rounding:
+    """The errors of either route, since a posterior does not record which it took.
+
+    `influence` plays the part of `triangle.Sensitivity.condition`, for one row.
+    """
+    norms = jnp.linalg.norm(b.R, axis=1)[:, :, None]
+    influence = ((norms * jax.vmap(choice.solve)(b.R, V)) ** 2).sum(1).T
+    eps, tolerance = choice.rounding(V.shape[2]), choice.fast_tolerance(stored)
+    gram_room = jnp.minimum(eps * influence, tolerance)
+    gram_rss = jnp.minimum(eps * b.magnitude, tolerance * (b.spread**2 * (1 + b.n) + b.rss))
+    eps = PAIR_EPS if stored == jnp.float32 else eps
+    turn, slip, misfit = (
+        eps * jnp.sqrt(influence),
+        eps * jnp.sqrt(b.magnitude),
+        jnp.sqrt(abs(b.rss)),
+    )
+    return _Rounding(
+        room=eps + turn + gram_room,
+        residual=slip + turn * misfit + jnp.sqrt(gram_room * gram_rss),
+        rss=slip * misfit + gram_rss,
+    )

@@ -26,9 +26,9 @@ class State(NamedTuple):
 
     factor: Pair  # compressed, with a leading axis K if each output has its own noise
     mean: Pair  # (D, K)
-    totals: (
-        Pair  # rss (K,) in units of sigma_y², then the count of rows, then their sum of log weights
-    )
+    # In one array, since each costs compile time: rss (K,) in units of sigma_y², the root of
+    # `Sensitivity.magnitude` (K,), the count of rows, and the sum of their log weights.
+    totals: Pair
 
 
 @pytree
@@ -128,6 +128,8 @@ class Belief(NamedTuple):
     basis: Basis
     R: Float[Array, "#K D D"]
     rss: Float[Array, " K"]
+    magnitude: Float[Array, " K"]
+    n: Float[Array, ""]
     spread: Float[Array, " K"]
     sigma: Float[Array, " K"]  # as given; the posterior's is sigma * spread
     dof: Float[Array, ""] | None
@@ -150,13 +152,14 @@ def belief(post: Posterior) -> Belief:
     """Open a posterior whose leaves are in float64."""
     factor, mean, totals = map(join, post._state)
     d, k = mean.shape
-    rss, count = totals[:k], totals[k]
+    rss, magnitude, count = totals[:k], totals[k : 2 * k] ** 2, totals[2 * k]
     basis, flat = whitening(post._prior_scale, post._prior_root, d)
     R = jax.vmap(choice.expand)(factor if post._sigma.ndim else factor[None])
     good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
     spread = jnp.sqrt(_student.noise_ratio(rss, free, post._noise_dof)) * good
     dof = None if post._noise_dof is None else (post._noise_dof + free) * good
-    return Belief(mean * good, basis, R, rss, spread, jnp.broadcast_to(post._sigma, (k,)), dof)
+    sigma = jnp.broadcast_to(post._sigma, (k,))
+    return Belief(mean * good, basis, R, rss, magnitude, count, spread, sigma, dof)
 
 
 def safe_sqrt(x: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -90,7 +90,9 @@ def _inflate(member: tuple[Array, Array]) -> Array:
 
 def _log_prob(member: tuple[Array, Array, Array, Array | None]) -> Array:
     y, mean, scale, dof = member
-    absent = scale == jnp.inf
+    # A missing target gives NaN, but leaves the other rows' gradients alone.
+    absent, missing = scale == jnp.inf, jnp.isnan(y)
     scale = jnp.where(absent, 1.0, scale)
-    t = jnp.where(absent, 0.0, y - mean) / scale
-    return jnp.where(absent, 0.0, _student.log_density(t * t, 1.0, dof) - jnp.log(scale))
+    t = jnp.where(absent | missing, 0.0, y - mean) / scale
+    density = _student.log_density(t * t, 1.0, dof) - jnp.log(scale)
+    return jnp.where(absent, 0.0, jnp.where(missing, jnp.nan, density))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import _inputs
 from ._inputs import Input
@@ -55,15 +55,19 @@ def _draw(
     keys, dtype = jax.random.split(key, 3), post._dtype
     normal = jax.random.normal(keys[0], (k, d, *shape), dtype)
     noise = None if latent or X is None else jax.random.normal(keys[1], (*shape, len(X), k), dtype)
-    log_ratio = None
-    if post._noise_dof is not None:
-        # Beyond the cap the ratio is 1 to rounding. A failed posterior's NaN must not reach the
-        # sampler's rejection loop.
-        dof, cap = post.dof, float(jnp.finfo(dtype).eps) ** -2
-        half = jnp.where(dof > 0, jnp.minimum(dof, cap), 2) / 2
-        log_ratio = jax.random.loggamma(keys[2], half, (*shape, 1, k), dtype)
-        log_ratio -= jnp.broadcast_to(jnp.log(half), log_ratio.shape)
+    log_ratio = None if post._noise_dof is None else _log_ratio(keys[2], post.dof, (*shape, 1, k))
     return in_float64(_transform, _inputs.result_dtype(post, X), post, X, normal, noise, log_ratio)
+
+
+def _log_ratio(key: PRNGKeyArray, dof: Float[Array, ""], shape: tuple[int, ...]) -> Array:
+    """Draws of log(chi² / dof)."""
+    # A failed posterior's NaN must not reach the gamma sampler's rejection loop, nor a huge dof its
+    # derivative's series. Above the limit, Wilson and Hilferty's cube is off by under 1e-7.
+    dof, limit = jnp.broadcast_to(jnp.where(dof > 0, dof, 1), shape), 2e5
+    half, width = jnp.minimum(dof, limit) / 2, (2 / 9) ** 0.5 * jnp.clip(dof, limit, 1e37) ** -0.5
+    exact = jax.random.loggamma(key, half, shape, dof.dtype) - jnp.log(half)
+    cube = 3 * jnp.log1p(width * (jax.random.normal(key, shape, dof.dtype) - width))
+    return jnp.where(dof < limit, exact, cube)
 
 
 def _transform(

@@ -104,7 +104,10 @@ def summarize(
 
 
 def merge(*summaries: Summary) -> Summary:
-    """The summary of all the rows behind the given ones. Order and grouping do not matter."""
+    """The summary of all the rows behind the given ones. Order and grouping do not matter.
+
+    To pool the members of a small batch, call `merge(*batch)`.
+    """
     if not summaries:
         raise ValueError("merge needs at least one summary.")
     for summary in summaries:

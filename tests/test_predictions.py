@@ -1,5 +1,7 @@
 """Predictions, leave-one-out, draws and the Student-t distribution."""
 
+import itertools
+
 import jax
 import mpmath as mp
 import numpy as np
@@ -84,6 +86,48 @@ def test_loo_flags_what_it_cannot_know():
         loo(1e8)
     with pytest.raises(ValueError, match="cannot have been in the fit"):
         loo(1.0, 10 * lonely)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_loo_of_a_dominant_row_is_accurate_or_flagged(dtype):
+    fit = lambda X, y, prior, dof: blr.fit(X, y, prior, 2.0**-7, noise_dof=dof)
+    loo, accurate = jax.jit(lambda X, y, *rest: blr.loo(fit(X, y, *rest), X, y)), 0
+    for far, slope, outlier, dof, centre in itertools.product(
+        10.0 ** np.arange(8), [1, 1000], [0, 1e3, 1e8, 1e15], [0.0, 1e20], [0.0, 1e9]
+    ):
+        X = np.stack([np.ones(6), [far, 1, 2, 3, 4, 5]], 1).astype(dtype)
+        y = (X @ [1, slope] + [outlier, 0.01, -0.02, 0.015, 0, -0.01]).astype(dtype)
+        pred = loo(X, y, blr.Prior(centre, np.inf), dof)
+        if pred.status == blr.Status.OK:
+            truth, x = exact.fit(X[1:], y[1:], 0, np.inf, 2.0**-7, dof), exact.mpf(X[0])
+            mean, sd = float(x @ truth.mean), float(x @ truth.scale_matrix @ x) ** 0.5
+            assert abs(float(pred.mean[0]) - mean) <= max(0.05 * sd, 4 * np.spacing(dtype(mean)))
+            assert_allclose(pred.latent_scale[0], sd, rtol=0.01)
+            accurate += 1
+    assert accurate >= 25
+
+
+def test_a_missing_target_leaves_the_other_gradients_alone():
+    def score(sigma_y, targets):
+        pred = blr.predict(blr.fit(X, y, PRIOR, sigma_y), NEW[:2])
+        return jax.numpy.nansum(pred.log_prob(targets))
+
+    difference = (score(0.7 + 1e-6, [1, np.nan]) - score(0.7 - 1e-6, [1, np.nan])) / 2e-6
+    assert_allclose(jax.grad(score)(0.7, [1, np.nan]), difference, rtol=1e-6)
+
+
+@pytest.mark.timeout(120, method="thread")
+def test_draws_with_very_many_degrees_of_freedom():
+    @jax.jit
+    def draws(dof):
+        post = lambda dof: blr.fit(X[:0], y[:0], blr.Prior(), 1.0, noise_dof=dof)
+        draw = lambda dof: blr.sample(jax.random.key(0), post(dof), 5000)[:, 0]
+        return jax.jvp(draw, [dof], [1.0])
+
+    normal, slope = draws(np.inf)
+    assert not slope.any() and np.isfinite(draws(1e20)[1]).all()
+    chi2 = 1e6 * (normal / draws(1e6)[0]) ** 2
+    assert stats.kstest(chi2, stats.chi2(1e6).cdf).pvalue > 1e-3
 
 
 @pytest.mark.parametrize(("noise_dof", "sigma_y"), [(None, 0.7), (1.0, np.array([0.4, 2.0]))])
