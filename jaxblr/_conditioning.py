@@ -68,6 +68,8 @@ def _fit(
     size = jnp.sqrt(jax.lax.stop_gradient(solution.magnitude))
     totals = jnp.concatenate([solution.rss, size, source.n[None], source.log_weight[None]])
     state = State(*(split(a, dtype) for a in (solution.factor, solution.mean, totals)))
+    # If the batch shares the factor, round it once and then copy it, not the other way round.
+    state = state._replace(factor=jax.lax.optimization_barrier(state.factor))
     status = jnp.int32(Status.OK) if fast else solution.status
     fitted = Fitted(state if keep_state else None, solution.log_evidence.astype(dtype), status)
     return (fitted, solution.status == Status.OK) if fast else fitted

@@ -31,12 +31,14 @@ def unpack(a: Float[Array, "..."], ndim: int | None = None) -> np.ndarray:
 
 
 def pack(entries: np.ndarray) -> Float[Array, "..."]:
-    # XLA fuses a selection with what comes before and after it, but not a long concatenation.
-    flat = jnp.broadcast_arrays(*(jnp.asarray(entry, float) for entry in entries.flat))
-    shape = (len(flat), *flat[0].shape)
-    which = lax.broadcasted_iota(jnp.int32, shape, 0)
-    stacked = lax.select_n(which, *(lax.broadcast(entry, shape[:1]) for entry in flat))
-    return stacked.reshape(entries.shape + shape[1:])
+    # XLA fuses selections with what comes before and after them, but not a long concatenation.
+    # One axis at a time keeps each short enough to unroll.
+    parts = jnp.broadcast_arrays(*(jnp.asarray(entry, float) for entry in entries.flat))
+    parts = [lax.broadcast(part, entries.shape) for part in parts]
+    for axis, n in reversed(list(enumerate(entries.shape))):
+        which = lax.broadcasted_iota(jnp.int32, parts[0].shape, axis)
+        parts = [lax.select_n(which, *parts[i : i + n]) for i in range(0, len(parts), n)]
+    return parts[0]
 
 
 def gram(rows: Rows, cpu: bool, shared: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -73,7 +75,8 @@ def solve(R: np.ndarray, B: np.ndarray, transposed: bool = False) -> np.ndarray:
         return solve(R[::-1, ::-1].T, B[::-1], transposed=True)[::-1]
     x = np.empty(B.shape, object)
     for i in range(len(R)):
-        x[i] = (B[i] - R[:i, i] @ x[:i] if i else B[0]) / R[i, i : i + 1]
+        # XLA writes every quotient to memory, so all solves share one reciprocal per row.
+        x[i] = (B[i] - R[:i, i] @ x[:i] if i else B[0]) * (1 / R[i, i : i + 1])
     return x
 
 
