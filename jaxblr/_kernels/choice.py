@@ -26,14 +26,16 @@ def algebra_for(launch: Launch, n: int, d: int, k: int) -> Any:
 
 def chunk_for(launch: Launch, n: int, d: int, k: int, factors: int, shared: bool) -> int:
     """How many members to fit at once, given the number of triangular factors that each has."""
-    if algebra_for(launch, n, d, k) is unrolled:
-        # Only the sums and the factor are held in memory, and long vectors keep every core busy.
-        # With very few rows that can still exceed the input, so hold less.
-        held = factors * (d + k + 1) ** 2
-        most = 8 * budget(launch.cpu) // held
-        return most if shared else min(most, max(4096, launch.size * n * (d + k) // (3 * held)))
-    rows = min(n, dense.block_length(d + k, launch.cpu))
-    return budget(launch.cpu) // (rows * (k if shared else d + k) + d * (factors * d + k))
+    room = budget(launch.cpu)
+    if algebra_for(launch, n, d, k) is dense:
+        rows = min(n, dense.block_length(d + k, launch.cpu))
+        return room // (rows * (k if shared else d + k) + d * (factors * d + k))
+    # Only the sums and the factor are held in memory. With very few rows that exceeds the input.
+    held = factors * (d + k + 1) ** 2
+    most = 4 * room // held
+    if launch.cpu and launch.size <= 4 * most:
+        most = launch.size  # a loop would write the results from one core only
+    return most if shared else min(most, max(4096, launch.size * n * (d + k) // (3 * held)))
 
 
 def shares_gram(batched: Any) -> bool:

@@ -95,7 +95,7 @@ def _reduce(rows: Rows, model: Model | None, room: int, eps: float) -> Triangle:
     ridge = jnp.zeros(d) if model is None else model.ridge
     start = ridge[:, None] * jnp.eye(d, d + k), jnp.zeros(k)
     state = jnp.zeros((d + k, d + k)) if tall else start, jnp.zeros(d), jnp.zeros(k)
-    so_far, *norms = fold(step, state, rows, max(room // 16 // (d + k), 4 * d))
+    so_far, *norms = fold(step, state, rows, max(room // 4 // (d + k), 4 * d))
     top, rss = _absorb(start, so_far.T) if tall else so_far
     cross = jnp.zeros((d, k)) if model is None else None
     return Triangle(top[:, :d], top[:, d:], rss, cross, *norms)

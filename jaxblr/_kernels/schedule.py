@@ -16,7 +16,7 @@ from .program import Launch, Program
 
 def budget(cpu: bool) -> int:
     """How many float64 numbers to work on at once: a CPU's cache, or enough to fill a GPU."""
-    return 2**20 if cpu else 2**27
+    return 2**18 if cpu else 2**25
 
 
 def pieces(total: int, most: int) -> tuple[int, int]:
@@ -56,7 +56,7 @@ def run(*args: Array, program: Program, depth: int, outs: Any, cpu: bool) -> lis
     chunk = program.source.call(kernel.chunk, launch, members) if kernel.chunk else size
     results, trusted = _in_chunks(partial(route, kernel.fast is not None), size, chunk)
     if kernel.fast:
-        group = budget(cpu) // (8 * sum(a.size for a in (*members, *outs)))
+        group = budget(cpu) // (2 * sum(a.size for a in (*members, *outs)))
         results = _redo(lambda take: route(False, take)[0], results, ~trusted, group)
     return [r.reshape(batch + out.shape) for r, out in zip(results, outs)]
 
