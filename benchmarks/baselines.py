@@ -53,5 +53,6 @@ def batched_torch(X, y, scale, sigma):
     z = torch.linalg.solve_triangular(L, b[..., None], upper=False)
     mean = torch.linalg.solve_triangular(L.mT, z, upper=True)[..., 0]
     evidence = _evidence(torch, n, d, scale, sigma, (y * y).sum(-1), mean, b, L)
-    torch.cuda.synchronize()
+    if X.is_cuda:
+        torch.cuda.synchronize()
     return mean, L, evidence

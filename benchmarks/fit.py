@@ -1,6 +1,6 @@
 """Time the posterior with its evidence against the baselines, and print a table.
 
-python -m benchmarks.fit [speed] [large] [limits]
+python -m benchmarks.fit [speed | large | limits]
 """
 
 import argparse
@@ -90,7 +90,7 @@ def error(mean, evidence, exact) -> tuple[float, float]:
 
 
 def references(X, y, count: int):
-    if X.size > 2**30 and X.shape[0] == 1:  # too tall for QR on the host: reduce it on the device
+    if X.size > 2**27 and X.shape[0] == 1:  # too tall for QR on the host: reduce it on the device
         Z = jnp.concatenate([X[0], y[0, :, None]], axis=1)
         R = np.linalg.qr(np.vstack([_qr(block) for block in jnp.split(Z, 10)]), mode="r")
         exact = reference.fit(R[:, :-1], R[:, -1], 0, SCALE, SIGMA)
