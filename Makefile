@@ -29,7 +29,7 @@ bench: $(VENV)/installed
 bench-limits: $(VENV)/installed
 	$(BENCH) $(BIN)/python -m benchmarks.fit limits
 
-# The GPU targets install nothing: they use $(PYTHON) as it is. Each part takes under 8 minutes.
+# The GPU targets install nothing: they use $(PYTHON) as it is. Each part can be run alone.
 gpu-check: gpu-tests gpu-speed gpu-large
 
 gpu-present:
