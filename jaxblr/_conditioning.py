@@ -130,7 +130,7 @@ def _read_off(
         proper=settings.noise_dof is None or settings.noise_dof + free > 0,
         accurate=(storable & (rss < big) & (noise > 1 / big)).all(),
     )
-    factor = choice.compress(algebra, form.R)
+    factor = triangle.compress(algebra, form.R)
     return _Solution(factor, algebra.pack(mean), rss, how.magnitude, evidence, status), how, noise
 
 
@@ -171,7 +171,7 @@ def _by_householder(cpu: bool, dtype: Any, source: Opened, settings: Settings) -
         solution.status, valid=form.finite(), proper=~undetermined.any(), accurate=accurate.all()
     )
     return solution._replace(
-        factor=choice.compress(dense, form.R),
+        factor=triangle.compress(dense, form.R),
         log_evidence=solution.log_evidence * nan_unless(status < Status.IMPROPER),
         status=status,
     )

@@ -11,7 +11,7 @@ from ._inputs import Input
 from ._interval import central_interval
 from ._kernels import choice
 from ._kernels.pair import Pair, join
-from ._kernels.triangle import Basis
+from ._kernels.triangle import Basis, expand
 from ._prior import whitening
 from ._result import Batchable, PerOutput, PerWeight, per_member, pytree
 from ._status import Status, nan_unless
@@ -154,7 +154,7 @@ def belief(post: Posterior) -> Belief:
     d, k = mean.shape
     rss, magnitude, count = totals[:k], totals[k : 2 * k] ** 2, totals[2 * k]
     basis, flat = whitening(post._prior_scale, post._prior_root, d)
-    R = jax.vmap(choice.expand)(factor if post._sigma.ndim else factor[None])
+    R = jax.vmap(expand)(factor if post._sigma.ndim else factor[None])
     good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
     spread = jnp.sqrt(_student.noise_ratio(rss, free, post._noise_dof)) * good
     dof = None if post._noise_dof is None else (post._noise_dof + free) * good

@@ -72,17 +72,3 @@ def solve(
         return dense.solve(R, B, transposed)
     x = unrolled.solve(unrolled.unpack(R), unrolled.unpack(B, 1)[:, None], transposed)
     return unrolled.pack(x[:, 0])
-
-
-def compress(algebra: Any, R: Any) -> Any:
-    """Fold a triangle's lower rows into the zeros of its upper ones, to halve what is written."""
-    xp, half = algebra.xp, (len(R) + 1) // 2
-    upper, lower = R[:half], R[::-1, ::-1][:half]
-    upper, lower = xp.hstack([upper[:, :1], upper]), xp.hstack([lower, lower[:, :1]])
-    return algebra.pack(xp.where(xp.tri(half, len(R) + 1, dtype=bool), lower, upper))
-
-
-def expand(folded: Float[Array, "half D+1"]) -> Float[Array, "D D"]:
-    """Undo `compress`."""
-    upper, lower = folded[: (folded.shape[1] - 1) // 2, 1:], folded[::-1, -2::-1]
-    return jnp.triu(jnp.vstack([upper, lower]))
