@@ -37,6 +37,8 @@ def test_batched_fits_and_their_gradients_do_not_deadlock():
     """Independent batched LAPACK calls in one program can each wait for a thread, for ever."""
     script = """
 import jax, numpy as np, jaxblr as blr
+
+OPTIMIZED = True
 rng = np.random.default_rng(0)
 def loss(X, y, sigma):
     post = blr.fit(X, y, blr.Prior(), sigma)

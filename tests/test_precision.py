@@ -17,6 +17,8 @@ import jaxblr as blr
 from . import exact
 from .problems import HARD, by_one_summary, by_summaries, hard, in_a_batch
 
+OPTIMIZED = True
+
 ROUTES = [blr.fit, in_a_batch, by_one_summary]
 
 
