@@ -2,6 +2,8 @@
 
 from . import features
 from ._fit import condition, fit, log_evidence
+from ._learn import learn, learn_from_summary
+from ._learned import Learned
 from ._loo import loo
 from ._posterior import Posterior
 from ._predict import predict, predict_cov
@@ -12,6 +14,7 @@ from ._status import Status, check
 from ._summary import Summary, merge, summarize
 
 __all__ = [
+    "Learned",
     "Posterior",
     "Predictive",
     "Prior",
@@ -21,6 +24,8 @@ __all__ = [
     "condition",
     "features",
     "fit",
+    "learn",
+    "learn_from_summary",
     "log_evidence",
     "loo",
     "merge",

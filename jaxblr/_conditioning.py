@@ -52,6 +52,12 @@ def run(data: Data, settings: Settings, keep_state: bool) -> Fitted:
     return wide.run(_KERNEL, data, settings, dtype=settings.sigma.dtype, keep_state=keep_state)
 
 
+def careful_evidence(cpu: bool, source: Opened, settings: Settings) -> Float[Array, ""]:
+    """The log evidence, for use inside another kernel."""
+    route = partial(_by_householder, cpu, jnp.float64)
+    return _per_noise(route, source, settings).log_evidence.sum()
+
+
 def _chunk(launch: Launch, data: Data, settings: Settings, **_: Any) -> int:
     shared = choice.shares_gram(launch.batched[0])
     return choice.chunk_for(launch, *sizes(data), settings.sigma.size, shared)

@@ -58,6 +58,11 @@ def integer(name: str, value: Any, least: int) -> int:
     return value
 
 
+def one_of(name: str, value: Any, *choices: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+
+
 def result_dtype(*trees: Any) -> np.dtype:
     """The float dtype that JAX gives these arrays, and at least float32."""
     with jax.numpy_dtype_promotion("standard"):

@@ -37,12 +37,17 @@ _ADVICE = {
         "keep a prior covariance symmetric and positive semi-definite."
     ),
 }
+NOT_CONVERGED = (
+    "the search stopped short of a maximum of the evidence, so the values are the best it found. "
+    "Raise max_steps or tol, use the default optimizer, or rescale the columns of X."
+)
 
 
 def check(result: Any) -> None:
     """Raise `ValueError` unless every member of a result is `OK`. Call it outside `jit`.
 
-    The message gives each cause, its remedy and the first members that have it.
+    A learned result must also have converged. The message gives each cause, its remedy and the
+    first members that have it.
     """
     if not hasattr(result, "status"):
         raise TypeError(f"check expects a jaxblr result, got {type(result).__name__}.")
@@ -51,16 +56,25 @@ def check(result: Any) -> None:
             "check needs values, but the result is being traced. Return the result from jit or "
             "vmap and check it there, or compare result.status with Status.OK."
         )
-    status = np.asarray(result.status)
-    lines = []
-    for code in reversed(_ADVICE):
-        failed = np.argwhere(status == code).tolist()
-        if failed:
-            first = ", ".join(str(i[0] if len(i) == 1 else tuple(i)) for i in failed[:5])
-            where = f" in {len(failed)} of {status.size} members (first at {first})"
-            lines.append(f"{code.name}{where if status.ndim else ''}: {_ADVICE[code]}")
-    if lines:
+    if lines := failures(result):
         raise ValueError("\n".join(lines))
+
+
+def failures(result: Any) -> list[str]:
+    """A line for each thing that went wrong in a result, or in any of its members."""
+    status = np.asarray(result.status)
+    causes = [(code.name, status == code, _ADVICE[code]) for code in reversed(_ADVICE)]
+    if hasattr(result, "converged"):
+        stopped = ~np.asarray(result.converged)
+        usable = (status < Status.IMPROPER).any(tuple(range(stopped.ndim, status.ndim)))
+        causes.append(("NOT_CONVERGED", stopped & usable, NOT_CONVERGED))
+    lines = []
+    for name, bad, advice in causes:
+        if bad.any():
+            first = (i[0] if len(i) == 1 else tuple(i) for i in np.argwhere(bad)[:5].tolist())
+            where = f" in {bad.sum()} of {bad.size} members (first at {', '.join(map(str, first))})"
+            lines.append(f"{name}{where if bad.ndim else ''}: {advice}")
+    return lines
 
 
 def report(status: Int[Array, ""], culprit: Callable[[], str | None], warn: bool = True) -> None:

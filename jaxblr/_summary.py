@@ -124,11 +124,11 @@ def _reported(summary: Summary, culprit: Any) -> Summary:
     return summary
 
 
-@partial(jax.jit, static_argnames="outputs")
-def _summarize(data: Data, outputs: tuple[int, ...]) -> Summary:
+@partial(jax.jit, static_argnames=("outputs", "dtype"))
+def _summarize(data: Data, outputs: tuple[int, ...], dtype: Any = None) -> Summary:
     # Merges pile up by the thousand, and with them any error, so they always go with care.
     kernel = Kernel(_careful, _fast, _chunk) if isinstance(data, Rows) else Kernel(_careful)
-    return wide.run(kernel, data, outputs=outputs, dtype=_inputs.result_dtype(data))
+    return wide.run(kernel, data, outputs=outputs, dtype=dtype or _inputs.result_dtype(data))
 
 
 def _chunk(launch: Launch, rows: Rows, **_: Any) -> int:

@@ -1,0 +1,1 @@
+"""Maximising the evidence. Everything here runs in float64, inside a kernel."""

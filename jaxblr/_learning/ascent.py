@@ -1,0 +1,168 @@
+"""Climb to a maximum above lower bounds: by Newton's method, or with an optax optimiser."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._kernels import dense, unrolled
+
+Point = Float[Array, " P"]
+Matrix = Float[Array, "P P"]
+
+# Duplicate columns make the curvature singular, along a ridge on which any point will do.
+RIDGE = 1e-9
+
+
+class Local(NamedTuple):
+    """The objective around a point."""
+
+    value: Float[Array, ""]
+    gradient: Point
+    curvature: Matrix  # minus the Hessian
+    information: Matrix  # a positive semi-definite stand-in for it, better far from the maximum
+
+
+class Objective(NamedTuple):
+    evaluate: Callable[[Point], Local]
+    lower: Point
+    movable: Bool[Array, " P"]
+    rounding: Float[Array, ""] | float = 0.0  # of the value, if it is more than a few ulp
+
+
+class Options(NamedTuple):
+    optimizer: Any
+    max_steps: int
+    tol: float  # the gain in the objective that is not worth another step
+
+
+class Summit(NamedTuple):
+    x: Point
+    value: Float[Array, ""]
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+def maximise(objective: Objective, start: Point, options: Options) -> Summit:
+    return (_newton if options.optimizer is None else _with_optax)(objective, start, options)
+
+
+def choose(condition: Bool[Array, ""], a: Any, b: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), a, b)
+
+
+def _newton(objective: Objective, start: Point, options: Options) -> Summit:
+    """Each pass tries one point, so that the members of a batch stay in step."""
+
+    def attempt(state: Any) -> Any:
+        best, step, gain, length = state
+        x = jnp.maximum(objective.lower, best.x + length * step)
+        local = objective.evaluate(x)
+        new_step, new_gain = _step(objective, x, local)
+        # Near the top the gradient is still accurate, while changes of the value are noise.
+        noise = objective.rounding + 1e-13 * abs(local.value) + jnp.where(gain < 1e-5, 1e-6, 0)
+        rise = local.value - best.value
+        better = (rise >= 0.1 * length * gain - noise) & jnp.isfinite(new_gain)
+        straight = (rise > 1.6 * length * gain + noise) & (new_gain > gain / 2)
+        here = Summit(x, local.value, new_gain <= options.tol, best.steps + 1)
+        onward = here, new_step, new_gain, jnp.where(straight, 2 * length, 1.0)
+        return choose(better, onward, (best._replace(steps=here.steps), step, gain, length / 3))
+
+    def unfinished(state: Any) -> Bool[Array, ""]:
+        best, _, _, length = state
+        alive = (best.steps < 0) | (jnp.isfinite(best.value) & (length > 1e-12))
+        return alive & ~best.converged & (best.steps < options.max_steps)
+
+    first = Summit(start, -jnp.inf, False, jnp.int32(-1)), 0 * start, jnp.float64(0), 1.0
+    best, step, _, _ = lax.while_loop(unfinished, attempt, first)
+    return _finished(objective, best, step)
+
+
+def _finished(objective: Objective, best: Summit, step: Point) -> Summit:
+    """The last step gains next to nothing, but doubles the digits and lands on the bounds."""
+    return best._replace(x=jnp.maximum(objective.lower, best.x + jnp.where(best.converged, step, 0)))
+
+
+def _step(objective: Objective, x: Point, local: Local) -> tuple[Point, Float[Array, ""]]:
+    """The step to the top of a quadratic model within the bounds, and about what it gains."""
+    size = local.information.diagonal()
+    free = objective.movable & (size != 0) & ~((x <= objective.lower) & (local.gradient <= 0))
+    unit = jnp.where(free, lax.rsqrt(abs(size)), 0)
+    gradient, eye = jnp.where(free, unit * local.gradient, 0), jnp.eye(len(x))
+    curvature, information = (
+        jnp.where(free & free[:, None], unit * M * unit[:, None] + RIDGE * eye, eye)
+        for M in (local.curvature, local.information)
+    )
+    algebra = unrolled if len(x) <= 3 else dense
+    R, fallback = (algebra.pack(algebra.cholesky(algebra.unpack(M))) for M in (curvature, information))
+    near = (R.diagonal() > 0).all() & (abs(gradient).max() < 0.5)
+    root = algebra.solve(algebra.unpack(jnp.where(near, R, fallback)), algebra.unpack(eye))
+    room = jnp.where(free, (objective.lower - x) / unit, -jnp.inf)
+    step = _within(algebra.pack(root @ root.T), gradient, room)
+    exact = jnp.where(step <= room, objective.lower - x, unit * step)
+    return exact, (gradient * step).sum() / 2
+
+
+def _within(inverse: Matrix, gradient: Point, room: Point) -> Point:
+    """Walk towards the model's top. Each bound in the way is held from there on."""
+
+    def slide(state: Any) -> Any:
+        at, target, inverse = state
+        share = jnp.where(target < room, (room - at) / (target - at), jnp.inf)
+        hit = jnp.arange(len(at)) == share.argmin()
+        column = jnp.where(hit, inverse, 0).sum(1)
+        pull = column / jnp.where(hit, column, 0).sum()
+        moved = target + pull * jnp.where(hit, room - target, 0).sum()
+        inverse = jnp.where(hit | hit[:, None], 0, inverse - pull * column[:, None])
+        return at + share.min() * (target - at), jnp.where(hit, room, moved), inverse
+
+    first = 0 * gradient, (inverse * gradient).sum(1), inverse
+    return lax.while_loop(lambda state: (state[1] < room).any(), slide, first)[1]
+
+
+def _with_optax(objective: Objective, start: Point, options: Options) -> Summit:
+    """The optimiser sees x = lower + unit sinh²(θ): a logarithm, but smooth through the bound."""
+    import optax  # it takes a while to load, and few calls need it
+
+    optimizer = optax.with_extra_args_support(options.optimizer)
+    size = objective.evaluate(start).information.diagonal()
+    movable = objective.movable & (size > 0)
+    unit = jnp.where(movable, 0.1 * lax.rsqrt(size), 1.0)
+
+    def place(theta: Point) -> Point:
+        return jnp.where(movable, objective.lower + unit * jnp.sinh(theta) ** 2, start)
+
+    @jax.custom_jvp
+    def loss(theta: Point) -> Float[Array, ""]:
+        return -objective.evaluate(place(theta)).value
+
+    @loss.defjvp
+    def loss_jvp(primals: Any, tangents: Any) -> Any:
+        x, change = jax.jvp(place, primals, tangents)
+        local = objective.evaluate(x)
+        return -local.value, -jnp.where(movable, local.gradient, 0) @ change
+
+    def advance(state: Any) -> Any:
+        best, best_step, theta, memory = state
+        local = objective.evaluate(place(theta))
+        step, gain = _step(objective, place(theta), local)
+        here = Summit(place(theta), local.value, gain <= options.tol, best.steps + 1)
+        kept = here.converged | (here.value > best.value)
+        best, best_step = choose(kept, (here, step), (best._replace(steps=here.steps), best_step))
+        grad = jnp.where(movable, -local.gradient * unit * jnp.sinh(2 * theta), 0)
+        updates, memory = optimizer.update(
+            grad, memory, theta, value=-local.value, grad=grad, value_fn=loss
+        )
+        return best, best_step, theta + updates, memory
+
+    def unfinished(state: Any) -> Bool[Array, ""]:
+        best, _, theta, _ = state
+        return jnp.isfinite(theta).all() & ~best.converged & (best.steps < options.max_steps)
+
+    # The gradient in θ vanishes on the bound, so start a little off it.
+    theta = jnp.maximum(jnp.arcsinh(jnp.sqrt(abs(start - objective.lower) / unit)), 0.5)
+    first = Summit(start, -jnp.inf, False, jnp.int32(-1)), 0 * start, theta, optimizer.init(theta)
+    return _finished(objective, *lax.while_loop(unfinished, advance, first)[:2])

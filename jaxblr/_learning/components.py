@@ -1,0 +1,154 @@
+"""The evidence as a function of variances.
+
+Without the prior mean and the flat weights, an output is a draw from N(0, C), or from a Student-t
+of that scale, where C = A diag(v) A' + noise I. A point x holds the variances v, which the outputs
+share, and then the noise of each output.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .. import _student
+from .._kernels.householder import RANK_TOLERANCE
+from .._prior import Prior, whitening
+from .._summary import Opened
+from .ascent import Local, Point
+from .rotation import orthogonalise
+
+# Where the evidence keeps rising as the noise shrinks, its SD stops at this fraction of |y|.
+NOISE_FLOOR = 1e-8
+
+
+class Problem(NamedTuple):
+    """The data in orthogonal rows, and in units that bring A and y near 1."""
+
+    A: Float[Array, "R D"]
+    Z: Float[Array, "K R"]  # 0 where the row of A is
+    rss: Float[Array, " K"]  # the squares that no weights can explain
+    n: Float[Array, ""]  # rows less flat weights
+    dof: Float[Array, ""] | None
+    floor: Float[Array, " K"]  # of the noise
+    x_unit: Float[Array, " #D"]
+    y_unit: Float[Array, ""]
+    resolved: Bool[Array, ""]
+
+    @property
+    def spectrum(self) -> Float[Array, " R"]:
+        """The eigenvalues of A A'."""
+        return (self.A * self.A).sum(1)
+
+    @property
+    def spare(self) -> Float[Array, ""]:
+        """The number of dimensions that hold only noise."""
+        return jnp.maximum(self.n - (self.spectrum > 0).sum(), 0)
+
+
+def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -> Problem:
+    X, Y = source.rows.weighted()
+    d = X.shape[1]
+    basis, flat = whitening(prior.scale, prior._root, d)
+    A, Z = basis.adjoint(X.T).T, Y - (X * prior.mean).sum(1, keepdims=True)
+    rss = jnp.zeros(Y.shape[1]) if source.rest is None else source.rest.rss
+    size, norms = jnp.maximum((Y * Y).sum(0), (Z * Z).sum(0)) + rss, jnp.linalg.norm(A, axis=0)
+
+    rows = _without(flat, jnp.hstack([A, Z]))
+    left = jnp.linalg.norm(rows[:, :d], axis=0)
+    useful = ~flat & (left > RANK_TOLERANCE * norms)
+    left, norms = jnp.where(useful, left, 0), jnp.where(useful, norms, 0)
+    x_unit, y_unit = _or_one(left if each_column else left.max()[None]), _or_one(size.max()) ** 0.5
+    rows = jnp.hstack([jnp.where(useful, rows[:, :d] / x_unit, 0), rows[:, d:] / y_unit])
+    rows, resolved = orthogonalise(rows, norms / x_unit)
+
+    A, Z, size = rows[:, :d], rows[:, d:].T, _or_one(size / y_unit**2)
+    live = (A != 0).any(1)
+    rss = rss / y_unit**2 + jnp.where(live, 0, Z * Z).sum(1)
+    n = source.n - flat.sum()
+    exact = (rss <= RANK_TOLERANCE**2 * size) | (n <= live.sum())
+    floor = jnp.where(exact, NOISE_FLOOR**2 * size, 1e-20 * rss / n)
+    Z, rss = jnp.where(live, Z, 0), jnp.where(exact, 0, rss)
+    return Problem(A, Z, rss, n, dof, floor, x_unit, y_unit, resolved)
+
+
+def _or_one(a: Float[Array, "..."]) -> Float[Array, "..."]:
+    return jnp.where(a == 0, 1.0, a)
+
+
+def _without(flat: Bool[Array, " D"], rows: Float[Array, "R D+K"]) -> Float[Array, "R D+K"]:
+    """Project the flat columns out of all columns, which integrates their weights out."""
+
+    def project(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        pending, rows = state
+        j = pending.argmax()
+        dots = (rows[:, j, None] * rows).sum(0)
+        return pending.at[j].set(False), rows - rows[:, j, None] * dots / _or_one(dots[j])
+
+    return lax.while_loop(lambda state: state[0].any(), project, (flat, rows))[1]
+
+
+class Terms(NamedTuple):
+    """For one output, with Cᵢ the derivative of C in the i-th of (v, noise)."""
+
+    log_det: Float[Array, ""]
+    squares: Float[Array, ""]  # y'C⁻¹y
+    traces: Float[Array, " P"]  # tr C⁻¹Cᵢ
+    fits: Float[Array, " P"]  # y'C⁻¹CᵢC⁻¹y
+    trace_pairs: Float[Array, "P P"]  # tr C⁻¹CᵢC⁻¹Cⱼ
+    fit_pairs: Float[Array, "P P"]  # y'C⁻¹CᵢC⁻¹CⱼC⁻¹y
+
+
+# The terms within the rows of A, from the problem, v, and one output's noise and row of Z.
+Form = Callable[[Problem, Array, Array, Array], Terms]
+
+
+def terms(form: Form, problem: Problem, v: Array, noise: Float[Array, " K"]) -> Terms:
+    """The terms of each output, with the dimensions that hold only noise."""
+
+    def one(noise: Array, z: Array, rss: Array) -> Terms:
+        last = jnp.arange(len(v) + 1) == len(v)
+        once, twice = jnp.where(last, 1 / noise, 0), jnp.where(last & last[:, None], noise**-2, 0)
+        m, q = problem.spare, rss / noise
+        rest = Terms(m * jnp.log(noise), q, m * once, q * once, m * twice, q * twice)
+        return jax.tree.map(jnp.add, form(problem, v, noise, z), rest)
+
+    return jax.vmap(one)(noise, problem.Z, problem.rss)
+
+
+def values(problem: Problem, t: Terms) -> Float[Array, " K"]:
+    """The log evidence of each output, up to a constant."""
+    return _student.log_density(t.squares, problem.n, problem.dof) - t.log_det / 2
+
+
+def _weight(problem: Problem, t: Terms) -> Float[Array, " K"]:
+    return 1 / _student.noise_ratio(t.squares, problem.n, problem.dof)
+
+
+def growth(problem: Problem, t: Terms) -> tuple[Array, Float[Array, " K"]]:
+    """The factors by which MacKay's fixed-point iteration multiplies v and the noise."""
+    fits, traces = _weight(problem, t)[:, None] * t.fits, t.traces
+    return fits[:, :-1].sum(0) / _or_one(traces[:, :-1].sum(0)), fits[:, -1] / traces[:, -1]
+
+
+def evaluate(form: Form, problem: Problem, x: Point) -> Local:
+    k = len(problem.rss)
+    t = terms(form, problem, x[:-k], x[-k:])
+    weight = _weight(problem, t)[:, None]
+    gradient = (weight * t.fits - t.traces) / 2
+    curvature, information = weight[..., None] * t.fit_pairs - t.trace_pairs / 2, t.trace_pairs / 2
+    if problem.dof is not None:
+        outer = lambda a: a[:, None] * a[..., None] / (2 * (_student.finite(problem.dof) + problem.n))
+        curvature -= outer(weight * t.fits)
+        information -= outer(t.traces) * (1 - 1e-6)  # short of singular at dof 0
+    gradient = jnp.concatenate([gradient[:, :-1].sum(0), gradient[:, -1]])
+    return Local(values(problem, t).sum(), gradient, _joined(curvature), _joined(information))
+
+
+def _joined(M: Float[Array, "K P P"]) -> Any:
+    if len(M) == 1:
+        return M[0]
+    edge = M[:, -1, :-1]
+    return jnp.block([[M[:, :-1, :-1].sum(0), edge.T], [edge, jnp.diag(M[:, -1, -1])]])

@@ -1,0 +1,98 @@
+"""One variance for all weights. C is then diagonal, so a search of the whole range is cheap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from . import components
+from .ascent import Point, choose
+from .components import Problem, Terms
+
+_GRID_STEP = 0.5  # in log variance. No peak is much narrower than 1.
+
+
+def form(problem: Problem, v: Float[Array, " 1"], noise: Array, z: Float[Array, " R"]) -> Terms:
+    e = problem.spectrum
+    c = jnp.where(e > 0, v * e + noise, 1.0)
+    slopes = jnp.where(e > 0, jnp.stack([e, jnp.ones_like(e)]) / c, 0)
+    pairs, q = slopes * slopes[:, None], z * z / c
+    sums = jnp.log(c), q, slopes, q * slopes, pairs, q * pairs
+    return Terms(*(a.sum(-1) for a in sums))
+
+
+def start(problem: Problem, v: Float[Array, " 1"] | None, noise: Float[Array, " K"] | None) -> Point:
+    """A point near the highest maximum. `v` and `noise` are None unless they are held."""
+    if v is not None:
+        return jnp.concatenate([v, _best_noise(problem, v) if noise is None else noise])
+    e, squares = problem.spectrum, problem.Z**2
+    least, most = _noise_range(problem) if noise is None else (noise, noise)
+
+    def at(v: Array) -> Point:
+        return jnp.concatenate([v[None], _best_noise(problem, v[None]) if noise is None else noise])
+
+    def at_ratio(ratio: Array) -> Point:
+        """With one output, the best noise for a given v / noise has a closed form."""
+        total = problem.rss + (squares / (1 + ratio * e)).sum(1)
+        noise = jnp.maximum(total / problem.n, problem.floor)
+        return jnp.concatenate([ratio * noise, noise])
+
+    def height(x: Point) -> Float[Array, ""]:
+        return components.values(problem, components.terms(form, problem, x[:1], x[1:])).sum()
+
+    # Below the grid, v hardly matters. Above it the evidence is concave in the logarithms, and
+    # peaks near the least-squares solution.
+    low, high = 0.05 / e.max(), 20 / jnp.where(e > 0, e, jnp.inf).min()
+    wide = jnp.where(e > 0, squares / e, 0).mean(0).sum() / jnp.maximum((e > 0).sum(), 1)
+    if noise is None and len(squares) == 1:
+        peak = at_ratio(_scan(lambda ratio: height(at_ratio(ratio)), low, high))
+        ends = jnp.stack([jnp.append(0, most), jnp.append(wide, least)])
+    else:
+        peak = at(_scan(lambda v: height(at(v)), low * least.min(), high * most.max()))
+        ends = jax.vmap(at)(jnp.stack([0, wide]))
+    points = jnp.vstack([ends, peak])
+    return points[jnp.nanargmax(jax.vmap(height)(points))]
+
+
+def _noise_range(problem: Problem) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
+    """The best noise if the weights explain all that they can, and if they explain nothing."""
+    least = problem.rss / jnp.maximum(problem.spare, 1)
+    most = (problem.rss + (problem.Z**2).sum(1)) / problem.n
+    return jnp.maximum(least, problem.floor), jnp.maximum(most, problem.floor)
+
+
+def _best_noise(problem: Problem, v: Float[Array, " 1"]) -> Float[Array, " K"]:
+    """For each output, the best of several short fixed-point iterations."""
+
+    def improve(_: Array, noise: Array) -> Array:
+        factor = components.growth(problem, components.terms(form, problem, v, noise))[1]
+        return jnp.maximum(noise * factor, problem.floor)
+
+    def climb(noise: Array) -> tuple[Array, Array]:
+        noise = lax.fori_loop(0, 6, improve, noise)
+        return noise, components.values(problem, components.terms(form, problem, v, noise))
+
+    least, most = _noise_range(problem)
+    noises, heights = jax.vmap(climb)(least * (most / least) ** jnp.linspace(0, 1, 8)[:, None])
+    return jnp.take_along_axis(noises, jnp.nanargmax(heights, 0)[None], 0)[0]
+
+
+def _scan(height: Callable[[Array], Array], low: Array, high: Array) -> Float[Array, ""]:
+    """The highest point of a geometric grid, with each peak refined by a parabola."""
+
+    def advance(state: Any) -> Any:
+        x, before, middle, best = state
+        after = height(x)
+        bend, slope = 2 * middle - before - after, (after - before) / 2
+        peak = (middle >= before) & (middle >= after) & (bend > 0) & (bend < jnp.inf)
+        top = middle + slope * slope / (2 * bend), x, slope / bend - 1
+        found = choose(peak, top, (after, x, 0.0))
+        return x * jnp.exp(_GRID_STEP), middle, after, choose(found[0] > best[0], found, best)
+
+    nothing = jnp.float64(-jnp.inf)
+    first = low, nothing, nothing, (nothing, low, jnp.float64(0))
+    _, x, shift = lax.while_loop(lambda s: (s[0] > 0) & (s[0] < high), advance, first)[3]
+    return x * jnp.exp(_GRID_STEP * shift)
