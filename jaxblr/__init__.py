@@ -2,8 +2,13 @@
 
 from . import features
 from ._fit import condition, fit, log_evidence
+from ._host.batch import fit_batch, learn_batch, predict_batch
+from ._host.group_fit import GroupFit
+from ._host.groups import fit_groups
+from ._host.stream import summarize_stream
 from ._learn import learn, learn_from_summary
-from ._learned import Learned
+from ._learn_pooled import learn_pooled
+from ._learned import Learned, Pooled
 from ._loo import loo
 from ._posterior import Posterior
 from ._predict import predict, predict_cov
@@ -11,10 +16,13 @@ from ._predictive import Predictive
 from ._prior import Prior
 from ._sample import sample, sample_predictive
 from ._status import Status, check
+from ._summarize_groups import summarize_groups
 from ._summary import Summary, merge, summarize
 
 __all__ = [
+    "GroupFit",
     "Learned",
+    "Pooled",
     "Posterior",
     "Predictive",
     "Prior",
@@ -24,14 +32,21 @@ __all__ = [
     "condition",
     "features",
     "fit",
+    "fit_batch",
+    "fit_groups",
     "learn",
+    "learn_batch",
     "learn_from_summary",
+    "learn_pooled",
     "log_evidence",
     "loo",
     "merge",
     "predict",
+    "predict_batch",
     "predict_cov",
     "sample",
     "sample_predictive",
     "summarize",
+    "summarize_groups",
+    "summarize_stream",
 ]

@@ -153,7 +153,7 @@ def _by_cholesky(
     # Far inside the documented tolerances, since the sensitivity is only an estimate.
     error, tolerance = choice.rounding(n), choice.fast_tolerance(dtype)
     rss_error = noise * jnp.minimum(tolerance * (1 + source.n), 2e-3) + 1e-9 * solution.rss
-    accurate = how.condition <= choice.max_condition(n, d, tolerance, dtype)
+    accurate = how.condition <= choice.max_condition(error, d, tolerance, dtype)
     accurate &= (error * how.magnitude <= rss_error).all()
     return solution._replace(status=worst(solution.status, accurate=accurate))
 

@@ -15,7 +15,7 @@ from ._posterior import Posterior
 from ._prior import Prior
 from ._result import require_one
 from ._status import report
-from ._summary import Data, Summary, sizes
+from ._summary import Data, Summary, local, sizes
 
 Result = TypeVar("Result", Posterior, Fitted)
 
@@ -44,7 +44,7 @@ def fit(
     """
     rows, outputs = _inputs.rows(X, y, weights, mask)
     settings = _settings("fit", rows, outputs, prior, sigma_y, noise_dof)
-    return _reported(_posterior(rows, settings, outputs), rows, settings)
+    return _reported(_posterior(local(rows, outputs), settings, outputs), rows, settings)
 
 
 def log_evidence(
@@ -60,7 +60,7 @@ def log_evidence(
     """The log marginal likelihood `log p(y | X)`: `fit(...).log_evidence` without the posterior."""
     rows, outputs = _inputs.rows(X, y, weights, mask)
     settings = _settings("log_evidence", rows, outputs, prior, sigma_y, noise_dof)
-    return _reported(_evidence(rows, settings), rows, settings).log_evidence
+    return _reported(_evidence(local(rows, outputs), settings), rows, settings).log_evidence
 
 
 def condition(

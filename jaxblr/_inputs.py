@@ -121,25 +121,28 @@ def rows(
     return Rows(X, y, per_row("weights", weights, n), mask), y.shape[1:]
 
 
-def first_bad(name: str, bad: Any, problem: str) -> str | None:
+def first_bad(name: str, bad: Any, problem: str, first: int = 0) -> str | None:
     """Describe the first entries that are `bad`, if their values are known and any are."""
     if isinstance(bad, jax.core.Tracer) or not bad.any():
         return None
-    where = f" at index {', '.join(map(str, np.flatnonzero(bad)[:5]))}" if bad.ndim else ""
+    where = f" at index {', '.join(map(str, first + np.flatnonzero(bad)[:5]))}" if bad.ndim else ""
     return f"{name} is {problem.format(where=where)}."
 
 
-def bad_rows(data: Rows, x_name: str = "X") -> str | None:
-    """Describe the first invalid rows."""
+def bad_rows(data: Rows, x_name: str = "X", first: int = 0) -> str | None:
+    """Describe the first invalid rows, numbering them from `first`."""
     data = jax.tree.map(jnp.asarray, data)
-    live = data.live()
-    if data.weights is not None:
-        bad = live & ~((data.weights >= 0) & jnp.isfinite(data.weights))
-        if message := first_bad(
-            "weights", bad, "negative or not finite{where}. Use 0 to drop a row"
-        ):
+    weights = jnp.ones(len(data.X)) if data.weights is None else data.weights
+    not_finite = "NaN or infinite{where}. Mend, drop or mask those rows"
+    for name, good, problem in [
+        (
+            "weights",
+            (weights >= 0) & jnp.isfinite(weights),
+            "negative or not finite{where}. Use 0 to drop a row",
+        ),
+        (x_name, jnp.isfinite(data.X).all(1), not_finite),
+        ("y", jnp.isfinite(data.Y).all(1), not_finite),
+    ]:
+        if message := first_bad(name, data.live() & ~good, problem, first):
             return message
-    problem = "NaN or infinite{where}. Mend, drop or mask those rows"
-    return first_bad(x_name, live & ~jnp.isfinite(data.X).all(1), problem) or first_bad(
-        "y", live & ~jnp.isfinite(data.Y).all(1), problem
-    )
+    return None

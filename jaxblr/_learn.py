@@ -19,7 +19,7 @@ from ._learning.single import Task
 from ._prior import Prior
 from ._result import require_one
 from ._status import NOT_CONVERGED, Status, nan_unless, report
-from ._summary import Data, Summary, _summarize
+from ._summary import Data, Summary, _summarize, local, sizes
 
 ScaleMode = Literal["shared", "ard", "fixed"]
 
@@ -112,7 +112,8 @@ def _run(
             'scale_mode="ard" learns independent weights, but the prior has correlations. '
             'Pass Prior(mean, scale), or use scale_mode="shared".'
         )
-    learned = _learn(data, given, outputs, Task(scale_mode, sigma_y is None, search))
+    task = Task(scale_mode, sigma_y is None, search)
+    learned = _learn(local(data, outputs) if isinstance(data, Rows) else data, given, outputs, task)
     report(learned.status, lambda: _fit._culprit(data, given))
     stopped = ~learned.converged & (learned.status < Status.IMPROPER)
     if not isinstance(stopped, jax.core.Tracer) and stopped:
@@ -126,7 +127,8 @@ def _learn(data: Data, given: Settings, outputs: tuple[int, ...], task: Task) ->
     if task.learn_noise:
         given = given._replace(sigma=jnp.broadcast_to(given.sigma, outputs))
     # Fewer rows than features are smaller than their summary.
-    if isinstance(data, Rows) and not 0 < len(data.X) < data.X.shape[1]:
+    n, d, _ = sizes(data)
+    if n > d or (isinstance(data, Rows) and n in (0, d)):
         data = (_summarize(data, outputs, given.sigma.dtype),)
     found, converged, steps = single.run(data, given, task)
     post = _fit._posterior(data, found, outputs)

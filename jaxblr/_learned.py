@@ -43,3 +43,14 @@ class Learned(Batchable):
         if not isinstance(self.converged, jax.Array):
             return object.__repr__(self)
         return f"Learned(prior={self.prior}, sigma_y={self.sigma_y}, converged={self.converged})"
+
+
+@pytree
+class Pooled(Learned):
+    """What `learn_pooled` returns: a `Learned` whose `posterior` and `status` are per group.
+
+    Attributes:
+        mean_cov: The covariance of the estimate `prior.mean`, `(D, D)`.
+    """
+
+    mean_cov: Float[Array, "*batch D D"]

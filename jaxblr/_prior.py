@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from . import _inputs
@@ -69,6 +70,9 @@ class Prior(Batchable):
     @property
     def cov(self) -> Float[Array, "..."]:
         """The covariance matrix, or the variance if the prior is a scalar one."""
+        if isinstance(self.mean, np.ndarray):  # it lives on the host, and keeps its dtype there
+            with jax.enable_x64(True):
+                return jax.device_get(jax.device_put(self).cov)
         return per_member(_cov, _inputs.result_dtype(self), len(self._batch_shape), self)
 
     @property

@@ -77,6 +77,12 @@ def failures(result: Any) -> list[str]:
     return lines
 
 
+def warn_once(result: Any, stacklevel: int = 3) -> None:
+    """In an eager call, warn of all that went wrong in a batch. No member spoils the others."""
+    if not isinstance(result.status, jax.core.Tracer) and (lines := failures(result)):
+        warnings.warn("\n".join(lines), RuntimeWarning, stacklevel=stacklevel)
+
+
 def report(status: Int[Array, ""], culprit: Callable[[], str | None], warn: bool = True) -> None:
     """In an eager call, raise or warn as the status demands. `culprit` describes a bad input."""
     if isinstance(status, jax.core.Tracer):

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from . import _inputs
+from . import _inputs, _sharded
 from ._inputs import Input
 from ._kernels import choice, triangle, wide
 from ._kernels.householder import by_householder
@@ -96,11 +97,31 @@ def sizes(data: Data) -> tuple[int, int, int]:
 
 
 def summarize(
-    X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
+    X: Input,
+    y: Input,
+    *,
+    weights: Input | None = None,
+    mask: Input | None = None,
+    mesh: Mesh | None = None,
 ) -> Summary:
-    """Reduce data to a `Summary`. The arguments are those of `fit`."""
+    """Reduce data to a `Summary`. The arguments are those of `fit`.
+
+    With a `mesh`, each of its devices summarises a share of the rows, and only summaries cross
+    between them. That also happens by itself if the rows of X are visibly sharded.
+    """
     rows, outputs = _inputs.rows(X, y, weights, mask)
-    return _reported(_summarize(rows, outputs), lambda: _inputs.bad_rows(rows))
+    _sharded.require_mesh(mesh)
+    return _reported(reduced(rows, outputs, mesh), lambda: _inputs.bad_rows(rows))
+
+
+def reduced(rows: Rows, outputs: tuple[int, ...], mesh: Mesh | None = None) -> Summary:
+    return _summarize(local(rows, outputs, mesh), outputs)
+
+
+def local(rows: Rows, outputs: tuple[int, ...], mesh: Mesh | None = None) -> Data:
+    """The rows if they are in one place, and otherwise a summary from each device."""
+    sharding = _sharded.of_rows(rows.X, mesh)
+    return rows if sharding is None else _sharded.by_device(_summarize, rows, sharding, outputs)
 
 
 def merge(*summaries: Summary) -> Summary:
@@ -138,23 +159,32 @@ def _chunk(launch: Launch, rows: Rows, **_: Any) -> int:
 def _fast(launch: Launch, rows: Rows, **static: Any) -> tuple[Summary, Bool[Array, ""]]:
     algebra = choice.algebra_for(launch, *sizes(rows))
     gram = algebra.gram(rows, launch.cpu, choice.shares_gram(launch.batched[0]))
+    form, trusted = from_gram(algebra, gram, choice.rounding(len(rows.X)), static["dtype"])
+    return _store(form, opened(rows), jnp.int32(Status.OK), **static), trusted
+
+
+def from_gram(algebra: Any, gram: Any, error: Any, dtype: Any) -> tuple[Triangle, Bool[Array, ""]]:
+    """The triangular form, and whether it can be trusted if the sums have that relative error."""
     form = triangle.by_cholesky(algebra, gram, None, None)
     how = triangle.sensitivity(algebra, form.R, algebra.solve(form.R, form.z), form, None)
     form = jax.tree.map(algebra.pack, form)
-    n, d = rows.X.shape
-    trusted = how.condition <= choice.max_condition(n, d, _TOLERANCE, static["dtype"])
-    trusted &= (choice.rounding(n) * how.magnitude <= _TOLERANCE * form.rss).all()
-    summary = _store(form, opened(rows), jnp.int32(Status.OK), **static)
-    return summary, trusted & _storable(form, static["dtype"])
+    trusted = how.condition <= choice.max_condition(error, len(form.R), _TOLERANCE, dtype)
+    trusted &= (error * how.magnitude <= _TOLERANCE * form.rss).all()
+    return form, trusted & _storable(form, dtype)
 
 
 def _careful(launch: Launch, data: Data, **static: Any) -> Summary:
     source = opened(data)
     form = by_householder(source.rows, source.rest, None, launch.cpu, static["dtype"])
-    status = worst(source.status, valid=form.finite(), accurate=_storable(form, static["dtype"]))
+    return checked(form, source, **static)
+
+
+def checked(form: Triangle, source: Opened, outputs: tuple[int, ...], dtype: Any) -> Summary:
+    """A summary with the status that its form deserves."""
+    status = worst(source.status, valid=form.finite(), accurate=_storable(form, dtype))
     spoil = nan_unless(status != Status.INVALID_INPUT)
     form = jax.tree.map(lambda a: a * spoil, form)
-    return _store(form, source._replace(n=source.n * spoil), status, **static)
+    return _store(form, source._replace(n=source.n * spoil), status, outputs, dtype)
 
 
 def _storable(form: Triangle, dtype: Any) -> Bool[Array, ""]:

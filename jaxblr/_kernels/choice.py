@@ -53,10 +53,10 @@ def fast_tolerance(dtype: Any) -> float:
     return 1e-9 if dtype == jnp.float64 else 1e-5
 
 
-def max_condition(n: int, d: int, tolerance: float, dtype: Any) -> float:
+def max_condition(error: Any, d: int, tolerance: float, dtype: Any) -> Any:
     """The largest squared condition number at which the Cholesky route's answer is kept."""
     # In float64, a weight far smaller than its SD should have its digits too.
-    return min(tolerance / rounding(n), 1e4 * d if dtype == jnp.float64 else math.inf)
+    return jnp.minimum(tolerance / error, 1e4 * d if dtype == jnp.float64 else math.inf)
 
 
 def largest(dtype: Any) -> float:

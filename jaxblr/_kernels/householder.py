@@ -116,9 +116,7 @@ def _reduce_jvp(room: int, eps: float, primals: Any, tangents: Any) -> Any:
     Q = Q - _skew(Q, R, determined, model) @ Q
     e = Y - dense.solve(R, form.z).T @ X
     if model is None:
-        # A summary's second derivatives grow with its condition number, and have no limit.
-        smooth = determined.all() & (form.x_norms @ dense.variances(R) < (0.01 / eps) ** 2)
-        Q, e = _differentiable_if(smooth, Q), _differentiable_if(smooth, e)
+        Q, e = (differentiable_if(smooth(form, eps), a) for a in (Q, e))
     still = map(jnp.zeros_like, (form.x_norms, form.y_norms))
     change = Triangle(Q @ dX.T, Q @ dY.T, 2 * (e * dY).sum(1), dX @ e.T, *still)
     if model is None:
@@ -153,9 +151,15 @@ def _skew(
     return jnp.where(abs(skew).max() < 1e-6, skew, 0)
 
 
+def smooth(form: Triangle, eps: float) -> Bool[Array, ""]:
+    """Whether a summary has second derivatives. They grow with its condition number."""
+    condition = form.x_norms @ dense.variances(invertible(form.R))
+    return (form.R.diagonal() != 0).all() & (condition < (0.01 / eps) ** 2)
+
+
 @jax.custom_jvp
-def _differentiable_if(smooth: Bool[Array, ""], x: Float[Array, "..."]) -> Float[Array, "..."]:
+def differentiable_if(smooth: Bool[Array, "..."], x: Float[Array, "..."]) -> Float[Array, "..."]:
     return x
 
 
-_differentiable_if.defjvps(None, lambda dx, x, smooth, _: dx * jnp.where(smooth, 1.0, jnp.nan))
+differentiable_if.defjvps(None, lambda dx, x, smooth, _: dx * jnp.where(smooth, 1.0, jnp.nan))

@@ -85,10 +85,15 @@ def _sums_jvp(primals: Any, tangents: Any) -> Any:
 
 def fold(step: Callable[..., Any], state: Any, rows: Rows, most: int) -> Any:
     """Thread `state` through `step(state, X, Y)` for weighted blocks of at most `most` rows."""
+    return blocks(lambda state, block: step(state, *block.weighted()), state, rows, most)
+
+
+def blocks(step: Callable[..., Any], state: Any, rows: Rows, most: int, *beside: Array) -> Any:
+    """Thread `state` through `step(state, block, *beside)`, with arrays cut as the rows are."""
     n = len(rows.X)
     count, length = pieces(n, most)
     if count == 1:
-        return step(state, *rows.weighted())
+        return step(state, rows, *beside)
 
     def body(i: Array, state: Any) -> Any:
         start = jnp.minimum(i * length, n - length)
@@ -97,6 +102,6 @@ def fold(step: Callable[..., Any], state: Any, rows: Rows, most: int) -> Any:
         if n % length:
             new = start + jnp.arange(length) >= i * length
             block = block._replace(mask=new if block.mask is None else new & block.mask)
-        return step(state, *block.weighted())
+        return step(state, block, *map(take, beside))
 
     return lax.fori_loop(0, count, body, state)

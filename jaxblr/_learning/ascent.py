@@ -83,7 +83,9 @@ def _newton(objective: Objective, start: Point, options: Options) -> Summit:
 
 def _finished(objective: Objective, best: Summit, step: Point) -> Summit:
     """The last step gains next to nothing, but doubles the digits and lands on the bounds."""
-    return best._replace(x=jnp.maximum(objective.lower, best.x + jnp.where(best.converged, step, 0)))
+    return best._replace(
+        x=jnp.maximum(objective.lower, best.x + jnp.where(best.converged, step, 0))
+    )
 
 
 def _step(objective: Objective, x: Point, local: Local) -> tuple[Point, Float[Array, ""]]:
@@ -97,7 +99,9 @@ def _step(objective: Objective, x: Point, local: Local) -> tuple[Point, Float[Ar
         for M in (local.curvature, local.information)
     )
     algebra = unrolled if len(x) <= 3 else dense
-    R, fallback = (algebra.pack(algebra.cholesky(algebra.unpack(M))) for M in (curvature, information))
+    R, fallback = (
+        algebra.pack(algebra.cholesky(algebra.unpack(M))) for M in (curvature, information)
+    )
     near = (R.diagonal() > 0).all() & (abs(gradient).max() < 0.5)
     root = algebra.solve(algebra.unpack(jnp.where(near, R, fallback)), algebra.unpack(eye))
     room = jnp.where(free, (objective.lower - x) / unit, -jnp.inf)

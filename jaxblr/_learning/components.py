@@ -140,7 +140,9 @@ def evaluate(form: Form, problem: Problem, x: Point) -> Local:
     gradient = (weight * t.fits - t.traces) / 2
     curvature, information = weight[..., None] * t.fit_pairs - t.trace_pairs / 2, t.trace_pairs / 2
     if problem.dof is not None:
-        outer = lambda a: a[:, None] * a[..., None] / (2 * (_student.finite(problem.dof) + problem.n))
+        outer = lambda a: (
+            a[:, None] * a[..., None] / (2 * (_student.finite(problem.dof) + problem.n))
+        )
         curvature -= outer(weight * t.fits)
         information -= outer(t.traces) * (1 - 1e-6)  # short of singular at dof 0
     gradient = jnp.concatenate([gradient[:, :-1].sum(0), gradient[:, -1]])

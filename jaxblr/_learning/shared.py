@@ -24,7 +24,9 @@ def form(problem: Problem, v: Float[Array, " 1"], noise: Array, z: Float[Array, 
     return Terms(*(a.sum(-1) for a in sums))
 
 
-def start(problem: Problem, v: Float[Array, " 1"] | None, noise: Float[Array, " K"] | None) -> Point:
+def start(
+    problem: Problem, v: Float[Array, " 1"] | None, noise: Float[Array, " K"] | None
+) -> Point:
     """A point near the highest maximum. `v` and `noise` are None unless they are held."""
     if v is not None:
         return jnp.concatenate([v, _best_noise(problem, v) if noise is None else noise])

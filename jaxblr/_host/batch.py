@@ -1,0 +1,202 @@
+"""`fit`, `learn` and `predict` for batches on the host or on disk."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from .. import _inputs
+from .._fit import condition, fit
+from .._inputs import Input
+from .._learn import ScaleMode, learn, learn_from_summary
+from .._learned import Learned
+from .._posterior import Posterior
+from .._predict import predict
+from .._predictive import Predictive
+from .._prior import Prior
+from .._status import warn_once
+from .chunks import Plan, over_batch
+from .stream import summarize_ragged
+
+Axes = Sequence[int | None]
+
+
+def fit_batch(
+    X: Input,
+    y: Input,
+    prior: Prior,
+    sigma_y: Input,
+    *,
+    in_axes: Axes = (0, 0, None, None),
+    noise_dof: Input | None = None,
+    weights: Input | None = None,
+    mask: Input | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+    mesh: Mesh | None = None,
+) -> Posterior:
+    """`fit` for each of B data sets, sent to the devices a chunk at a time.
+
+    A bad member gets its status, and the call warns once.
+
+    Args:
+        X: An array or memmap `(B, N, D)`, or a list of B arrays `(N_i, D)`.
+        y: `(B, N)` or `(B, N, K)`, or a list like X.
+        prior: As in `fit`.
+        sigma_y: As in `fit`.
+        in_axes: The batch axis of X, y, prior and sigma_y, or None where all members share one.
+        noise_dof: A scalar, or `(B,)`.
+        weights: `(N,)` for all members, or with a batch axis where y has it, or a list like X.
+        mask: Like `weights`.
+        chunk_size: How many data sets to send at once.
+        progress: Whether to show a progress bar. By default long work on a terminal has one.
+        mesh: The devices to spread each chunk over.
+    """
+    plan, data = Plan(chunk_size, progress, mesh), (X, y, weights, mask)
+    return _run((fit, condition), data, prior, sigma_y, noise_dof, in_axes, plan)
+
+
+def learn_batch(
+    X: Input,
+    y: Input,
+    prior: Prior | None = None,
+    sigma_y: Input | None = None,
+    *,
+    in_axes: Axes = (0, 0, None, None),
+    scale_mode: ScaleMode = "shared",
+    noise_dof: Input | None = None,
+    weights: Input | None = None,
+    mask: Input | None = None,
+    optimizer: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+    mesh: Mesh | None = None,
+) -> Learned:
+    """`learn` for each of B data sets alone. The arguments are those of `learn` and `fit_batch`."""
+    plan, data = Plan(chunk_size, progress, mesh), (X, y, weights, mask)
+    search = {"scale_mode": scale_mode, "optimizer": optimizer, "max_steps": max_steps, "tol": tol}
+    functions = learn, learn_from_summary
+    return _run(functions, data, prior, sigma_y, noise_dof, in_axes, plan, **search)
+
+
+def predict_batch(
+    post: Posterior,
+    X_new: Input,
+    *,
+    weights: Input | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+    mesh: Mesh | None = None,
+) -> Predictive:
+    """`predict` for each member of a batch: `X_new` is `(B, M, D)`, or `(M, D)` for all.
+
+    `weights` is `(B, M)` or `(M,)`. The other options are those of `fit_batch`.
+    """
+    if not isinstance(post, Posterior):
+        raise TypeError(f"post must be a jaxblr.Posterior, got {type(post).__name__}.")
+    if len(post._batch_shape) != 1:
+        raise ValueError(
+            f"post must be a batch of shape (B,), got {post._batch_shape}. For one, use predict."
+        )
+    X_new, weights = _array("X_new", X_new), _array("weights", weights)
+    arguments = {
+        "post": (post, 0),
+        "X_new": (X_new, _axis_if(X_new, 3)),
+        "weights": (weights, _axis_if(weights, 2)),
+    }
+    result = over_batch(predict, *_sorted(arguments), Plan(chunk_size, progress, mesh))
+    warn_once(result)
+    return result
+
+
+def _run(
+    functions: tuple[Callable[..., Any], Callable[..., Any]],
+    data: tuple[Input, ...],
+    prior: Prior | None,
+    sigma_y: Input | None,
+    noise_dof: Input | None,
+    in_axes: Axes,
+    plan: Plan,
+    **static: Any,
+) -> Any:
+    """`functions` are the one for rows and the one for a summary."""
+    if not isinstance(in_axes, tuple | list) or len(in_axes) != 4:
+        raise ValueError(
+            f"in_axes must give the batch axis of X, y, prior and sigma_y, got {in_axes!r}. "
+            "The default is (0, 0, None, None)."
+        )
+    if not isinstance(prior, Prior | None) or isinstance(noise_dof, bool):
+        raise TypeError("prior must be a jaxblr.Prior, and noise_dof a number or None.")
+    if prior is not None and bool(prior._batch_shape) != (in_axes[2] is not None):
+        raise ValueError(
+            f"prior has the batch shape {prior._batch_shape}, but in_axes[2] is {in_axes[2]}. "
+            "Use 0 for a batch of priors, such as jax.vmap(Prior) makes, and None for one."
+        )
+    noise_dof = _array("noise_dof", noise_dof)
+    arguments = {
+        "prior": (prior, None if in_axes[2] is None else 0),
+        "sigma_y": (_array("sigma_y", sigma_y), in_axes[3]),
+        "noise_dof": (noise_dof, _axis_if(noise_dof, 1)),
+    }
+    ragged = isinstance(data[0], list | tuple) and in_axes[0] is not None
+    if ragged:
+        arguments["summary"] = summarize_ragged(_members(data, in_axes), plan), 0
+    else:
+        X, y, weights, mask = map(_array, _NAMES, data)
+        if in_axes[0] is not None and X.ndim != 3:
+            raise ValueError(
+                f"X must have shape (data sets, rows, features), got {X.shape}. "
+                "If all data sets share it, pass in_axes=(None, 0, None, None)."
+            )
+        per_row = [(a, _axis_if(a, 2, in_axes[1] or 0)) for a in (weights, mask)]
+        arguments |= zip(_NAMES, [(X, in_axes[0]), (y, in_axes[1]), *per_row])
+    result = over_batch(functions[ragged], *_sorted(arguments), plan, **static)
+    warn_once(result, stacklevel=4)
+    return result
+
+
+_NAMES = "X", "y", "weights", "mask"
+
+
+def _members(data: tuple[Input, ...], in_axes: Axes) -> list[tuple[Any, ...]]:
+    size = len(data[0])
+    if not size or tuple(in_axes[:2]) != (0, 0):
+        raise ValueError(
+            "A list X must hold at least one data set, and needs in_axes of 0 for X and y."
+        )
+    for name, value in zip(_NAMES, data):
+        if value is not None and len(value) != size:
+            raise ValueError(
+                f"{name} must have an entry for each of the {size} in X, got {len(value)}."
+            )
+    return list(zip(*([None] * size if value is None else value for value in data)))
+
+
+def _array(name: str, value: Input | None) -> Any:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        raise TypeError(f"{name} is being traced. Inside jit, use jax.vmap of the core function.")
+    return None if value is None else _inputs.array(name, value)
+
+
+def _axis_if(a: Any, ndim: int, axis: int = 0) -> int | None:
+    return axis if a is not None and a.ndim >= ndim else None
+
+
+def _sorted(arguments: dict[str, tuple[Any, int | None]]) -> tuple[dict, dict]:
+    """The arguments with their batch axis first, and those without one."""
+    each, same = {}, {}
+    for name, (value, axis) in arguments.items():
+        if axis is None or value is None:
+            same[name] = value
+        elif hasattr(value, "ndim") and not -value.ndim <= axis < value.ndim:
+            raise ValueError(f"in_axes maps axis {axis} of {name}, which has shape {value.shape}.")
+        else:
+            each[name] = np.moveaxis(value, axis, 0) if axis else value
+    sizes = {name: len(jax.tree.leaves(value)[0]) for name, value in each.items()}
+    if len(set(sizes.values())) != 1:
+        raise ValueError(f"The batched arguments must have one batch size, got {sizes}.")
+    return each, same

@@ -1,0 +1,161 @@
+"""One regression for each group of a table's rows."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _inputs, _learn_pooled
+from .._fit import _culprit, _settings, condition
+from .._learn import options
+from .._learn_pooled import Cov, Noise
+from .._learned import Pooled
+from .._learning.mixed import MAX_NOISE_DOF
+from .._prior import Prior
+from .._status import warn_once
+from .._summarize_groups import by_group
+from .._summary import Summary
+from . import table as tables
+from .group_fit import RESERVED, GroupFit, bucket
+from .table import Columns
+
+
+def fit_groups(
+    table: Any,
+    *,
+    y: str,
+    x: str | Sequence[str],
+    by: str | Sequence[str],
+    intercept: bool = True,
+    prior: Prior | None = None,
+    sigma_y: float | None = None,
+    weights: str | None = None,
+    missing: Literal["raise", "drop"] = "raise",
+    cov: Cov = "full",
+    varying: str | Sequence[str] | None = None,
+    noise: Noise = "shared",
+    reml: bool = True,
+) -> GroupFit:
+    """Fit a regression to each group of rows, under a prior learned from all of them.
+
+    It computes in float64, whatever JAX's settings are.
+
+    Args:
+        table: A pandas, Polars or Arrow table. Results come as the same kind.
+        y: The column of targets.
+        x: The columns of predictors. With `[]` there is only the intercept.
+        by: The column, or columns, whose values say which group a row is in.
+        intercept: Whether to add a term `"intercept"` before the predictors.
+        prior: If given, every group is fitted alone under this prior over the terms.
+        sigma_y: If given, the noise SD is held at this value.
+        weights: The column of row precisions.
+        missing: `"drop"` leaves out the rows with a missing value or key, and warns.
+        cov: Whether the terms' covariance between groups is `"full"` or `"diagonal"`.
+        varying: The terms that differ between groups. By default all do.
+        noise: `"shared"`, or `"per_group"` to give each group a noise of its own.
+        reml: Whether to integrate the population mean out of the evidence.
+    """
+    columns = _columns(y, x, by, weights, intercept)
+    _inputs.one_of("missing", missing, "raise", "drop")
+    terms = columns.terms
+    marked = terms if varying is None else tables.names("varying", varying)
+    if unknown := [name for name in marked if name not in terms]:
+        raise ValueError(f"varying names {unknown[0]!r}, which is not among the terms {terms}.")
+    design = _learn_pooled.design(len(terms), cov, [t in marked for t in terms], noise, reml)
+    if prior is not None and (varying is not None or cov != "full"):
+        raise ValueError("cov and varying shape a learned prior. Drop them, or drop `prior`.")
+
+    df = tables.frame(table, [y, *columns.x, *columns.by, *[weights] * (weights is not None)])  # type: ignore[list-item]
+    live = _complete(df, missing)
+    found, keys = tables.groups(
+        df if live.all() else df.select(*columns.by)[np.flatnonzero(live)], columns.by
+    )
+    # Padding lets tables of similar sizes share compiled code. An empty group is also a new one.
+    rows = tables.rows(df, columns, live, bucket(len(df)))
+    ids = np.zeros(len(rows.X), np.int32)
+    ids[rows.mask] = found
+    with jax.enable_x64(True):
+        given = _settings(
+            "fit_groups", rows, (), prior or Prior(), 1.0 if sigma_y is None else sigma_y, None
+        )
+        if message := _culprit((), given):
+            raise ValueError(message)
+        sigma = None if sigma_y is None else jnp.float64(given.sigma)
+        summaries = by_group(rows, ids, bucket(len(keys) + 1), ())
+        if prior is None:
+            learned = _learn_pooled.run(summaries, sigma, design, options(None, None, 1e-8))
+        else:
+            learned = _under(prior, sigma, summaries, design.per_group)
+        posteriors = jax.tree.map(lambda a: np.asarray(a)[: len(keys) + 1], learned.posterior)
+        learned = dataclasses.replace(learned, posterior=jax.device_put(posteriors))
+    result = GroupFit(learned, keys, columns, isinstance(by, str), int(np.sum(rows.mask)))
+    warn_once(result)
+    return result
+
+
+def _columns(y: str, x: Any, by: Any, weights: str | None, intercept: bool) -> Columns:
+    if not isinstance(y, str) or not isinstance(weights, str | None):
+        raise TypeError("y and weights must each be the name of one column.")
+    columns = Columns(y, tables.names("x", x), tables.names("by", by), weights, bool(intercept))
+    if not columns.by or not columns.terms:
+        raise ValueError(
+            "by must name a column, and the model needs an intercept or a column in x."
+        )
+    taken = RESERVED.intersection(columns.by) | {
+        t for t in columns.terms[1:] if intercept and t == "intercept"
+    }
+    if taken:
+        raise ValueError(f"The results use the name {taken.pop()!r}. Rename that column.")
+    return columns
+
+
+def _complete(df: tables.Frame, missing: str) -> np.ndarray:
+    """Which rows have all their values."""
+    gaps = {name: tables.gaps(df, name) for name in df.columns}
+    for name, gap in gaps.items() if missing == "raise" else ():
+        tables.refuse(name, gap, "missing", 'Fill them in, or pass missing="drop".')
+    live = ~np.any(list(gaps.values()), axis=0)
+    if not live.any():
+        raise ValueError(f"The table has {len(df):,} rows, and none with all of {df.columns}.")
+    if not live.all():
+        where = [name for name, gap in gaps.items() if gap.any()]
+        message = f"Dropped {(~live).sum():,} of {len(df):,} rows, for missing values in {where}."
+        warnings.warn(message, stacklevel=3)
+    return live
+
+
+@jax.jit
+def _conditioned(summaries: Summary, prior: Prior, sigma: Any, dof: Any) -> Any:
+    return jax.vmap(lambda summary: condition(summary, prior, sigma, noise_dof=dof))(summaries)
+
+
+def _under(prior: Prior, sigma: Any, summaries: Summary, per_group: bool) -> Pooled:
+    """Fit under a given prior, and learn the one or two numbers that describe the noise."""
+    from scipy.optimize import minimize  # JAX requires SciPy, but this part is slow to load
+
+    def noise(x: np.ndarray) -> tuple[Any, Any]:
+        dof = np.float64(1 / (x[-1] ** 2 + 1 / MAX_NOISE_DOF)) if per_group else None
+        return np.exp(x[0]) if sigma is None else sigma, dof
+
+    def loss(x: np.ndarray) -> float:
+        return -np.nansum(_conditioned(summaries, prior, *noise(x)).log_evidence)
+
+    residual, z, n = map(np.asarray, (summaries._residual.high, summaries._z.high, summaries.count))
+    size = np.sqrt((np.sum(residual**2) + np.sum(z**2)) / max(n.sum(), 1)) or 1.0
+    x, converged, steps = np.array([0.0] * (sigma is None) + [0.3] * per_group), True, 0
+    if len(x):
+        bounds = [(np.log(size) - 28, None)] * (sigma is None) + [(None, None)] * per_group
+        if sigma is None:
+            x[0] = min(np.log(size) - np.arange(0, 24, 2), key=lambda s: loss(np.append(s, x[1:])))
+        simplex = x + 0.2 * np.eye(len(x) + 1, len(x), -1)
+        settings = {"initial_simplex": simplex, "xatol": 1e-7, "fatol": np.inf}
+        found = minimize(loss, x, method="Nelder-Mead", bounds=bounds, options=settings)
+        x, converged, steps = found.x, found.success, found.nit
+    post, d = _conditioned(summaries, prior, *noise(x)), z.shape[1]
+    evidence = np.where(n > 0, post.log_evidence, 0).sum()
+    result = Pooled(prior, *noise(x), post, evidence, converged, steps, np.zeros((d, d)))
+    return jax.device_put(result)

@@ -1,0 +1,77 @@
+"""Learn the prior that many data sets share."""
+
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from . import _inputs
+from ._learn import options
+from ._learned import Pooled
+from ._learning import pooled
+from ._learning.mixed import Design
+from ._status import warn_once
+from ._summary import Summary
+
+Cov = Literal["full", "diagonal"]
+Noise = Literal["shared", "per_group"]
+
+
+def learn_pooled(
+    summaries: Summary,
+    *,
+    cov: Cov = "full",
+    varying: Any = None,
+    noise: Noise = "shared",
+    reml: bool = True,
+    max_steps: int | None = None,
+    tol: float | None = None,
+) -> Pooled:
+    """Learn the mean, the covariance and the noise of a population of regressions.
+
+    This is a linear mixed model with one grouping. Each group's posterior includes the uncertainty
+    of the population mean. A group with no rows gets the distribution of a new group, and one with
+    invalid input is left out of the learning.
+
+    Args:
+        summaries: A batch, from `summarize_groups` or `jax.vmap(summarize)`, with one output.
+        cov: Whether the weights' covariance between groups is `"full"` or `"diagonal"`.
+        varying: One boolean per weight: whether it differs between groups. By default all do.
+        noise: `"shared"`, or `"per_group"` to draw each group's noise from a learned distribution.
+        reml: Whether to integrate the population mean out of the evidence, or maximise over it.
+        max_steps: As in `learn`.
+        tol: As in `learn`.
+    """
+    if not isinstance(summaries, Summary):
+        raise TypeError(
+            f"summaries must be one batched jaxblr.Summary, got {type(summaries).__name__}. "
+            "Make it with summarize_groups or jax.vmap(summarize)."
+        )
+    shape = summaries._batch_shape
+    if len(shape) != 1 or not shape[0]:
+        raise ValueError(
+            f"summaries must be a batch of shape (groups,), got {shape}. Make it with "
+            "summarize_groups or jax.vmap(summarize); for several populations use jax.vmap."
+        )
+    _, d, k = summaries._z.high.shape
+    if k > 1:
+        raise ValueError(f"learn_pooled takes one output, got {k}. Pool each column of y alone.")
+    model = design(d, cov, varying, noise, reml)
+    result = run(summaries, None, model, options(None, max_steps, tol or 1e-8))
+    warn_once(result)
+    return result
+
+
+def design(d: int, cov: str, varying: Any, noise: str, reml: bool) -> Design:
+    _inputs.one_of("cov", cov, "full", "diagonal")
+    _inputs.one_of("noise", noise, "shared", "per_group")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(varying)):
+        raise TypeError("varying sets shapes, so under jit it must be a list or a NumPy array.")
+    marks = np.ones(d, bool) if varying is None else np.asarray(varying)
+    if marks.shape != (d,) or marks.dtype != bool:
+        raise ValueError(f"varying must hold True or False for each of {d} weights, got {varying}.")
+    indices = tuple(np.flatnonzero(marks).tolist())
+    return Design(cov == "diagonal", indices, noise == "per_group", bool(reml))
+
+
+run = jax.jit(pooled.run, static_argnames=("design", "options"))
