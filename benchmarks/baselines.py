@@ -18,7 +18,7 @@ def _evidence(xp, n, d, scale, sigma, yy, mean, b, L):
     return -(yy / sigma**2 - (mean * b).sum(-1)) / 2 - log_det - constant
 
 
-def _textbook(X, y, scale, sigma):
+def one_textbook(X, y, scale, sigma):
     n, d = X.shape
     # On tall X, einsum is over twice as fast as X.T @ X, which copies X.
     A = jnp.einsum("ni,nj->ij", X, X) / sigma**2 + jnp.eye(d, dtype=X.dtype) / scale**2
@@ -28,7 +28,7 @@ def _textbook(X, y, scale, sigma):
 
 
 def textbook(X, y, scale, sigma):
-    return jax.vmap(_textbook, (0 if X.ndim == 3 else None, 0, None, None))(X, y, scale, sigma)
+    return jax.vmap(one_textbook, (0 if X.ndim == 3 else None, 0, None, None))(X, y, scale, sigma)
 
 
 def batched_numpy(X, y, scale, sigma):

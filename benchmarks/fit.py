@@ -4,7 +4,6 @@ python -m benchmarks.fit [speed | large | limits]
 """
 
 import argparse
-import os
 import sys
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +15,7 @@ import numpy as np
 import jaxblr as blr
 
 from . import baselines, reference
-from .timing import compiled, race, table
+from .timing import begin, compiled, race, table
 
 SCALE, SIGMA = 2.0, 0.5
 DTYPES = "float32", "float64"
@@ -179,10 +178,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--torch", action="store_true", help="race PyTorch on the GPU, not NumPy")
     options = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
-    jnp.linalg.cholesky(jnp.eye(2)).block_until_ready()  # the runtime's start is no compile time
-    device = jax.devices()[0].device_kind
-    print(f"jax {jax.__version__}, NumPy {np.__version__}, {device}, {os.cpu_count()} cores\n")
+    begin()
     if options.part == "limits":
         print(table(limits(options.rounds)))
         return

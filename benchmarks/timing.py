@@ -1,11 +1,15 @@
 """How everything is timed."""
 
+import argparse
+import os
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 
 class Compiled(NamedTuple):
@@ -26,6 +30,15 @@ def compiled(function, *args) -> Compiled:
     return Compiled(lambda: jax.block_until_ready(executable(*args)), seconds, temporary, peak)
 
 
+def first_call(function: Callable[[], object]) -> Compiled:
+    """For host functions, which compile inside. XLA cannot count their memory."""
+    jax.clear_caches()
+    call = lambda: jax.block_until_ready(function())
+    start = time.perf_counter()
+    call()
+    return Compiled(call, time.perf_counter() - start, 0, 0)
+
+
 def race(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The median milliseconds of each call. They take turns, so a busy machine slows all alike."""
     times = {name: [] for name in calls}
@@ -42,6 +55,47 @@ def race(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float
 
 
 _SETTLE = 0.15 if jax.default_backend() == "cpu" else 0.02  # seconds of warm-up before each timing
+
+
+def contest(
+    work: str, ours: Compiled, name: str, theirs, target, rounds, times=1
+) -> dict[str, str]:
+    """A row of a table. The baseline's work is `times` that of one call of `theirs`."""
+    ms = race({"ours": ours.call, "theirs": theirs}, rounds)
+    return row(work, ms["ours"], name, times * ms["theirs"], target) | {
+        "compile s": f"{ours.seconds:.1f}",
+        "peak MB": f"{ours.peak / 1e6:.0f}" if ours.peak else "",
+    }
+
+
+def row(work: str, ms: float, name: str = "", theirs: float = 0, target=0) -> dict[str, str]:
+    return {
+        "work": work,
+        "ms": f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}",
+        "baseline": name,
+        "× baseline": f"{theirs / ms:.3g}" if name else "",
+        "target": f"{target:g} {'met' if theirs / ms >= target else 'MISSED'}" if target else "",
+        "compile s": "",
+        "peak MB": "",
+    }
+
+
+def begin() -> None:
+    jax.config.update("jax_enable_x64", True)
+    jax.numpy.linalg.cholesky(np.eye(2)).block_until_ready()  # starting up is no compile time
+    device = jax.devices()[0].device_kind
+    print(f"jax {jax.__version__}, NumPy {np.__version__}, {device}, {os.cpu_count()} cores\n")
+
+
+def main(rows: Callable[[int], Iterable[dict[str, str]]]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds, done = parser.parse_args().rounds, []
+    begin()
+    for found in rows(rounds):
+        print(*found.values(), file=sys.stderr, flush=True)
+        done.append(found)
+    print(table(done))
 
 
 def table(rows: list[dict[str, str]]) -> str:

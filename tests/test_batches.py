@@ -42,11 +42,14 @@ def test_a_memmap_in_chunks_with_a_bad_member(x64, tmp_path, capsys):
 def test_ragged_lists_need_few_compilations(x64):
     rng, compilations = np.random.default_rng(0), []
     sets = [ordinary(n, 2, seed=n) for n in [0, 1, 400_000, *rng.integers(2, 3000, 200)]]
-    listener = lambda name, *_, **__: compilations.append("backend_compile" in name)
+
+    def listener(event, _, fun_name="", **__):
+        compilations.extend([fun_name] * ("backend_compile" in event))
+
     jax.monitoring.register_event_duration_secs_listener(listener)
     post = blr.fit_batch(*zip(*sets), PRIOR, 0.5)
     jax.monitoring.unregister_event_duration_listener(listener)
-    assert 0 < sum(compilations) <= 6
+    assert 0 < len(compilations) <= 6, compilations
     for i in 0, 1, 2, 3, 202:
         assert_matches(post[i], reference.fit(*sets[i], 0, 2, 0.5))
 

@@ -1,7 +1,7 @@
 """Two JAX processes share a mesh. `test_batches` runs this in an empty network namespace."""
 
 import fcntl
-import multiprocessing
+import multiprocessing.connection
 import socket
 import struct
 
@@ -38,5 +38,12 @@ if __name__ == "__main__":
     set_flags, up = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP
     with socket.socket() as handle:
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
-        pool.map_async(work, range(2), 1).get(240)
+    spawn = multiprocessing.get_context("spawn")
+    processes = [spawn.Process(target=work, args=(rank,)) for rank in range(2)]
+    for process in processes:
+        process.start()
+    multiprocessing.connection.wait([process.sentinel for process in processes], timeout=150)
+    for process in processes:
+        process.join(10)
+        process.kill()  # one that waits for a failed partner ignores gentler signals
+    assert [process.exitcode for process in processes] == [0, 0]

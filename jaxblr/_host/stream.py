@@ -34,7 +34,7 @@ def summarize_stream(
     with plan.bar(None, "rows") as bar:
         for block, count in _blocks(_checked(chunks, "chunk"), plan):
             total = _extended(total, block, mesh)
-            if total.status == Status.INVALID_INPUT:
+            if int(total.status) == Status.INVALID_INPUT:
                 found = _inputs.bad_rows(block, first=done)
                 report(total.status, lambda found=found: f"in the whole stream, {found}")  # type: ignore[misc]
             done += count
@@ -147,7 +147,7 @@ def summarize_ragged(members: Sequence[Sequence[Any]], plan: Plan) -> Summary:
             total = None
             for block, _ in _blocks([sets[i]], plan):
                 total = _extended(total, alike(block), None)
-            store([i], jax.tree.map(lambda a: a[None], total))
+            store([i], jax.tree.map(lambda a: np.asarray(a)[None], total))
     assert results is not None
     return results
 
