@@ -76,7 +76,7 @@ def gather(tree: Any) -> Any:
     """Bring arrays to the host, in every process."""
 
     def fetch(a: jax.Array) -> np.ndarray:
-        if a.is_fully_addressable or a.is_fully_replicated:
+        if isinstance(a, np.ndarray) or a.is_fully_addressable or a.is_fully_replicated:
             return np.asarray(a)
         return multihost_utils.process_allgather(a, tiled=True)
 
