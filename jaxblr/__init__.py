@@ -3,13 +3,14 @@
 from . import features
 from ._fit import condition, fit, log_evidence
 from ._loo import loo
+from ._online import init, update
 from ._posterior import Posterior
 from ._predict import predict, predict_cov
 from ._predictive import Predictive
 from ._prior import Prior
 from ._sample import sample, sample_predictive
 from ._status import Status, check
-from ._summary import Summary, merge, summarize
+from ._summary import Summary, discount, merge, summarize
 
 __all__ = [
     "Posterior",
@@ -19,8 +20,10 @@ __all__ = [
     "Summary",
     "check",
     "condition",
+    "discount",
     "features",
     "fit",
+    "init",
     "log_evidence",
     "loo",
     "merge",
@@ -29,4 +32,5 @@ __all__ = [
     "sample",
     "sample_predictive",
     "summarize",
+    "update",
 ]

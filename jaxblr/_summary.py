@@ -119,6 +119,20 @@ def merge(*summaries: Summary) -> Summary:
     return _reported(_summarize(summaries, summaries[0]._outputs), lambda: None)
 
 
+def discount(summary: Summary, factor: Input) -> Summary:
+    """Forget: multiply every sum by `factor`, the count included.
+
+    That raises the likelihood of the rows to the power `factor` and leaves the prior whole, so
+    `merge(discount(summary, 0.99), new)` remembers about the last 100 steps, and a weight that
+    is no longer observed returns to its prior. The result keeps the dtype of `summary`.
+    """
+    require_one("summary", summary, Summary, "discount")
+    factor = _inputs.shaped("factor", factor, "a scalar", ())
+    problem = "negative or not finite. Use a number from 0 (forget all) to 1 (forget nothing)"
+    culprit = lambda: _inputs.first_bad("factor", ~((factor >= 0) & (factor < math.inf)), problem)
+    return _reported(_discount(summary, factor), culprit)
+
+
 def _reported(summary: Summary, culprit: Any) -> Summary:
     report(summary.status, culprit)
     return summary
@@ -129,6 +143,36 @@ def _summarize(data: Data, outputs: tuple[int, ...]) -> Summary:
     # Merges pile up by the thousand, and with them any error, so they always go with care.
     kernel = Kernel(_careful, _fast, _chunk) if isinstance(data, Rows) else Kernel(_careful)
     return wide.run(kernel, data, outputs=outputs, dtype=_inputs.result_dtype(data))
+
+
+@jax.jit
+def _discount(summary: Summary, factor: Float[Array, ""]) -> Summary:
+    return wide.run(Kernel(_discounted), summary, factor, dtype=summary.count.dtype)
+
+
+def _discounted(_: Launch, summary: Summary, factor: Float[Array, ""], dtype: Any) -> Summary:
+    valid, big = (factor >= 0) & (factor < jnp.inf), choice.largest(dtype)
+    factor = factor.astype(jnp.float64) * nan_unless(valid)
+    R, z, residual = (
+        join(a) * jnp.sqrt(factor) for a in (summary._R, summary._z, summary._residual)
+    )
+    x_norms, y_norms = (R * R).sum(0), (z * z).sum(0) + residual**2
+
+    def faded(a: Array, norms: Array) -> Pair:
+        # A column that is no longer observed decays for ever. Drop it before it underflows.
+        return split(a - lax.stop_gradient(jnp.where(norms < 4 / big**2, a, 0)), dtype)
+
+    storable = (x_norms < big**2).all() & (y_norms < big**2).all()
+    return Summary(
+        faded(R, x_norms),
+        faded(z, y_norms),
+        faded(residual, y_norms),
+        jax.tree.map(lambda a: (a * factor).astype(dtype), summary._slack),
+        split(join(summary._count) * factor, dtype),
+        split(join(summary._log_weight) * factor, dtype),
+        worst(summary.status, valid=valid, accurate=storable),
+        summary._outputs,
+    )
 
 
 def _chunk(launch: Launch, rows: Rows, **_: Any) -> int:

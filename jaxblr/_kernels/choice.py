@@ -16,6 +16,8 @@ MIN_UNROLLED_BATCH = 64
 MAX_UNROLLED_OUTPUTS = 3
 # Its sums are sequential, so their rounding error can grow in proportion to the rows.
 MAX_UNROLLED_ROWS = 4096
+# An update by more rows than this is faster by matrix products, though they cost D³.
+MAX_REFLECTED_ROWS = 16
 
 
 def algebra_for(launch: Launch, n: int, d: int, k: int) -> Any:

@@ -47,9 +47,11 @@ def block_length(width: int, cpu: bool) -> int:
     return min(max(budget(cpu) // width, 1024), 8192 if cpu else budget(cpu))
 
 
+_inner = partial(jnp.einsum, "ni,nj->ij")
+
+
 def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
-    inner = partial(jnp.einsum, "ni,nj->ij")
-    return inner(X, X), inner(X, Y), (Y * Y).sum(0)
+    return _inner(X, X), _inner(X, Y), (Y * Y).sum(0)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -62,8 +64,13 @@ def _gram(rows: Rows, block: int) -> Gram:
 @_gram.defjvp
 def _gram_jvp(block: int, primals: Any, tangents: Any) -> Any:
     # Transposing the loop over blocks would write a whole gradient for each of them.
-    change = jax.jvp(lambda rows: _products(*rows.weighted()), primals, tangents)[1]
-    return _gram(*primals, block), change
+    (X, Y), (dX, dY) = jax.jvp(Rows.weighted, primals, tangents)
+    half = _inner(X, dX)  # by symmetry, one large product serves for two
+    return _gram(*primals, block), (
+        half + half.T,
+        _inner(dX, Y) + _inner(X, dY),
+        2 * (Y * dY).sum(0),
+    )
 
 
 def _without_threads(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -134,7 +141,7 @@ def log_det(R: Float[Array, "D D"]) -> Float[Array, ""]:
     return jnp.log(R.diagonal()).sum()
 
 
-def variances(R: Float[Array, "D D"]) -> Float[Array, " D"]:
+def variances(R: Float[Array, "D D"], solve: Callable[..., Array] = solve) -> Float[Array, " D"]:
     """An estimate of the diagonal of the inverse of R'R, from a few fixed random draws."""
     rng, shape = np.random.RandomState(0), (len(R), _PROBES)
     probes = rng.choice([-1, 1], shape) * rng.uniform(0.5, 1.5, shape)

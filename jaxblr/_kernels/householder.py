@@ -44,6 +44,14 @@ def by_householder(
     )
 
 
+def by_reflections(rows: Rows, model: Model, unroll: bool) -> Triangle:
+    """The form of an update by a few rows. It costs O(N D²), and so do its derivatives."""
+    X, Y = rows.weighted()
+    form = _start(model, X.shape[1], Y.shape[1])
+    top, rss = _absorb(form, jnp.concatenate(_whiten(X, Y, model)), unroll) if len(X) else form
+    return Triangle(*jnp.hsplit(top, [len(top)]), rss, None, (X * X).sum(0), (Y * Y).sum(0))
+
+
 def invertible(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
     """R with 1 for each zero pivot. Solving with it sets the undetermined unknowns to 0."""
     return R + jnp.diag(R.diagonal() == 0)
@@ -56,24 +64,32 @@ def _whiten(X: Array, Y: Array, model: Model | None) -> tuple[Array, Array]:
     return model.whitened().adjoint(X.T), ((Y - X @ model.mean) * model.sharpness).T
 
 
-def _absorb(form: Form, columns: Float[Array, "D+K N"]) -> Form:
+def _start(model: Model | None, d: int, k: int) -> Form:
+    """The form before any rows."""
+    if model is not None and model.factor is not None:
+        return jnp.pad(model.factor, ((0, 0), (0, k))), jnp.zeros(k)
+    ridge = jnp.zeros(d) if model is None else model.ridge
+    return ridge[:, None] * jnp.eye(d, d + k), jnp.zeros(k)
+
+
+def _absorb(form: Form, columns: Float[Array, "D+K N"], unroll: bool = False) -> Form:
     """Reflect N rows into the triangle [R z] in O(N D²), and add the squares that remain to rss."""
     top, rss = form
     d = len(top)
     negligible = RANK_TOLERANCE**2 * ((top * top).sum(0) + (columns * columns).sum(1))
 
-    def reflect(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        top, columns = state
-        row, v = top[j], columns[j]
+    def reflect(columns: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        j, row = step
+        v = columns[j]
         dots = (columns * v).sum(1)
         skip = (row[j] == 0) & (dots[j] <= negligible[j])
-        pivot = jnp.sqrt(row[j] ** 2 + dots[j])
+        pivot = jnp.sqrt(jnp.where(skip, 1, row[j] ** 2 + dots[j]))
         new = jnp.where(skip, 0, (row[j] * row + dots) / pivot)
-        step = jnp.where(skip, 0, (row + new) / (row[j] + pivot))
+        along = jnp.where(skip, 0, (row + new) / (row[j] + pivot))
         ahead = jnp.arange(len(columns))[:, None] > j
-        return top.at[j].set(new), jnp.where(ahead, columns - step[:, None] * v, 0)
+        return jnp.where(ahead, columns - along[:, None] * v, 0), new
 
-    top, columns = lax.fori_loop(0, d, reflect, (top, columns))
+    columns, top = lax.scan(reflect, columns, (jnp.arange(d), top), unroll=unroll)
     return top, rss + (columns[d:] ** 2).sum(1)
 
 
@@ -92,8 +108,7 @@ def _reduce(rows: Rows, model: Model | None, room: int, eps: float) -> Triangle:
             so_far = _absorb(so_far, columns)
         return so_far, x_norms + (X * X).sum(0), y_norms + (Y * Y).sum(0)
 
-    ridge = jnp.zeros(d) if model is None else model.ridge
-    start = ridge[:, None] * jnp.eye(d, d + k), jnp.zeros(k)
+    start = _start(model, d, k)
     state = jnp.zeros((d + k, d + k)) if tall else start, jnp.zeros(d), jnp.zeros(k)
     so_far, *norms = fold(step, state, rows, max(room // 4 // (d + k), 4 * d))
     top, rss = _absorb(start, so_far.T) if tall else so_far
@@ -109,8 +124,7 @@ def _reduce_jvp(room: int, eps: float, primals: Any, tangents: Any) -> Any:
     at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
     """
     form, model = _reduce(*primals, room, eps), primals[1]
-    whiten = lambda rows, model: _whiten(rows.weigh(rows.X), rows.weigh(rows.Y), model)
-    (X, Y), (dX, dY) = jax.jvp(whiten, primals, tangents)
+    (X, Y), (dX, dY) = jax.jvp(_columns, primals, tangents)
     R, determined = invertible(form.R), form.R.diagonal() != 0
     Q = jnp.where(determined[:, None], dense.solve(R, X, transposed=True), 0)
     Q = Q - _skew(Q, R, determined, model) @ Q
@@ -137,6 +151,14 @@ def _reduce_jvp(room: int, eps: float, primals: Any, tangents: Any) -> Any:
     )
 
 
+def _columns(rows: Rows, model: Model | None) -> tuple[Array, Array]:
+    """The whitened columns of all rows that can move, an earlier posterior's among them."""
+    X, Y = _whiten(*rows.weighted(), model)
+    if model is None or model.factor is None:
+        return X, Y
+    return jnp.hstack([X, model.factor.T]), jnp.pad(Y, ((0, 0), (0, len(X))))
+
+
 def _skew(
     Q: Float[Array, "D N"],
     R: Float[Array, "D D"],
@@ -159,3 +181,21 @@ def _differentiable_if(smooth: Bool[Array, ""], x: Float[Array, "..."]) -> Float
 
 
 _differentiable_if.defjvps(None, lambda dx, x, smooth, _: dx * jnp.where(smooth, 1.0, jnp.nan))
+
+
+def kink(R: Float[Array, "D D"], rows: Rows) -> Float[Array, ""]:
+    """Zero, with a NaN derivative in X if R is singular.
+
+    A change in X can then change the rank, which no triangular tangent can express. Changes in y,
+    the weights, the prior and the noise cannot, and keep their derivatives.
+    """
+    X = rows._replace(weights=lax.stop_gradient(rows.weights)).weigh(rows.X)
+    return _nan_slope((R.diagonal() == 0).any(), X)
+
+
+@jax.custom_jvp
+def _nan_slope(where: Bool[Array, ""], x: Float[Array, "..."]) -> Float[Array, ""]:
+    return jnp.zeros((), x.dtype)
+
+
+_nan_slope.defjvps(None, lambda dx, _, where, x: dx.sum() * jnp.where(where, jnp.nan, 0.0))

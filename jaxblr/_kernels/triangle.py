@@ -4,8 +4,11 @@ With weights w = mean + T u, the problem is to minimise over u
 
     |Y - X w|² / sigma² + sum(ridge * u²) + rest.rss / sigma² - 2 w' rest.cross / sigma².
 
-Its triangular form is |z - R u|² + rss. The functions take an `algebra`, which is the module
-`dense` or `unrolled`, and arrays of that algebra.
+In an update, the earlier posterior is the prior: its mean is `mean`, and |factor u|² takes the place
+of the ridge.
+
+The triangular form is |z - R u|² + rss. The functions take an `algebra`, which is the module
+`dense`, `small` or `unrolled`, and arrays of that algebra.
 """
 
 from typing import Any, NamedTuple
@@ -40,10 +43,11 @@ class Basis(NamedTuple):
 class Model(NamedTuple):
     """The prior and the noise."""
 
-    mean: Any  # (D, 1)
+    mean: Any  # (D, 1), or (D, K) in an update
     basis: Basis
     ridge: Any  # (D,)
     sharpness: Any  # (1,): 1 / sigma
+    factor: Any = None  # (D, D) in an update, where the ridge is 0
 
     def whitened(self) -> Basis:
         """T / sigma."""
@@ -87,6 +91,8 @@ def by_cholesky(algebra: Any, gram: Any, rest: Rest | None, model: Model | None)
         c = (c - (model.mean * (b + residual)).sum(0)) * (model.sharpness * model.sharpness)
         b = T.adjoint(residual * model.sharpness)
         G = T.adjoint(T.adjoint(G).T) + algebra.xp.diag(model.ridge)
+        if model.factor is not None:
+            G = G + model.factor.T @ model.factor
     R = algebra.cholesky(G)
     z = algebra.solve(R, b, transposed=True)
     return Triangle(R, z, c - (z * z).sum(0), None, *norms)
@@ -111,6 +117,8 @@ def sensitivity(algebra: Any, R: Any, u: Any, form: Triangle, model: Model | Non
         y_norms = y_norms + (x_norms * model.mean * model.mean).sum(0)
         y_norms = y_norms * (model.sharpness * model.sharpness)
         x_norms = model.whitened().squared().adjoint(x_norms)
+        if model.factor is not None:
+            x_norms = x_norms + (model.factor * model.factor).sum(0)[:, None]
     variances = algebra.variances(R)[:, None]
     return Sensitivity(
         condition=algebra.pack((x_norms * variances).sum(0))[0],
