@@ -72,5 +72,6 @@ def solve(
     """Solve R x = B, or R'x = B, for upper triangular R."""
     if len(R) > unrolled.MAX_FEATURES:
         return dense.solve(R, B, transposed)
-    x = unrolled.solve(unrolled.unpack(R), unrolled.unpack(B, 1)[:, None], transposed)
+    reciprocals = unrolled.unpack(1 / R.diagonal())  # as a vector, they take one kernel and not D
+    x = unrolled.solve(unrolled.unpack(R), unrolled.unpack(B, 1)[:, None], transposed, reciprocals)
     return unrolled.pack(x[:, 0])

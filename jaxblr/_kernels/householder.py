@@ -83,11 +83,17 @@ def _absorb(form: Form, columns: Float[Array, "D+K N"], unroll: bool = False) ->
         v = columns[j]
         dots = (columns * v).sum(1)
         skip = (row[j] == 0) & (dots[j] <= negligible[j])
-        pivot = jnp.sqrt(jnp.where(skip, 1, row[j] ** 2 + dots[j]))
-        new = jnp.where(skip, 0, (row[j] * row + dots) / pivot)
-        along = jnp.where(skip, 0, (row + new) / (row[j] + pivot))
+        square = jnp.where(skip, 1, row[j] ** 2 + dots[j])
+        if len(v) == 1:  # a Givens rotation, which compiles to half as many kernels
+            inverse = lax.rsqrt(square)
+            new = (row[j] * row + dots) * inverse
+            left = (row[j] * columns - row[:, None] * v) * inverse
+        else:
+            pivot = jnp.sqrt(square)
+            new = (row[j] * row + dots) / pivot
+            left = columns - ((row + new) / (row[j] + pivot))[:, None] * v
         ahead = jnp.arange(len(columns))[:, None] > j
-        return jnp.where(ahead, columns - along[:, None] * v, 0), new
+        return jnp.where(ahead, jnp.where(skip, columns, left), 0), jnp.where(skip, 0, new)
 
     columns, top = lax.scan(reflect, columns, (jnp.arange(d), top), unroll=unroll)
     return top, rss + (columns[d:] ** 2).sum(1)

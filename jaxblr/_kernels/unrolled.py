@@ -69,14 +69,17 @@ def cholesky(A: np.ndarray) -> np.ndarray:
     return R
 
 
-def solve(R: np.ndarray, B: np.ndarray, transposed: bool = False) -> np.ndarray:
-    """Solve R x = B, or R'x = B, for upper triangular R."""
+def solve(
+    R: np.ndarray, B: np.ndarray, transposed: bool = False, reciprocals: np.ndarray | None = None
+) -> np.ndarray:
+    """Solve R x = B, or R'x = B, for upper triangular R, perhaps given 1 / its diagonal."""
+    # XLA writes every quotient to memory, so all solves share one reciprocal per row.
+    reciprocals = 1 / R.diagonal() if reciprocals is None else reciprocals
     if not transposed:
-        return solve(R[::-1, ::-1].T, B[::-1], transposed=True)[::-1]
+        return solve(R[::-1, ::-1].T, B[::-1], True, reciprocals[::-1])[::-1]
     x = np.empty(B.shape, object)
     for i in range(len(R)):
-        # XLA writes every quotient to memory, so all solves share one reciprocal per row.
-        x[i] = (B[i] - R[:i, i] @ x[:i] if i else B[0]) * (1 / R[i, i : i + 1])
+        x[i] = (B[i] - R[:i, i] @ x[:i] if i else B[0]) * reciprocals[i : i + 1]
     return x
 
 
