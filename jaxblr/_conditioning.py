@@ -90,7 +90,7 @@ def solve(
     dtype: Any,
     keep_state: bool = True,
 ) -> Any:
-    """Take one route, and round its solution for storage. The kernel's first argument is the data."""
+    """Take one route, and round its solution for storage. `launch` describes the data first."""
     shared = choice.shares_gram(launch.batched[0]) or settings.sigma.ndim == 1
     algebra = choice.algebra_for(launch, *sizes(source.rows))
     route = partial(_by_cholesky, algebra, shared) if fast else _by_householder
@@ -125,9 +125,17 @@ def _per_noise(
     axes = -1, -1, -1, earlier and Earlier(0, -1, -1, -1)  # type: ignore[arg-type]
     each = jax.vmap(one, axes)(source.rows.Y, source.rest, settings.sigma, earlier)
     status = each.status.max()
-    evidence = each.log_evidence[:, 0] * nan_unless(status < Status.IMPROPER)
+    evidence = _unless_failed(each.log_evidence[:, 0], status)
     mean, rss, magnitude = each.mean[..., 0].T, each.rss[:, 0], each.magnitude[:, 0]
     return _Solution(each.factor, mean, rss, magnitude, evidence, status)
+
+
+def _unless_failed(evidence: Float[Array, " K"], status: Int[Array, ""]) -> Float[Array, " K"]:
+    # A scan pulls a cotangent of 0 back through the evidence of each improper step. The primitive
+    # keeps that from becoming NaN.
+    return wide.in_float64(
+        jnp.multiply, jnp.float64, evidence, nan_unless(status < Status.IMPROPER)
+    )
 
 
 def _model(
@@ -160,7 +168,9 @@ def _read_off(
     if earlier is not None:
         rss, how = rss + earlier.rss, how._replace(magnitude=how.magnitude + earlier.magnitude)
     jacobian = source.log_weight / 2 - source.n * jnp.log(settings.sigma)
-    evidence = _student.log_density(rss, free, settings.noise_dof)
+    proper = settings.noise_dof is None or settings.noise_dof + free > 0
+    squares, n = (jnp.where(proper, a, 1.0) for a in (rss, free))  # for a finite derivative
+    evidence = _student.log_density(squares, n, settings.noise_dof)
     evidence += jacobian - algebra.log_det(form.R)
 
     noise = _student.noise_ratio(rss, free, settings.noise_dof)
@@ -169,7 +179,7 @@ def _read_off(
     status = worst(
         source.status,
         valid=settings.valid(),
-        proper=settings.noise_dof is None or settings.noise_dof + free > 0,
+        proper=proper,
         accurate=(storable & (rss < big) & (noise > 1 / big)).all(),
     )
     factor = triangle.compress(algebra, form.R)
@@ -219,7 +229,7 @@ def _by_householder(
     )
 
     # First-order bounds from perturbation theory for least squares, in posterior SDs.
-    error = max(choice.rounding(n), source.eps, PAIR_EPS if dtype == jnp.float32 else 0)
+    error: Any = max(choice.rounding(n), source.eps, PAIR_EPS if dtype == jnp.float32 else 0)
     if earlier is not None:  # each row may have been an update, which rounded the state once more
         error += (PAIR_EPS / 8 if dtype == jnp.float32 else 2.0**-53) * jnp.sqrt(source.n)
     turn, slip = error * jnp.sqrt(how.condition), error * jnp.sqrt(how.magnitude / noise)
@@ -235,6 +245,6 @@ def _by_householder(
         factor=triangle.compress(dense, form.R) + zero,
         mean=solution.mean + zero,
         rss=solution.rss + zero,
-        log_evidence=solution.log_evidence * nan_unless(status < Status.IMPROPER),
+        log_evidence=_unless_failed(solution.log_evidence, status),
         status=status,
     )

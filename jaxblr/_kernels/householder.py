@@ -47,9 +47,10 @@ def by_householder(
 def by_reflections(rows: Rows, model: Model, unroll: bool) -> Triangle:
     """The form of an update by a few rows. It costs O(N D²), and so do its derivatives."""
     X, Y = rows.weighted()
-    form = _start(model, X.shape[1], Y.shape[1])
+    d = X.shape[1]
+    form = _start(model, d, Y.shape[1])
     top, rss = _absorb(form, jnp.concatenate(_whiten(X, Y, model)), unroll) if len(X) else form
-    return Triangle(*jnp.hsplit(top, [len(top)]), rss, None, (X * X).sum(0), (Y * Y).sum(0))
+    return Triangle(top[:, :d], top[:, d:], rss, None, (X * X).sum(0), (Y * Y).sum(0))
 
 
 def invertible(R: Float[Array, "D D"]) -> Float[Array, "D D"]:

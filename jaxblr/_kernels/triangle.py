@@ -4,8 +4,8 @@ With weights w = mean + T u, the problem is to minimise over u
 
     |Y - X w|² / sigma² + sum(ridge * u²) + rest.rss / sigma² - 2 w' rest.cross / sigma².
 
-In an update, the earlier posterior is the prior: its mean is `mean`, and |factor u|² takes the place
-of the ridge.
+In an update, the earlier posterior is the prior: its mean is `mean`, and |factor u|² takes the
+place of the ridge.
 
 The triangular form is |z - R u|² + rss. The functions take an `algebra`, which is the module
 `dense`, `small` or `unrolled`, and arrays of that algebra.

@@ -1,0 +1,125 @@
+"""The Flax layer against the NumPy reference."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxblr as blr
+from benchmarks import reference
+from jaxblr.flax import BayesianLastLayer
+
+from .problems import ordinary
+
+X, Y = ordinary(24, 3, (2,), dtype=np.float32)
+SCALE, SIGMA = 2.0, np.array([0.5, 0.25])
+
+
+def layer():
+    return BayesianLastLayer(3, 2, prior_scale=SCALE, sigma_y=SIGMA)
+
+
+def fitted():
+    head = layer()
+    head.fit((X[i : i + 8], Y[i : i + 8]) for i in range(0, len(X), 8))
+    return head
+
+
+def truths(X, scale=SCALE, sigma=SIGMA, **options):
+    design = np.insert(X, 0, 1, axis=1)
+    return [reference.fit(design, y, 0, scale, s, **options) for y, s in zip(Y.T, sigma)]
+
+
+def test_a_pass_over_minibatches_gives_the_posterior_of_all_rows():
+    head, design = fitted(), np.insert(X, 0, 1, axis=1)
+    pred = head(X)
+    for k, truth in enumerate(truths(X)):
+        assert_allclose(head.posterior.log_evidence_per_output[k], truth.log_evidence, rtol=1e-6)
+        assert_allclose(pred.mean[:, k], design @ truth.mean, atol=1e-5)
+        variance = (design @ truth.scale_matrix * design).sum(1) + SIGMA[k] ** 2
+        assert_allclose(pred.std[:, k], variance**0.5, rtol=1e-6)
+
+    head.reset()
+    assert_allclose(head(X).latent_std[:, 0], SCALE * np.linalg.norm(design, axis=1), rtol=1e-6)
+    step = nnx.jit(BayesianLastLayer.update)
+    for i in range(0, len(X), 8):
+        step(head, X[i : i + 8], Y[i : i + 8])
+    assert_allclose(head(X).mean, pred.mean, atol=1e-6)
+
+
+def test_the_loss_trains_the_network_the_noise_and_the_scale():
+    body, mask = nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0)), np.arange(len(X)) % 4 > 0
+    loss = lambda body, head: head.loss(jnp.tanh(body(X)), Y, mask=mask)
+    value, (by_body, by_head) = nnx.jit(nnx.value_and_grad(loss, argnums=(0, 1)))(body, layer())
+    assert set(by_head) == {"log_prior_scale", "log_sigma_y"}
+
+    def truth(kernel=0, scale=0, sigma=0):
+        features = np.tanh(X @ (np.float64(body.kernel[...]) + kernel))
+        fits = truths(features, SCALE * np.exp(scale), SIGMA * np.exp(sigma), mask=mask)
+        return -sum(fit.log_evidence for fit in fits) / mask.sum()
+
+    assert_allclose(value, truth(), rtol=1e-5)
+    gradients = by_body["kernel"], by_head["log_prior_scale"], by_head["log_sigma_y"]
+    for name, gradient in zip(("kernel", "scale", "sigma"), gradients):
+        step = 1e-6 * np.random.default_rng(0).normal(size=gradient.shape)
+        change = (truth(**{name: step}) - truth(**{name: -step})) / 2
+        assert_allclose((np.asarray(gradient[...]) * step).sum(), change, rtol=1e-4)
+
+
+def test_it_survives_split_merge_and_checkpoints(tmp_path):
+    head = fitted()
+    graph, state = nnx.split(head)
+    blank_graph, blank = nnx.split(nnx.eval_shape(layer))
+    assert blank_graph == graph
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        from_orbax = nnx.merge(blank_graph, checkpointer.restore(tmp_path / "state", blank))
+    from_bytes, data = layer(), serialization.to_bytes(nnx.to_pure_dict(state))
+    nnx.update(from_bytes, serialization.from_bytes(nnx.to_pure_dict(nnx.state(layer())), data))
+
+    for copy in nnx.merge(graph, state), from_orbax, from_bytes:
+        assert_array_equal(copy(X).mean, head(X).mean)
+        assert_array_equal(copy(X).std, head(X).std)
+        blr.check(copy.posterior)
+
+
+def test_bfloat16_features_give_float32_results():
+    features = X.astype(jnp.bfloat16)
+    results = jax.eval_shape(lambda: (layer().loss(features, Y), layer()(features).std))
+    assert [result.dtype for result in results] == [np.float32] * 2
+
+
+def test_bad_input():
+    for call, error, message in [
+        (lambda: BayesianLastLayer(3, sigma_y=0), ValueError, "sigma_y is not positive"),
+        (lambda: BayesianLastLayer(3, sigma_y=SIGMA), ValueError, "sigma_y must be a scalar"),
+        (lambda: layer()(X[:, :2]), ValueError, "in_features"),
+        (lambda: layer().loss(X, Y[:, 0]), ValueError, "out_features=2"),
+        (lambda: layer().fit((X, Y)), TypeError, "must be a pair"),
+        (lambda: layer().fit(iter([])), ValueError, "empty"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+def test_the_adapters_are_optional():
+    program = """
+import sys, jaxblr
+assert not {"flax", "numpyro"} & set(sys.modules)
+for name in "flax", "numpyro":
+    sys.modules[name] = None
+    try:
+        __import__(f"jaxblr.{name}")
+    except ImportError as error:
+        print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "pip install 'jaxblr[flax]'" in printed and "pip install 'jaxblr[numpyro]'" in printed
