@@ -86,6 +86,13 @@ def _redo(route: Callable[..., Any], results: Sequence[Array], doubtful: Array, 
         return lax.cond(doubtful, lambda: route(lambda a: a), lambda: results)
     size = len(doubtful)
     _, length = pieces(size, most)
+    if length == size:
+        # XLA would lift the work out of a loop over one piece, and so do it even if none is due.
+        def mended() -> list[Array]:
+            redone = route(lambda a: a)
+            return [jnp.where(doubtful, new.T, r.T).T for r, new in zip(results, redone)]
+
+        return lax.cond(doubtful.any(), mended, lambda: list(results))
     count = doubtful.sum(dtype=jnp.int32)
     indices = lambda: jnp.where(doubtful, jnp.arange(size, dtype=jnp.int32), size)
     order = lax.cond(count > 0, lambda: indices().sort(stable=False), indices)
