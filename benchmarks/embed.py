@@ -193,6 +193,11 @@ def chain(form: str, draws: int, key, X, y):
     return jnp.column_stack([mcmc.get_samples()[name] for name in ("mean", "scale", "sigma")])
 
 
+def chains(form: str, draws: int, keys, X, y):
+    """One after another. A single chain's ESS is too noisy to compare."""
+    return jax.lax.map(lambda key: chain(form, draws, key, X, y), keys)
+
+
 def grouped_data(groups: int, n: int = 10):
     """An intercept and two slopes, which differ between groups by a lot, a little and barely."""
     rng = np.random.default_rng(0)
@@ -201,18 +206,19 @@ def grouped_data(groups: int, n: int = 10):
     return jnp.asarray(X), jnp.asarray((X * w).sum(-1) + rng.normal(size=(groups, n)))
 
 
-def nuts(rounds: int, groups: int = 200, draws: int = 2000) -> list[Row]:
-    args = jax.random.key(0), *grouped_data(groups)
+def nuts(rounds: int, groups: int = 200, draws: int = 1000) -> list[Row]:
+    args = jax.random.split(jax.random.key(0), 4), *grouped_data(groups)
     forms = "collapsed", "centred", "non-centred"
-    runs = {form: compiled(partial(chain, form, draws), *args) for form in forms}
+    runs = {form: compiled(partial(chains, form, draws), *args) for form in forms}
     samples = {form: np.asarray(run.call()) for form, run in runs.items()}
-    sizes = {form: effective_sample_size(samples[form][None]) for form in forms}
+    sizes = {form: effective_sample_size(samples[form]) for form in forms}
     ms = race({form: run.call for form, run in runs.items()}, math.ceil(rounds / 4))
     rates = {form: 1e3 * sizes[form].min() / ms[form] for form in forms}
 
     best = max(forms[1:], key=rates.get)
-    error = samples["collapsed"].std(0) * np.sqrt(1 / sizes["collapsed"] + 1 / sizes[best])
-    assert (abs(samples["collapsed"].mean(0) - samples[best].mean(0)) < 5 * error).all()
+    ours, theirs = (np.concatenate(samples[form]) for form in ("collapsed", best))
+    error = ours.std(0) * np.sqrt(1 / sizes["collapsed"] + 1 / sizes[best])
+    assert (abs(ours.mean(0) - theirs.mean(0)) < 5 * error).all()
     work, ratio = f"NUTS, {groups} groups of 10 × 3, float64", rates["collapsed"] / rates[best]
     figure, baseline = f"{rates['collapsed']:.0f} ESS/s", f"{best}, {rates[best]:.0f} ESS/s"
     return [row(work, runs["collapsed"], figure, baseline, ratio, verdict(ratio, 5))]
