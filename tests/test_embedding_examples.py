@@ -34,6 +34,8 @@ def example(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("library", ["flax", "equinox"])
 def test_last_layer(example, library):
+    if library == "flax":
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     found = example(f"last_layer_{library}")
     assert found["losses"][-1] < found["losses"][0] - 0.3
     assert found["rmse"] < 0.7 and 0.9 < found["inside"][found["test"]].mean() < 0.99
@@ -82,6 +84,7 @@ def test_nuts_gives_the_posterior_of_the_uncollapsed_model(example):
 
 
 def test_the_guide():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     found = {}
     snippets = re.findall(r"```python\n(.*?)```", (DOCS / "embedding.md").read_text(), re.DOTALL)
     exec("\n".join(snippets), found)

@@ -1,21 +1,23 @@
 """The Flax layer against the NumPy reference."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
-from flax import nnx, serialization
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxblr as blr
 from benchmarks import reference
-from jaxblr.flax import BayesianLastLayer
 
 from .problems import ordinary
+
+# Flax uses JAX's internals, so its latest release may not import beside JAX's.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+import orbax.checkpoint as ocp  # noqa: E402
+from flax import serialization  # noqa: E402
+
+from jaxblr.flax import BayesianLastLayer  # noqa: E402
 
 X, Y = ordinary(24, 3, (2,), dtype=np.float32)
 SCALE, SIGMA = 2.0, np.array([0.5, 0.25])
@@ -108,18 +110,3 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             call()
-
-
-def test_the_adapters_are_optional():
-    program = """
-import sys, jaxblr
-assert not {"flax", "numpyro"} & set(sys.modules)
-for name in "flax", "numpyro":
-    sys.modules[name] = None
-    try:
-        __import__(f"jaxblr.{name}")
-    except ImportError as error:
-        print(error)
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "pip install 'jaxblr[flax]'" in printed and "pip install 'jaxblr[numpyro]'" in printed

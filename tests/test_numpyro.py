@@ -1,5 +1,8 @@
 """The collapsed likelihood against dense distributions."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,3 +116,18 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_the_adapters_are_optional():
+    program = """
+import sys, jaxblr
+assert not {"flax", "numpyro"} & set(sys.modules)
+for name in "flax", "numpyro":
+    sys.modules[name] = None
+    try:
+        __import__(f"jaxblr.{name}")
+    except ImportError as error:
+        print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "pip install 'jaxblr[flax]'" in printed and "pip install 'jaxblr[numpyro]'" in printed
