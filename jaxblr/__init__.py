@@ -10,6 +10,7 @@ from ._learn import learn, learn_from_summary
 from ._learn_pooled import learn_pooled
 from ._learned import Learned, Pooled
 from ._loo import loo
+from ._online import init, update
 from ._posterior import Posterior
 from ._predict import predict, predict_cov
 from ._predictive import Predictive
@@ -17,7 +18,7 @@ from ._prior import Prior
 from ._sample import sample, sample_predictive
 from ._status import Status, check
 from ._summarize_groups import summarize_groups
-from ._summary import Summary, merge, summarize
+from ._summary import Summary, discount, merge, summarize
 
 __all__ = [
     "GroupFit",
@@ -30,10 +31,12 @@ __all__ = [
     "Summary",
     "check",
     "condition",
+    "discount",
     "features",
     "fit",
     "fit_batch",
     "fit_groups",
+    "init",
     "learn",
     "learn_batch",
     "learn_from_summary",
@@ -49,4 +52,5 @@ __all__ = [
     "summarize",
     "summarize_groups",
     "summarize_stream",
+    "update",
 ]

@@ -100,10 +100,8 @@ def _rounded(data: Data, settings: Settings) -> Settings:
 @partial(jax.jit, static_argnames="outputs")
 def _posterior(data: Data, settings: Settings, outputs: tuple[int, ...]) -> Posterior:
     settings = _rounded(data, settings)
-    state, evidence, status = _conditioning.run(data, settings, keep_state=True)
-    # Tie what is passed through to a result, so that vmap shards every leaf the same way.
-    prior, sigma, dof = jax.tree.map(lambda a: jnp.where(status >= 0, a, a), settings)
-    return Posterior(state, prior.scale, prior._root, sigma, dof, evidence.reshape(outputs), status)
+    fitted = _conditioning.run(data, settings, keep_state=True)
+    return _conditioning.posterior(fitted, settings, outputs)
 
 
 @jax.jit

@@ -16,6 +16,8 @@ MIN_UNROLLED_BATCH = 64
 MAX_UNROLLED_OUTPUTS = 3
 # Its sums are sequential, so their rounding error can grow in proportion to the rows.
 MAX_UNROLLED_ROWS = 4096
+# An update by more rows than this is faster by matrix products, though they cost D³.
+MAX_REFLECTED_ROWS = 16
 
 
 def algebra_for(launch: Launch, n: int, d: int, k: int) -> Any:
@@ -70,5 +72,6 @@ def solve(
     """Solve R x = B, or R'x = B, for upper triangular R."""
     if len(R) > unrolled.MAX_FEATURES:
         return dense.solve(R, B, transposed)
-    x = unrolled.solve(unrolled.unpack(R), unrolled.unpack(B, 1)[:, None], transposed)
+    reciprocals = unrolled.unpack(1 / R.diagonal())  # as a vector, they take one kernel and not D
+    x = unrolled.solve(unrolled.unpack(R), unrolled.unpack(B, 1)[:, None], transposed, reciprocals)
     return unrolled.pack(x[:, 0])
