@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 
 def _evidence(xp, n, d, scale, sigma, yy, mean, b, L):
@@ -25,6 +25,15 @@ def one_textbook(X, y, scale, sigma):
     L, b = jnp.linalg.cholesky(A), y @ X / sigma**2
     mean = cho_solve((L, True), b)
     return mean, L, _evidence(jnp, n, d, scale, sigma, y @ y, mean, b, L)
+
+
+def textbook_evidence(X, y, scale, sigma):
+    """The evidence alone needs only one triangular solve."""
+    n, d = X.shape
+    A = jnp.einsum("ni,nj->ij", X, X) / sigma**2 + jnp.eye(d, dtype=X.dtype) / scale**2
+    L = jnp.linalg.cholesky(A)
+    z = solve_triangular(L, y @ X / sigma**2, lower=True)
+    return _evidence(jnp, n, d, scale, sigma, y @ y, z, z, L)
 
 
 def textbook(X, y, scale, sigma):

@@ -36,8 +36,10 @@ def each_its_own(shape, mode, dtype, target, rounds):
 def one_large(n, d, target, rounds):
     X, y = (np.array(a[0]) for a in data(Case((1, n, d)), "float64")[:2])
     ours = compiled(blr.learn, X, y)
-    theirs = lambda: BayesianRidge(fit_intercept=False).fit(X, y).coef_
-    np.testing.assert_allclose(ours.call().posterior.mean, theirs(), atol=1e-2 if n < d else 1e-5)
+    theirs = lambda: BayesianRidge(fit_intercept=False).fit(X, y)
+    peer = theirs()
+    evidence = blr.log_evidence(X, y, blr.Prior(0.0, peer.lambda_**-0.5), peer.alpha_**-0.5)
+    assert -1e-6 < ours.call().log_evidence - evidence < 0.5
     work = f"learn, {n:,} × {d:,} from NumPy, float64"
     return contest(work, ours, "BayesianRidge", theirs, target, min(rounds, 3))
 
@@ -50,9 +52,15 @@ def gradient(shape, dtype, rounds):
         return blr.log_evidence(X, y, blr.Prior(0.0, jnp.exp(logs[0])), jnp.exp(logs[1]))
 
     def textbook(logs, X, y):
-        return baselines.one_textbook(X, y, *jnp.exp(logs))[2]
+        return baselines.textbook_evidence(X, y, *jnp.exp(logs))
 
-    a, b = (compiled(jax.vmap(jax.value_and_grad(f)), logs, X, y) for f in (ours, textbook))
+    def in_pieces(*args):
+        # One vmap over all deadlocks jax 0.10 on a CPU. These pieces are too small for that.
+        return jax.lax.map(lambda a: jax.value_and_grad(textbook)(*a), args, batch_size=2500)
+
+    a = compiled(jax.vmap(jax.value_and_grad(ours)), logs, X, y)
+    theirs = in_pieces if jax.__version_info__ < (0, 11) else jax.vmap(jax.value_and_grad(textbook))
+    b = compiled(theirs, logs, X, y)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=0.05), a.call(), b.call())
     work = f"evidence and gradient, {Case(shape)}, {dtype}"
     return contest(work, a, "textbook", b.call, 4, rounds)

@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     careful: Callable[..., Any]
     fast: Callable[..., Any] | None = None
     chunk: Callable[..., int] | None = None
+    redo: int = 2**30  # the most members that `careful` takes at once
 
 
 Results = tuple[list[Array], Bool[Array, ""] | bool]

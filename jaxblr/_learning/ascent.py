@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._kernels import dense, unrolled
+from .._kernels.lanes import batch_last, inverse, spread, total
 
 Point = Float[Array, " P"]
 Matrix = Float[Array, "P P"]
@@ -98,33 +98,31 @@ def _step(objective: Objective, x: Point, local: Local) -> tuple[Point, Float[Ar
         jnp.where(free & free[:, None], unit * M * unit[:, None] + RIDGE * eye, eye)
         for M in (local.curvature, local.information)
     )
-    algebra = unrolled if len(x) <= 3 else dense
-    R, fallback = (
-        algebra.pack(algebra.cholesky(algebra.unpack(M))) for M in (curvature, information)
-    )
-    near = (R.diagonal() > 0).all() & (abs(gradient).max() < 0.5)
-    root = algebra.solve(algebra.unpack(jnp.where(near, R, fallback)), algebra.unpack(eye))
+    # The curvature is used near the top, where that is definite.
+    (newton, pivots), (scoring, _) = map(inverse, (curvature, information))
+    near = (pivots > 0).all() & (abs(gradient) < 0.5).all()
     room = jnp.where(free, (objective.lower - x) / unit, -jnp.inf)
-    step = _within(algebra.pack(root @ root.T), gradient, room)
+    (step,) = _within(jnp.where(near, newton, scoring), gradient, room)
     exact = jnp.where(step <= room, objective.lower - x, unit * step)
-    return exact, (gradient * step).sum() / 2
+    return exact, total(gradient * step) / 2
 
 
-def _within(inverse: Matrix, gradient: Point, room: Point) -> Point:
-    """Walk towards the model's top. Each bound in the way is held from there on."""
+@batch_last
+def _within(P: Float[Array, "P P *batch"], gradient: Array, room: Array) -> tuple[Array]:
+    """Walk towards the top of the model whose inverse curvature is P, holding each bound met."""
 
     def slide(state: Any) -> Any:
-        at, target, inverse = state
+        at, target, P = state
         share = jnp.where(target < room, (room - at) / (target - at), jnp.inf)
-        hit = jnp.arange(len(at)) == share.argmin()
-        column = jnp.where(hit, inverse, 0).sum(1)
-        pull = column / jnp.where(hit, column, 0).sum()
-        moved = target + pull * jnp.where(hit, room - target, 0).sum()
-        inverse = jnp.where(hit | hit[:, None], 0, inverse - pull * column[:, None])
-        return at + share.min() * (target - at), jnp.where(hit, room, moved), inverse
+        hit = (spread(jnp.arange(len(at)), at) == share.argmin(0)) & (target < room)
+        column = total(jnp.where(hit, P, 0), 1)
+        pull = jnp.where(hit.any(0), column / total(jnp.where(hit, column, 0), 0), 0)
+        moved = target + pull * total(jnp.where(hit, room - target, 0), 0)
+        P = jnp.where(hit | hit[:, None], 0, P - pull * column[:, None])
+        return at + jnp.minimum(share.min(0), 1) * (target - at), jnp.where(hit, room, moved), P
 
-    first = 0 * gradient, (inverse * gradient).sum(1), inverse
-    return lax.while_loop(lambda state: (state[1] < room).any(), slide, first)[1]
+    first = 0 * gradient, total(P * gradient, 1), P
+    return lax.while_loop(lambda state: (state[1] < room).any(), slide, first)[1:2]
 
 
 def _with_optax(objective: Objective, start: Point, options: Options) -> Summit:

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .. import _student
+from .._kernels.lanes import total
 from .._kernels.householder import RANK_TOLERANCE
 from .._prior import Prior, whitening
 from .._summary import Opened
@@ -36,28 +37,25 @@ class Problem(NamedTuple):
     x_unit: Float[Array, " #D"]
     y_unit: Float[Array, ""]
     resolved: Bool[Array, ""]
-
-    @property
-    def spectrum(self) -> Float[Array, " R"]:
-        """The eigenvalues of A A'."""
-        return (self.A * self.A).sum(1)
+    spectrum: Float[Array, " R"]  # the eigenvalues of A A'
+    rank: Float[Array, ""]
 
     @property
     def spare(self) -> Float[Array, ""]:
         """The number of dimensions that hold only noise."""
-        return jnp.maximum(self.n - (self.spectrum > 0).sum(), 0)
+        return jnp.maximum(self.n - self.rank, 0)
 
 
 def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -> Problem:
     X, Y = source.rows.weighted()
     d = X.shape[1]
     basis, flat = whitening(prior.scale, prior._root, d)
-    A, Z = basis.adjoint(X.T).T, Y - (X * prior.mean).sum(1, keepdims=True)
+    A, Z = basis.adjoint(X.T).T, Y - total(X * prior.mean)[:, None]
     rss = jnp.zeros(Y.shape[1]) if source.rest is None else source.rest.rss
-    size, norms = jnp.maximum((Y * Y).sum(0), (Z * Z).sum(0)) + rss, jnp.linalg.norm(A, axis=0)
+    size, norms = jnp.maximum(total(Y * Y, 0), total(Z * Z, 0)) + rss, total(A * A, 0) ** 0.5
 
     rows = _without(flat, jnp.hstack([A, Z]))
-    left = jnp.linalg.norm(rows[:, :d], axis=0)
+    left = total(rows[:, :d] ** 2, 0) ** 0.5
     useful = ~flat & (left > RANK_TOLERANCE * norms)
     left, norms = jnp.where(useful, left, 0), jnp.where(useful, norms, 0)
     x_unit, y_unit = _or_one(left if each_column else left.max()[None]), _or_one(size.max()) ** 0.5
@@ -65,13 +63,14 @@ def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -
     rows, resolved = orthogonalise(rows, norms / x_unit)
 
     A, Z, size = rows[:, :d], rows[:, d:].T, _or_one(size / y_unit**2)
-    live = (A != 0).any(1)
-    rss = rss / y_unit**2 + jnp.where(live, 0, Z * Z).sum(1)
+    spectrum = total(A * A)
+    live, rank = spectrum > 0, total(1.0 * (spectrum > 0))
+    rss = rss / y_unit**2 + total(jnp.where(live, 0, Z * Z))
     n = source.n - flat.sum()
-    exact = (rss <= RANK_TOLERANCE**2 * size) | (n <= live.sum())
+    exact = (rss <= RANK_TOLERANCE**2 * size) | (n <= rank)
     floor = jnp.where(exact, NOISE_FLOOR**2 * size, 1e-20 * rss / n)
     Z, rss = jnp.where(live, Z, 0), jnp.where(exact, 0, rss)
-    return Problem(A, Z, rss, n, dof, floor, x_unit, y_unit, resolved)
+    return Problem(A, Z, rss, n, dof, floor, x_unit, y_unit, resolved, spectrum, rank)
 
 
 def _or_one(a: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -84,7 +83,7 @@ def _without(flat: Bool[Array, " D"], rows: Float[Array, "R D+K"]) -> Float[Arra
     def project(state: tuple[Array, Array]) -> tuple[Array, Array]:
         pending, rows = state
         j = pending.argmax()
-        dots = (rows[:, j, None] * rows).sum(0)
+        dots = total(rows[:, j, None] * rows, 0)
         return pending.at[j].set(False), rows - rows[:, j, None] * dots / _or_one(dots[j])
 
     return lax.while_loop(lambda state: state[0].any(), project, (flat, rows))[1]

@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._kernels import dense
+from .._kernels.lanes import inverse, total
 from . import ascent, components
 from .ascent import Objective, Options, Point, Summit
 from .components import Problem, Terms
@@ -27,10 +28,10 @@ def form(problem: Problem, v: Float[Array, " D"], noise: Array, z: Float[Array, 
     S, q, d = products[:-1, :-1], products[-1, :-1], len(v)
 
     def gather(a: Array) -> Array:
-        return jnp.concatenate([a[:d], a[d:].sum(0, keepdims=True)])
+        return jnp.concatenate([a[:d], total(a[d:], 0)[None]])
 
     return Terms(
-        jnp.log(R.diagonal() ** 2).sum(),
+        total(jnp.log(R.diagonal() ** 2)),
         products[-1, -1],
         gather(S.diagonal()),
         gather(q * q),
@@ -39,16 +40,43 @@ def form(problem: Problem, v: Float[Array, " D"], noise: Array, z: Float[Array, 
     )
 
 
-def search(problem: Problem, objective: Objective, shared: Point, options: Options) -> Summit:
-    """The best of several climbs, the first from the best point with one variance for all.
+def distinct(problem: Problem) -> Bool[Array, ""]:
+    """Whether no column can stand in for the others. If one can, there are many maxima."""
+    count = (problem.A != 0).any(0).sum()
+    return ((problem.spectrum > 0.04).sum() == count) & (problem.n >= 3 * count)
 
-    There are many maxima when columns can stand in for each other, so that case gets restarts.
-    """
-    d, k, e = problem.A.shape[1], len(problem.rss), problem.spectrum
+
+def distinct_form(problem: Problem) -> components.Form:
+    """A faster `form` for distinct columns, in the coordinates of the least-squares weights."""
     useful = (problem.A != 0).any(0)
-    count = useful.sum()
-    distinct = ((e > 0.04).sum() == count) & (problem.n >= 3 * count)
-    total = problem.rss + (problem.Z**2).sum(1)
+    P = jnp.where(problem.spectrum > 0, problem.A.T / problem.spectrum, 0)
+    H = P @ P.T
+
+    def form(problem: Problem, v: Array, noise: Array, z: Array) -> Terms:
+        w = total(P * z)
+        S, pivots = inverse(noise * H + jnp.eye(len(v)) * jnp.where(useful, v, 1))
+        S = jnp.where(useful, S, 0)
+        q = total(S * w)
+
+        def with_noise(a: Array, whole: Array) -> Array:
+            """C is linear in the variances, so a term's entries weighted by them sum to `whole`."""
+            return jnp.concatenate([a, (whole - total(a * v))[..., None] / noise], axis=-1)
+
+        def pairs(a: Array, whole: Array) -> Array:
+            return with_noise(with_noise(a, whole[:-1]).T, whole)
+
+        traces, fits = with_noise(S.diagonal(), problem.rank), with_noise(q * q, total(q * w))
+        both = pairs(S * S, traces), pairs(q * S * q[:, None], fits)
+        return Terms(total(jnp.log(pivots)), total(q * w), traces, fits, *both)
+
+    return form
+
+
+def search(problem: Problem, objective: Objective, start: Point, options: Options) -> Summit:
+    """The best of several climbs, or one climb from `start` if the columns are distinct."""
+    d, k, once = problem.A.shape[1], len(problem.rss), distinct(problem)
+    useful = (problem.A != 0).any(0)
+    size = problem.rss + total(problem.Z**2)
     rng = np.random.RandomState(0)
     spreads = jnp.exp(2 * rng.normal(size=(RESTARTS, d)))
     noises = jnp.exp(rng.uniform(-9, 0, RESTARTS))
@@ -60,15 +88,14 @@ def search(problem: Problem, objective: Objective, shared: Point, options: Optio
 
     def climb(state: Any) -> Any:
         i, best = state
-        v = jnp.where(i == 0, shared[0], spreads[i] * total.mean() / jnp.maximum(count, 1))
-        noise = jnp.maximum(noises[i] * total / problem.n, problem.floor)
-        noise = jnp.where((i == 0) | ~objective.movable[-k:], shared[1:], noise)
+        v = useful * spreads[i] * size.mean() / jnp.maximum(useful.sum(), 1)
+        x = jnp.concatenate([v, jnp.maximum(noises[i] * size / problem.n, problem.floor)])
+        x = jnp.where((i > 0) & objective.movable, x, start)
         # Newton's steps drop weights at once. These let them compete for a while first.
-        x = jnp.concatenate([jnp.where(useful, v, 0), noise])
-        x = lax.fori_loop(0, jnp.where(distinct, 0, WARM_UP), settle, x)
+        x = lax.fori_loop(0, jnp.where(once, 0, WARM_UP), settle, x)
         found = ascent.maximise(objective, x, options)
         better = (i == 0) | (found.value > best.value + jnp.where(best.converged, 1e-6, -1e-6))
         return i + 1, ascent.choose(better, found, best)
 
     first = 0, Summit(jnp.zeros(d + k), jnp.float64(0), jnp.bool(False), jnp.int32(0))
-    return lax.while_loop(lambda s: s[0] < jnp.where(distinct, 1, RESTARTS), climb, first)[1]
+    return lax.while_loop(lambda s: s[0] < jnp.where(once, 1, RESTARTS), climb, first)[1]

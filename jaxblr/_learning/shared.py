@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._kernels.lanes import total
 from . import components
 from .ascent import Point, choose
 from .components import Problem, Terms
 
-_GRID_STEP = 0.5  # in log variance. No peak is much narrower than 1.
+_GRID_STEP = 0.7  # in log variance. No peak is much narrower than 1.
 
 
 def form(problem: Problem, v: Float[Array, " 1"], noise: Array, z: Float[Array, " R"]) -> Terms:
@@ -20,8 +21,10 @@ def form(problem: Problem, v: Float[Array, " 1"], noise: Array, z: Float[Array, 
     c = jnp.where(e > 0, v * e + noise, 1.0)
     slopes = jnp.where(e > 0, jnp.stack([e, jnp.ones_like(e)]) / c, 0)
     pairs, q = slopes * slopes[:, None], z * z / c
-    sums = jnp.log(c), q, slopes, q * slopes, pairs, q * pairs
-    return Terms(*(a.sum(-1) for a in sums))
+    # A logarithm costs more than all the rest, and products of four stay in range.
+    fours = jnp.pad(c, (0, -len(c) % 4), constant_values=1).reshape(4, -1)
+    logs = jnp.log(fours[0] * fours[1] * fours[2] * fours[3])
+    return Terms(*map(total, (logs, q, slopes, q * slopes, pairs, q * pairs)))
 
 
 def start(
@@ -38,8 +41,8 @@ def start(
 
     def at_ratio(ratio: Array) -> Point:
         """With one output, the best noise for a given v / noise has a closed form."""
-        total = problem.rss + (squares / (1 + ratio * e)).sum(1)
-        noise = jnp.maximum(total / problem.n, problem.floor)
+        left = problem.rss + total(squares / (1 + ratio * e))
+        noise = jnp.maximum(left / problem.n, problem.floor)
         return jnp.concatenate([ratio * noise, noise])
 
     def height(x: Point) -> Float[Array, ""]:
@@ -48,7 +51,7 @@ def start(
     # Below the grid, v hardly matters. Above it the evidence is concave in the logarithms, and
     # peaks near the least-squares solution.
     low, high = 0.05 / e.max(), 20 / jnp.where(e > 0, e, jnp.inf).min()
-    wide = jnp.where(e > 0, squares / e, 0).mean(0).sum() / jnp.maximum((e > 0).sum(), 1)
+    wide = total(jnp.where(e > 0, squares / e, 0).mean(0)) / jnp.maximum(problem.rank, 1)
     if noise is None and len(squares) == 1:
         peak = at_ratio(_scan(lambda ratio: height(at_ratio(ratio)), low, high))
         ends = jnp.stack([jnp.append(0, most), jnp.append(wide, least)])
@@ -62,7 +65,7 @@ def start(
 def _noise_range(problem: Problem) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
     """The best noise if the weights explain all that they can, and if they explain nothing."""
     least = problem.rss / jnp.maximum(problem.spare, 1)
-    most = (problem.rss + (problem.Z**2).sum(1)) / problem.n
+    most = (problem.rss + total(problem.Z**2)) / problem.n
     return jnp.maximum(least, problem.floor), jnp.maximum(most, problem.floor)
 
 
