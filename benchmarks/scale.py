@@ -85,7 +85,7 @@ def against_lme4(rounds):
         long_table(100_000).to_csv(path := Path(folder, "table.csv"), index=False)
         for _ in range(min(rounds, 3)):
             evidence, ours = in_a_new_process(_cold, 100_000)
-            printed = subprocess.check_output(["Rscript", "-e", LME4.replace("\n", ";")[1:], path])
+            printed = subprocess.check_output(["Rscript", "-", path], input=LME4, text=True)
             theirs, peer = map(float, printed.split())
             assert -1e-4 < evidence - peer < 0.1, (evidence, peer)
             times.append((1e3 * ours, 1e3 * theirs))

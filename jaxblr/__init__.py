@@ -3,6 +3,7 @@
 from . import features
 from ._fit import condition, fit, log_evidence
 from ._host.batch import fit_batch, learn_batch, predict_batch
+from ._host.files import load, save
 from ._host.group_fit import GroupFit
 from ._host.groups import fit_groups
 from ._host.stream import summarize_stream
@@ -41,6 +42,7 @@ __all__ = [
     "learn_batch",
     "learn_from_summary",
     "learn_pooled",
+    "load",
     "log_evidence",
     "loo",
     "merge",
@@ -49,6 +51,7 @@ __all__ = [
     "predict_cov",
     "sample",
     "sample_predictive",
+    "save",
     "summarize",
     "summarize_groups",
     "summarize_stream",

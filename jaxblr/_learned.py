@@ -1,8 +1,11 @@
 """What learning returns."""
 
-import jax
+from typing import Any
+
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from . import _display
 from ._posterior import Posterior
 from ._prior import Prior
 from ._result import Batchable, PerOutput, pytree
@@ -39,10 +42,19 @@ class Learned(Batchable):
     def _batch_shape(self) -> tuple[int, ...]:
         return self.converged.shape
 
+    @_display.if_concrete
     def __repr__(self) -> str:
-        if not isinstance(self.converged, jax.Array):
-            return object.__repr__(self)
-        return f"Learned(prior={self.prior}, sigma_y={self.sigma_y}, converged={self.converged})"
+        if self._batch_shape:
+            return _display.title(self, f"{np.sum(self.converged):,} converged")
+        state = f"{'converged' if self.converged else 'NOT converged'} after {self.steps} steps"
+        noise, evidence = map(_display.number, (self.sigma_y, self.log_evidence))
+        title = _display.title(self, f"sigma_y {noise}", f"log evidence {evidence}", state)
+        return f"{title}\n{_display.entries('w', self._columns())}"
+
+    def _columns(self) -> dict[str, Any]:
+        mean, std = np.asarray(self.posterior.mean), self.posterior.std
+        scale = np.broadcast_to(self.prior.scale, mean.T.shape).T
+        return {"mean": mean, "std": std, "prior scale": scale}
 
 
 @pytree
@@ -54,3 +66,7 @@ class Pooled(Learned):
     """
 
     mean_cov: Float[Array, "*batch D D"]
+
+    def _columns(self) -> dict[str, Any]:
+        std = np.sqrt(np.diag(self.mean_cov))
+        return {"mean": self.prior.mean, "std": std, "between_std": self.prior.scale}

@@ -127,8 +127,7 @@ def _resume(
 ) -> Any:
     factor, mean, totals = map(join, state)
     k, new = mean.shape[1], opened(rows)
-    R = jax.vmap(expand)(factor) if settings.sigma.ndim else expand(factor)
-    earlier = Earlier(R, mean, totals[:k], totals[k : 2 * k] ** 2)
+    earlier = Earlier(expand(factor), mean, totals[:k], totals[k : 2 * k] ** 2)
     # More rows can cure any other status, so that is judged afresh.
     inherited = jnp.where(status == Status.INVALID_INPUT, status, Status.OK)
     source = new._replace(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from . import _student
+from . import _display, _student
 from ._inputs import Input
 from ._interval import central_interval
 from ._kernels import choice
@@ -112,10 +112,14 @@ class Posterior(Batchable):
     def _compute(self, function: Any) -> Array:
         return per_member(function, self._dtype, self.status.ndim, self)
 
+    @_display.if_concrete
     def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array):  # the leaves of a pytree can be anything
-            return object.__repr__(self)
-        return f"Posterior(mean={self.mean}, std={self.std}, status={self.status})"
+        if self._batch_shape:
+            return _display.title(self, f"weights of shape {(self._n_features, *self._outputs)}")
+        facts = {"sigma_y": self.sigma_y, "dof": self.dof, "log evidence": self.log_evidence}
+        shown = (f"{k} {_display.number(v)}" for k, v in facts.items() if k != "dof" or v < jnp.inf)
+        table = _display.entries("w", {"mean": self.mean, "std": self.std})
+        return f"{_display.title(self, *shown)}\n{table}"
 
 
 class Belief(NamedTuple):
@@ -154,7 +158,7 @@ def belief(post: Posterior) -> Belief:
     d, k = mean.shape
     rss, magnitude, count = totals[:k], totals[k : 2 * k] ** 2, totals[2 * k]
     basis, flat = whitening(post._prior_scale, post._prior_root, d)
-    R = jax.vmap(expand)(factor if post._sigma.ndim else factor[None])
+    R = expand(factor if post._sigma.ndim else factor[None])
     good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
     spread = jnp.sqrt(_student.noise_ratio(rss, free, post._noise_dof)) * good
     dof = None if post._noise_dof is None else (post._noise_dof + free) * good

@@ -1,11 +1,10 @@
 """The marginal distributions of new observations."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from . import _inputs, _student
+from . import _display, _inputs, _student
 from ._inputs import Input
 from ._interval import central_interval
 from ._result import Batchable, PerRow, per_member, pytree, static
@@ -78,10 +77,13 @@ class Predictive(Batchable):
             return scale
         return per_member(_inflate, scale.dtype, self.status.ndim, (scale, self.dof))
 
+    @_display.if_concrete
     def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array):
-            return object.__repr__(self)
-        return f"Predictive(mean={self.mean}, std={self.std}, status={self.status})"
+        title = _display.title(self, f"shape {self.mean.shape[self.status.ndim :]}")
+        if self._batch_shape:
+            return title
+        columns = {"mean": self.mean, "std": self.std, "latent_std": self.latent_std}
+        return f"{title}\n{_display.entries('y', columns)}"
 
 
 def _inflate(member: tuple[Array, Array]) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from . import _inputs
+from . import _display, _inputs
 from ._inputs import Input
 from ._kernels import semidefinite
 from ._kernels.pair import Pair, join
@@ -82,9 +82,12 @@ class Prior(Batchable):
     def __setattr__(self, name: str, value: Any) -> None:
         raise FrozenInstanceError(f"A Prior is immutable: make a new one to change its {name}.")
 
+    @_display.if_concrete
     def __repr__(self) -> str:
-        full = "" if self._root is None else ", with correlations"
-        return f"Prior(mean={self.mean}, scale={self.scale}{full})"
+        if self._batch_shape:
+            return f"Prior batch {self._batch_shape}"
+        mean, scale = map(_display.number, (self.mean, self.scale))
+        return f"Prior(mean={mean}, scale={scale}{', with correlations' * bool(self._root)})"
 
     def tree_flatten_with_keys(self) -> tuple[Any, int]:
         return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in _LEAVES], self._ndim

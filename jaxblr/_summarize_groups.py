@@ -59,7 +59,7 @@ def _by_group(
 ) -> Summary:
     known = (ids >= 0) & (ids < groups)
     status = jnp.where((known | ~rows.live()).all(), Status.OK, Status.INVALID_INPUT)
-    ids, still = jnp.where(known, ids, groups), lax.stop_gradient(rows)
+    still = lax.stop_gradient(rows)
     gram, count, log_weight = segments.grams(still, ids, groups, launch.cpu)
     if rows.weights is not None:
         logs = jnp.log(rows.precisions())

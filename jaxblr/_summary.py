@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from . import _inputs, _sharded
+from . import _display, _inputs, _sharded
 from ._inputs import Input
 from ._kernels import choice, triangle, wide
 from ._kernels.householder import by_householder
@@ -52,8 +53,10 @@ class Summary(Batchable):
     def _batch_shape(self) -> tuple[int, ...]:
         return self.status.shape
 
+    @_display.if_concrete
     def __repr__(self) -> str:
-        return f"Summary(count={self.count}, status={self.status})"
+        rows, d = np.nansum(self.count, dtype=float), self._z.high.shape[-2]
+        return _display.title(self, f"{rows:,.10g} rows", f"{d} features")
 
 
 Data = Rows | tuple[Summary, ...]

@@ -20,7 +20,7 @@ try:
     from flax import nnx
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "jaxblr.flax needs Flax. Install it with: pip install 'jaxblr[flax]'", name=error.name
+        "jaxblr.flax needs Flax. Install it with: pip install flax", name=error.name
     ) from error
 
 __all__ = ["BayesianLastLayer"]

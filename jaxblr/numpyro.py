@@ -21,7 +21,7 @@ try:
     from numpyro.distributions import Distribution, constraints  # type: ignore[import-untyped]
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "jaxblr.numpyro needs NumPyro. Install it with: pip install 'jaxblr[numpyro]'",
+        "jaxblr.numpyro needs NumPyro. Install it with: pip install numpyro",
         name=error.name,
     ) from error
 

@@ -22,7 +22,9 @@ try:
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
 except ModuleNotFoundError as error:
-    raise ImportError("jaxblr.plot needs matplotlib: pip install matplotlib") from error
+    raise ModuleNotFoundError(
+        "jaxblr.plot needs matplotlib: pip install matplotlib", name=error.name
+    ) from error
 
 __all__ = ["coefficients", "draws", "fit", "groups"]
 

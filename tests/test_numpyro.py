@@ -130,4 +130,4 @@ for name in "flax", "numpyro":
         print(error)
 """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "pip install 'jaxblr[flax]'" in printed and "pip install 'jaxblr[numpyro]'" in printed
+    assert "pip install flax" in printed and "pip install numpyro" in printed

@@ -8,13 +8,12 @@ import narwhals as nw
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .. import _inputs
+from .. import _display, _inputs
 from .._interval import central_interval
 from .._learned import Pooled
 from .._posterior import Posterior
 from .._predict import predict
 from .._prior import Prior
-from .._status import Status
 from . import table as tables
 from .table import Columns
 
@@ -141,26 +140,18 @@ class GroupFit:
         values |= {"lower": mean - half, "upper": mean + half}
         return _beside(df, values).select(*values).to_native()
 
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return ()
+
     def __repr__(self) -> str:
-        columns, table = self._columns, self._population(0.95)
-        width = max(map(len, [*self.terms, "term"]))
-        lines = [
-            f"GroupFit of {columns.y} by {', '.join(columns.by)}: "
-            f"{len(self._keys):,} groups, {self._n_rows:,} rows",
-            *(
-                f"  {row[0]:{width}}" + "".join(f"{v:>13{'.5g' * bool(i)}}" for v in row[1:])
-                for i, row in enumerate([tuple(table), *zip(*table.values())])
-            ),
-        ]
+        table, columns = self._population(0.95), self._columns
+        model = f"{columns.y} by {', '.join(columns.by)}"
+        title = _display.title(self, model, f"{len(self._keys):,} groups", f"{self._n_rows:,} rows")
         dof = "" if self.noise_dof is None else f", noise_dof {self.noise_dof:.3g}"
         state = "converged" if self.converged else "NOT converged"
-        lines.append(
-            f"  sigma_y {self.sigma_y:.5g}{dof}, log evidence {self.log_evidence:.2f}, {state}"
-        )
-        codes, counts = np.unique(self.status[self.status > 0], return_counts=True)
-        return "\n".join(
-            lines + [f"  {n:,} groups are {Status(c).name}" for c, n in zip(codes, counts)]
-        )
+        last = f"  sigma_y {self.sigma_y:.5g}{dof}, log evidence {self.log_evidence:.2f}, {state}"
+        return "\n".join([title, _display.table("term", table.pop("term"), table), last])
 
 
 def _beside(df: tables.Frame, values: dict[str, Any]) -> tables.Frame:

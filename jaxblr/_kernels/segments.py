@@ -22,21 +22,35 @@ def grams(rows: Rows, ids: Ids, groups: int, cpu: bool) -> tuple[dense.Gram, Arr
     """Each group's Gram matrices, count and sum of log weights, in one pass."""
     d, k = rows.X.shape[1], rows.Y.shape[1]
     pairs = [(i, j) for i, j in zip(*np.triu_indices(d + k)) if i < d or i == j]
-    left, right = np.array([*pairs, (d + k, d + k)]).T
+    left, right = np.array(pairs).T
+
+    def products(block: Rows) -> list[Array]:
+        columns: Any
+        if d + k <= 8:  # written out, they need no copy of the block
+            columns = [block.weigh(a[:, j]) for a in (block.X, block.Y) for j in range(a.shape[1])]
+            terms = [(columns[i] * columns[j])[:, None] for i, j in pairs]
+        else:
+            columns = jnp.hstack(block.weighted())
+            terms = [columns[:, left] * columns[:, right]]
+        logs = [] if rows.weights is None else [jnp.log(block.precisions())[:, None]]
+        return [*terms, 1.0 * block.live()[:, None], *logs]
 
     def add(totals: Array, block: Rows, ids: Ids) -> Array:
-        columns = jnp.column_stack([*block.weighted(), block.live()])
-        terms = columns[:, left] * columns[:, right]
-        if rows.weights is not None:
-            terms = jnp.column_stack([terms, jnp.log(block.precisions())])
-        return totals.at[ids].add(terms, mode="drop")
+        terms = products(block)
+        if paired:
+            terms = [lax.complex(a, b) for a, b in zip(terms[::2], [*terms[1::2], 0 * terms[-1]])]
+        return totals.at[ids].add(jnp.hstack(terms), mode="drop", wrap_negative_indices=False)
 
-    totals = jnp.zeros((groups, len(left) + (rows.weights is not None)))
-    totals = blocks(add, totals, rows, budget(cpu) // (2 * len(left)), ids)
-    place = np.zeros((d + k + 1,) * 2, int)
+    # A CPU scatters one element at a time, and a complex number as fast as a real one.
+    paired, width = cpu and d + k <= 8, len(pairs) + 1 + (rows.weights is not None)
+    totals = (
+        jnp.zeros((groups, (width + 1) // 2), complex) if paired else jnp.zeros((groups, width))
+    )
+    totals = blocks(add, totals, rows, budget(cpu) // (2 * width), ids).view(jnp.float64)
+    place = np.zeros((d + k,) * 2, int)
     place[left, right] = place[right, left] = range(len(left))
-    gram = tuple(totals[:, i] for i in (place[:d, :d], place[:d, d:-1], place.diagonal()[d:-1]))
-    log_weight = totals[:, len(left) :].sum(1)
+    gram = tuple(totals[:, i] for i in (place[:d, :d], place[:d, d:], place.diagonal()[d:]))
+    log_weight = totals[:, len(pairs) + 1 : width].sum(1)
     return gram, totals[:, len(pairs)], log_weight  # type: ignore[return-value]
 
 

@@ -129,14 +129,21 @@ def sensitivity(algebra: Any, R: Any, u: Any, form: Triangle, model: Model | Non
 
 
 def compress(algebra: Any, R: Any) -> Any:
+    """`fold`, as one array."""
+    return algebra.pack(fold(algebra.xp, R))
+
+
+def fold(xp: Any, R: Any) -> Any:
     """Fold a triangle's lower rows into the zeros of its upper ones, to halve what is written."""
-    xp, half = algebra.xp, (len(R) + 1) // 2
-    upper, lower = R[:half], R[::-1, ::-1][:half]
-    upper, lower = xp.hstack([upper[:, :1], upper]), xp.hstack([lower, lower[:, :1]])
-    return algebra.pack(xp.where(xp.tri(half, len(R) + 1, dtype=bool), lower, upper))
+    d = R.shape[-1]
+    upper, lower = R[..., : (d + 1) // 2, :], R[..., ::-1, ::-1][..., : (d + 1) // 2, :]
+    upper, lower = (
+        xp.concatenate(a, axis=-1) for a in [(upper[..., :1], upper), (lower, lower[..., :1])]
+    )
+    return xp.where(xp.tri((d + 1) // 2, d + 1, dtype=bool), lower, upper)
 
 
-def expand(folded: Float[Array, "half D+1"]) -> Float[Array, "D D"]:
-    """Undo `compress`."""
-    upper, lower = folded[: (folded.shape[1] - 1) // 2, 1:], folded[::-1, -2::-1]
-    return jnp.triu(jnp.vstack([upper, lower]))
+def expand(folded: Float[Array, "*batch half D+1"], xp: Any = jnp) -> Float[Array, "*batch D D"]:
+    """Undo `fold`."""
+    upper, lower = folded[..., : (folded.shape[-1] - 1) // 2, 1:], folded[..., ::-1, -2::-1]
+    return xp.triu(xp.concatenate([upper, lower], axis=-2))

@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .. import _student
-from .._kernels.lanes import total
 from .._kernels.householder import RANK_TOLERANCE
+from .._kernels.lanes import total
 from .._prior import Prior, whitening
 from .._summary import Opened
 from .ascent import Local, Point
@@ -42,8 +42,8 @@ class Problem(NamedTuple):
 
     @property
     def spare(self) -> Float[Array, ""]:
-        """The number of dimensions that hold only noise."""
-        return jnp.maximum(self.n - self.rank, 0)
+        """The number of dimensions that hold only noise. Forgetting can make it negative."""
+        return self.n - self.rank
 
 
 def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -> Problem:
@@ -67,8 +67,8 @@ def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -
     live, rank = spectrum > 0, total(1.0 * (spectrum > 0))
     rss = rss / y_unit**2 + total(jnp.where(live, 0, Z * Z))
     n = source.n - flat.sum()
-    exact = (rss <= RANK_TOLERANCE**2 * size) | (n <= rank)
-    floor = jnp.where(exact, NOISE_FLOOR**2 * size, 1e-20 * rss / n)
+    exact = rss <= RANK_TOLERANCE**2 * size
+    floor = jnp.where(exact | (n <= rank), NOISE_FLOOR**2 * size, 1e-20 * rss / n)
     Z, rss = jnp.where(live, Z, 0), jnp.where(exact, 0, rss)
     return Problem(A, Z, rss, n, dof, floor, x_unit, y_unit, resolved, spectrum, rank)
 
@@ -138,6 +138,7 @@ def evaluate(form: Form, problem: Problem, x: Point) -> Local:
     weight = _weight(problem, t)[:, None]
     gradient = (weight * t.fits - t.traces) / 2
     curvature, information = weight[..., None] * t.fit_pairs - t.trace_pairs / 2, t.trace_pairs / 2
+    information = information.at[:, -1, -1].add(jnp.maximum(-problem.spare, 0) / x[-k:] ** 2)
     if problem.dof is not None:
         outer = lambda a: (
             a[:, None] * a[..., None] / (2 * (_student.finite(problem.dof) + problem.n))

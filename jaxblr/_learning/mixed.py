@@ -6,6 +6,7 @@ accurate enough. Groups lie along the last axis, where XLA vectorises over them.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxtyping import Array, Bool, Float
 from .. import _student
 from .._kernels import dense
 from .._kernels.householder import RANK_TOLERANCE
+from .._kernels.lanes import total
 from .._status import Status
 from .._summary import Summary, opened
 from .ascent import Point
@@ -111,7 +113,7 @@ def groups(summaries: Summary, sigma: Array | None, at: Frame) -> Groups:
     T = jnp.vstack([T, jnp.eye(d + 1)[d] / at.unit])
     rows = jnp.einsum("gij,jk->ikg", jnp.dstack([R, z]), T)
     edge = T[d, :, None, None] * (T.T @ jnp.vstack([cross.T, rss / 2]))
-    gram = (rows[:, None] * rows[:, :, None]).sum(0) + edge + edge.swapaxes(0, 1)
+    gram = total(rows[:, None] * rows[:, :, None], 0) + edge + edge.swapaxes(0, 1)
     gram += MIN_NOISE * n * np.diag(np.arange(d + 1) == d)[..., None]
     return Groups(gram, n, log_weight, None if sigma is None else (sigma / at.unit) ** 2)
 
@@ -140,8 +142,8 @@ def population(x: Point, data: Groups, at: Frame, design: Design) -> Population:
     def widen(state: tuple[Array, Array], column: Array) -> tuple[tuple[Array, Array], None]:
         """Add one direction to C, by the Sherman-Morrison formula."""
         gram, log_det = state
-        a = sum(gram[i] * column[i] for i in range(d))
-        pivot = 1 + sum(a[i] * column[i] for i in range(d))  # type: ignore[index]
+        a = total(gram[:d] * column[:, None, None], 0)
+        pivot = 1 + total(a[:d] * column[:, None], 0)
         return (gram - a * (a / pivot)[:, None], log_det + jnp.log(pivot)), None
 
     (gram, log_det), _ = lax.scan(widen, (data.gram, 0 * data.n), (at.R @ root).T)
@@ -168,14 +170,50 @@ def population(x: Point, data: Groups, at: Frame, design: Design) -> Population:
     return Population(evidence, root, mean, factor, noise, dof, gram, log_det, squares, each)
 
 
+def _slope(found: Population, reml: bool) -> tuple[Array, Array, Array, Array]:
+    """With a shared noise, a change Δ of the covariance adds tr(Δ (B - S)) / 2 to a group's evidence.
+
+    Returns B and S, and the scores t and the root V of the mean's covariance that B is made from.
+    """
+    d = len(found.mean)
+    S = found.gram[:d, :d]
+    t = (found.gram[:d, d] - total(S * found.mean[:, None], 1)) / found.noise**0.5
+    V = dense.solve(found.mean_factor, jnp.eye(d)) / found.noise**0.5
+    B = t * t[:, None]
+    if reml:
+        SV = jnp.tensordot(V, S, (0, 0))
+        B += total(SV[:, None] * SV[:, :, None], 0)
+    return B, S, t, V
+
+
+def derivatives(x: Point, data: Groups, at: Frame, design: Design) -> tuple[Array, Point, Array]:
+    """The evidence with a shared noise, its gradient and its Hessian, by a few matrix products."""
+    found, (d, q) = population(x, data, at, design), at.spread.shape
+    B, S, t, V = _slope(found, design.reml)
+    root, slope = at.R @ found.root, (B - S).sum(-1)
+    moves = at.R @ at.spread @ jax.vmap(lambda x: _shape(x, q, design))(jnp.eye(len(x)))
+    changes = moves @ root.T + root @ moves.mT  # of the covariance, for each entry of x
+
+    over_groups = partial(jnp.tensordot, axes=(-1, -1))
+    twice = -jnp.einsum("pij,jkli,qkl->pq", changes, over_groups(S, 2 * B - S), changes)
+    twice += 2 * jnp.einsum("pia,ij,qja->pq", moves, slope, moves)
+    # The best mean and noise move too.
+    shift = jnp.einsum("pij,aij->pa", changes, over_groups(S, t)) @ V
+    twice += 2 * shift @ shift.T
+    if design.reml:
+        sharpen = V.T @ jnp.einsum("pij,aijb->pab", changes, over_groups(S, S)) @ V
+        twice += jnp.einsum("pab,qab->pq", sharpen, sharpen)
+    if data.noise is None:
+        explained = jnp.tensordot(changes, t @ t.T)
+        twice += jnp.outer(explained, explained) / (data.n.sum() - d * design.reml)
+    return found.log_evidence, jnp.tensordot(changes, slope) / 2, twice / 2
+
+
 def refined(data: Groups, at: Frame, design: Design) -> Frame:
-    """The frame with its covariance moved by one step of EM, which gets orders of magnitude right."""
-    design, d = design._replace(per_group=False), len(at.R)
-    found, directions = population(start(design, d), data, at, design), at.R @ at.spread
-    scores = directions.T @ jnp.tensordot(jnp.append(-found.mean, 1), found.gram, 1)[:d]
-    change = (
-        scores @ scores.T / found.noise - directions.T @ found.gram[:d, :d].sum(-1) @ directions
-    )
-    second = (1 + 1e-2) * jnp.eye(len(change)) + change / (data.n > 0).sum()
+    """The frame with its covariance moved by a step of EM, which gets orders of magnitude right."""
+    design, directions = design._replace(per_group=False, reml=False), at.R @ at.spread
+    B, S, *_ = _slope(population(start(design, len(at.R)), data, at, design), reml=False)
+    change = directions.T @ (B - S).sum(-1) @ directions / (data.n > 0).sum()
+    second = 1.01 * jnp.eye(len(change)) + change  # a little more than 1 keeps it definite
     step = jnp.diag(second.diagonal() ** 0.5) if design.diagonal else dense.cholesky(second).T
     return at._replace(spread=at.spread @ step)

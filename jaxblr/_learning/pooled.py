@@ -21,7 +21,7 @@ from . import ascent, implicit, mixed
 from .ascent import RIDGE, Local, Objective, Options, Point
 from .mixed import Design, Frame, Groups, Population
 
-_EM_STEPS = 8
+_EM_STEPS = 6
 
 
 def run(summaries: Summary, sigma: Array | None, design: Design, options: Options) -> Pooled:
@@ -43,7 +43,15 @@ def _learn(
 
     start = mixed.start(design, len(at.R))
     everything, rounding = jnp.ones(len(start), bool), 1e-15 * data.n.sum() / guess
-    evaluate = partial(_local, lambda x: evidence(x, still, at))
+
+    def evaluate(x: Point) -> Local:
+        if not design.per_group:
+            return _local(*mixed.derivatives(x, still, at, design))
+        (value, gradient), change = jax.linearize(
+            lambda x: jax.value_and_grad(evidence)(x, still, at), x
+        )
+        return _local(value, gradient, lax.map(lambda v: change(v)[1], jnp.eye(len(x))))
+
     objective = Objective(evaluate, start - jnp.inf, everything, lax.stop_gradient(rounding))
     top = ascent.maximise(objective, start, options)
     x = jnp.where(abs(top.x) < 1e-8, 0, top.x)  # a variance that is 0 should read as 0
@@ -86,9 +94,8 @@ def _learn(
 _KERNEL = Kernel(_learn)
 
 
-def _local(evidence: Any, x: Point) -> Local:
-    (value, gradient), change = jax.linearize(jax.value_and_grad(evidence), x)
-    curvature = -lax.map(lambda v: change(v)[1], jnp.eye(len(x)))
+def _local(value: Float[Array, ""], gradient: Point, hessian: Float[Array, "P P"]) -> Local:
+    curvature = -hessian
     sizes, axes = jnp.linalg.eigh(jnp.nan_to_num(curvature))
     largest = abs(sizes).max()
     information = axes * jnp.maximum(abs(sizes), RIDGE * largest) @ axes.T

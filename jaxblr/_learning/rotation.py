@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.lanes import batch_last, spread, total
 from .._kernels.householder import RANK_TOLERANCE
+from .._kernels.lanes import batch_last, spread, total
 
 # Up to here Jacobi's method, which is batched and keeps small columns' digits. Beyond, LAPACK.
 MAX_JACOBI_ROWS = 32

@@ -90,7 +90,9 @@ def _scaled(given: Settings, factors: Point, task: Task, dtype: Any) -> Settings
     return Settings(Prior.tree_unflatten(scale.ndim, leaves), sigma, dof)
 
 
-def _search(problem: Problem, given: Settings, task: Task, restart: bool) -> tuple[Point, Array, Array, Array]:
+def _search(
+    problem: Problem, given: Settings, task: Task, restart: bool
+) -> tuple[Point, Array, Array, Array]:
     """The factors for `_scaled`, which of them lie off their bounds, convergence and steps."""
     ard, fixed = task.scale_mode == "ard", task.scale_mode == "fixed"
     p, k = len(problem.x_unit), len(problem.rss)

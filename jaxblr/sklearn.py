@@ -1,0 +1,248 @@
+"""A scikit-learn estimator. It takes and returns NumPy, and computes in float64."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from . import _inputs
+from ._host.stream import summarize_stream
+from ._inputs import Input
+from ._kernels.pair import Pair
+from ._learn import ScaleMode, learn, learn_from_summary
+from ._learned import Learned
+from ._predict import MAX_COV_ROWS, predict, predict_cov
+from ._predictive import Predictive
+from ._prior import Prior
+from ._summary import Summary, merge
+
+try:
+    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jaxblr.sklearn needs scikit-learn: pip install scikit-learn", name=error.name
+    ) from error
+
+__all__ = ["BayesianLinearRegressor"]
+
+Array = Float[np.ndarray, "..."]
+
+
+class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Bayesian linear regression that learns its noise and its prior scale from the evidence.
+
+    With y of shape `(N, K)`, each output is learned alone, and each attribute gains a first axis K.
+
+    Args:
+        fit_intercept: Whether to add an intercept, with a flat prior.
+        scale_mode: `"shared"` learns one prior SD for all coefficients, `"ard"` one for each, and
+            `"fixed"` keeps `prior_scale`.
+        prior_scale: The prior SDs, a scalar or one per feature. Unless fixed they are relative.
+            `inf` leaves a coefficient unpenalised.
+        sigma_y: If given, the noise SD is held at this value.
+        noise_dof: If given, the noise is integrated out, and intervals are Student-t.
+        max_steps: As in `jaxblr.learn`.
+        tol: As in `jaxblr.learn`.
+
+    Attributes:
+        coef_ (ndarray): The posterior mean of each coefficient.
+        coef_std_ (ndarray): Its posterior SD.
+        intercept_ (float): The posterior mean of the intercept.
+        intercept_std_ (float): Its posterior SD.
+        prior_scale_ (ndarray): The learned prior SD of each coefficient.
+        sigma_y_ (float): The learned noise SD.
+        log_evidence_ (float): The log marginal likelihood, summed over the outputs.
+        converged_ (bool): Whether the search reached a maximum for every output.
+        n_features_in_ (int): The number of features.
+        feature_names_in_ (ndarray): Their names, if X had any.
+
+    Example:
+        >>> from jaxblr.sklearn import BayesianLinearRegressor
+        >>> model = BayesianLinearRegressor().fit([[1], [2], [3], [4]], [3.1, 4.9, 7.0, 9.1])
+        >>> mean, std = model.predict([[5]], return_std=True)
+        >>> print(mean.round(1), std.round(1))
+        [11.] [0.2]
+    """
+
+    def __init__(
+        self,
+        fit_intercept: bool = True,
+        scale_mode: ScaleMode = "shared",
+        *,
+        prior_scale: Input = 1.0,
+        sigma_y: Input | None = None,
+        noise_dof: float | None = None,
+        max_steps: int | None = None,
+        tol: float | None = None,
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.scale_mode = scale_mode
+        self.prior_scale = prior_scale
+        self.sigma_y = sigma_y
+        self.noise_dof = noise_dof
+        self.max_steps = max_steps
+        self.tol = tol
+
+    def fit(self, X: Input, y: Input, sample_weight: Input | None = None) -> Self:
+        """Fit to these rows alone. A `sample_weight` of 2 counts its row twice."""
+        return self._add(X, y, sample_weight, first=True)
+
+    def partial_fit(self, X: Input, y: Input, sample_weight: Input | None = None) -> Self:
+        """Add rows. The result is that of one `fit` on all the rows so far."""
+        return self._add(X, y, sample_weight, first=not hasattr(self, "coef_"))
+
+    def predict(self, X: Input, return_std: bool = False, return_cov: bool = False) -> Any:
+        """The predictive mean, and if asked the SD or the covariance of new observations.
+
+        With K outputs the SD is `(M, K)` and the covariance `(M, M, K)`.
+        """
+        if return_std and return_cov:
+            raise ValueError("Ask for return_std or for return_cov, not for both.")
+        X = self._new_rows(X)
+        mean = self._like_y([X @ mean for mean in self._means])
+        if return_std:
+            return mean, self._marginals(X, lambda pred: pred.std)
+        if not return_cov:
+            return mean
+        padded, m = _padded(X, max(len(X), min(_length(len(X), 2), MAX_COV_ROWS))), len(X)
+        with jax.enable_x64(True):
+            covs = [np.asarray(predict_cov(post, padded))[:m, :m] for post in self._posteriors]
+        return mean, self._like_y(covs)
+
+    def predict_interval(
+        self, X: Input, level: float = 0.95, latent: bool = False
+    ) -> tuple[Array, Array]:
+        """The lower and upper ends of intervals: of new observations, or of their `latent` mean."""
+        ends = lambda pred: np.stack(pred.interval(level, latent), axis=1)
+        both = self._marginals(self._new_rows(X), ends)
+        return both[:, 0], both[:, 1]
+
+    def coef_interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """The lower and upper ends of each coefficient's interval."""
+        check_is_fitted(self, "coef_")
+        with jax.enable_x64(True):
+            ends = np.array([post.interval(level) for post in self._posteriors])
+        lower, upper = (self._like_coef(ends[:, i, -self.n_features_in_ :]) for i in (0, 1))
+        return lower, upper
+
+    def _add(self, X: Input, y: Input, sample_weight: Input | None, first: bool) -> Self:
+        if first:  # the features' names are about to change, so the old fit must not outlive them
+            vars(self).pop("coef_", None)
+        checks = {"multi_output": True, "y_numeric": True, "dtype": np.float64}
+        X, y = validate_data(self, X, y, reset=first, **checks)
+        y, counts = np.asarray(y, float), None
+        if sample_weight is not None:
+            counts = _check_sample_weight(sample_weight, X, np.float64, ensure_non_negative=True)
+        if first:
+            # A flat intercept absorbs any shift exactly, and this one keeps timestamps' digits.
+            row = X[0 if counts is None else counts.argmax()]
+            self._origin, self._outputs = row.copy() if self.fit_intercept else None, y.shape[1:]
+        elif y.shape[1:] != self._outputs:
+            raise ValueError(f"Rows of y had shape {self._outputs} at first, got {y.shape[1:]}.")
+
+        with jax.enable_x64(True):
+            data = _joined(
+                None if first else self._data, self._design(X), y.reshape(len(y), -1), counts
+            )
+            if (
+                counts is not None
+                and float(data.count) <= self.fit_intercept < (counts > 0).sum() - 1
+            ):
+                message = (
+                    "sample_weight counts rows, and sums to too few to learn from. Scale it up."
+                )
+                warnings.warn(message, stacklevel=3)
+            self._keep([self._learn(data, k) for k in range(y.size // len(y))])
+            self._data = jax.device_get(data)
+        return self
+
+    def _learn(self, data: Any, k: int) -> Learned:
+        d, noise = self.n_features_in_, self.sigma_y
+        scale = _inputs.shaped("prior_scale", self.prior_scale, f"a scalar or ({d},)", (), (d,))
+        prior = Prior(0.0, np.r_[[np.inf] * (self._origin is not None), np.broadcast_to(scale, d)])
+        if noise is not None:
+            noise = np.asarray(
+                _inputs.shaped("sigma_y", noise, "a scalar, or one per output", (), self._outputs)
+            )
+            noise = noise[k] if noise.ndim else noise
+        names = "scale_mode", "noise_dof", "max_steps", "tol"
+        options = {name: getattr(self, name) for name in names}
+        if isinstance(data, Summary):
+            return learn_from_summary(_output(data, k), prior, noise, **options)
+        (X, y), n = data, len(data[0])
+        length = min(_length(n, 2), X.shape[1] - 1)
+        X, y = _padded(X, length), _padded(y[:, k], length)
+        return learn(X, y, prior, noise, mask=np.arange(length) < n, **options)
+
+    def _keep(self, learned: list[Learned]) -> None:
+        d, each = self.n_features_in_, lambda f: np.array([f(one) for one in learned])
+        self._posteriors = jax.device_get([one.posterior for one in learned])
+        self._means = each(lambda one: one.posterior.mean)
+        zero = self._design(np.zeros((1, d)))
+        self.intercept_ = self._like_coef(self._means @ zero[0])
+        self.intercept_std_ = self._like_coef(self._marginals(zero, lambda p: p.latent_std).ravel())
+        self.coef_std_ = self._like_coef(each(lambda one: one.posterior.std)[:, -d:])
+        self.prior_scale_ = self._like_coef(each(lambda one: one.prior.scale)[:, -d:])
+        self.sigma_y_ = self._like_coef(each(lambda one: one.posterior.sigma_y))
+        self.log_evidence_ = float(each(lambda one: one.log_evidence).sum())
+        self.converged_ = bool(each(lambda one: one.converged).all())
+        self.coef_ = self._like_coef(self._means[:, -d:].copy())
+
+    def _design(self, X: Array) -> Array:
+        return X if self._origin is None else np.insert(X - self._origin, 0, 1, axis=1)
+
+    def _new_rows(self, X: Input) -> Array:
+        check_is_fitted(self, "coef_")
+        return self._design(validate_data(self, X, reset=False, dtype=np.float64))
+
+    def _marginals(self, X: Array, read: Callable[[Predictive], Any]) -> Array:
+        blocks = [_padded(X[i : i + _BLOCK], _BLOCK) for i in range(0, len(X), _BLOCK)]
+        with jax.enable_x64(True):
+            parts = [[read(predict(post, block)) for block in blocks] for post in self._posteriors]
+        return self._like_y([np.concatenate(part)[: len(X)] for part in parts])
+
+    def _like_y(self, outputs: list[Array]) -> Array:
+        return np.stack(outputs, axis=-1) if self._outputs else np.array(outputs[0])
+
+    def _like_coef(self, outputs: Array) -> Any:
+        return outputs if self._outputs else outputs[0]
+
+
+# JAX compiles for each shape, so rows go to it in a few lengths only.
+_BLOCK = 1024
+
+
+def _length(n: int, base: int) -> int:
+    return next(base**power for power in range(5, 64) if base**power >= n)
+
+
+def _padded(a: Array, length: int) -> Array:
+    return np.pad(a, [(0, length - len(a))] + [(0, 0)] * (a.ndim - 1))
+
+
+def _joined(earlier: Any, X: Array, Y: Array, counts: Array | None) -> Any:
+    """A summary of all the rows so far, or the rows `(X, Y)` while they are far smaller."""
+    if isinstance(earlier, tuple):
+        counts = None if counts is None else np.append(np.ones(len(earlier[0])), counts)
+        X, Y, earlier = np.vstack([earlier[0], X]), np.vstack([earlier[1], Y]), None
+    if earlier is None and counts is None and X.shape[1] > max(len(X), 100):
+        return X.copy(), Y.copy()
+    length = _length(len(X), 4)
+    summary = summarize_stream(
+        [(X, Y, counts)], chunk_size=length if length * X.shape[1] < 2**19 else None
+    )
+    if counts is not None:  # as precisions they gave the right sums, but not the right count
+        total, zero = Pair(counts.sum(), None), Pair(np.float64(0), None)
+        summary = dataclasses.replace(summary, _count=total, _log_weight=zero)
+    return summary if earlier is None else merge(earlier, summary)
+
+
+def _output(summary: Summary, k: int) -> Summary:
+    own = lambda tree: jax.tree.map(lambda a: np.asarray(a)[..., k : k + 1], tree)
+    parts = {name: own(getattr(summary, name)) for name in ("_z", "_residual", "_slack")}
+    return dataclasses.replace(summary, **parts, _outputs=())
