@@ -4,16 +4,16 @@ BIN = $(VENV)/bin
 # These pin OpenBLAS to a slow kernel on some machines, which would flatter us against NumPy.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: demo test lint bench bench-limits gpu-check gpu-present gpu-tests gpu-speed gpu-large
+.PHONY: demo test lint docs bench bench-limits gpu-check gpu-present gpu-tests gpu-speed gpu-large
 .NOTPARALLEL:
 
 $(VENV)/installed: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint,docs]"
 	touch $@
 
 demo: $(VENV)/installed
-	for name in line curve fertility; do $(BIN)/python docs/examples/$$name.py build/demo || exit; done
+	for name in line curve fertility learning pooling; do $(BIN)/python docs/examples/$$name.py build/demo || exit; done
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
@@ -23,8 +23,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/installed
+	$(BIN)/mkdocs build --config-file .ci/mkdocs.yml
+
 bench: $(VENV)/installed
 	$(BENCH) $(BIN)/python -m benchmarks.fit speed
+	for name in learn scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-limits: $(VENV)/installed
 	$(BENCH) $(BIN)/python -m benchmarks.fit limits

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from . import _student
-from ._kernels import choice, dense, small, triangle, unrolled, wide
+from ._kernels import choice, dense, small, triangle, wide
 from ._kernels.householder import RANK_TOLERANCE, by_householder, by_reflections, invertible, kink
 from ._kernels.pair import PAIR_EPS, split
 from ._kernels.program import Kernel, Launch
@@ -225,7 +225,7 @@ def _by_householder(
     model, flat = _model(settings, d, earlier)
     algebra: Any = dense
     if earlier is not None and n <= choice.MAX_REFLECTED_ROWS:
-        form, algebra = by_reflections(source.rows, model, d <= unrolled.MAX_FEATURES), small
+        form, algebra = by_reflections(source.rows, model), small
     else:
         form = by_householder(source.rows, source.rest, model, cpu, dtype)
     solvable = form._replace(R=invertible(form.R))

@@ -40,7 +40,9 @@ def init(
 
     Args:
         n_features: The number of columns of X.
-        prior, sigma_y, noise_dof: As in `fit`.
+        prior: As in `fit`.
+        sigma_y: As in `fit`.
+        noise_dof: As in `fit`.
         n_outputs: K, if y will have shape `(N, K)`.
         dtype: float32 or float64, which every update keeps. By default, the dtype that JAX gives
             the prior and the noise.

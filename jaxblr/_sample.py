@@ -52,10 +52,11 @@ def _draw(
     key: PRNGKeyArray, post: Posterior, X: Array | None, shape: tuple[int, ...], latent: bool
 ) -> tuple[Array, Array]:
     d, k = post._state.mean.high.shape
-    keys, dtype = jax.random.split(key, 3), post._dtype
-    normal = jax.random.normal(keys[0], (k, d, *shape), dtype)
-    noise = None if latent or X is None else jax.random.normal(keys[1], (*shape, len(X), k), dtype)
-    log_ratio = None if post._noise_dof is None else _log_ratio(keys[2], post.dof, (*shape, 1, k))
+    # The weights take the key itself, since in a scan a split costs as much as their draw.
+    keys, dtype = jax.random.split(jax.random.fold_in(key, 2**32 - 1)), post._dtype
+    normal = jax.random.normal(key, (k, d, *shape), dtype)
+    noise = None if latent or X is None else jax.random.normal(keys[0], (*shape, len(X), k), dtype)
+    log_ratio = None if post._noise_dof is None else _log_ratio(keys[1], post.dof, (*shape, 1, k))
     return in_float64(_transform, _inputs.result_dtype(post, X), post, X, normal, noise, log_ratio)
 
 

@@ -41,7 +41,8 @@ class BayesianLastLayer(nnx.Module):
         dtype: Of the parameters and the posterior. The features may have any, bfloat16 included.
 
     Attributes:
-        log_prior_scale, log_sigma_y: The `nnx.Param`s. The posterior is held in `nnx.BatchStat`s.
+        log_prior_scale: An `nnx.Param`.
+        log_sigma_y: An `nnx.Param`. The posterior is held in `nnx.BatchStat`s.
     """
 
     def __init__(

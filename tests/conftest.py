@@ -1,7 +1,10 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(

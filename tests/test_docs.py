@@ -1,5 +1,7 @@
 """The examples, the snippets in the docs and the benchmark all run and agree with the library."""
 
+import doctest
+import importlib
 import re
 import runpy
 import sys
@@ -16,7 +18,6 @@ ROOT = Path(__file__).parent.parent
 @pytest.fixture
 def example(monkeypatch, tmp_path):
     def run(name):
-        monkeypatch.setenv("MPLBACKEND", "agg")
         monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
         variables = runpy.run_path(str(ROOT / "docs" / "examples" / f"{name}.py"))
         assert (tmp_path / f"{name}.png").stat().st_size
@@ -42,11 +43,34 @@ def test_fertility(example):
     assert (abs(found["mean"] - found["exact_mean"]) < 1e-3 * found["exact_std"]).all()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_snippets(page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert snippets
-    exec("\n".join(snippets), {})
+def test_learning(example):
+    found = example("learning")
+    learned = found["learned"]
+    np.testing.assert_allclose(found["path"][-1], [learned.prior.scale[1], learned.sigma_y], 1e-3)
+    assert found["degree"] == 3 and {"noise 1", "noise 2"} <= set(found["dropped"])
+
+
+def test_pooling(example):
+    errors = example("pooling")["errors"]
+    assert errors["pooled"] < 0.9 * errors["alone"]
+
+
+# embedding.md runs beside its examples, since it needs Flax.
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [page for page in PAGES if "```python" in page.read_text() and page.stem != "embedding"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_snippets(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+
+
+def test_docstrings():
+    paths = [path for path in (ROOT / "jaxblr").rglob("*.py") if ">>>" in path.read_text()]
+    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert results and all(result.attempted and not result.failed for result in results)
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -51,7 +51,7 @@ def test_an_intercept_alone_is_the_analysis_of_variance():
     population = groups.population().iloc[0]
     np.testing.assert_allclose(population[["mean", "std"]].tolist(), [means.mean(), means.sem()])
     assert groups.labels == list(means.index)
-    assert "11 groups, 220 rows" in str(groups) and "intercept" in str(groups)
+    assert "11 groups, 220 rows, 11 OK" in str(groups) and "intercept" in str(groups)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -14,6 +14,7 @@ import numpy as np
 from statsmodels.datasets import fertility
 
 import jaxblr as blr
+import jaxblr.plot
 
 table = fertility.load_pandas().data.set_index("Country Name").filter(regex=r"^\d{4}$")
 years, rates = table.columns.astype(int).to_numpy(), table.to_numpy(np.float32)
@@ -50,12 +51,10 @@ for country in "Niger", "Brazil", "Sweden", "Kosovo":
     print(
         f"  {country:7} {10 * mean[i, 1]:+.2f} ± {10 * std[i, 1]:.2f} births per woman per decade"
     )
-    pred = blr.predict(posts[i], X)
-    (line,) = left.plot(years, pred.mean, label=country)
-    left.fill_between(years, *pred.interval(latent=True), color=line.get_color(), alpha=0.25, lw=0)
-    left.plot(years, rates[i], ".", color=line.get_color())
+    blr.plot.fit(
+        posts[i], years, blr.features.with_intercept, data=(years, rates[i]), label=country, ax=left
+    )
 left.set(xlabel="year", ylabel="births per woman", title="Linear trends with 95% bands")
-left.legend()
 right.hist(10 * mean[~empty, 1], bins=30)
 right.set(xlabel="change per decade", ylabel="countries", title="All countries with data")
 

@@ -10,6 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import jaxblr as blr
+import jaxblr.plot
 
 x = np.linspace(-1, 1, 11)[:, None]
 X = blr.features.with_intercept(x)
@@ -27,12 +28,11 @@ for ax, intercept in zip(axes, (2, 100)):
         print(f"  {name:9}  posterior {mean[0]:.3f} ± {std[0]:.3f}  least squares {fitted[0]:.3f}")
     print(f"  log evidence {post.log_evidence:.1f}")
 
-    ax.plot(x, y, "k.", label="data")
-    ax.plot(x, blr.predict(post, X).mean, label="posterior mean")
+    blr.plot.fit(post, x, blr.features.with_intercept, data=(x, y), label="posterior", ax=ax)
     ax.plot(x, X @ least_squares, "--", label="least squares")
     ax.plot(x, truth, ":", label="truth")
     ax.set(title=f"Intercept {intercept}, prior N(0, 0.2²)", xlabel="x", ylabel="y")
-axes[0].legend()
+    ax.legend()
 
 path = Path(*sys.argv[1:], "line.png")
 path.parent.mkdir(parents=True, exist_ok=True)

@@ -44,12 +44,12 @@ def by_householder(
     )
 
 
-def by_reflections(rows: Rows, model: Model, unroll: bool) -> Triangle:
+def by_reflections(rows: Rows, model: Model) -> Triangle:
     """The form of an update by a few rows. It costs O(N D²), and so do its derivatives."""
     X, Y = rows.weighted()
     d = X.shape[1]
     form = _start(model, d, Y.shape[1])
-    top, rss = _absorb(form, jnp.concatenate(_whiten(X, Y, model)), unroll) if len(X) else form
+    top, rss = _absorb(form, jnp.concatenate(_whiten(X, Y, model))) if len(X) else form
     return Triangle(top[:, :d], top[:, d:], rss, None, (X * X).sum(0), (Y * Y).sum(0))
 
 
@@ -73,7 +73,7 @@ def _start(model: Model | None, d: int, k: int) -> Form:
     return ridge[:, None] * jnp.eye(d, d + k), jnp.zeros(k)
 
 
-def _absorb(form: Form, columns: Float[Array, "D+K N"], unroll: bool = False) -> Form:
+def _absorb(form: Form, columns: Float[Array, "D+K N"]) -> Form:
     """Reflect N rows into the triangle [R z] in O(N D²), and add the squares that remain to rss."""
     top, rss = form
     d = len(top)
@@ -96,7 +96,7 @@ def _absorb(form: Form, columns: Float[Array, "D+K N"], unroll: bool = False) ->
         ahead = jnp.arange(len(columns))[:, None] > j
         return jnp.where(ahead, jnp.where(skip, columns, left), 0), jnp.where(skip, 0, new)
 
-    columns, top = lax.scan(reflect, columns, (jnp.arange(d), top), unroll=unroll)
+    columns, top = lax.scan(reflect, columns, (jnp.arange(d), top))
     return top, rss + (columns[d:] ** 2).sum(1)
 
 

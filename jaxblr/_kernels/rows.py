@@ -85,23 +85,29 @@ def _sums_jvp(primals: Any, tangents: Any) -> Any:
 
 def fold(step: Callable[..., Any], state: Any, rows: Rows, most: int) -> Any:
     """Thread `state` through `step(state, X, Y)` for weighted blocks of at most `most` rows."""
-    return blocks(lambda state, block: step(state, *block.weighted()), state, rows, most)
+
+    def masked(state: Any, block: Rows, new: Array | None) -> Any:
+        if new is not None:
+            block = block._replace(mask=new if block.mask is None else new & block.mask)
+        return step(state, *block.weighted())
+
+    return blocks(masked, state, rows, most)
 
 
-def blocks(step: Callable[..., Any], state: Any, rows: Rows, most: int, *beside: Array) -> Any:
-    """Thread `state` through `step(state, block, *beside)`, with arrays cut as the rows are."""
-    n = len(rows.X)
+def blocks(step: Callable[..., Any], state: Any, arrays: Any, most: int, unroll: int = 1) -> Any:
+    """Thread `state` through `step(state, block, new)` for equal blocks of the arrays' rows.
+
+    If the last block overlaps the one before, `new` marks the rows to count. Otherwise it is None.
+    """
+    n = len(jax.tree.leaves(arrays)[0])
     count, length = pieces(n, most)
     if count == 1:
-        return step(state, rows, *beside)
+        return step(state, arrays, None)
 
     def body(i: Array, state: Any) -> Any:
         start = jnp.minimum(i * length, n - length)
         take = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
-        block = jax.tree.map(take, rows)
-        if n % length:
-            new = start + jnp.arange(length) >= i * length
-            block = block._replace(mask=new if block.mask is None else new & block.mask)
-        return step(state, block, *map(take, beside))
+        new = start + jnp.arange(length) >= i * length if n % length else None
+        return step(state, jax.tree.map(take, arrays), new)
 
-    return lax.fori_loop(0, count, body, state)
+    return lax.fori_loop(0, count, body, state, unroll=unroll)

@@ -35,8 +35,8 @@ def grams(rows: Rows, ids: Ids, groups: int, cpu: bool) -> tuple[dense.Gram, Arr
         logs = [] if rows.weights is None else [jnp.log(block.precisions())[:, None]]
         return [*terms, 1.0 * block.live()[:, None], *logs]
 
-    def add(totals: Array, block: Rows, ids: Ids) -> Array:
-        terms = products(block)
+    def add(totals: Array, block: tuple[Rows, Ids], new: Array | None) -> Array:
+        terms, ids = products(block[0]), block[1] if new is None else jnp.where(new, block[1], -1)
         if paired:
             terms = [lax.complex(a, b) for a, b in zip(terms[::2], [*terms[1::2], 0 * terms[-1]])]
         return totals.at[ids].add(jnp.hstack(terms), mode="drop", wrap_negative_indices=False)
@@ -46,7 +46,10 @@ def grams(rows: Rows, ids: Ids, groups: int, cpu: bool) -> tuple[dense.Gram, Arr
     totals = (
         jnp.zeros((groups, (width + 1) // 2), complex) if paired else jnp.zeros((groups, width))
     )
-    totals = blocks(add, totals, rows, budget(cpu) // (2 * width), ids).view(jnp.float64)
+    # Unrolled, one core makes the next block's products while another scatters.
+    totals = blocks(add, totals, (rows, ids), budget(cpu) // (2 * width), unroll=4).view(
+        jnp.float64
+    )
     place = np.zeros((d + k,) * 2, int)
     place[left, right] = place[right, left] = range(len(left))
     gram = tuple(totals[:, i] for i in (place[:d, :d], place[:d, d:], place.diagonal()[d:]))

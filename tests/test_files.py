@@ -1,0 +1,117 @@
+"""`save` and `load`. The files in `version1` were written by `results` and `groups` below."""
+
+import datetime
+import json
+from pathlib import Path
+
+import jax
+import narwhals as nw
+import numpy as np
+import pytest
+
+import jaxblr as blr
+
+from .problems import hard
+
+STORED = Path(__file__).parent / "version1"
+X, y, SCALE, SIGMA = hard("years")
+Y = np.column_stack([y, -y])
+
+
+def results():
+    prior = blr.Prior.from_cov([1.0, 0.0], [[1e8, 10.0], [10.0, 1.0]])
+    summaries = blr.summarize_groups(X, y, np.arange(200) % 3, 4)
+    return {
+        "posterior": blr.fit(X, Y, prior, [0.1, 0.2], noise_dof=3),
+        "priors": jax.vmap(blr.Prior)(np.zeros(3), np.array([0, 1, np.inf])),
+        "summaries": summaries,
+        "learned": blr.learn_from_summary(summaries[0], prior),
+    }
+
+
+def table(library):
+    day = [datetime.date(2020, 1, 1 + i % 2) for i in range(200)]
+    time = (np.arange(200) % 3).astype("datetime64[ns]")
+    columns = {"day": day, "time": time, "name": ["a", "é"] * 100, "x": X[:, 1], "y": y}
+    zoned = nw.col("time").dt.replace_time_zone("UTC").dt.convert_time_zone("Asia/Tokyo")
+    return nw.from_dict(columns, backend=library).with_columns(zoned).to_native()
+
+
+def groups(library):
+    return blr.fit_groups(table(library), y="y", x="x", by=["day", "time", "name"])
+
+
+@pytest.fixture(scope="module")
+def made():
+    return results()
+
+
+def test_results_come_back_bit_for_bit(made, tmp_path):
+    for result in made.values():
+        blr.save(tmp_path / "file", result)
+        loaded = blr.load(tmp_path / "file")
+        jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, result)
+        assert repr(loaded) == repr(result) and len(repr(result).splitlines()) < 8
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_version_1_opens_and_goes_on(made):
+    stored = {name: blr.load(STORED / f"{name}.npz") for name in made}
+    for read in [
+        lambda r: blr.update(r["posterior"], X[:1], Y[:1]).cov,
+        lambda r: blr.update(r["posterior"], X[:1], Y[:1]).log_evidence,
+        lambda r: blr.condition(r["summaries"][1], r["learned"].prior, SIGMA).mean,
+        lambda r: r["learned"].posterior.std,
+        lambda r: r["priors"][2].scale,
+    ]:
+        np.testing.assert_allclose(read(stored), read(made), rtol=1e-4)
+    found, expected = (
+        g.predict(table("pandas")) for g in (blr.load(STORED / "groups.npz"), groups("pandas"))
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_a_group_fit_keeps_its_keys_and_its_kind_of_table(library, tmp_path):
+    fit = groups(library)
+    blr.save(tmp_path / "file", fit)
+    loaded = blr.load(tmp_path / "file")
+    assert loaded.labels == fit.labels and len(fit.labels) == 6 and repr(loaded) == repr(fit)
+    assert loaded.coefficients().equals(fit.coefficients())
+    assert loaded.predict(table(library), "raise").equals(fit.predict(table(library)))
+
+
+def test_float64_is_narrowed_only_on_request(tmp_path):
+    with jax.enable_x64(True):
+        blr.save(tmp_path / "file", blr.Prior(np.float64(0.1), np.float64(1)))
+        assert blr.load(tmp_path / "file").mean == 0.1
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        blr.load(tmp_path / "file")
+    assert blr.load(tmp_path / "file", dtype="float32").mean == np.float32(0.1)
+
+
+def test_bad_files(tmp_path):
+    path, whole = tmp_path / "file.npz", (STORED / "priors.npz").read_bytes()
+    for length in range(0, len(whole), 37):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            blr.load(path)
+    for arrays, words in [
+        ({"a": np.zeros(2)}, r"not written by jaxblr\.save"),
+        ({"header": np.array({}, object)}, r"not written by jaxblr\.save"),
+        ({"header": json.dumps({"format": "jaxblr", "version": 2})}, "version 2.*Upgrade"),
+    ]:
+        np.savez(path, **arrays)
+        with pytest.raises(ValueError, match=words):
+            blr.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError("No space left")
+
+    blr.save(tmp_path / "file", blr.Prior(7.0))
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        blr.save(tmp_path / "file", blr.Prior(8.0))
+    assert blr.load(tmp_path / "file").mean == 7 and len(list(tmp_path.iterdir())) == 1

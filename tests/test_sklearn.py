@@ -1,0 +1,73 @@
+"""The scikit-learn estimator."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from jaxblr.sklearn import BayesianLinearRegressor
+
+from .problems import ordinary
+
+X, Y = ordinary(41, 3, (2,))
+y = Y[:, 0] + 5
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_it_passes_scikit_learns_checks():
+    results = check_estimator(BayesianLinearRegressor())
+    assert len(results) > 50 and not jax.config.jax_enable_x64
+
+
+def test_a_flat_prior_is_least_squares_on_unix_timestamps():
+    times = X * [3600, 1, 1] + [1.8e9, 0, 0]
+    model = BayesianLinearRegressor(prior_scale=np.inf, noise_dof=0).fit(times, y)
+    centred = sm.add_constant(times - [1.8e9, 0, 0])
+    peer = sm.OLS(y, centred).fit()
+    np.testing.assert_allclose(np.transpose(model.coef_interval()), peer.conf_int()[1:], 1e-8)
+    expected = peer.get_prediction(centred)
+    np.testing.assert_allclose(
+        np.transpose(model.predict_interval(times)), expected.conf_int(obs=True)
+    )
+    np.testing.assert_allclose(times @ model.coef_ + model.intercept_, peer.fittedvalues)
+    std, cov = model.predict(times, return_std=True)[1], model.predict(times, return_cov=True)[1]
+    np.testing.assert_allclose(np.diag(cov), std**2)
+    assert type(std) is np.ndarray and std.dtype == np.float64
+
+
+@pytest.mark.parametrize("d", [3, 120], ids=["tall", "wide"])
+def test_partial_fits_and_counts_equal_one_fit(d):
+    X, Y = ordinary(41, d, (2,))
+    counts = np.arange(41) % 3
+    whole = BayesianLinearRegressor().fit(X.repeat(counts, 0), Y.repeat(counts, 0))
+    model = BayesianLinearRegressor().partial_fit(X[1:2], Y[1:2])
+    model = pickle.loads(pickle.dumps(model)).partial_fit(X[2:], Y[2:], counts[2:])
+    for name in "coef_", "coef_std_", "intercept_", "intercept_std_", "log_evidence_":
+        np.testing.assert_allclose(getattr(model, name), getattr(whole, name), 1e-5, 1e-6)
+    assert model.predict(X[:4], return_cov=True)[1].shape == (4, 4, 2)
+
+
+def test_folds_of_different_lengths_do_not_compile():
+    BayesianLinearRegressor().fit(X, y)
+    events = []
+    listener = lambda event, *_, **__: events.append(event)
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    scores = cross_val_score(BayesianLinearRegressor(), X, y, cv=4)
+    jax.monitoring.unregister_event_duration_listener(listener)
+    assert scores.min() > 0.5 and not any("compile" in event for event in events)
+
+
+def test_it_works_in_a_grid_search_over_a_pipeline():
+    pipeline = make_pipeline(
+        StandardScaler().set_output(transform="pandas"), BayesianLinearRegressor()
+    )
+    search = GridSearchCV(pipeline, {"bayesianlinearregressor__prior_scale": [0, 1]}, cv=2)
+    best = search.fit(pd.DataFrame(X, columns=list("abc")), y).best_estimator_[-1]
+    assert best.prior_scale == 1 and list(best.feature_names_in_) == list("abc")
