@@ -55,7 +55,7 @@ def run(*args: Array, program: Program, depth: int, outs: Any, cpu: bool) -> lis
     kernel = program.source.kernel
     chunk = program.source.call(kernel.chunk, launch, members) if kernel.chunk else size
     results, trusted = _in_chunks(partial(route, kernel.fast is not None), size, chunk)
-    if kernel.fast:
+    if kernel.fast and trusted is not True:
         group = min(kernel.redo, budget(cpu) // (2 * sum(a.size for a in (*members, *outs))))
         results = _redo(lambda take: route(False, take)[0], results, ~trusted, group)
     return [r.reshape(batch + out.shape) for r, out in zip(results, outs)]
