@@ -137,7 +137,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         X, y = validate_data(self, X, y, reset=first, **checks)
         y, counts = np.asarray(y, float), None
         if sample_weight is not None:
-            counts = _check_sample_weight(sample_weight, X, np.float64, ensure_non_negative=True)
+            counts = _check_sample_weight(sample_weight, X, dtype=float, ensure_non_negative=True)
         if first:
             # A flat intercept absorbs any shift exactly, and this one keeps timestamps' digits.
             row = X[0 if counts is None else counts.argmax()]
