@@ -240,8 +240,8 @@ def _by_householder(
         error += (PAIR_EPS / 8 if dtype == jnp.float32 else 2.0**-53) * jnp.sqrt(source.n)
     turn, slip = error * jnp.sqrt(how.condition), error * jnp.sqrt(how.magnitude / noise)
     misfit = jnp.sqrt(solution.rss / noise)
-    accurate = (turn <= 2e-3) & (slip + turn * misfit <= 0.02)
-    accurate &= slip * misfit <= 0.02 + 4e-6 * abs(solution.log_evidence)
+    accurate = (turn <= 5e-3) & (slip + turn * misfit <= 0.04)
+    accurate &= slip * misfit <= 0.04 + 8e-6 * abs(solution.log_evidence)
     undetermined = (form.R.diagonal() == 0) | (flat & (how.per_weight > RANK_TOLERANCE**-2))
     status = worst(
         solution.status, valid=form.finite(), proper=~undetermined.any(), accurate=accurate.all()

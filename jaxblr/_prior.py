@@ -104,8 +104,6 @@ _LEAVES = "mean", "scale", "_root"
 
 def _floats(a: Any) -> Float[Array, "..."]:
     """Integers become weakly typed floats, so that the data decide the dtype."""
-    if jnp.issubdtype(a.dtype, jnp.floating):
-        return jnp.asarray(a)
     with jax.numpy_dtype_promotion("standard"):
         return jnp.asarray(a) * 1.0
 

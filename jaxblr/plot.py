@@ -60,9 +60,9 @@ def fit(
     pred = predict(post, X)
     (line,) = ax.plot(x, _one(pred.mean, post, output), color=color, label=label or "mean")
     for latent, alpha, name in (True, 0.35, "function"), (False, 0.13, "new observation"):
-        ends = (_one(end, post, output) for end in pred.interval(level, latent))
+        low, high = (_one(end, post, output) for end in pred.interval(level, latent))
         name = f"{'_' * bool(label)}{name}, {100 * level:g}%"
-        ax.fill_between(x, *ends, color=line.get_color(), alpha=alpha, linewidth=0, label=name)
+        ax.fill_between(x, low, high, color=line.get_color(), alpha=alpha, linewidth=0, label=name)
     if data is not None:
         y = np.asarray(data[1])
         y = _one(y, post, output) if y.ndim == 2 and post._outputs else y

@@ -61,7 +61,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         n_features_in_ (int): The number of features.
         feature_names_in_ (ndarray): Their names, if X had any.
 
-    Example:
+    Examples:
         >>> from jaxblr.sklearn import BayesianLinearRegressor
         >>> model = BayesianLinearRegressor().fit([[1], [2], [3], [4]], [3.1, 4.9, 7.0, 9.1])
         >>> mean, std = model.predict([[5]], return_std=True)
@@ -132,7 +132,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _add(self, X: Input, y: Input, sample_weight: Input | None, first: bool) -> Self:
         if first:  # the features' names are about to change, so the old fit must not outlive them
-            vars(self).pop("coef_", None)
+            self.__dict__.pop("coef_", None)
         checks = {"multi_output": True, "y_numeric": True, "dtype": np.float64}
         X, y = validate_data(self, X, y, reset=first, **checks)
         y, counts = np.asarray(y, float), None
@@ -158,7 +158,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 )
                 warnings.warn(message, stacklevel=3)
             self._keep([self._learn(data, k) for k in range(y.size // len(y))])
-            self._data = jax.device_get(data)
+            self._data: Any = jax.device_get(data)
         return self
 
     def _learn(self, data: Any, k: int) -> Learned:
@@ -237,7 +237,7 @@ def _joined(earlier: Any, X: Array, Y: Array, counts: Array | None) -> Any:
         [(X, Y, counts)], chunk_size=length if length * X.shape[1] < 2**19 else None
     )
     if counts is not None:  # as precisions they gave the right sums, but not the right count
-        total, zero = Pair(counts.sum(), None), Pair(np.float64(0), None)
+        total, zero = (Pair(jax.numpy.float64(a), None) for a in (counts.sum(), 0))
         summary = dataclasses.replace(summary, _count=total, _log_weight=zero)
     return summary if earlier is None else merge(earlier, summary)
 

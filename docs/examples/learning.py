@@ -1,4 +1,4 @@
-"""Learning from the evidence, on the diabetes data of Efron and others as shipped with scikit-learn.
+"""Learning from the evidence, on the diabetes data of Efron and others, from scikit-learn.
 
 python learning.py [folder for the picture]
 """

@@ -92,7 +92,7 @@ def fit_groups(
             learned = _under(prior, sigma, summaries, design.per_group)
         posteriors = jax.tree.map(lambda a: np.asarray(a)[: len(keys) + 1], learned.posterior)
         learned = dataclasses.replace(learned, posterior=jax.device_put(posteriors))
-    result = GroupFit(learned, keys, columns, isinstance(by, str), int(np.sum(rows.mask)))
+    result = GroupFit(learned, keys, columns, isinstance(by, str), int(live.sum()))
     warn_once(result)
     return result
 
@@ -157,5 +157,5 @@ def _under(prior: Prior, sigma: Any, summaries: Summary, per_group: bool) -> Poo
         x, converged, steps = found.x, found.success, found.nit
     post, d = _conditioned(summaries, prior, *noise(x)), z.shape[1]
     evidence = np.where(n > 0, post.log_evidence, 0).sum()
-    result = Pooled(prior, *noise(x), post, evidence, converged, steps, np.zeros((d, d)))
-    return jax.device_put(result)
+    parts: Any = prior, *noise(x), post, evidence, converged, steps, np.zeros((d, d))
+    return Pooled(*jax.device_put(parts))

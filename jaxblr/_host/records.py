@@ -137,9 +137,8 @@ def result(record: Record, wanted: Any) -> Any:
 
 
 def group_fit(record: Record) -> GroupFit:
-    columns = Columns(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in record["columns"].items()}
-    )
+    names = record["columns"]
+    columns = Columns(**names)._replace(x=tuple(names["x"]), by=tuple(names["by"]))
     keys = {
         name: _key_column(record["keys"][str(i)], record["library"])
         for i, name in enumerate(columns.by)

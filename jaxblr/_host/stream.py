@@ -35,8 +35,8 @@ def summarize_stream(
         for block, count in _blocks(_checked(chunks, "chunk"), plan):
             total = _extended(total, block, mesh)
             if int(total.status) == Status.INVALID_INPUT:
-                found = _inputs.bad_rows(block, first=done)
-                report(total.status, lambda found=found: f"in the whole stream, {found}")  # type: ignore[misc]
+                found = _inputs.bad_rows(block, first=done) or "the values are too large."
+                raise ValueError(f"INVALID_INPUT: counting all the rows of the stream, {found}")
             done += count
             bar.update(count)
     if total is None:
@@ -61,7 +61,7 @@ def _checked(pieces: Iterable[Sequence[Any]], noun: str) -> Iterator[Rows]:
         found = rows.X.shape[1:], rows.y.shape[1:]
         if found != (first := first or found):
             raise ValueError(f"In {noun} {i}: rows of X and y have shapes {found}, not {first}.")
-        yield Rows(*(a if a is None else np.asarray(a) for a in rows))  # type: ignore[arg-type]
+        yield Rows._make(a if a is None else np.asarray(a) for a in rows)
 
 
 def _row_bytes(rows: Rows) -> int:
@@ -91,7 +91,7 @@ def _blocks(pieces: Iterable[Rows], plan: Plan) -> Iterator[tuple[Rows, int]]:
 
 
 def _part(rows: Rows, start: int, stop: int | None) -> Rows:
-    return Rows(*(a if a is None else a[start:stop] for a in rows))
+    return Rows._make(a if a is None else a[start:stop] for a in rows)
 
 
 def _padded(pieces: Sequence[Rows], length: int) -> Rows:
@@ -103,9 +103,8 @@ def _padded(pieces: Sequence[Rows], length: int) -> Rows:
         return np.concatenate([*arrays, np.zeros((extra, *arrays[0].shape[1:]), arrays[0].dtype)])
 
     X, y, weights, mask = zip(*pieces)
-    weighted = any(w is not None for w in weights)
-    weights = joined(weights, True) if weighted else None  # type: ignore[assignment]
-    return Rows(joined(X, None), joined(y, None), weights, joined(mask, True))  # type: ignore[arg-type]
+    precisions = joined(weights, True) if any(w is not None for w in weights) else None
+    return Rows._make([joined(X, None), joined(y, None), precisions, joined(mask, True)])
 
 
 def _extended(total: Summary | None, block: Rows, mesh: Mesh | None) -> Summary:

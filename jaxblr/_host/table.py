@@ -102,7 +102,7 @@ def rows(df: Frame, columns: Columns, live: np.ndarray, length: int) -> Rows:
             "negative",
             "Use 0 to drop a row.",
         )
-    return Rows(X, padded(columns.y), weights, np.pad(live, (0, length - len(df))))
+    return Rows._make([X, padded(columns.y), weights, np.pad(live, (0, length - len(df)))])
 
 
 def groups(df: Frame, by: Sequence[str]) -> tuple[np.ndarray, Frame]:

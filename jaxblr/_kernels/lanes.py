@@ -50,7 +50,7 @@ def inverse(A: Float[Array, "D D"]) -> tuple[Float[Array, "D D"], Float[Array, "
 @batch_last
 def _by_sweeps(A: Float[Array, "D D *batch"]) -> tuple[Array, Array]:
     def sweep(A: Array, _: None) -> tuple[Array, Array]:
-        """Eliminate the first variable and move it last: a moving index would stop vectorisation."""
+        """Eliminate the first variable and move it last: a moving index is not vectorised."""
         row = jnp.concatenate([A[0, 1:], -jnp.ones_like(A[0, :1])])
         rest = jnp.pad(A[1:, 1:], [(0, 1)] * 2 + [(0, 0)] * (A.ndim - 2))
         return rest - row * (row / A[0, 0])[:, None], A[0, 0]

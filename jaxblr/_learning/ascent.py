@@ -46,6 +46,10 @@ class Summit(NamedTuple):
     steps: Int[Array, ""]
 
 
+def unvisited(x: Point) -> Summit:
+    return Summit(x, jnp.float64(-jnp.inf), jnp.bool(False), jnp.int32(-1))
+
+
 def maximise(objective: Objective, start: Point, options: Options) -> Summit:
     return (_newton if options.optimizer is None else _with_optax)(objective, start, options)
 
@@ -76,7 +80,7 @@ def _newton(objective: Objective, start: Point, options: Options) -> Summit:
         alive = (best.steps < 0) | (jnp.isfinite(best.value) & (length > 1e-12))
         return alive & ~best.converged & (best.steps < options.max_steps)
 
-    first = Summit(start, -jnp.inf, False, jnp.int32(-1)), 0 * start, jnp.float64(0), 1.0
+    first = unvisited(start), 0 * start, jnp.float64(0), 1.0
     best, step, _, _ = lax.while_loop(unfinished, attempt, first)
     return _finished(objective, best, step)
 
@@ -166,5 +170,5 @@ def _with_optax(objective: Objective, start: Point, options: Options) -> Summit:
 
     # The gradient in θ vanishes on the bound, so start a little off it.
     theta = jnp.maximum(jnp.arcsinh(jnp.sqrt(abs(start - objective.lower) / unit)), 0.5)
-    first = Summit(start, -jnp.inf, False, jnp.int32(-1)), 0 * start, theta, optimizer.init(theta)
+    first = unvisited(start), 0 * start, theta, optimizer.init(theta)
     return _finished(objective, *lax.while_loop(unfinished, advance, first)[:2])

@@ -101,7 +101,7 @@ def frame(summaries: Summary, design: Design) -> tuple[Frame, Float[Array, ""]]:
     if design.diagonal:
         spread = pick / jnp.linalg.norm(columns, axis=0)
     else:
-        spread = dense.solve(dense.triangularize(columns), pick.T, transposed=True).T
+        spread = dense.solve(dense.triangularize(columns), jnp.array(pick.T), transposed=True).T
     return Frame(centre, pooled, unit, spread * bool(design.varying), determined), noise
 
 
@@ -171,7 +171,7 @@ def population(x: Point, data: Groups, at: Frame, design: Design) -> Population:
 
 
 def _slope(found: Population, reml: bool) -> tuple[Array, Array, Array, Array]:
-    """With a shared noise, a change Δ of the covariance adds tr(Δ (B - S)) / 2 to a group's evidence.
+    """With one noise, a change Δ of the covariance adds tr(Δ (B - S)) / 2 to a group's evidence.
 
     Returns B and S, and the scores t and the root V of the mean's covariance that B is made from.
     """

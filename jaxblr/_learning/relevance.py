@@ -74,7 +74,7 @@ def distinct_form(problem: Problem) -> components.Form:
 
 def search(problem: Problem, objective: Objective, start: Point, options: Options) -> Summit:
     """The best of several climbs, or one climb from `start` if the columns are distinct."""
-    d, k, once = problem.A.shape[1], len(problem.rss), distinct(problem)
+    d, once = problem.A.shape[1], distinct(problem)
     useful = (problem.A != 0).any(0)
     size = problem.rss + total(problem.Z**2)
     rng = np.random.RandomState(0)
@@ -97,5 +97,5 @@ def search(problem: Problem, objective: Objective, start: Point, options: Option
         better = (i == 0) | (found.value > best.value + jnp.where(best.converged, 1e-6, -1e-6))
         return i + 1, ascent.choose(better, found, best)
 
-    first = 0, Summit(jnp.zeros(d + k), jnp.float64(0), jnp.bool(False), jnp.int32(0))
+    first = 0, ascent.unvisited(start)
     return lax.while_loop(lambda s: s[0] < jnp.where(once, 1, RESTARTS), climb, first)[1]

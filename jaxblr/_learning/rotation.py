@@ -38,7 +38,7 @@ def _by_jacobi(rows: Float[Array, "R D+K *batch"], norms: Array) -> tuple[Array,
     def sweep(state: Any) -> Any:
         rows, _, count = state
         start = _cleaned(rows, norms), jnp.zeros_like(rows[::2, 0], bool)
-        rows, pending = lax.fori_loop(1, len(rows), lambda _, s: _round(*s, len(norms)), start)
+        rows, pending = lax.fori_loop(1, len(rows), lambda _, s: _round(len(norms), *s), start)
         return rows, pending.any(0), count + 1
 
     even = jnp.concatenate([rows, jnp.zeros_like(rows[: len(rows) % 2])])
@@ -47,7 +47,7 @@ def _by_jacobi(rows: Float[Array, "R D+K *batch"], norms: Array) -> tuple[Array,
     return _cleaned(even, norms)[: len(rows)], ~pending
 
 
-def _round(rows: Float[Array, "R D+K *batch"], pending: Array, d: int) -> tuple[Array, Array]:
+def _round(d: int, rows: Float[Array, "R D+K *batch"], pending: Array) -> tuple[Array, Array]:
     """Make each row of the upper half orthogonal to its partner below, then change partners."""
     a, b = jnp.split(rows, 2)
     aa, bb, ab = (total(u[:, :d] * v[:, :d], 1) for u, v in [(a, a), (b, b), (a, b)])

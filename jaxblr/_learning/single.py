@@ -98,7 +98,7 @@ def _search(
     p, k = len(problem.x_unit), len(problem.rss)
     sigma = jnp.broadcast_to(given.sigma, (k,))
     as_given = (jnp.concatenate([problem.x_unit, sigma]) / problem.y_unit) ** 2
-    form = shared.form
+    form: components.Form = shared.form
     if ard:
         form = relevance.form if restart else relevance.distinct_form(problem)
     objective = Objective(
