@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # These pin OpenBLAS to a slow kernel on some machines, which would flatter us against NumPy.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: demo test lint docs bench bench-limits gpu-check gpu-present gpu-tests gpu-speed gpu-large
+.PHONY: demo test lint docs bench bench-limits sweep accuracy gpu-check gpu-present gpu-tests gpu-speed gpu-large
 .NOTPARALLEL:
 
 $(VENV)/installed: pyproject.toml
@@ -28,10 +28,16 @@ docs: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BENCH) $(BIN)/python -m benchmarks.fit speed
-	for name in learn scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in predict learn scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-limits: $(VENV)/installed
 	$(BENCH) $(BIN)/python -m benchmarks.fit limits
+
+sweep: $(VENV)/installed
+	$(BENCH) $(BIN)/python -m benchmarks.sweep build/sweep
+
+accuracy: $(VENV)/installed
+	$(BIN)/python -m tests.awkward
 
 # The GPU targets install nothing: they use $(PYTHON) as it is. Each part can be run alone.
 gpu-check: gpu-tests gpu-speed gpu-large
@@ -48,4 +54,4 @@ gpu-speed: gpu-present
 	$(BENCH) $(PYTHON) -m benchmarks.fit speed --rounds 5
 
 gpu-large: gpu-present
-	$(BENCH) $(PYTHON) -m benchmarks.fit large --torch
+	$(BENCH) $(PYTHON) -m benchmarks.fit large --torch --rounds 3

@@ -32,11 +32,12 @@ class Case(NamedTuple):
 
 
 SPEED = [
-    Case((100_000, 32, 2), (5, 5)),
-    Case((100_000, 32, 4), (4, 4)),
-    Case((20_000, 100, 8), (1.5, 2)),
-    Case((2_000, 256, 32)),
-    Case((1, 1_000_000, 32)),
+    Case((100_000, 32, 2), (8, 8)),
+    Case((100_000, 32, 4), (8, 8)),
+    Case((20_000, 100, 8), (3, 3)),
+    Case((5_000, 128, 16), (1, 1.5)),
+    Case((2_000, 256, 32), (1, 1.5)),
+    Case((1, 1_000_000, 32), (1, 1.5)),
     Case((100_000, 32, 4), shared=True),
 ]
 LARGE = [  # enough to fill a GPU
@@ -74,7 +75,7 @@ def rivals(args, with_torch: bool):
         import torch
 
         calls["PyTorch"] = partial(baselines.batched_torch, *map(torch.from_dlpack, args))
-    else:
+    if not with_torch or args[0].nbytes < 2**31:  # beyond that, NumPy takes minutes
         calls["NumPy"] = partial(baselines.batched_numpy, *map(np.array, args))
     return calls
 
@@ -114,9 +115,9 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
     }
     if not case.shared:  # a mask for each member would make X'X differ between them
         calls["masked"] = compiled(ours, *args, mask).call
-    # Our float32 fit multiplies in float64, so where that dominates the target is set against it.
+    # Our float32 fit multiplies in float64, so where that dominates, show that baseline too.
     wide = {}
-    if dtype == "float32" and case.shape[2] >= 32:
+    if dtype == "float32" and case.shape[2] >= 16:
         wide = rivals([a.astype(float) for a in args], with_torch)
     ms = race(calls | {f"{name}64": call for name, call in wide.items()}, rounds)
 
@@ -128,19 +129,22 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
     if dtype == "float64":
         assert max(map(max, errors.values())) < 1e-6, errors
 
-    ratio = min(ms[f"{name}64" if wide else name] for name in others) / ms["ours"]
+    def times(name):
+        plain, bracketed = (
+            f"{ms[k] / ms['ours']:.2f}" if k in ms else "" for k in (name, f"{name}64")
+        )
+        return f"{plain} ({bracketed})" if bracketed else plain
+
+    ratio = min(ms[name] for name in others) / ms["ours"]
     target = case.targets[DTYPES.index(dtype)]
     return {
         "data sets × rows × features": str(case),
         "dtype": dtype,
         "ms": f"{ms['ours']:.3g}",
-        **{
-            f"× {name}": f"{ms[name] / ms['ours']:.2f}"
-            + (f" ({ms[f'{name}64'] / ms['ours']:.2f})" if wide else "")
-            for name in others
-        },
+        **{f"× {name}": times(name) for name in ["textbook", "NumPy", *["PyTorch"] * with_torch]},
         "target": f"{target:g} {'met' if ratio >= target else 'MISSED'}",
         "÷ read": f"{ms['ours'] / ms['read']:.1f}",
+        "of bandwidth": f"{(fit.peak - fit.temporary) / ms['ours'] / ((X.nbytes + y.nbytes) / ms['read']):.0%}",
         "mask": f"{ms['masked'] / ms['ours'] - 1:+.0%}" if "masked" in ms else "",
         "compile s": f"{fit.seconds:.1f}",
         "peak MB": f"{fit.peak / 1e6:.0f}",
@@ -176,7 +180,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", default="speed", choices=["speed", "large", "limits"])
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--torch", action="store_true", help="race PyTorch on the GPU, not NumPy")
+    parser.add_argument("--torch", action="store_true", help="race PyTorch too")
     options = parser.parse_args()
     begin()
     if options.part == "limits":

@@ -39,22 +39,22 @@ def first_call(function: Callable[[], object]) -> Compiled:
     return Compiled(call, time.perf_counter() - start, 0, 0)
 
 
-def race(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+_SETTLE = 0.15 if jax.default_backend() == "cpu" else 0.02  # seconds of warm-up before each timing
+
+
+def race(calls: dict[str, Callable[[], object]], rounds: int, settle=_SETTLE) -> dict[str, float]:
     """The median milliseconds of each call. They take turns, so a busy machine slows all alike."""
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             # The last contestant's threads spin for a while, and its data fills the cache.
             start = time.perf_counter()
-            while time.perf_counter() - start < _SETTLE:
+            while time.perf_counter() - start < settle:
                 call()
             start = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
-
-
-_SETTLE = 0.15 if jax.default_backend() == "cpu" else 0.02  # seconds of warm-up before each timing
 
 
 def contest(
