@@ -135,6 +135,7 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
         )
         return f"{plain} ({bracketed})" if bracketed else plain
 
+    moved = (fit.peak - fit.temporary) / (X.nbytes + y.nbytes)
     ratio = min(ms[name] for name in others) / ms["ours"]
     target = case.targets[DTYPES.index(dtype)]
     return {
@@ -144,7 +145,7 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
         **{f"× {name}": times(name) for name in ["textbook", "NumPy", *["PyTorch"] * with_torch]},
         "target": f"{target:g} {'met' if ratio >= target else 'MISSED'}",
         "÷ read": f"{ms['ours'] / ms['read']:.1f}",
-        "of bandwidth": f"{(fit.peak - fit.temporary) / ms['ours'] / ((X.nbytes + y.nbytes) / ms['read']):.0%}",
+        "of bandwidth": f"{moved * ms['read'] / ms['ours']:.0%}",
         "mask": f"{ms['masked'] / ms['ours'] - 1:+.0%}" if "masked" in ms else "",
         "compile s": f"{fit.seconds:.1f}",
         "peak MB": f"{fit.peak / 1e6:.0f}",

@@ -1,6 +1,6 @@
 """Time `fit` against the float64 textbook formulas over a grid of shapes, and draw the ratios.
 
-python -m benchmarks.sweep FOLDER    # adds this JAX's ratios to FOLDER, and draws all that are there
+python -m benchmarks.sweep FOLDER    # adds this JAX's ratios to FOLDER, and draws all there
 """
 
 import json

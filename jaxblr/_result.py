@@ -64,7 +64,11 @@ def per_member(function: Callable[..., Any], dtype: Any, depth: int, batch: Any,
 def require_one(name: str, value: Any, kind: type, function: str) -> None:
     """Raise unless `value` is a single, unbatched instance of `kind`."""
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a jaxblr.{kind.__name__}, got {type(value).__name__}.")
+        part = kind.__name__.lower()
+        hint = f" Pass its .{part}." if hasattr(value, part) else ""
+        raise TypeError(
+            f"{name} must be a jaxblr.{kind.__name__}, got {type(value).__name__}.{hint}"
+        )
     assert isinstance(value, Batchable)
     if value._batch_shape:
         raise ValueError(

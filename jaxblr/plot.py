@@ -17,6 +17,7 @@ from ._posterior import Posterior
 from ._predict import predict
 from ._result import require_one
 from ._sample import sample_predictive
+from ._status import Status, check
 
 try:
     import matplotlib.pyplot as plt
@@ -113,7 +114,7 @@ def coefficients(
     names = [f"w[{j}]" for j in range(len(parts[0]))] if names is None else list(names)
     if len(names) != len(parts[0]):
         raise ValueError(f"names must name the {len(parts[0])} weights, got {len(names)}.")
-    ax = _intervals(ax or plt.gca(), names, parts, level)
+    ax = _intervals(ax or plt.gca(), names, parts, level, math=True)
     ax.axvline(0, color="0.6", linewidth=0.8, zorder=0)
     return ax
 
@@ -145,21 +146,22 @@ def groups(
         raise TypeError(
             "result must be a GroupFit or a batch of posteriors. For one, use coefficients."
         )
-    return _intervals(ax, names, parts, level)
+    return _intervals(ax, names, parts, level, math=False)  # a key may hold dollar signs
 
 
 _PARTS = "mean", "lower", "upper"
 _MAX_NAMES = 40
 
 
-def _intervals(ax: Axes, names: Sequence[Any], parts: Sequence[Any], level: float) -> Axes:
+def _intervals(
+    ax: Axes, names: Sequence[Any], parts: Sequence[Any], level: float, math: bool
+) -> Axes:
     (mean, lower, upper), places = parts, np.arange(len(names))
     (points,) = ax.plot(mean, places, "o", markersize=5 if len(names) <= _MAX_NAMES else 1.5)
     ax.hlines(places, lower, upper, color=points.get_color(), alpha=0.6)
     if len(names) <= _MAX_NAMES:
-        ax.set_yticks(
-            places, [", ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in names]
-        )
+        labels = [", ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in names]
+        ax.set_yticks(places, labels, parse_math=math)
     ax.set(ylim=(len(names) - 0.5, -0.5), xlabel=f"mean and {100 * level:g}% interval")
     return ax
 
@@ -167,6 +169,8 @@ def _intervals(ax: Axes, names: Sequence[Any], parts: Sequence[Any], level: floa
 def _grid(post: Posterior, x: Input, features: Features) -> tuple[np.ndarray, Any]:
     """x in ascending order, and its rows of X."""
     require_one("post", post, Posterior, "plot")
+    if post.status >= Status.IMPROPER:
+        check(post)
     x = np.asarray(x)
     if x.shape[1:] not in ((), (1,)) or not x.ndim or not callable(features):
         raise ValueError(

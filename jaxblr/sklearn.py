@@ -1,24 +1,22 @@
 """A scikit-learn estimator. It takes and returns NumPy, and computes in float64."""
 
-import dataclasses
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from . import _inputs
-from ._host.stream import summarize_stream
+from ._host.seen import Array, Seen, length, output, padded
 from ._inputs import Input
-from ._kernels.pair import Pair
 from ._learn import ScaleMode, learn, learn_from_summary
 from ._learned import Learned
 from ._predict import MAX_COV_ROWS, predict, predict_cov
 from ._predictive import Predictive
 from ._prior import Prior
-from ._summary import Summary, merge
+from ._summary import Summary
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
@@ -30,7 +28,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["BayesianLinearRegressor"]
 
-Array = Float[np.ndarray, "..."]
+_BLOCK = 1024  # rows to predict at once
 
 
 class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -68,6 +66,9 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         >>> print(mean.round(1), std.round(1))
         [11.] [0.2]
     """
+
+    _seen: Seen
+    _outputs: tuple[int, ...]
 
     def __init__(
         self,
@@ -109,9 +110,9 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return mean, self._marginals(X, lambda pred: pred.std)
         if not return_cov:
             return mean
-        padded, m = _padded(X, max(len(X), min(_length(len(X), 2), MAX_COV_ROWS))), len(X)
+        rows, m = padded(X, max(len(X), min(length(len(X), 2), MAX_COV_ROWS))), len(X)
         with jax.enable_x64(True):
-            covs = [np.asarray(predict_cov(post, padded))[:m, :m] for post in self._posteriors]
+            covs = [np.asarray(predict_cov(post, rows))[:m, :m] for post in self._posteriors]
         return mean, self._like_y(covs)
 
     def predict_interval(
@@ -131,40 +132,48 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return lower, upper
 
     def _add(self, X: Input, y: Input, sample_weight: Input | None, first: bool) -> Self:
-        if first:  # the features' names are about to change, so the old fit must not outlive them
-            self.__dict__.pop("coef_", None)
+        draft = copy.copy(self)  # so that a failure leaves the earlier fit as it was
         checks = {"multi_output": True, "y_numeric": True, "dtype": np.float64}
-        X, y = validate_data(self, X, y, reset=first, **checks)
+        X, y = validate_data(draft, X, y, reset=first, **checks)
         y, counts = np.asarray(y, float), None
+        if not first and sample_weight is not None and not np.any(sample_weight):
+            return self
         if sample_weight is not None:
             counts = _check_sample_weight(sample_weight, X, dtype=float, ensure_non_negative=True)
         if first:
-            # A flat intercept absorbs any shift exactly, and this one keeps timestamps' digits.
-            row = X[0 if counts is None else counts.argmax()]
-            self._origin, self._outputs = row.copy() if self.fit_intercept else None, y.shape[1:]
+            draft._seen, draft._outputs = (
+                Seen(None, X[0] if self.fit_intercept else None),
+                y.shape[1:],
+            )
         elif y.shape[1:] != self._outputs:
             raise ValueError(f"Rows of y had shape {self._outputs} at first, got {y.shape[1:]}.")
+        elif bool(self.fit_intercept) != (self._seen.origin is not None):
+            raise ValueError("fit_intercept cannot change between calls of partial_fit. Use fit.")
 
         with jax.enable_x64(True):
-            data = _joined(
-                None if first else self._data, self._design(X), y.reshape(len(y), -1), counts
-            )
-            if (
-                counts is not None
-                and float(data.count) <= self.fit_intercept < (counts > 0).sum() - 1
-            ):
-                message = (
-                    "sample_weight counts rows, and sums to too few to learn from. Scale it up."
-                )
-                warnings.warn(message, stacklevel=3)
-            self._keep([self._learn(data, k) for k in range(y.size // len(y))])
-            self._data: Any = jax.device_get(data)
+            draft._seen = draft._seen.added(X, y.reshape(len(y), -1), counts)
+            draft._keep([draft._learn(draft._seen.data, k) for k in range(y.size // len(y))])
+        draft._warn(counts)
+        self.__dict__ = draft.__dict__
         return self
+
+    def _warn(self, counts: Array | None) -> None:
+        free = self._seen.count - bool(self.fit_intercept)
+        if counts is not None and free <= 1e-9 and np.count_nonzero(counts) > 2:
+            message = "sample_weight counts rows, and sums to too few to learn from. Scale it up."
+            warnings.warn(message, stacklevel=4)
+        kept = np.count_nonzero(self.prior_scale_, axis=-1).max()
+        if self.scale_mode == "ard" and self.sigma_y is None and kept >= max(free - 1, 2):
+            message = (
+                f"ARD kept {kept} features for {self._seen.count:g} rows, so it fits their noise "
+                'and its intervals are too narrow. Use scale_mode="shared", or give sigma_y.'
+            )
+            warnings.warn(message, stacklevel=4)
 
     def _learn(self, data: Any, k: int) -> Learned:
         d, noise = self.n_features_in_, self.sigma_y
         scale = _inputs.shaped("prior_scale", self.prior_scale, f"a scalar or ({d},)", (), (d,))
-        prior = Prior(0.0, np.r_[[np.inf] * (self._origin is not None), np.broadcast_to(scale, d)])
+        prior = Prior(0.0, np.r_[[np.inf] * bool(self.fit_intercept), np.broadcast_to(scale, d)])
         if noise is not None:
             noise = np.asarray(
                 _inputs.shaped("sigma_y", noise, "a scalar, or one per output", (), self._outputs)
@@ -173,17 +182,17 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         names = "scale_mode", "noise_dof", "max_steps", "tol"
         options = {name: getattr(self, name) for name in names}
         if isinstance(data, Summary):
-            return learn_from_summary(_output(data, k), prior, noise, **options)
+            return learn_from_summary(output(data, k), prior, noise, **options)
         (X, y), n = data, len(data[0])
-        length = min(_length(n, 2), X.shape[1] - 1)
-        X, y = _padded(X, length), _padded(y[:, k], length)
-        return learn(X, y, prior, noise, mask=np.arange(length) < n, **options)
+        rows = min(length(n, 2), X.shape[1] - 1)
+        X, y = padded(X, rows), padded(y[:, k], rows)
+        return learn(X, y, prior, noise, mask=np.arange(rows) < n, **options)
 
     def _keep(self, learned: list[Learned]) -> None:
         d, each = self.n_features_in_, lambda f: np.array([f(one) for one in learned])
         self._posteriors = jax.device_get([one.posterior for one in learned])
         self._means = each(lambda one: one.posterior.mean)
-        zero = self._design(np.zeros((1, d)))
+        zero = self._seen.design(np.zeros((1, d)))
         self.intercept_ = self._like_coef(self._means @ zero[0])
         self.intercept_std_ = self._like_coef(self._marginals(zero, lambda p: p.latent_std).ravel())
         self.coef_std_ = self._like_coef(each(lambda one: one.posterior.std)[:, -d:])
@@ -193,15 +202,12 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.converged_ = bool(each(lambda one: one.converged).all())
         self.coef_ = self._like_coef(self._means[:, -d:].copy())
 
-    def _design(self, X: Array) -> Array:
-        return X if self._origin is None else np.insert(X - self._origin, 0, 1, axis=1)
-
     def _new_rows(self, X: Input) -> Array:
         check_is_fitted(self, "coef_")
-        return self._design(validate_data(self, X, reset=False, dtype=np.float64))
+        return self._seen.design(validate_data(self, X, reset=False, dtype=np.float64))
 
     def _marginals(self, X: Array, read: Callable[[Predictive], Any]) -> Array:
-        blocks = [_padded(X[i : i + _BLOCK], _BLOCK) for i in range(0, len(X), _BLOCK)]
+        blocks = [padded(X[i : i + _BLOCK], _BLOCK) for i in range(0, len(X), _BLOCK)]
         with jax.enable_x64(True):
             parts = [[read(predict(post, block)) for block in blocks] for post in self._posteriors]
         return self._like_y([np.concatenate(part)[: len(X)] for part in parts])
@@ -211,38 +217,3 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _like_coef(self, outputs: Array) -> Any:
         return outputs if self._outputs else outputs[0]
-
-
-# JAX compiles for each shape, so rows go to it in a few lengths only.
-_BLOCK = 1024
-
-
-def _length(n: int, base: int) -> int:
-    return next(base**power for power in range(5, 64) if base**power >= n)
-
-
-def _padded(a: Array, length: int) -> Array:
-    return np.pad(a, [(0, length - len(a))] + [(0, 0)] * (a.ndim - 1))
-
-
-def _joined(earlier: Any, X: Array, Y: Array, counts: Array | None) -> Any:
-    """A summary of all the rows so far, or the rows `(X, Y)` while they are far smaller."""
-    if isinstance(earlier, tuple):
-        counts = None if counts is None else np.append(np.ones(len(earlier[0])), counts)
-        X, Y, earlier = np.vstack([earlier[0], X]), np.vstack([earlier[1], Y]), None
-    if earlier is None and counts is None and X.shape[1] > max(len(X), 100):
-        return X.copy(), Y.copy()
-    length = _length(len(X), 4)
-    summary = summarize_stream(
-        [(X, Y, counts)], chunk_size=length if length * X.shape[1] < 2**19 else None
-    )
-    if counts is not None:  # as precisions they gave the right sums, but not the right count
-        total, zero = (Pair(jax.numpy.float64(a), None) for a in (counts.sum(), 0))
-        summary = dataclasses.replace(summary, _count=total, _log_weight=zero)
-    return summary if earlier is None else merge(earlier, summary)
-
-
-def _output(summary: Summary, k: int) -> Summary:
-    own = lambda tree: jax.tree.map(lambda a: np.asarray(a)[..., k : k + 1], tree)
-    parts = {name: own(getattr(summary, name)) for name in ("_z", "_residual", "_slack")}
-    return dataclasses.replace(summary, **parts, _outputs=())

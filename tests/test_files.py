@@ -88,6 +88,10 @@ def test_float64_is_narrowed_only_on_request(tmp_path):
     with pytest.raises(ValueError, match="jax_enable_x64"):
         blr.load(tmp_path / "file")
     assert blr.load(tmp_path / "file", dtype="float32").mean == np.float32(0.1)
+    with jax.enable_x64(True):
+        blr.save(tmp_path / "file", blr.Prior(0.0, np.float64(1e45)))
+    with pytest.raises(ValueError, match="beyond float32"):
+        blr.load(tmp_path / "file", dtype="float32")
 
 
 def test_bad_files(tmp_path):
@@ -111,6 +115,9 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError("No space left")
 
     blr.save(tmp_path / "file", blr.Prior(7.0))
+    (tmp_path / "file").chmod(0o600)
+    blr.save(tmp_path / "file", blr.Prior(7.0))
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(OSError, match="No space"):
         blr.save(tmp_path / "file", blr.Prior(8.0))

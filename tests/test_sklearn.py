@@ -54,6 +54,23 @@ def test_partial_fits_and_counts_equal_one_fit(d):
     assert model.predict(X[:4], return_cov=True)[1].shape == (4, 4, 2)
 
 
+def test_an_early_row_of_no_weight_leaves_no_trace():
+    model = BayesianLinearRegressor().partial_fit([[1e13] * 3], [1e13], [1e-40]).partial_fit(X, y)
+    model.partial_fit(X, y, 0 * y)
+    with pytest.raises(ValueError, match="scale_mode"):
+        model.set_params(scale_mode="none").fit(X[:, :1], y)
+    with pytest.raises(ValueError, match="fit_intercept"):
+        model.set_params(fit_intercept=False).partial_fit(X, y)
+    np.testing.assert_allclose(model.predict(X), BayesianLinearRegressor().fit(X, y).predict(X))
+
+
+def test_overconfidence_is_warned_of():
+    with pytest.warns(UserWarning, match="fits their noise"):
+        BayesianLinearRegressor(scale_mode="ard").fit(X[:4], X[:4] @ [1, 2, 3])
+    with pytest.warns(UserWarning, match="counts rows"):
+        BayesianLinearRegressor().fit(X, y, np.full(41, 1 / 41))
+
+
 def test_folds_of_different_lengths_do_not_compile():
     BayesianLinearRegressor().fit(X, y)
     events = []

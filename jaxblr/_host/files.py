@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -41,6 +42,8 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
             np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from .._kernels import triangle
+from .._kernels import choice, triangle
 from .._kernels.pair import Pair
 from .._kernels.triangle import Rest
 from .._learned import Learned, Pooled
@@ -39,8 +39,8 @@ def of(value: Any) -> Record:
         }
     if type(value) not in _KINDS:
         raise TypeError(
-            "save(path, result) takes a Prior, Posterior, Summary, Learned or GroupFit, "
-            f"got {type(value).__name__}."
+            "save(path, result) takes a Prior, Posterior, Summary, Learned or GroupFit "
+            f"as its second argument, got {type(value).__name__}."
         )
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         raise TypeError("save needs values, but the result is being traced. Call it outside jit.")
@@ -102,6 +102,13 @@ def result(record: Record, wanted: Any) -> Any:
             'or pass dtype="float32" to accept that.'
         )
 
+    if dtype == np.float32 and record["dtype"] == "float64":
+        for name, a in record.items():
+            if isinstance(a, np.ndarray) and not _fits(a):
+                raise ValueError(
+                    f"The {name} of this {kind} is beyond float32. Load it in float64."
+                )
+
     def one(name: str) -> Any:
         a = record[name]
         if isinstance(a, dict):
@@ -136,6 +143,12 @@ def result(record: Record, wanted: Any) -> Any:
     return jax.device_put(found)
 
 
+def _fits(a: np.ndarray) -> bool:
+    """Whether the largest finite entry keeps its digits in float32."""
+    size, limit = abs(a[np.isfinite(a)] * 1.0).max(initial=0), choice.largest(np.float32)
+    return bool(size == 0 or 1 / limit < size < limit)
+
+
 def group_fit(record: Record) -> GroupFit:
     names = record["columns"]
     columns = Columns(**names)._replace(x=tuple(names["x"]), by=tuple(names["by"]))
@@ -157,7 +170,7 @@ def _key_record(column: nw.Series[Any]) -> Record:
         return {"type": "time", "values": times, "zone": getattr(column.dtype, "time_zone", None)}
     raise TypeError(
         f"Keys like {values[0]!r} in column {column.name!r} cannot be saved. "
-        "Fit with keys that are text, numbers, dates or times."
+        "Fit with keys that are text, numbers, dates or timestamps in a named time zone."
     )
 
 
