@@ -29,6 +29,8 @@ def array(name: str, value: Input) -> Any:
             value = (jnp if traced else np).asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:  # JAX would misread its bytes
+        value = value.astype(value.dtype.newbyteorder("="))
     if value.dtype == object and all(isinstance(v, numbers.Real | np.bool_) for v in value.flat):
         value = value.astype(float)  # a table with both boolean and numeric columns
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):

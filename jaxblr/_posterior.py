@@ -142,6 +142,10 @@ class Belief(NamedTuple):
         """V with V'V = X cov X' at unit spread."""
         return jax.vmap(lambda R: choice.solve(R, self.basis.adjoint(X.T), True))(self.R)
 
+    def variances(self, X: Float[Array, "M D"]) -> Float[Array, "M #K"]:
+        """The diagonal of X cov X' at unit spread."""
+        return jax.vmap(choice.squared_norms, (0, None), 1)(self.R, self.basis.adjoint(X.T))
+
     def colour(self, t: Float[Array, "#K D M"]) -> Float[Array, "#K D M"]:
         """T R⁻¹ t."""
         R, axis = (self.R, 0) if len(self.R) > 1 else (self.R[0], None)

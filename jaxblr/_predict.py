@@ -8,7 +8,9 @@ from jaxtyping import Array, Float, Shaped
 
 from . import _inputs
 from ._inputs import Input
+from ._kernels.lanes import total
 from ._kernels.rows import Rows
+from ._kernels.unrolled import MAX_FEATURES
 from ._kernels.wide import in_float64
 from ._posterior import Posterior, belief, covariance, dof_or_inf, like_y, safe_sqrt
 from ._predictive import Predictive
@@ -83,9 +85,14 @@ def _marginals(post: Posterior, X: Array, weights: Array | None) -> Predictive:
     if weights is not None:
         X = jnp.where((weights == 0)[:, None] & ~jnp.isfinite(X), 0, X)
         X = X * nan_unless((weights >= 0) & jnp.isfinite(weights))[:, None]
-    b, (X, status) = belief(post), screened(post, X)
-    variance = (b.whiten(X) ** 2).sum(1).T
-    return predictive(post, X @ b.mean, variance, b.spread, Rows(X, X, weights), b.dof, status)
+    b, few = belief(post), X.shape[1] <= MAX_FEATURES
+    # Written out for a few features, all of it fuses into one pass over X.
+    mean = total(X[..., None] * b.mean, 1) if few else X @ b.mean
+    finite = total(0 * X) == 0
+    status, spoil = worst(post.status, valid=finite.all()), nan_unless(finite)[:, None]
+    return predictive(
+        post, mean * spoil, b.variances(X) * spoil, b.spread, Rows(X, X, weights), b.dof, status
+    )
 
 
 def _joint(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:

@@ -158,14 +158,14 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return self
 
     def _warn(self, counts: Array | None) -> None:
-        free = self._seen.count - bool(self.fit_intercept)
+        free = self._seen.n - bool(self.fit_intercept)
         if counts is not None and free <= 1e-9 and np.count_nonzero(counts) > 2:
             message = "sample_weight counts rows, and sums to too few to learn from. Scale it up."
             warnings.warn(message, stacklevel=4)
         kept = np.count_nonzero(self.prior_scale_, axis=-1).max()
         if self.scale_mode == "ard" and self.sigma_y is None and kept >= max(free - 1, 2):
             message = (
-                f"ARD kept {kept} features for {self._seen.count:g} rows, so it fits their noise "
+                f"ARD kept {kept} features for {self._seen.n:g} rows, so it fits their noise "
                 'and its intervals are too narrow. Use scale_mode="shared", or give sigma_y.'
             )
             warnings.warn(message, stacklevel=4)

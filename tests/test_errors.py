@@ -186,3 +186,10 @@ def test_results_are_immutable_and_can_be_copied():
         with pytest.raises(AttributeError):
             value.mean = 0
         assert repr(pickle.loads(pickle.dumps(value))) == repr(copy.deepcopy(value)) == repr(value)
+
+
+def test_big_endian_arrays_are_read_by_value():
+    X, y = np.array([[1], [2]], "f4"), np.array([1, 3], "f4")
+    for order in "=", ">":
+        post = blr.fit(X.astype(order + "f4"), y.astype(order + "f4"), blr.Prior(), 1.0)
+        np.testing.assert_allclose(post.mean, 7 / 6, rtol=1e-6)

@@ -148,13 +148,13 @@ def test_stopping_early_is_reported():
 
 
 def test_a_validation_loss_reaches_the_data(x64):
-    """With duplicate columns, and with a weight that ARD has dropped."""
+    """With dependent columns, two outputs, and with a weight that ARD has dropped."""
     A = np.column_stack([X, X[:, 0] + X[:, 2]])
 
     @jax.jit
     def loss(X, y):
-        learned = blr.learn(X[:14], y[:14], scale_mode="ard")
-        return blr.predict(learned.posterior, A[14:]).log_prob(SPARSE[14:]).sum()
+        learned = blr.learn(X[:14], jnp.stack([y, 2 * y + Y[:, 1] / 9], 1)[:14], scale_mode="ard")
+        return jnp.sum((A[14:] @ learned.posterior.mean[:, 0] - SPARSE[14:]) ** 2)
 
     gradients, rng = jax.grad(loss, (0, 1))(A, SPARSE), np.random.default_rng(0)
     dX, dy = 1e-6 * rng.normal(size=A.shape), 1e-6 * rng.normal(size=20)

@@ -9,6 +9,7 @@ from scipy.stats import multivariate_t
 from statsmodels.regression.mixed_linear_model import MixedLM
 
 import jaxblr as blr
+from benchmarks import reference
 
 from . import exact
 from .problems import HARD, hard
@@ -137,6 +138,16 @@ def test_calendar_years_change_nothing(x64, root):
     blr.check(far)
     np.testing.assert_allclose(far.log_evidence, near.log_evidence, atol=1e-6)
     np.testing.assert_allclose(far.posterior.std[:, 1], near.posterior.std[:, 1], rtol=1e-3)
+
+
+def test_a_diagonal_covariance_on_calendar_years_finds_the_far_maximum(x64):
+    rng, ids = np.random.default_rng(2), np.arange(60) // 6
+    X = np.column_stack([np.ones(60), rng.integers(2000, 2025, 60)])
+    y = 10 * rng.normal(size=10)[ids] * (X[:, 1] - 2012) + rng.normal(size=60)
+    learned = blr.learn_pooled(summaries(X, y, ids), cov="diagonal")
+    A = np.hstack([X, (np.eye(10)[ids][:, :, None] * X[:, None]).reshape(60, -1)])
+    by_hand = reference.fit(A, y, 0, [np.inf] * 2 + [20120, 10] * 10, 1)
+    assert learned.converged and learned.log_evidence > by_hand.log_evidence
 
 
 @pytest.mark.parametrize("noise, dof", [("shared", None), ("per_group", 4.0)])

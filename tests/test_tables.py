@@ -85,6 +85,15 @@ def test_predictions_are_row_for_row():
         groups.predict(new.assign(firm=1))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_times_that_python_cannot_tell_apart(kind):
+    night = pd.Timestamp("2021-11-07 03:00", tz="UTC")  # New York's clocks go back
+    times = night + pd.to_timedelta(DATA.high + 1, unit="h") + pd.to_timedelta(DATA.low, unit="ns")
+    groups = fit(KINDS[kind](DATA.assign(t=times.dt.tz_convert("America/New_York"))), by="t")
+    found = groups.predict(DATA.assign(t=times), "raise")
+    np.testing.assert_allclose(found["mean"], fit().predict(DATA)["mean"], rtol=1e-9)
+
+
 def test_a_given_prior_fits_each_group_alone():
     table, scale = DATA.assign(w=np.arange(220) % 3), [np.inf, 1, 1]
     groups = fit(table, prior=blr.Prior(0.0, scale), weights="w")
@@ -126,6 +135,7 @@ def test_missing_values(kind, column):
         ({"table": DATA.assign(w=-1), "weights": "w"}, ValueError, "'w' is negative"),
         ({"table": DATA[:0]}, ValueError, "has 0 rows"),
         ({"table": DATA.to_numpy()}, TypeError, "pandas, Polars or Arrow"),
+        ({"table": DATA.assign(firm=1)}, ValueError, "one group"),
         ({"by": "term"}, ValueError, "Rename"),
         ({"sigma_y": 0}, ValueError, "sigma_y is not a positive"),
     ],

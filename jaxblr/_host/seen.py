@@ -34,7 +34,7 @@ class Seen(NamedTuple):
         return X if self.origin is None else np.insert(X - self.origin, 0, 1, axis=1)
 
     @property
-    def count(self) -> float:
+    def n(self) -> float:
         return float(self.data.count) if isinstance(self.data, Summary) else len(self.data[0])
 
     def added(self, X: Array, Y: Array, counts: Array | None) -> "Seen":

@@ -47,7 +47,7 @@ def summarize_stream(
 
 def _checked(pieces: Iterable[Sequence[Any]], noun: str) -> Iterator[Rows]:
     """Rows on the host, with errors that say whose they are."""
-    first = None
+    first, order = None, None
     for i, piece in enumerate(pieces):
         if not isinstance(piece, tuple | list) or not 2 <= len(piece) <= 4:
             raise TypeError(
@@ -61,6 +61,9 @@ def _checked(pieces: Iterable[Sequence[Any]], noun: str) -> Iterator[Rows]:
         found = rows.X.shape[1:], rows.y.shape[1:]
         if found != (first := first or found):
             raise ValueError(f"In {noun} {i}: rows of X and y have shapes {found}, not {first}.")
+        names = [name for name in getattr(piece[0], "columns", ()) if isinstance(name, str)]
+        if names and names != (order := order or names):
+            raise ValueError(f"In {noun} {i}: X has the columns {names}, not {order}.")
         yield Rows._make(a if a is None else np.asarray(a) for a in rows)
 
 

@@ -1,6 +1,5 @@
 """Read numbers and group keys from a pandas, Polars or Arrow table."""
 
-import datetime
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -129,18 +128,35 @@ def _ranks(df: Frame, name: str) -> np.ndarray:
 
 def match(keys: Frame, known: Frame) -> np.ndarray:
     """The row of `known` that equals each row of `keys`, or -1."""
-    new, old = keys.rows(), known.rows()
-    for name, a, b in zip(keys.columns, *(rows[0] for rows in (new, old) if rows)) if new else ():
-        if _kind(a) != _kind(b):
+    if not len(keys):
+        return np.zeros(0, int)
+    new, old = [], []
+    for name in keys.columns:
+        pair = keys[name], known[name]
+        if any(column.dtype == nw.Float32 for column in pair) and all(
+            c.dtype.is_float() for c in pair
+        ):
+            pair = pair[0].cast(nw.Float32), pair[1].cast(nw.Float32)
+        (kind, values), (expected, others) = map(_comparable, pair)
+        if kind != expected:
             raise TypeError(
-                f"Column {name!r} has keys like {a!r}, but those of the fit are like {b!r}. "
-                "Convert it to the same type."
+                f"Column {name!r} has keys like {pair[0][0]!r}, but those of the fit are like "
+                f"{pair[1][0]!r}. Convert it to the same type."
             )
-    position = {key: i for i, key in enumerate(old)}
-    return np.array([position.get(key, -1) for key in new], int)
+        new.append(values)
+        old.append(others)
+    position = {key: i for i, key in enumerate(zip(*old))}
+    return np.array([position.get(key, -1) for key in zip(*new)], int)
 
 
-def _kind(key: Any) -> Any:
-    if isinstance(key, datetime.datetime):
-        return datetime.datetime, key.tzinfo is None
-    return numbers.Number if isinstance(key, numbers.Number | np.bool_) else type(key)
+def _comparable(column: nw.Series[Any]) -> tuple[Any, list[Any]]:
+    """A kind of key, and values that are equal only if the keys are."""
+    times = column.to_numpy()
+    if times.dtype.kind in "mM" and column.dtype != nw.Date:
+        # Python's times lose nanoseconds, and confuse the two hours at which clocks go back.
+        unit = int(np.timedelta64(1, np.datetime_data(times.dtype)[0]) // np.timedelta64(1, "ns"))
+        zoned = getattr(column.dtype, "time_zone", None) is not None
+        return (times.dtype.kind, zoned), [unit * tick for tick in times.view("int64").tolist()]
+    values = column.to_list()
+    is_number = isinstance(values[0], numbers.Number | np.bool_)
+    return numbers.Number if is_number else type(values[0]), values

@@ -72,6 +72,17 @@ def solve(
     """Solve R x = B, or R'x = B, for upper triangular R."""
     if len(R) > unrolled.MAX_FEATURES:
         return dense.solve(R, B, transposed)
+    return unrolled.pack(_rows_of_solution(R, B, transposed))
+
+
+def squared_norms(R: Float[Array, "D D"], B: Float[Array, "D M"]) -> Float[Array, " M"]:
+    """Those of the columns of x, where R'x = B."""
+    if len(R) > unrolled.MAX_FEATURES:
+        return (dense.solve(R, B, transposed=True) ** 2).sum(0)
+    return sum(row * row for row in _rows_of_solution(R, B, transposed=True))
+
+
+def _rows_of_solution(R: Array, B: Array, transposed: bool) -> Any:
     reciprocals = unrolled.unpack(1 / R.diagonal())  # as a vector, they take one kernel and not D
-    x = unrolled.solve(unrolled.unpack(R), unrolled.unpack(B, 1)[:, None], transposed, reciprocals)
-    return unrolled.pack(x[:, 0])
+    rows = unrolled.unpack(B, 1)[:, None]
+    return unrolled.solve(unrolled.unpack(R), rows, transposed, reciprocals)[:, 0]

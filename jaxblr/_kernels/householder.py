@@ -206,7 +206,8 @@ def kink(R: Float[Array, "D D"], rows: Rows) -> Float[Array, ""]:
 
 @jax.custom_jvp
 def _nan_slope(where: Bool[Array, ""], x: Float[Array, "..."]) -> Float[Array, ""]:
-    return jnp.zeros((), x.dtype)
+    # It must depend on both, or vmap would batch its tangent and not its value.
+    return jnp.where(where, 0.0, 0 * x[:1, :1].sum())
 
 
 _nan_slope.defjvps(None, lambda dx, _, where, x: dx.sum() * jnp.where(where, jnp.nan, 0.0))

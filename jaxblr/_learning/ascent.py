@@ -45,6 +45,11 @@ class Summit(NamedTuple):
     converged: Bool[Array, ""]
     steps: Int[Array, ""]
 
+    def beats(self, other: "Summit") -> Bool[Array, ""]:
+        """Of two equally high, the one that converged wins."""
+        margin = jnp.where(self.converged & ~other.converged, -1e-6, 1e-6)
+        return (self.value > other.value + margin) | (other.value != other.value)
+
 
 def unvisited(x: Point) -> Summit:
     return Summit(x, jnp.float64(-jnp.inf), jnp.bool(False), jnp.int32(-1))

@@ -45,6 +45,12 @@ class Problem(NamedTuple):
         """The number of dimensions that hold only noise. Forgetting can make it negative."""
         return self.n - self.rank
 
+    @property
+    def least_squares(self) -> Float[Array, ""]:
+        """The variance of the least-squares weights, which collinear columns make huge."""
+        squares = jnp.where(self.spectrum > 0, self.Z**2 / self.spectrum, 0)
+        return total(squares.mean(0)) / jnp.maximum(self.rank, 1)
+
 
 def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -> Problem:
     X, Y = source.rows.weighted()

@@ -88,6 +88,7 @@ def frame(summaries: Summary, design: Design) -> tuple[Frame, Float[Array, ""]]:
     top = dense.triangularize(jnp.pad(rows, ((0, 1), (0, 0))))
     norms, pooled = jnp.linalg.norm(top, axis=0), top[:d, :d]
     determined = (abs(pooled.diagonal()) > RANK_TOLERANCE * norms[:d]).all() & (n.sum() > d)
+    determined &= count > bool(design.varying)  # one group says nothing of how groups differ
     size = norms[d] ** 2 + rss.sum()
     unit = jnp.sqrt((top[d, d] ** 2 + rss.sum()) / n.sum())
     unit = jnp.where(size == 0, NOISE_FLOOR, jnp.maximum(unit, RANK_TOLERANCE * size**0.5))

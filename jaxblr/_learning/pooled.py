@@ -18,10 +18,11 @@ from .._prior import Prior
 from .._status import Status, nan_unless, worst
 from .._summary import Summary
 from . import ascent, implicit, mixed
-from .ascent import RIDGE, Local, Objective, Options, Point
+from .ascent import RIDGE, Local, Objective, Options, Point, Summit
 from .mixed import Design, Frame, Groups, Population
 
 _EM_STEPS = 6
+_MANY_GROUPS = 500
 
 
 def run(summaries: Summary, sigma: Array | None, design: Design, options: Options) -> Pooled:
@@ -35,27 +36,10 @@ def _learn(
     at, guess = mixed.frame(lax.stop_gradient(summaries), design)
     data = mixed.groups(summaries, wide.cast(sigma, jnp.float64), at)
     still = lax.stop_gradient(data)
-    at = at._replace(spread=at.spread / jnp.sqrt(guess if still.noise is None else still.noise))
-    at = lax.fori_loop(0, _EM_STEPS, lambda _, at: mixed.refined(still, at, design), at)
-
-    def evidence(x: Point, data: Groups, at: Frame) -> Float[Array, ""]:
-        return mixed.population(x, data, at, design).log_evidence
-
-    start = mixed.start(design, len(at.R))
-    everything, rounding = jnp.ones(len(start), bool), 1e-15 * data.n.sum() / guess
-
-    def evaluate(x: Point) -> Local:
-        if not design.per_group:
-            return _local(*mixed.derivatives(x, still, at, design))
-        (value, gradient), change = jax.linearize(
-            lambda x: jax.value_and_grad(evidence)(x, still, at), x
-        )
-        return _local(value, gradient, lax.map(lambda v: change(v)[1], jnp.eye(len(x))))
-
-    objective = Objective(evaluate, start - jnp.inf, everything, lax.stop_gradient(rounding))
-    top = ascent.maximise(objective, start, options)
+    guess = guess if still.noise is None else still.noise
+    top, at = _search(still, at._replace(spread=at.spread / guess**0.5), guess, design, options)
     x = jnp.where(abs(top.x) < 1e-8, 0, top.x)  # a variance that is 0 should read as 0
-    x = implicit.follow(evidence, x, everything, data, at)
+    x = implicit.follow(partial(_evidence, design), x, jnp.ones(len(x), bool), data, at)
     found = mixed.population(x, data, at, design)
 
     # The Gram matrices lose the digits by which the noise lies below the spread between groups.
@@ -92,6 +76,43 @@ def _learn(
 
 
 _KERNEL = Kernel(_learn)
+
+
+def _evidence(design: Design, x: Point, data: Groups, at: Frame) -> Float[Array, ""]:
+    return mixed.population(x, data, at, design).log_evidence
+
+
+def _search(
+    data: Groups, at: Frame, noise: Array, design: Design, options: Options
+) -> tuple[Summit, Frame]:
+    """The best of several climbs, each in a frame of its own. Many groups need only one."""
+    start = mixed.start(design, len(at.R))
+    spreads = jnp.stack([at.spread, 30 * at.spread, 0.1 * at.spread])
+    if design.diagonal:
+        # Collinear columns, such as 1 and a year, can need huge variances that nearly cancel.
+        directions = dense.triangularize(at.R @ at.spread * noise**0.5)
+        inflation = jnp.linalg.norm(dense.solve(directions, jnp.eye(len(directions))), axis=1)
+        spreads = jnp.concatenate([spreads, jnp.nan_to_num(3 * at.spread * inflation)[None]])
+
+    def evaluate(at: Frame, x: Point) -> Local:
+        if not design.per_group:
+            return _local(*mixed.derivatives(x, data, at, design))
+        slope = jax.value_and_grad(lambda x: _evidence(design, x, data, at))
+        (value, gradient), change = jax.linearize(slope, x)
+        return _local(value, gradient, lax.map(lambda v: change(v)[1], jnp.eye(len(x))))
+
+    def climb(i: Array, best: tuple[Summit, Array]) -> tuple[Summit, Array]:
+        own = at._replace(spread=spreads[i])
+        own = lax.fori_loop(0, _EM_STEPS, lambda _, own: mixed.refined(data, own, design), own)
+        everything, rounding = jnp.ones(len(start), bool), 1e-15 * data.n.sum() / noise
+        objective = Objective(partial(evaluate, own), start - jnp.inf, everything, rounding)
+        x = start.at[-1].mul(1 + i) if design.per_group else start  # ever heavier tails
+        found = ascent.maximise(objective, x, options)
+        return ascent.choose((i == 0) | found.beats(best[0]), (found, own.spread), best)
+
+    climbs = jnp.where(((data.n > 0).sum() < _MANY_GROUPS) | design.diagonal, len(spreads), 1)
+    top, spread = lax.fori_loop(0, climbs, climb, (ascent.unvisited(start), at.spread))
+    return top, at._replace(spread=spread)
 
 
 def _local(value: Float[Array, ""], gradient: Point, hessian: Float[Array, "P P"]) -> Local:

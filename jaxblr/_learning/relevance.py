@@ -77,6 +77,7 @@ def search(problem: Problem, objective: Objective, start: Point, options: Option
     d, once = problem.A.shape[1], distinct(problem)
     useful = (problem.A != 0).any(0)
     size = problem.rss + total(problem.Z**2)
+    typical = size.mean() / jnp.maximum(useful.sum(), 1)
     rng = np.random.RandomState(0)
     spreads = jnp.exp(2 * rng.normal(size=(RESTARTS, d)))
     noises = jnp.exp(rng.uniform(-9, 0, RESTARTS))
@@ -88,14 +89,13 @@ def search(problem: Problem, objective: Objective, start: Point, options: Option
 
     def climb(state: Any) -> Any:
         i, best = state
-        v = useful * spreads[i] * size.mean() / jnp.maximum(useful.sum(), 1)
+        v = useful * spreads[i] * jnp.where(i % 4 == 1, problem.least_squares, typical)
         x = jnp.concatenate([v, jnp.maximum(noises[i] * size / problem.n, problem.floor)])
         x = jnp.where((i > 0) & objective.movable, x, start)
         # Newton's steps drop weights at once. These let them compete for a while first.
         x = lax.fori_loop(0, jnp.where(once, 0, WARM_UP), settle, x)
         found = ascent.maximise(objective, x, options)
-        better = (i == 0) | (found.value > best.value + jnp.where(best.converged, 1e-6, -1e-6))
-        return i + 1, ascent.choose(better, found, best)
+        return i + 1, ascent.choose((i == 0) | found.beats(best), found, best)
 
     first = 0, ascent.unvisited(start)
     return lax.while_loop(lambda s: s[0] < jnp.where(once, 1, RESTARTS), climb, first)[1]

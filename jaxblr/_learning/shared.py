@@ -51,7 +51,7 @@ def start(
     # Below the grid, v hardly matters. Above it the evidence is concave in the logarithms, and
     # peaks near the least-squares solution.
     low, high = 0.05 / e.max(), 20 / jnp.where(e > 0, e, jnp.inf).min()
-    wide = total(jnp.where(e > 0, squares / e, 0).mean(0)) / jnp.maximum(problem.rank, 1)
+    wide = problem.least_squares
     if noise is None and len(squares) == 1:
         peak = at_ratio(_scan(lambda ratio: height(at_ratio(ratio)), low, high))
         ends = jnp.stack([jnp.append(0, most), jnp.append(wide, least)])
@@ -81,7 +81,7 @@ def _best_noise(problem: Problem, v: Float[Array, " 1"]) -> Float[Array, " K"]:
         return noise, components.values(problem, components.terms(form, problem, v, noise))
 
     least, most = _noise_range(problem)
-    noises, heights = jax.vmap(climb)(least * (most / least) ** jnp.linspace(0, 1, 8)[:, None])
+    noises, heights = jax.vmap(climb)(least * (most / least) ** jnp.linspace(0, 1, 16)[:, None])
     return jnp.take_along_axis(noises, jnp.nanargmax(heights, 0)[None], 0)[0]
 
 
