@@ -82,8 +82,11 @@ def _settings(
         raise ValueError(
             f"prior must be scalar or have the {d} features of the data, got {len(prior.mean)}."
         )
-    expected = f"a scalar or of shape ({k},)" if outputs else "a scalar (`weights` vary it by row)"
-    sigma = _inputs.shaped("sigma_y", sigma, expected, (), outputs)
+    if type(sigma) is not float:  # jit takes a Python float faster than it can be made an array
+        expected = (
+            f"a scalar or of shape ({k},)" if outputs else "a scalar (`weights` vary it by row)"
+        )
+        sigma = _inputs.shaped("sigma_y", sigma, expected, (), outputs)
     if isinstance(noise_dof, bool):
         raise TypeError(f"noise_dof must be a number, or None for known noise, got {noise_dof}.")
     if noise_dof is not None:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Shaped
 from ._kernels.rows import Rows
 
 MAX_FEATURES = 16_384
+_PLAIN = {np.dtype(name) for name in ("float32", "float64", "bool")}
 
 # An array, or anything NumPy makes one from: a number, a list, a pandas column.
 Input = Any
@@ -19,6 +20,8 @@ Input = Any
 
 def array(name: str, value: Input) -> Any:
     """A JAX or NumPy array of real numbers. Host data stays put until its shape is approved."""
+    if type(value) is np.ndarray and value.dtype in _PLAIN:
+        return value
     if isinstance(value, bool | int | float) and not isinstance(value, np.generic):
         return jnp.asarray(float(value))  # weakly typed, as in JAX
     if isinstance(value, np.ma.MaskedArray):

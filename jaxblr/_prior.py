@@ -104,6 +104,9 @@ _LEAVES = "mean", "scale", "_root"
 
 def _floats(a: Any) -> Float[Array, "..."]:
     """Integers become weakly typed floats, so that the data decide the dtype."""
+    if jnp.issubdtype(a.dtype, jnp.floating) and not isinstance(a, jax.core.Tracer):
+        return jnp.asarray(a)
+    # The product also turns a NumPy array beneath vmap into one of JAX.
     with jax.numpy_dtype_promotion("standard"):
         return jnp.asarray(a) * 1.0
 

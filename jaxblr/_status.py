@@ -87,7 +87,7 @@ def report(status: Int[Array, ""], culprit: Callable[[], str | None], warn: bool
     """In an eager call, raise or warn as the status demands. `culprit` describes a bad input."""
     if isinstance(status, jax.core.Tracer):
         return
-    code = Status(int(status))
+    code = Status(np.asarray(status).item())
     if code == Status.INVALID_INPUT:
         raise ValueError(f"{code.name}: {culprit() or _ADVICE[code]}")
     if code != Status.OK and warn:

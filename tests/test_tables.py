@@ -135,7 +135,7 @@ def test_missing_values(kind, column):
         ({"table": DATA.assign(w=-1), "weights": "w"}, ValueError, "'w' is negative"),
         ({"table": DATA[:0]}, ValueError, "has 0 rows"),
         ({"table": DATA.to_numpy()}, TypeError, "pandas, Polars or Arrow"),
-        ({"table": DATA.assign(firm=1)}, ValueError, "one group"),
+        ({"table": DATA.assign(firm=1)}, ValueError, "One group"),
         ({"by": "term"}, ValueError, "Rename"),
         ({"sigma_y": 0}, ValueError, "sigma_y is not a positive"),
     ],

@@ -75,9 +75,7 @@ def fit_groups(
         df if live.all() else df.select(*columns.by)[np.flatnonzero(live)], columns.by
     )
     if len(keys) == 1 and prior is None and design.varying:
-        raise ValueError(
-            "The table has one group, which cannot show how groups differ. Pass `prior`, or varying=[]."
-        )
+        raise ValueError("One group cannot show how groups differ. Pass `prior`, or varying=[].")
     # Padding lets tables of similar sizes share compiled code. An empty group is also a new one.
     rows = tables.rows(df, columns, live, bucket(len(df)))
     ids = np.zeros(len(rows.X), np.int32)

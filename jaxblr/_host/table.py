@@ -154,7 +154,7 @@ def _comparable(column: nw.Series[Any]) -> tuple[Any, list[Any]]:
     times = column.to_numpy()
     if times.dtype.kind in "mM" and column.dtype != nw.Date:
         # Python's times lose nanoseconds, and confuse the two hours at which clocks go back.
-        unit = int(np.timedelta64(1, np.datetime_data(times.dtype)[0]) // np.timedelta64(1, "ns"))
+        unit = int(np.ones((), times.dtype.str.replace("M", "m")) // np.timedelta64(1, "ns"))
         zoned = getattr(column.dtype, "time_zone", None) is not None
         return (times.dtype.kind, zoned), [unit * tick for tick in times.view("int64").tolist()]
     values = column.to_list()

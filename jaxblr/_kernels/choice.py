@@ -79,7 +79,8 @@ def squared_norms(R: Float[Array, "D D"], B: Float[Array, "D M"]) -> Float[Array
     """Those of the columns of x, where R'x = B."""
     if len(R) > unrolled.MAX_FEATURES:
         return (dense.solve(R, B, transposed=True) ** 2).sum(0)
-    return sum(row * row for row in _rows_of_solution(R, B, transposed=True))
+    rows = _rows_of_solution(R, B, transposed=True)
+    return rows @ rows
 
 
 def _rows_of_solution(R: Array, B: Array, transposed: bool) -> Any:

@@ -104,7 +104,8 @@ def _search(
     def climb(i: Array, best: tuple[Summit, Array]) -> tuple[Summit, Array]:
         own = at._replace(spread=spreads[i])
         own = lax.fori_loop(0, _EM_STEPS, lambda _, own: mixed.refined(data, own, design), own)
-        everything, rounding = jnp.ones(len(start), bool), 1e-15 * data.n.sum() / noise
+        everything = jnp.ones(len(start), bool)
+        rounding = 1e-15 * data.n.sum() * (1 / noise + ((at.R @ own.spread) ** 2).sum())
         objective = Objective(partial(evaluate, own), start - jnp.inf, everything, rounding)
         x = start.at[-1].mul(1 + i) if design.per_group else start  # ever heavier tails
         found = ascent.maximise(objective, x, options)
