@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # These pin OpenBLAS to a slow kernel on some machines, which would flatter us against NumPy.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: demo test lint docs bench bench-limits sweep accuracy gpu-check gpu-present gpu-tests gpu-speed gpu-large
+.PHONY: demo test test-slow lint docs bench bench-limits sweep accuracy gpu-check gpu-present gpu-tests gpu-speed gpu-large
 .NOTPARALLEL:
 
 $(VENV)/installed: pyproject.toml
@@ -16,7 +16,10 @@ demo: $(VENV)/installed
 	for name in line curve fertility learning pooling; do $(BIN)/python docs/examples/$$name.py build/demo || exit; done
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -48,7 +51,7 @@ gpu-present:
 gpu-tests gpu-speed gpu-large: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 
 gpu-tests: gpu-present
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
 
 gpu-speed: gpu-present
 	$(BENCH) $(PYTHON) -m benchmarks.fit speed --rounds 5

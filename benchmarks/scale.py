@@ -6,7 +6,6 @@ python -m benchmarks.scale [--rounds N]
 import itertools
 import multiprocessing
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
@@ -79,18 +78,15 @@ def _cold(groups):
     return pooled(table), time.perf_counter() - start
 
 
-def against_lme4(rounds):
-    times = []
+def against_lme4():
+    """One round: lme4 takes over a minute, and we compile afresh in a new process."""
     with tempfile.TemporaryDirectory() as folder:
         long_table(100_000).to_csv(path := Path(folder, "table.csv"), index=False)
-        for _ in range(min(rounds, 3)):
-            evidence, ours = in_a_new_process(_cold, 100_000)
-            printed = subprocess.check_output(["Rscript", "-", path], input=LME4, text=True)
-            theirs, peer = map(float, printed.split())
-            assert -1e-4 < evidence - peer < 0.1, (evidence, peer)
-            times.append((1e3 * ours, 1e3 * theirs))
-    ours, theirs = map(statistics.median, zip(*times))
-    return row("fit_groups, 100,000 groups × 20, first call", ours, "lme4", theirs, 5)
+        evidence, ours = in_a_new_process(_cold, 100_000)
+        printed = subprocess.check_output(["Rscript", "-", path], input=LME4, text=True)
+    theirs, peer = map(float, printed.split())
+    assert -1e-4 < evidence - peer < 0.1, (evidence, peer)
+    return row("fit_groups, 100,000 groups × 20, first call", 1e3 * ours, "lme4", 1e3 * theirs, 5)
 
 
 def has_lme4():
@@ -158,7 +154,7 @@ def rows(rounds):
     yield grouped_sums(rounds)
     yield against_statsmodels(rounds)
     if has_lme4():
-        yield against_lme4(rounds)
+        yield against_lme4()
     yield from on_disk()
 
 

@@ -102,6 +102,7 @@ def test_only_summaries_cross_between_devices(x64, mesh):
     assert sent and not any(re.search(r"\[[^]]*\d{3}", shapes) for shapes in sent)
 
 
+@pytest.mark.slow
 def test_two_processes():
     isolated = ["unshare", "--net", "--map-root-user"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:

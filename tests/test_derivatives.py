@@ -111,6 +111,7 @@ def test_rows_that_do_not_exist_have_no_gradient():
 
 
 @pytest.mark.parametrize("route", [blr.fit, by_one_summary])
+@pytest.mark.slow
 def test_second_derivatives(route):
     @jax.jit
     def curvature(args, steps, mask):
@@ -166,6 +167,7 @@ def test_gradient_in_the_data_in_float32(name):
     assert_allclose(np.vdot(slope, step), exact.derivative(moved), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_of_everything_made_from_a_posterior():
     X, y = ordinary(12, 9)
     X[0], y[0], mask, key = np.nan, np.nan, np.arange(12) > 0, jax.random.key(0)

@@ -12,6 +12,8 @@ import pytest
 
 from benchmarks import fit as benchmark
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -17,6 +17,8 @@ from numpyro.infer.util import log_density
 
 from benchmarks import embed, reference
 
+pytestmark = pytest.mark.slow
+
 DOCS = Path(__file__).parent.parent / "docs"
 
 

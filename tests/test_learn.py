@@ -147,6 +147,7 @@ def test_stopping_early_is_reported():
         blr.check(learned)
 
 
+@pytest.mark.slow
 def test_a_validation_loss_reaches_the_data(x64):
     """With dependent columns, two outputs, and with a weight that ARD has dropped."""
     A = np.column_stack([X, X[:, 0] + X[:, 2]])

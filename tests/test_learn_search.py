@@ -2,10 +2,13 @@
 
 import jax
 import numpy as np
+import pytest
 from sklearn.linear_model import ARDRegression
 
 import jaxblr as blr
 from benchmarks import reference
+
+pytestmark = pytest.mark.slow
 
 OPTIMIZED = True
 ROWS, FEATURES = 1000, 30

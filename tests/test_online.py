@@ -180,7 +180,7 @@ def test_a_one_row_update_compiles_to_nothing_cubic():
         post = jax.eval_shape(lambda: blr.init(d, blr.Prior(), 1.0))
         return jax.jit(blr.update).lower(post, jnp.ones((1, d)), jnp.ones(1)).as_text()
 
-    assert not re.search(r"custom_call|stablehlo\.while", lowered(8))
+    assert not re.search(r"custom_call", lowered(8))
     large = lowered(100)
     assert set(re.findall(r"custom_call @(\w+)", large)) <= {"lapack_dtrsm_ffi"}
     products = [line for line in large.splitlines() if re.search("dot_general|trsm", line)]

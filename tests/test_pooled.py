@@ -14,7 +14,6 @@ from benchmarks import reference
 from . import exact
 from .problems import HARD, hard
 
-OPTIMIZED = True
 ROWS, GROUPS = 1200, 201  # one shape for all, so that they share compiled code
 
 
@@ -151,6 +150,7 @@ def test_a_diagonal_covariance_on_calendar_years_finds_the_far_maximum(x64):
 
 
 @pytest.mark.parametrize("noise, dof", [("shared", None), ("per_group", 4.0)])
+@pytest.mark.slow
 def test_intervals_cover_seen_and_unseen_groups(x64, noise, dof):
     covered = []
     for seed in range(20):
@@ -170,6 +170,7 @@ def test_intervals_cover_seen_and_unseen_groups(x64, noise, dof):
     assert ((coverage > 0.93) & (coverage < 0.97)).all(), coverage
 
 
+@pytest.mark.slow
 def test_a_noise_for_each_group_maximises_a_sum_of_student_densities(x64):
     X, y, ids, *_ = simulated(3, groups=40, longest=20, dof=3.0)
     learned = blr.learn_pooled(summaries(X, y, ids), noise="per_group", reml=False)
@@ -188,6 +189,7 @@ def test_a_noise_for_each_group_maximises_a_sum_of_student_densities(x64):
         assert evidence(*(a * c for a, c in zip(best, change))) < learned.log_evidence
 
 
+@pytest.mark.slow
 def test_the_gradient_reaches_the_data(x64):
     X, y, ids, *_ = simulated(4, groups=15)
 

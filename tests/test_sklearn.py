@@ -21,6 +21,7 @@ y = Y[:, 0] + 5
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.slow
 def test_it_passes_scikit_learns_checks():
     results = check_estimator(BayesianLinearRegressor())
     assert len(results) > 50 and not jax.config.jax_enable_x64

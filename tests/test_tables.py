@@ -81,7 +81,7 @@ def test_predictions_are_row_for_row():
     assert pred.latent_std.iloc[1] ** 2 > X[1] @ groups.prior.cov @ X[1]
     with pytest.raises(ValueError, match=r"'firm' is a group that was not fitted.*positions 1"):
         groups.predict(new, unseen="raise")
-    with pytest.raises(TypeError, match="keys like 1"):
+    with pytest.raises(TypeError, match=r"keys like .*1.*, but those of the fit"):
         groups.predict(new.assign(firm=1))
 
 

@@ -116,6 +116,7 @@ def use_everything(X, y, sigma):
     return jnp.stack([a.sum() for a in jax.tree.leaves(results)])
 
 
+@pytest.mark.slow
 def test_debugging_and_strict_settings_change_nothing():
     args = *map(jnp.asarray, ordinary(5, 2, dtype=np.float32)), jnp.float32(0.5)
     with (
