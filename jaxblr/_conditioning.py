@@ -209,7 +209,7 @@ def _by_cholesky(
     solution, how, noise = _read_off(algebra, form, model, free, source, settings, dtype, earlier)
 
     # Far inside the documented tolerances, since the sensitivity is only an estimate.
-    error, tolerance = choice.rounding(n), choice.fast_tolerance(dtype)
+    error, tolerance = choice.rounding(n), choice.fast_tolerance(dtype, d)
     if earlier is not None:  # the errors of many updates add up
         tolerance = min(tolerance, 1e-7)
     rss_error = noise * jnp.minimum(tolerance * (1 + source.n), 2e-3) + 1e-9 * solution.rss

@@ -100,7 +100,7 @@ def _rounding(b: Belief, V: Float[Array, "#K D N"], stored: Any) -> _Rounding:
     """
     norms = jnp.linalg.norm(b.R, axis=1)[:, :, None]
     influence = ((norms * jax.vmap(choice.solve)(b.R, V)) ** 2).sum(1).T
-    eps, tolerance = choice.rounding(V.shape[2]), choice.fast_tolerance(stored)
+    eps, tolerance = choice.rounding(V.shape[2]), choice.fast_tolerance(stored, V.shape[1])
     gram_room = jnp.minimum(eps * influence, tolerance)
     gram_rss = jnp.minimum(eps * b.magnitude, tolerance * (b.spread**2 * (1 + b.n) + b.rss))
     eps = PAIR_EPS if stored == jnp.float32 else eps

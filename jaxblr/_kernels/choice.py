@@ -14,8 +14,7 @@ from .schedule import budget
 # Below this batch size the unrolled kernel saves microseconds and costs a second of compilation.
 MIN_UNROLLED_BATCH = 64
 MAX_UNROLLED_OUTPUTS = 3
-# Its sums are sequential, so their rounding error can grow in proportion to the rows.
-MAX_UNROLLED_ROWS = 4096
+MAX_UNROLLED_ROWS = unrolled.MAX_ROWS
 # An update by more rows than this is faster by matrix products, though they cost D³.
 MAX_REFLECTED_ROWS = 16
 
@@ -50,9 +49,10 @@ def rounding(n: int) -> float:
     return 2.0**-53 * (4 + math.sqrt(min(n, 8192)))
 
 
-def fast_tolerance(dtype: Any) -> float:
+def fast_tolerance(dtype: Any, d: int) -> float:
     """The largest estimated relative error at which the Cholesky route's answer is kept."""
-    return 1e-9 if dtype == jnp.float64 else 1e-5
+    # The estimate is a sum over the weights, so with many it overstates the error of each.
+    return 1e-9 * max(1, d / 32) if dtype == jnp.float64 else 1e-5
 
 
 def max_condition(error: Any, d: int, tolerance: float, dtype: Any) -> Any:

@@ -15,7 +15,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from .rows import Rows, fold
+from . import unrolled
+from .rows import Rows, blocks, fold, only
 from .schedule import budget
 
 _PROBES = 4
@@ -39,7 +40,10 @@ def pack(a: Float[Array, "..."]) -> Float[Array, "..."]:
 
 def gram(rows: Rows, cpu: bool, shared: bool) -> Gram:
     """X'WX, X'WY and the diagonal of Y'WY."""
-    return _gram(rows, block_length(rows.X.shape[1] + rows.Y.shape[1], cpu))
+    (n, d), k = rows.X.shape, rows.Y.shape[1]
+    # A matrix product is slow on a few long columns, which a fused loop reads without a copy.
+    fused = cpu and not shared and d + k <= 6 and n > unrolled.MAX_ROWS
+    return _gram(rows, None if fused else block_length(d + k, cpu))
 
 
 def block_length(width: int, cpu: bool) -> int:
@@ -55,14 +59,21 @@ def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _gram(rows: Rows, block: int) -> Gram:
+def _gram(rows: Rows, block: int | None) -> Gram:
     d, k = rows.X.shape[1], rows.Y.shape[1]
     zeros = jnp.zeros((d, d)), jnp.zeros((d, k)), jnp.zeros(k)
+
+    def add_fused(total: Gram, *block: Any) -> Gram:
+        sums = unrolled.gram(only(*block), cpu=True, shared=False)
+        return jax.tree.map(jnp.add, total, tuple(map(unrolled.pack, sums)))
+
+    if block is None:
+        return blocks(add_fused, zeros, rows, unrolled.MAX_ROWS)
     return fold(lambda total, *XY: jax.tree.map(jnp.add, total, _products(*XY)), zeros, rows, block)
 
 
 @_gram.defjvp
-def _gram_jvp(block: int, primals: Any, tangents: Any) -> Any:
+def _gram_jvp(block: int | None, primals: Any, tangents: Any) -> Any:
     # Transposing the loop over blocks would write a whole gradient for each of them.
     (X, Y), (dX, dY) = jax.jvp(Rows.weighted, primals, tangents)
     half = _inner(X, dX)  # by symmetry, one large product serves for two

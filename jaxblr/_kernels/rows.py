@@ -85,13 +85,14 @@ def _sums_jvp(primals: Any, tangents: Any) -> Any:
 
 def fold(step: Callable[..., Any], state: Any, rows: Rows, most: int) -> Any:
     """Thread `state` through `step(state, X, Y)` for weighted blocks of at most `most` rows."""
+    return blocks(lambda state, *block: step(state, *only(*block).weighted()), state, rows, most)
 
-    def masked(state: Any, block: Rows, new: Array | None) -> Any:
-        if new is not None:
-            block = block._replace(mask=new if block.mask is None else new & block.mask)
-        return step(state, *block.weighted())
 
-    return blocks(masked, state, rows, most)
+def only(block: Rows, new: Bool[Array, " N"] | None) -> Rows:
+    """A block from `blocks`, without the rows that were in the one before."""
+    if new is None:
+        return block
+    return block._replace(mask=new if block.mask is None else new & block.mask)
 
 
 def blocks(step: Callable[..., Any], state: Any, arrays: Any, most: int, unroll: int = 1) -> Any:

@@ -17,6 +17,7 @@ from .rows import Rows, sums
 from .schedule import pieces
 
 MAX_FEATURES = 8  # compile time grows as the cube
+MAX_ROWS = 4096  # sums are sequential, so their rounding error can grow with the rows
 _MAX_SUMS = 24  # more accumulators than this in one loop spill from a CPU's registers
 
 xp = np
