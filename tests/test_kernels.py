@@ -58,6 +58,8 @@ def fit_all(route, X, Y, weights):
         (B, 20, 2, K + 1),
         (B, N, 2, 1),
         (B, N + 1, 2, 1),
+        (2, N + 1, 5, 1),  # the widest whose long columns are summed in a fused loop
+        (2, N + 1, 6, 1),
         (1, BLOCK, 2, 1),
         (2, BLOCK + 1, 2, 1),
         (13, 60, 32, 1),  # LAPACK in pieces

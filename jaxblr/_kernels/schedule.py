@@ -54,6 +54,8 @@ def run(*args: Array, program: Program, depth: int, outs: Any, cpu: bool) -> lis
 
     kernel = program.source.kernel
     chunk = program.source.call(kernel.chunk, launch, members) if kernel.chunk else size
+    if kernel.chunk and program is not program.source:
+        chunk = min(chunk, budget(cpu) // 16)  # a derivative holds many more intermediates
     results, trusted = _in_chunks(partial(route, kernel.fast is not None), size, chunk)
     if kernel.fast and trusted is not True:
         group = min(kernel.redo, budget(cpu) // (2 * sum(a.size for a in (*members, *outs))))
