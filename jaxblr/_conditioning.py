@@ -75,7 +75,7 @@ def posterior(fitted: Fitted, settings: Settings, outputs: tuple[int, ...]) -> P
 
 
 def _chunk(launch: Launch, data: Data, settings: Settings, **_: Any) -> int:
-    shared = choice.shares_gram(launch.batched[0])
+    shared = choice.shares_gram(launch)
     return choice.chunk_for(launch, *sizes(data), settings.sigma.size, shared)
 
 
@@ -97,7 +97,7 @@ def solve(
     keep_state: bool = True,
 ) -> Any:
     """Take one route, and round its solution for storage. `launch` describes the data first."""
-    shared = choice.shares_gram(launch.batched[0]) or settings.sigma.ndim == 1
+    shared = choice.shares_gram(launch) or settings.sigma.ndim == 1
     algebra = choice.algebra_for(launch, *sizes(source.rows))
     route = partial(_by_cholesky, algebra, shared) if fast else _by_householder
     solution = _per_noise(partial(route, launch.cpu, dtype), source, settings, earlier)
@@ -235,7 +235,7 @@ def _by_householder(
     )
 
     # First-order bounds from perturbation theory for least squares, in posterior SDs.
-    error: Any = max(choice.rounding(n), source.eps, PAIR_EPS if dtype == jnp.float32 else 0)
+    error = jnp.maximum(source.eps, max(choice.rounding(n), PAIR_EPS * (dtype == jnp.float32)))
     if earlier is not None:  # each row may have been an update, which rounded the state once more
         error += (PAIR_EPS / 8 if dtype == jnp.float32 else 2.0**-53) * jnp.sqrt(source.n)
     turn, slip = error * jnp.sqrt(how.condition), error * jnp.sqrt(how.magnitude / noise)

@@ -70,7 +70,7 @@ class Opened(NamedTuple):
     n: Float[Array, ""]  # how many rows exist behind them
     log_weight: Float[Array, ""]
     status: Int[Array, ""] | int
-    eps: float  # the relative error that the rows come with
+    eps: Float[Array, ""] | float  # the relative error that the rows come with
 
 
 def opened(data: Data) -> Opened:
@@ -81,13 +81,16 @@ def opened(data: Data) -> Opened:
         return jnp.stack([join(getattr(summary, field)) for summary in data])
 
     slack = jax.tree.map(lambda *a: jnp.stack(a).astype(float).sum(0), *(s._slack for s in data))
+    count = stacked("_count").sum()
+    paired = any(summary._R.low is not None for summary in data)
     return Opened(
         Rows(jnp.concatenate(stacked("_R")), jnp.concatenate(stacked("_z"))),
         slack._replace(rss=slack.rss + (stacked("_residual") ** 2).sum(0)),
-        stacked("_count").sum(),
+        count,
         stacked("_log_weight").sum(),
         jnp.stack([summary.status for summary in data]).max(),
-        PAIR_EPS,
+        # In float64, each row may have been a merge, which rounded the summary once more.
+        PAIR_EPS if paired else jnp.minimum(PAIR_EPS, 2.0**-53 * (4 + jnp.sqrt(count))),
     )
 
 
@@ -200,12 +203,12 @@ def _discounted(_: Launch, summary: Summary, factor: Float[Array, ""], dtype: An
 
 
 def _chunk(launch: Launch, rows: Rows, **_: Any) -> int:
-    return choice.chunk_for(launch, *sizes(rows), 1, choice.shares_gram(launch.batched[0]))
+    return choice.chunk_for(launch, *sizes(rows), 1, choice.shares_gram(launch))
 
 
 def _fast(launch: Launch, rows: Rows, **static: Any) -> tuple[Summary, Bool[Array, ""]]:
     algebra = choice.algebra_for(launch, *sizes(rows))
-    gram = algebra.gram(rows, launch.cpu, choice.shares_gram(launch.batched[0]))
+    gram = algebra.gram(rows, launch.cpu, choice.shares_gram(launch))
     form, trusted = from_gram(algebra, gram, choice.rounding(len(rows.X)), static["dtype"])
     return _store(form, opened(rows), jnp.int32(Status.OK), **static), trusted
 

@@ -15,6 +15,7 @@ from . import awkward
         ((2, "float32", "unknown"), awkward.by_fit),
         ((5, "float64", "known"), awkward.by_fit),
         ((10, "float32", "known"), awkward.by_summaries),
+        ((5, "float64", "unknown"), awkward.by_summaries),
         ((5, "float32", "unknown"), awkward.by_updates),
     ],
 )

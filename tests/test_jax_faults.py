@@ -38,7 +38,6 @@ def test_batched_fits_and_their_gradients_do_not_deadlock():
     script = """
 import jax, numpy as np, jaxblr as blr
 
-OPTIMIZED = True
 rng = np.random.default_rng(0)
 def loss(X, y, sigma):
     post = blr.fit(X, y, blr.Prior(), sigma)

@@ -14,10 +14,11 @@ from .problems import assert_matches, by_one_summary, ordinary
 pytestmark = pytest.mark.usefixtures("x64")
 
 B, D = choice.MIN_UNROLLED_BATCH, unrolled.MAX_FEATURES
-N, K = choice.MAX_UNROLLED_ROWS, choice.MAX_UNROLLED_OUTPUTS
+N, K = unrolled.MAX_ROWS, choice.MAX_UNROLLED_OUTPUTS
 WIDE = householder.MIN_LAPACK_FEATURES
 TALL = householder.MIN_LAPACK_ROWS + 4 * WIDE
-BLOCK = dense.block_length(3, cpu=True)
+FUSED = dense.MAX_FUSED_COLUMNS
+BLOCK = dense.block_length(10**6, FUSED + 1, cpu=True, shared=False)
 
 
 def awkward_batch(b, n, d, k):
@@ -58,10 +59,12 @@ def fit_all(route, X, Y, weights):
         (B, 20, 2, K + 1),
         (B, N, 2, 1),
         (B, N + 1, 2, 1),
-        (2, N + 1, 5, 1),  # the widest whose long columns are summed in a fused loop
-        (2, N + 1, 6, 1),
-        (1, BLOCK, 2, 1),
-        (2, BLOCK + 1, 2, 1),
+        (2, N + 1, FUSED - 1, 1),  # the widest whose long columns are summed in a fused loop
+        (1, 3 * N + 2, 2, 2),  # in stretches, with rows left over
+        (2, BLOCK, FUSED, 1),
+        (2, BLOCK + 1, FUSED, 1),
+        (2, 3 * dense.MAX_TRANSPOSED_ROWS, 3, 1),
+        (2, 3 * dense.MAX_TRANSPOSED_ROWS + 1, 3, 1),
         (13, 60, 32, 1),  # LAPACK in pieces
         (2, 300, 130, 1),
         (2, TALL - 1, WIDE, 1),

@@ -14,14 +14,13 @@ from .schedule import budget
 # Below this batch size the unrolled kernel saves microseconds and costs a second of compilation.
 MIN_UNROLLED_BATCH = 64
 MAX_UNROLLED_OUTPUTS = 3
-MAX_UNROLLED_ROWS = unrolled.MAX_ROWS
 # An update by more rows than this is faster by matrix products, though they cost D³.
 MAX_REFLECTED_ROWS = 16
 
 
 def algebra_for(launch: Launch, n: int, d: int, k: int) -> Any:
     """The module that fits N rows of D features and K outputs fastest in this batch."""
-    small = d <= unrolled.MAX_FEATURES and k <= MAX_UNROLLED_OUTPUTS and n <= MAX_UNROLLED_ROWS
+    small = d <= unrolled.MAX_FEATURES and k <= MAX_UNROLLED_OUTPUTS and n <= unrolled.MAX_ROWS
     return unrolled if small and launch.size >= MIN_UNROLLED_BATCH else dense
 
 
@@ -29,7 +28,7 @@ def chunk_for(launch: Launch, n: int, d: int, k: int, factors: int, shared: bool
     """How many members to fit at once, given the number of triangular factors that each has."""
     room = budget(launch.cpu)
     if algebra_for(launch, n, d, k) is dense:
-        rows = min(n, dense.block_length(d + k, launch.cpu))
+        rows = min(n, dense.block_length(n, d + k, launch.cpu, shared))
         return room // (rows * (k if shared else d + k) + d * (factors * d + k))
     # Only the sums and the factor are held in memory. With very few rows that exceeds the input.
     held = factors * (d + k + 1) ** 2
@@ -39,9 +38,11 @@ def chunk_for(launch: Launch, n: int, d: int, k: int, factors: int, shared: bool
     return most if shared else min(most, max(4096, launch.size * n * (d + k) // (3 * held)))
 
 
-def shares_gram(batched: Any) -> bool:
-    """Whether all members have the same X'WX, given which parts of their data differ."""
-    return isinstance(batched, Rows) and not (batched.X or batched.weights or batched.mask)
+def shares_gram(launch: Launch) -> bool:
+    """Whether several members have the same X'WX. The data are the kernel's first argument."""
+    differ = launch.batched[0]
+    same = isinstance(differ, Rows) and not (differ.X or differ.weights or differ.mask)
+    return same and launch.size > 1
 
 
 def rounding(n: int) -> float:

@@ -16,14 +16,17 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from . import unrolled
-from .rows import Rows, blocks, fold, only
-from .schedule import budget
+from .rows import Rows, fold
+from .schedule import budget, pieces
 
 _PROBES = 4
+MAX_FUSED_COLUMNS = 9
+MAX_TRANSPOSED_ROWS = 64  # per feature
+_OLD_JAX = jax.__version_info__ < (0, 11, 2)
 
 # jaxlib 0.10 spreads a batched LAPACK call of this many operations over XLA's threads and blocks
 # one of them until the rest finish. A few such calls at once block them all, for ever.
-_THREADED_WORK = 200_000
+_THREADED_WORK = 200_000 if _OLD_JAX else 2**62
 
 xp = jnp
 
@@ -41,43 +44,54 @@ def pack(a: Float[Array, "..."]) -> Float[Array, "..."]:
 def gram(rows: Rows, cpu: bool, shared: bool) -> Gram:
     """X'WX, X'WY and the diagonal of Y'WY."""
     (n, d), k = rows.X.shape, rows.Y.shape[1]
-    # A matrix product is slow on a few long columns, which a fused loop reads without a copy.
-    fused = cpu and not shared and d + k <= 6 and n > unrolled.MAX_ROWS
-    return _gram(rows, None if fused else block_length(d + k, cpu))
+    return _gram(rows, block_length(n, d + k, cpu, shared), cpu)
 
 
-def block_length(width: int, cpu: bool) -> int:
-    """How many rows to widen at once."""
+def block_length(n: int, width: int, cpu: bool, shared: bool) -> int:
+    """How many of N rows to widen at once. With 0, a fused loop reads them without a copy."""
+    if cpu and not shared and width <= MAX_FUSED_COLUMNS and n > unrolled.MAX_ROWS:
+        return 0  # a matrix product is slow on a few long columns
     return min(max(budget(cpu) // width, 1024), 8192 if cpu else budget(cpu))
 
 
 _inner = partial(jnp.einsum, "ni,nj->ij")
 
 
-def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
+def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"], cpu: bool) -> Gram:
+    if cpu and _OLD_JAX and len(X) <= MAX_TRANSPOSED_ROWS * X.shape[1]:
+        # jaxlib 0.10 sends only this layout to its fast library. Longer copies cost too much.
+        columns = lax.optimization_barrier(X.T)
+        return jnp.inner(columns, columns), columns @ Y, (Y * Y).sum(0)
     return _inner(X, X), _inner(X, Y), (Y * Y).sum(0)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _gram(rows: Rows, block: int | None) -> Gram:
+def _fused(rows: Rows) -> Gram:
+    """Sum stretches of rows side by side, which bounds the rounding and occupies all cores."""
+    count, _ = pieces(len(rows.X), unrolled.MAX_ROWS)
+    length = len(rows.X) // count
+    stretches = jax.tree.map(lambda a: a[: count * length].reshape(count, -1, *a.shape[1:]), rows)
+    rest = jax.tree.map(lambda a: a[count * length :], rows)
+    each = jax.vmap(lambda rows: tuple(map(unrolled.pack, unrolled.gram(rows, True, False))))
+    last = _products(*rest.weighted(), cpu=False)
+    return jax.tree.map(lambda a, b: a.sum(0) + b, each(stretches), last)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _gram(rows: Rows, block: int, cpu: bool) -> Gram:
+    if block == 0:
+        return _fused(rows)
     d, k = rows.X.shape[1], rows.Y.shape[1]
     zeros = jnp.zeros((d, d)), jnp.zeros((d, k)), jnp.zeros(k)
-
-    def add_fused(total: Gram, *block: Any) -> Gram:
-        sums = unrolled.gram(only(*block), cpu=True, shared=False)
-        return jax.tree.map(jnp.add, total, tuple(map(unrolled.pack, sums)))
-
-    if block is None:
-        return blocks(add_fused, zeros, rows, unrolled.MAX_ROWS)
-    return fold(lambda total, *XY: jax.tree.map(jnp.add, total, _products(*XY)), zeros, rows, block)
+    add = lambda total, X, Y: jax.tree.map(jnp.add, total, _products(X, Y, cpu))
+    return fold(add, zeros, rows, block)
 
 
 @_gram.defjvp
-def _gram_jvp(block: int | None, primals: Any, tangents: Any) -> Any:
+def _gram_jvp(block: int, cpu: bool, primals: Any, tangents: Any) -> Any:
     # Transposing the loop over blocks would write a whole gradient for each of them.
     (X, Y), (dX, dY) = jax.jvp(Rows.weighted, primals, tangents)
     half = _inner(X, dX)  # by symmetry, one large product serves for two
-    return _gram(*primals, block), (
+    return _gram(*primals, block, cpu), (
         half + half.T,
         _inner(dX, Y) + _inner(X, dY),
         2 * (Y * dY).sum(0),

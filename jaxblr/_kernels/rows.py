@@ -50,6 +50,15 @@ class Rows(NamedTuple):
     def weighted(self) -> tuple[Float[Array, "N D"], Float[Array, "N K"]]:
         return self.weigh(self.X), self.weigh(self.Y)
 
+    def columns(self) -> list[Float[Array, " N"]]:
+        """The weighted columns of X and then Y, which XLA reads in place."""
+        return [self.weigh(a[:, j]) for a in (self.X, self.Y) for j in range(a.shape[1])]
+
+    def pairs(self) -> list[tuple[int, int]]:
+        """The columns whose products a fit needs: all but those of two different outputs."""
+        d, k = self.X.shape[1], self.Y.shape[1]
+        return [(i, j) for i in range(d + k) for j in range(i, d + k) if i < d or i == j]
+
     def tally(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The number of rows that exist, and the sum of their log weights."""
         live = self.live()
@@ -85,10 +94,10 @@ def _sums_jvp(primals: Any, tangents: Any) -> Any:
 
 def fold(step: Callable[..., Any], state: Any, rows: Rows, most: int) -> Any:
     """Thread `state` through `step(state, X, Y)` for weighted blocks of at most `most` rows."""
-    return blocks(lambda state, *block: step(state, *only(*block).weighted()), state, rows, most)
+    return blocks(lambda state, *block: step(state, *_only(*block).weighted()), state, rows, most)
 
 
-def only(block: Rows, new: Bool[Array, " N"] | None) -> Rows:
+def _only(block: Rows, new: Bool[Array, " N"] | None) -> Rows:
     """A block from `blocks`, without the rows that were in the one before."""
     if new is None:
         return block

@@ -20,18 +20,16 @@ Ids = Int[Array, " N"]
 
 def grams(rows: Rows, ids: Ids, groups: int, cpu: bool) -> tuple[dense.Gram, Array, Array]:
     """Each group's Gram matrices, count and sum of log weights, in one pass."""
-    d, k = rows.X.shape[1], rows.Y.shape[1]
-    pairs = [(i, j) for i, j in zip(*np.triu_indices(d + k)) if i < d or i == j]
+    d, k, pairs = rows.X.shape[1], rows.Y.shape[1], rows.pairs()
     left, right = np.array(pairs).T
 
     def products(block: Rows) -> list[Array]:
-        columns: Any
         if d + k <= 8:  # written out, they need no copy of the block
-            columns = [block.weigh(a[:, j]) for a in (block.X, block.Y) for j in range(a.shape[1])]
+            columns = block.columns()
             terms = [(columns[i] * columns[j])[:, None] for i, j in pairs]
         else:
-            columns = jnp.hstack(block.weighted())
-            terms = [columns[:, left] * columns[:, right]]
+            both = jnp.hstack(block.weighted())
+            terms = [both[:, left] * both[:, right]]
         logs = [] if rows.weights is None else [jnp.log(block.precisions())[:, None]]
         return [*terms, 1.0 * block.live()[:, None], *logs]
 
@@ -52,9 +50,9 @@ def grams(rows: Rows, ids: Ids, groups: int, cpu: bool) -> tuple[dense.Gram, Arr
     )
     place = np.zeros((d + k,) * 2, int)
     place[left, right] = place[right, left] = range(len(left))
-    gram = tuple(totals[:, i] for i in (place[:d, :d], place[:d, d:], place.diagonal()[d:]))
+    gram = totals[:, place[:d, :d]], totals[:, place[:d, d:]], totals[:, place.diagonal()[d:]]
     log_weight = totals[:, len(pairs) + 1 : width].sum(1)
-    return gram, totals[:, len(pairs)], log_weight  # type: ignore[return-value]
+    return gram, totals[:, len(pairs)], log_weight
 
 
 def by_gram_schmidt(rows: Rows, ids: Ids, groups: int) -> Triangle:

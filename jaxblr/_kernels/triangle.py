@@ -36,6 +36,11 @@ class Basis(NamedTuple):
         """T'x."""
         return self.scale * x if self.mix is None else self.mix.T @ (self.scale * x)
 
+    def both_sides(self, G: Any) -> Any:
+        """T'G T."""
+        G = self.scale * G * self.scale.T
+        return G if self.mix is None else self.mix.T @ G @ self.mix
+
     def squared(self) -> "Basis":
         return Basis(self.scale * self.scale, None if self.mix is None else self.mix * self.mix)
 
@@ -90,7 +95,7 @@ def by_cholesky(algebra: Any, gram: Any, rest: Rest | None, model: Model | None)
         T, residual = model.whitened(), b - G @ model.mean
         c = (c - (model.mean * (b + residual)).sum(0)) * (model.sharpness * model.sharpness)
         b = T.adjoint(residual * model.sharpness)
-        G = T.adjoint(T.adjoint(G).T) + algebra.xp.diag(model.ridge)
+        G = T.both_sides(G) + algebra.xp.diag(model.ridge)
         if model.factor is not None:
             G = G + model.factor.T @ model.factor
     R = algebra.cholesky(G)

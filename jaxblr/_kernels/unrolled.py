@@ -5,7 +5,6 @@ this module and `dense`. Under `vmap` each entry is a vector over the batch, whi
 better than a batch of tiny matrices.
 """
 
-import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,10 +43,7 @@ def pack(entries: np.ndarray) -> Float[Array, "..."]:
 
 def gram(rows: Rows, cpu: bool, shared: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """X'WX, X'WY and the diagonal of Y'WY. `shared` says that the batch has one X'WX."""
-    d = rows.X.shape[1]
-    columns = [rows.weigh(a[:, j]) for a in (rows.X, rows.Y) for j in range(a.shape[1])]
-    every = itertools.combinations_with_replacement(range(len(columns)), 2)
-    pairs = [(i, j) for i, j in every if i < d or i == j]
+    d, columns, pairs = rows.X.shape[1], rows.columns(), rows.pairs()
     if shared:
         loops = [[p for p in pairs if p[1] < d], [p for p in pairs if p[1] >= d]]
     else:
