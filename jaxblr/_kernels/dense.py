@@ -72,8 +72,8 @@ def _fused(rows: Rows) -> Gram:
     stretches = jax.tree.map(lambda a: a[: count * length].reshape(count, -1, *a.shape[1:]), rows)
     rest = jax.tree.map(lambda a: a[count * length :], rows)
     each = jax.vmap(lambda rows: tuple(map(unrolled.pack, unrolled.gram(rows, True, False))))
-    last = _products(*rest.weighted(), cpu=False)
-    return jax.tree.map(lambda a, b: a.sum(0) + b, each(stretches), last)
+    X, Y = rest.weighted()
+    return jax.tree.map(lambda a, b: a.sum(0) + b, each(stretches), _products(X, Y, cpu=False))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
