@@ -167,6 +167,19 @@ def test_gradient_in_the_data_in_float32(name):
     assert_allclose(np.vdot(slope, step), exact.derivative(moved), rtol=1e-4)
 
 
+@pytest.mark.parametrize("route", [blr.fit, in_a_batch])
+def test_gradient_in_the_weights_in_float32_with_an_offset(route):
+    rng, X = np.random.default_rng(0), np.ones((20, 1), np.float32)
+    noise, weights = 0.01 * rng.normal(size=20), np.float32(rng.uniform(0.5, 2, 20))
+    evidence = lambda w, y: route(X, y, blr.Prior(0, np.inf), 0.01, weights=w).log_evidence
+    slope, w = jax.jit(jax.grad(evidence)), weights.astype(float)
+    for offset in 100, 1e4:
+        y = np.float32(offset + noise)
+        misfit = (y - w @ y / w.sum()) / 0.01
+        with jax.enable_x64(False):
+            assert_allclose(slope(weights, y), (1 / w - misfit**2 - 1 / w.sum()) / 2, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_gradients_of_everything_made_from_a_posterior():
     X, y = ordinary(12, 9)

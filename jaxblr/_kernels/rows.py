@@ -48,11 +48,17 @@ class Rows(NamedTuple):
         return values if self.weights is None else values * jnp.sqrt(self.precisions())[per_row]
 
     def weighted(self) -> tuple[Float[Array, "N D"], Float[Array, "N K"]]:
-        return self.weigh(self.X), self.weigh(self.Y)
+        weigh = self._with_wide_weights().weigh
+        return weigh(self.X), weigh(self.Y)
 
     def columns(self) -> list[Float[Array, " N"]]:
         """The weighted columns of X and then Y, which XLA reads in place."""
-        return [self.weigh(a[:, j]) for a in (self.X, self.Y) for j in range(a.shape[1])]
+        weigh = self._with_wide_weights().weigh
+        return [weigh(a[:, j]) for a in (self.X, self.Y) for j in range(a.shape[1])]
+
+    def _with_wide_weights(self) -> "Rows":
+        """The columns' shares of a weight's gradient nearly cancel, so they must add in float64."""
+        return self if self.weights is None else self._replace(weights=self.weights.astype(float))
 
     def pairs(self) -> list[tuple[int, int]]:
         """The columns whose products a fit needs: all but those of two different outputs."""
