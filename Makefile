@@ -3,46 +3,76 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # These pin OpenBLAS to a slow kernel on some machines, which would flatter us against NumPy.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
+CPP = $(wildcard jaxblr/_backend/cpp/*.h jaxblr/_backend/cpp/*.cc)
+# The build folder is kept, so that only the C++ that has changed is compiled again.
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile -C build-dir=build/native --editable
 
-.PHONY: demo test test-slow lint docs bench bench-limits sweep accuracy gpu-check gpu-present gpu-tests gpu-speed gpu-large
+# Packages are installed without bytecode, so Python must keep what it compiles on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-jax lint docs bench bench-limits sweep accuracy survey gpu-check gpu-present gpu-tests gpu-speed gpu-large gpu-compile
 .NOTPARALLEL:
 
-$(VENV)/installed: pyproject.toml
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint,docs]"
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Each of these files records that the extra of its name is installed.
+$(VENV)/has-%: pyproject.toml $(CPP) $(shell find jaxblr -name CMakeLists.txt) | $(BIN)/python
+	$(INSTALL) ".[$*]"
 	touch $@
 
-demo: $(VENV)/installed
+demo: $(VENV)/has-demo
+	$(BIN)/python -c "import jaxblr; print('The CPU backend is', jaxblr.backend())"
 	for name in line curve fertility learning pooling; do $(BIN)/python docs/examples/$$name.py build/demo || exit; done
 
-test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+test: $(VENV)/has-test
+	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow
 
-lint: $(VENV)/installed
+test-jax: $(VENV)/has-test
+	JAXBLR_BACKEND=jax $(PYTEST) -m accuracy
+
+lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
-docs: $(VENV)/installed
+docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --config-file .ci/mkdocs.yml
 
-bench: $(VENV)/installed
+bench: $(VENV)/has-test
 	$(BENCH) $(BIN)/python -m benchmarks.fit speed
-	for name in predict learn scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in first_call predict learn integrate training rolling tables scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
 
-bench-limits: $(VENV)/installed
+bench-limits: $(VENV)/has-test
 	$(BENCH) $(BIN)/python -m benchmarks.fit limits
+	JAXBLR_BACKEND=jax $(BENCH) $(BIN)/python -m benchmarks.fit speed --rounds 3
 
-sweep: $(VENV)/installed
+sweep: $(VENV)/has-test
 	$(BENCH) $(BIN)/python -m benchmarks.sweep build/sweep
 
-accuracy: $(VENV)/installed
+accuracy: $(VENV)/has-test
 	$(BIN)/python -m tests.awkward
+	$(BIN)/python -m benchmarks.coverage
 
-# The GPU targets install nothing: they use $(PYTHON) as it is. Each part can be run alone.
+survey: $(VENV)/has-test
+	$(BIN)/python -m tests.survey 1000000
+	JAXBLR_BACKEND=jax $(BIN)/python -m tests.survey 20000
+
+# This compiles for a GPU without one. Its environment takes about 1 GB, and builds no kernels.
+build/cuda/ready: pyproject.toml
+	$(PYTHON) -m venv build/cuda
+	build/cuda/bin/python -m pip install --quiet --no-compile -C wheel.cmake=false --editable ".[gpu-compile]"
+	touch $@
+
+gpu-compile: build/cuda/ready
+	build/cuda/bin/python -m benchmarks.gpu_compile
+
+# The other GPU targets install nothing: they use $(PYTHON) as it is. Each part can be run alone.
 gpu-check: gpu-tests gpu-speed gpu-large
 
 gpu-present:

@@ -10,19 +10,27 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
-  - Everyday use: everyday.md
-  - Groups: groups.md
-  - The core functions: guide.md
-  - Learning: learning.md
-  - Scaling up: scaling.md
-  - Inside larger programs: embedding.md
-  - Coming from scikit-learn or lme4: coming-from.md
-  - The model: model.md
-  - Precision and troubleshooting: precision.md
-  - Saved results: files.md
-  - Benchmarks: benchmarks.md
-  - Architecture: architecture.md
-  - API reference: api.md
+  - Which function for which job: choosing.md
+  - Tutorials:
+      - From a table to a forecast: tutorial.md
+      - The core functions: guide.md
+  - How-to guides:
+      - Tables and formulas: tables.md
+      - Groups: groups.md
+      - The estimator and plots: everyday.md
+      - Learning the noise and the prior: learning.md
+      - Structured priors: priors.md
+      - Regressions through time: time.md
+      - Scaling up: scaling.md
+      - Inside larger programs: embedding.md
+      - Coming from another library: coming-from.md
+  - Reference:
+      - The model: model.md
+      - Precision and troubleshooting: precision.md
+      - Saved results: files.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+      - API: api.md
 plugins:
   - search
   - mkdocstrings:

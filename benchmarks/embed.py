@@ -21,7 +21,7 @@ from scipy import linalg
 import jaxblr as blr
 from jaxblr.numpyro import CollapsedLinear
 
-from . import baselines, reference
+from . import reference
 from .timing import Compiled, begin, compiled, race, table
 
 SCALE, SIGMA = 2.0, 0.5
@@ -92,8 +92,8 @@ def kalman_loop(X, y):
 
 
 def bandit_step(rounds: int, steps: int = 10_000, d: int = 8) -> list[Row]:
-    X, y = data(steps, d, "float32")
-    start = blr.init(d, blr.Prior(0, SCALE), SIGMA, dtype="float32")
+    X, y = data(steps, d, "float64")
+    start = blr.init(d, blr.Prior(0, SCALE), SIGMA, dtype="float64")
     ours = compiled(scan_loop, start, jax.random.key(0), jnp.asarray(X), jnp.asarray(y))
     loops = {"SciPy loop": scipy_loop, "NumPy Kalman loop": kalman_loop}
     calls = {name: partial(loop, X.astype(float), y.astype(float)) for name, loop in loops.items()}
@@ -105,10 +105,10 @@ def bandit_step(rounds: int, steps: int = 10_000, d: int = 8) -> list[Row]:
         assert_agrees(mean, truth)
         assert_agrees(draws[-1], before, sds=5)
     us = {name: 1e3 * ms / steps for name, ms in race(calls, rounds).items()}
-    work, figure = f"sample and update under scan, D = {d}, float32", f"{us['ours']:.3g} µs"
+    work, figure = f"sample and update under scan, D = {d}, float64", f"{us['ours']:.3g} µs"
     return [
         row(work, ours, figure, f"{name}, {us[name]:.3g} µs", ratio, verdict(ratio, target))
-        for name, target in zip(loops, (10, None))
+        for name, target in zip(loops, (20, None))
         for ratio in [us[name] / us["ours"]]
     ]
 
@@ -146,25 +146,6 @@ def growth(rounds: int, steps: int = 50, widths=(64, 128, 256, 512)) -> list[Row
     figure, baseline = ", ".join(f"{t:.0f}" for t in us) + " µs", f"Cholesky at D = {d}"
     target = f"D² {'met' if power < 2.25 else 'MISSED'}: D^{power:.1f}"
     return [row(work, ours, figure, f"{baseline}, {textbook:.0f} µs", textbook / us[-1], target)]
-
-
-def feature_gradient(rounds: int, dtype: str, n: int = 4096, d: int = 128) -> list[Row]:
-    args = [jnp.asarray(a, dtype) for a in (*data(n, d, dtype), SCALE, SIGMA)]
-    evidence = lambda X, y, scale, sigma: blr.log_evidence(X, y, blr.Prior(0, scale), sigma)
-    textbook = jax.value_and_grad(lambda *args: baselines.one_textbook(*args)[2])
-    ours = compiled(jax.value_and_grad(evidence), *args)
-    for found, truth in zip(ours.call(), jax.jit(textbook)(*(a.astype(float) for a in args))):
-        assert abs(found - truth).max() < (1e-8 if dtype == "float64" else 1e-5) * abs(truth).max()
-
-    ms = race({"ours": ours.call, "textbook": compiled(textbook, *args).call}, rounds)
-    work, ratio = (
-        f"evidence and its gradient in X, {n:,} × {d}, {dtype}",
-        ms["textbook"] / ms["ours"],
-    )
-    figure, baseline = f"{ms['ours']:.3g} ms", f"textbook, {ms['textbook']:.3g} ms"
-    return [
-        row(work, ours, figure, baseline, ratio, verdict(ratio, 1 if dtype == "float64" else None))
-    ]
 
 
 def hierarchy(form: str, X, y) -> None:
@@ -231,8 +212,6 @@ def main() -> None:
     parts = {
         "a bandit's step": bandit_step,
         "updates at several widths": growth,
-        "the gradient in float64": partial(feature_gradient, dtype="float64"),
-        "the gradient in float32": partial(feature_gradient, dtype="float32"),
         "NUTS": nuts,
     }
     rows = []

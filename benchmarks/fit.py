@@ -34,11 +34,12 @@ class Case(NamedTuple):
 SPEED = [
     Case((100_000, 32, 2), (8, 8)),
     Case((100_000, 32, 4), (8, 8)),
-    Case((20_000, 100, 8), (3, 3)),
-    Case((5_000, 128, 16), (1, 1.5)),
-    Case((2_000, 256, 32), (1, 1.5)),
-    Case((1, 1_000_000, 32), (1, 1.5)),
-    Case((100_000, 32, 4), shared=True),
+    Case((20_000, 100, 8), (4, 4)),
+    Case((8_000, 128, 16), (2.5, 3)),
+    Case((2_000, 256, 32), (1.7, 3)),
+    Case((500, 512, 64), (1.2, 1.5)),
+    Case((1, 1_000_000, 32), (1.2, 1.5)),
+    Case((100_000, 32, 4), (1.2, 1.5), shared=True),
 ]
 LARGE = [  # enough to fill a GPU
     Case((1_000_000, 32, 4), (3, 3)),
@@ -115,11 +116,7 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
     }
     if not case.shared:  # a mask for each member would make X'X differ between them
         calls["masked"] = compiled(ours, *args, mask).call
-    # Our float32 fit multiplies in float64, so where that dominates, show that baseline too.
-    wide = {}
-    if dtype == "float32" and case.shape[2] >= 16:
-        wide = rivals([a.astype(float) for a in args], with_torch)
-    ms = race(calls | {f"{name}64": call for name, call in wide.items()}, rounds)
+    ms = race(calls, rounds)
 
     post, exact = fit.call(), references(X, y, 100)
     blr.check(post)
@@ -129,27 +126,20 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
     if dtype == "float64":
         assert max(map(max, errors.values())) < 1e-6, errors
 
-    def times(name):
-        plain, bracketed = (
-            f"{ms[k] / ms['ours']:.2f}" if k in ms else "" for k in (name, f"{name}64")
-        )
-        return f"{plain} ({bracketed})" if bracketed else plain
-
-    moved = (fit.peak - fit.temporary) / (X.nbytes + y.nbytes)
+    names = ["textbook", "NumPy", *["PyTorch"] * with_torch]
     ratio = min(ms[name] for name in others) / ms["ours"]
     target = case.targets[DTYPES.index(dtype)]
     return {
         "data sets × rows × features": str(case),
         "dtype": dtype,
         "ms": f"{ms['ours']:.3g}",
-        **{f"× {name}": times(name) for name in ["textbook", "NumPy", *["PyTorch"] * with_torch]},
+        **{f"× {name}": f"{ms[name] / ms['ours']:.1f}" if name in ms else "" for name in names},
         "target": f"{target:g} {'met' if ratio >= target else 'MISSED'}",
         "÷ read": f"{ms['ours'] / ms['read']:.1f}",
-        "of bandwidth": f"{moved * ms['read'] / ms['ours']:.0%}",
         "mask": f"{ms['masked'] / ms['ours'] - 1:+.0%}" if "masked" in ms else "",
-        "compile s": f"{fit.seconds:.1f}",
+        "compile s": f"{fit.seconds:.2f}",
         "peak MB": f"{fit.peak / 1e6:.0f}",
-        "temp ÷ input": f"{fit.temporary / (X.nbytes + y.nbytes):.2f}",
+        "temp MB": f"{fit.temporary / 1e6:.0f}",
         "error": f"{errors['ours'][0]:.0e}",
         "textbook error": f"{errors['textbook'][0]:.0e}",
     }
@@ -161,7 +151,7 @@ def limits(rounds: int) -> list[dict[str, str]]:
     for d in (1, 2, 4, 6, 8, 9, 32, 128, 1024):
         shapes = (1000, 2 * d + 16, d), (1000, 2 * d + 16), (), ()
         seconds = compiled(ours, *(jax.ShapeDtypeStruct(s, "float32") for s in shapes)).seconds
-        rows.append({"what": f"compile, D = {d:,}", "measured": f"{seconds:.1f} s", "limit": "3 s"})
+        rows.append({"what": f"compile, D = {d:,}", "measured": f"{seconds:.2f} s", "limit": "3 s"})
     for pair in [
         ((100_000, 32, 4), (1_000_000, 32, 4)),
         ((500_000, 32, 4), (5_000_000, 32, 4)),

@@ -12,7 +12,7 @@ import jaxblr as blr
 
 from . import baselines
 from .fit import SCALE, SIGMA, Case, data
-from .timing import compiled, contest, main
+from .timing import compiled, contest, first_call, main
 
 # A loop's time is in proportion to its length, so scikit-learn's is timed on this many data sets.
 SAMPLE = 200
@@ -35,7 +35,7 @@ def each_its_own(shape, mode, dtype, target, rounds):
 
 def one_large(n, d, target, rounds):
     X, y = (np.array(a[0]) for a in data(Case((1, n, d)), "float64")[:2])
-    ours = compiled(blr.learn, X, y)
+    ours = first_call(lambda: blr.learn(X, y))
     theirs = lambda: BayesianRidge(fit_intercept=False).fit(X, y)
     peer = theirs()
     evidence = blr.log_evidence(X, y, blr.Prior(0.0, peer.lambda_**-0.5), peer.alpha_**-0.5)
@@ -68,9 +68,9 @@ def gradient(shape, dtype, rounds):
 
 def rows(rounds):
     for dtype in "float32", "float64":
-        yield each_its_own((20_000, 32, 4), "shared", dtype, 500, rounds)
-    yield each_its_own((20_000, 32, 8), "ard", "float64", 30, min(rounds, 3))
-    yield one_large(1_000_000, 32, 4, rounds)
+        yield each_its_own((20_000, 32, 4), "shared", dtype, 1000, rounds)
+    yield each_its_own((20_000, 32, 8), "ard", "float64", 150, min(rounds, 3))
+    yield one_large(1_000_000, 32, 8, rounds)
     yield one_large(20_000, 512, 1, rounds)
     yield one_large(100, 5_000, 1, rounds)
     for dtype in "float32", "float64":

@@ -37,7 +37,7 @@ def host_batch(rounds):
     ours = first_call(lambda: blr.fit_batch(X, y, prior, SIGMA))
     theirs = lambda: baselines.batched_numpy(X, y, SCALE, SIGMA)
     np.testing.assert_allclose(ours.call().log_evidence, theirs()[2])
-    return contest("fit_batch, 200,000 × 32 × 4, float64", ours, "NumPy", theirs, 2.5, rounds)
+    return contest("fit_batch, 200,000 × 32 × 4, float64", ours, "NumPy", theirs, 5, rounds)
 
 
 def long_table(groups, rows=20):

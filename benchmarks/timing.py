@@ -63,7 +63,7 @@ def contest(
     """A row of a table. The baseline's work is `times` that of one call of `theirs`."""
     ms = race({"ours": ours.call, "theirs": theirs}, rounds)
     return row(work, ms["ours"], name, times * ms["theirs"], target) | {
-        "compile s": f"{ours.seconds:.1f}",
+        "compile s": f"{ours.seconds:.2f}",
         "peak MB": f"{ours.peak / 1e6:.0f}" if ours.peak else "",
     }
 

@@ -1,25 +1,32 @@
 """Exact Bayesian linear regression in JAX: fast under `vmap`, and right in float32."""
 
 from . import features
-from ._fit import condition, fit, log_evidence
+from ._backend.library import backend
+from ._base.status import Status, check
 from ._host.batch import fit_batch, learn_batch, predict_batch
+from ._host.compare import compare
 from ._host.files import load, save
+from ._host.fit_table import fit_table
 from ._host.group_fit import GroupFit
 from ._host.groups import fit_groups
+from ._host.pickles import _unpickle as _unpickle
+from ._host.rolling_table import RollingTableFit, rolling_table
 from ._host.stream import summarize_stream
-from ._learn import learn, learn_from_summary
-from ._learn_pooled import learn_pooled
-from ._learned import Learned, Pooled
-from ._loo import loo
-from ._online import init, update
-from ._posterior import Posterior
-from ._predict import predict, predict_cov
-from ._predictive import Predictive
-from ._prior import Prior
-from ._sample import sample, sample_predictive
-from ._status import Status, check
-from ._summarize_groups import summarize_groups
-from ._summary import Summary, discount, merge, summarize
+from ._host.table_fit import TableFit
+from ._learning.learn import learn, learn_from_summary
+from ._learning.learn_pooled import learn_pooled
+from ._learning.learned import Learned, Pooled
+from ._model.fit import condition, fit, log_evidence
+from ._model.loo import loo
+from ._model.online import discount, drift, init, update
+from ._model.posterior import Posterior
+from ._model.predict import predict, predict_cov
+from ._model.predictive import Predictive
+from ._model.prior import Prior
+from ._model.rolling import RollingFit, rolling
+from ._model.sample import sample, sample_predictive
+from ._model.summarize import merge, summarize, summarize_groups
+from ._model.summary import Summary
 
 __all__ = [
     "GroupFit",
@@ -28,15 +35,22 @@ __all__ = [
     "Posterior",
     "Predictive",
     "Prior",
+    "RollingFit",
+    "RollingTableFit",
     "Status",
     "Summary",
+    "TableFit",
+    "backend",
     "check",
+    "compare",
     "condition",
     "discount",
+    "drift",
     "features",
     "fit",
     "fit_batch",
     "fit_groups",
+    "fit_table",
     "init",
     "learn",
     "learn_batch",
@@ -49,6 +63,8 @@ __all__ = [
     "predict",
     "predict_batch",
     "predict_cov",
+    "rolling",
+    "rolling_table",
     "sample",
     "sample_predictive",
     "save",

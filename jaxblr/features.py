@@ -9,24 +9,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from . import _inputs
-from ._inputs import Input
-from ._kernels.wide import in_float64
+from ._backend import in_float64
+from ._base import inputs
+from ._base.inputs import Input
 
-__all__ = ["fourier", "polynomial", "rbf", "with_intercept"]
+__all__ = [
+    "bspline",
+    "difference_penalty",
+    "fourier",
+    "polynomial",
+    "rbf",
+    "sum_to_zero",
+    "with_intercept",
+]
 
 
 def polynomial(x: Input, degree: int) -> Float[Array, "N degree+1"]:
     """The columns `1, x, ..., x**degree`, for `x` of shape `(N,)` or `(N, 1)`."""
-    return _build(_powers, _column(x), size=_inputs.integer("degree", degree, 0))
+    return _build(_powers, _column(x), size=inputs.integer("degree", degree, 0))
 
 
 def with_intercept(X: Input) -> Float[Array, "N D+1"]:
     """A column of ones, then the columns of `X`, which is `(N, D)` or `(N,)`."""
     X = _matrix("X", X)
-    X = jnp.asarray(X, _inputs.result_dtype(X))
+    X = jnp.asarray(X, inputs.result_dtype(X))
     return jnp.pad(X, ((0, 0), (1, 0)), constant_values=1)
 
 
@@ -50,11 +59,83 @@ def fourier(x: Input, period: Input, order: int) -> Float[Array, "N 2*order"]:
     `x` is `(N,)` or `(N, 1)`. There is no constant column: see `with_intercept`.
     """
     period = _positive("period", period, "a scalar", ())
-    return _build(_waves, _column(x), period, size=_inputs.integer("order", order, 1))
+    return _build(_waves, _column(x), period, size=inputs.integer("order", order, 1))
+
+
+def bspline(x: Input, knots: Input, degree: int = 3) -> Float[Array, "N C+degree-1"]:
+    """The `len(knots) + degree - 1` B-splines on the range from the first knot to the last.
+
+    `x` is `(N,)` or `(N, 1)`, and `knots` must increase. The knots that the splines need beyond
+    the range repeat the spacing at its ends, as P-splines expect. Outside the range, each column
+    goes on as a straight line. The columns sum to 1 everywhere.
+    """
+    knots = inputs.array("knots", knots)
+    if knots.ndim != 1 or len(knots) < 2:
+        raise ValueError(
+            f"knots must hold at least two points in a vector, got shape {knots.shape}."
+        )
+    problem = "not increasing{where}. List each knot once: the ends are extended for you"
+    if message := inputs.first_bad("knots", ~(knots[1:] > knots[:-1]), problem, first=1):
+        raise ValueError(message)
+    return _build(_splines, _column(x), knots, size=inputs.integer("degree", degree, 0))
+
+
+def difference_penalty(size: int, order: int = 2) -> Float[Array, "size size"]:
+    """The matrix S for which `w @ S @ w` is the sum of the squared differences of w of this order.
+
+    It is a precision for `Prior.from_precision`, which leaves polynomials below that order flat.
+    """
+    order = inputs.integer("order", order, 0)
+    differences = np.diff(np.eye(inputs.integer("size", size, order + 1)), order, axis=0)
+    return jnp.asarray(differences.T @ differences)
+
+
+def sum_to_zero(basis: Input) -> Float[Array, "C C-1"]:
+    """Z with orthonormal columns, such that each column of `basis @ Z` sums to 0.
+
+    That keeps a smooth apart from the intercept. Its penalty S becomes `Z.T @ S @ Z`, and new rows
+    must be multiplied by this same Z. Rows with NaN do not count.
+    """
+    basis = inputs.design("basis", basis)
+    return _sum_to_zero(basis)
+
+
+@jax.jit
+def _sum_to_zero(basis: Shaped[Array, "N C"]) -> Array:
+    return in_float64(_complement, inputs.result_dtype(basis), basis)
+
+
+def _complement(basis: Shaped[Array, "N C"]) -> Array:
+    """All but the first column of the reflection that takes the column sums to the first axis."""
+    sums = jnp.where(jnp.isfinite(basis).all(1, keepdims=True), basis, 0.0).sum(0)
+    sums, eye = jnp.where(sums.any(), sums, 1), jnp.eye(len(sums))
+    normal = sums + jnp.copysign(jnp.linalg.norm(sums), sums[0]) * eye[0]
+    return (eye - 2 * jnp.outer(normal, normal) / (normal @ normal))[:, 1:]
+
+
+def _splines(x: Float[Array, "N 1"], knots: Array, size: int) -> Array:
+    """By Cox and de Boor's recursion, at x moved into the range."""
+    knots, steps = knots.astype(float), jnp.arange(1, size + 1)
+    before, after = (
+        knots[0] - (knots[1] - knots[0]) * steps[::-1],
+        knots[-1] + (knots[-1] - knots[-2]) * steps,
+    )
+    t = jnp.concatenate([before, knots, after])
+    inside = jnp.where(x < knots[0], knots[0], jnp.where(x > knots[-1], knots[-1], x))
+    interval = size + (inside >= knots[1:-1]).sum(1, keepdims=True)
+
+    def recursion(x: Array) -> Array:
+        B = 1.0 * (interval == jnp.arange(len(t) - 1))
+        for degree in range(1, size + 1):
+            rise = (x - t[:-degree]) / (t[degree:] - t[:-degree]) * B
+            B = rise[:, :-1] + (B - rise)[:, 1:]
+        return B
+
+    return jnp.add(*jax.jvp(recursion, (inside,), (x - inside,)))
 
 
 def _matrix(name: str, X: Input) -> Shaped[Array, "N P"]:
-    X = _inputs.array(name, X)
+    X = inputs.array(name, X)
     if X.ndim not in (1, 2):
         raise ValueError(f"{name} must have shape (rows,) or (rows, columns), got {X.shape}.")
     return X if X.ndim == 2 else X[:, None]
@@ -68,15 +149,15 @@ def _column(x: Input) -> Shaped[Array, "N 1"]:
 
 
 def _positive(name: str, given: Input, expected: str, *shapes: tuple[int, ...]) -> Array:
-    value = _inputs.shaped(name, given, expected, *shapes)
-    if message := _inputs.first_bad(name, ~(value > 0), "not positive{where}"):
+    value = inputs.shaped(name, given, expected, *shapes)
+    if message := inputs.first_bad(name, ~(value > 0), "not positive{where}"):
         raise ValueError(message)
     return value
 
 
 @partial(jax.jit, static_argnames=("columns", "size"))
 def _build(columns: Any, X: Shaped[Array, "N P"], *parameters: Array, **size: int) -> Array:
-    dtype = _inputs.result_dtype(X, parameters)
+    dtype = inputs.result_dtype(X, parameters)
     return in_float64(_around_nan, dtype, X, *parameters, columns=columns, **size)
 
 

@@ -1,20 +1,24 @@
 """An exact Bayesian last layer for Flax NNX."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from . import _inputs, features
-from ._fit import log_evidence
-from ._inputs import Input
-from ._online import init, update
-from ._posterior import Posterior
-from ._predict import predict
-from ._predictive import Predictive
-from ._prior import Prior
+from . import _legacy, features
+from ._base import inputs
+from ._base.inputs import Input
+from ._host import fields, pickles
+from ._model.fit import log_evidence
+from ._model.online import init, update
+from ._model.posterior import Posterior
+from ._model.predict import predict
+from ._model.predictive import Predictive
+from ._model.prior import Prior
 
 try:
     from flax import nnx
@@ -55,17 +59,15 @@ class BayesianLastLayer(nnx.Module):
         use_bias: bool = True,
         dtype: Any = jnp.float32,
     ) -> None:
-        self.in_features = _inputs.integer("in_features", in_features, 1)
+        self.in_features = inputs.integer("in_features", in_features, 1)
         self.out_features = out_features
         self.use_bias = bool(use_bias)
         d = self.in_features + self.use_bias
-        outputs = (
-            () if out_features is None else (_inputs.integer("out_features", out_features, 1),)
-        )
+        outputs = () if out_features is None else (inputs.integer("out_features", out_features, 1),)
         self.log_prior_scale = _log_param("prior_scale", prior_scale, (d,), dtype)
         self.log_sigma_y = _log_param("sigma_y", sigma_y, outputs, dtype)
         # Plain arrays, one to a variable, are what every checkpoint format can hold.
-        leaves, self._structure = jax.tree.flatten(self._empty(dtype))
+        leaves = _to_leaves(self._empty(dtype), jnp.dtype(dtype) == jnp.float32)
         self.posterior_state = nnx.List(nnx.BatchStat(jnp.copy(leaf)) for leaf in leaves)
 
     @property
@@ -81,7 +83,12 @@ class BayesianLastLayer(nnx.Module):
     @property
     def posterior(self) -> Posterior:
         """The stored posterior. Training leaves it behind, until the next `fit`."""
-        return jax.tree.unflatten(self._structure, [leaf[...] for leaf in self.posterior_state])
+        leaves = [leaf[...] for leaf in self.posterior_state]
+        post = _from_leaves(leaves)
+        if post._dtype == jnp.float32 and len(leaves) != _legacy.PAIRED_LEAVES:
+            message = "This layer is float64, but is being used in float32. Set jax_enable_x64."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return post
 
     def __call__(self, X: Input, *, weights: Input | None = None) -> Predictive:
         """The stored posterior's predictions at features of shape `(M, in_features)`."""
@@ -96,10 +103,11 @@ class BayesianLastLayer(nnx.Module):
         sum over rows, so a minibatch stands in for the whole set only if it has several times
         more rows than features.
         """
-        rows, outputs = _inputs.rows(self._design(X), y, weights, mask)
-        if outputs != self.posterior._outputs:
+        rows, outputs = inputs.rows(self._design(X), y, weights, mask)
+        expected = () if self.out_features is None else (self.out_features,)
+        if outputs != expected:
             raise ValueError(
-                f"y must have shape {(len(rows.X), *self.posterior._outputs)} to match "
+                f"y must have shape {(len(rows.X), *expected)} to match "
                 f"out_features={self.out_features}, got {rows.y.shape}."
             )
         total = log_evidence(rows.X, rows.y, self.prior, self.sigma_y, weights=weights, mask=mask)
@@ -129,8 +137,16 @@ class BayesianLastLayer(nnx.Module):
         """Add rows to the stored posterior, at the parameters of the last `fit` or `reset`."""
         self._store(update(self.posterior, self._design(X), y, weights=weights, mask=mask))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_version": fields.VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickles.require_readable(state.get("_version", 1))
+        # Version 1 held the posterior's tree definition, which the number of leaves now implies.
+        vars(self).update({k: v for k, v in state.items() if k not in ("_version", "_structure")})
+
     def _design(self, X: Input) -> Any:
-        X = _inputs.array("features", X)
+        X = inputs.array("features", X)
         if X.ndim != 2 or X.shape[1] != self.in_features:
             raise ValueError(
                 f"The features must have shape (rows, {self.in_features}), got {X.shape}. "
@@ -143,14 +159,30 @@ class BayesianLastLayer(nnx.Module):
         return init(d, self.prior, self.sigma_y, n_outputs=self.out_features, dtype=dtype)
 
     def _store(self, post: Posterior) -> None:
-        for variable, leaf in zip(self.posterior_state, jax.tree.leaves(post), strict=True):
-            variable[...] = leaf
+        leaves = _to_leaves(post, len(self.posterior_state) == _legacy.PAIRED_LEAVES)
+        for variable, leaf in zip(self.posterior_state, leaves, strict=True):
+            if isinstance(variable[...], np.ndarray):  # a restored array may be read-only
+                variable.set_value(leaf)
+            else:
+                variable[...] = leaf
+
+
+# Checkpoints hold these leaves by position, and restoring one runs none of our code. So their
+# order, shapes and dtypes can never change.
+@jax.jit(static_argnames="paired")
+def _to_leaves(post: Posterior, paired: bool) -> list[Array]:
+    return _legacy.to_checkpoint(fields.of(post), paired)
+
+
+@jax.jit
+def _from_leaves(leaves: list[Array]) -> Posterior:
+    return fields.result("Posterior", _legacy.from_checkpoint(leaves))
 
 
 def _log_param(name: str, value: Input, shape: tuple[int, ...], dtype: Any) -> nnx.Param:
     expected = f"a scalar or of shape {shape}" if shape else "a scalar"
-    value = jnp.asarray(_inputs.shaped(name, value, expected, (), shape), dtype)
+    value = jnp.asarray(inputs.shaped(name, value, expected, (), shape), dtype)
     problem = "not positive and finite{where}. The layer learns its logarithm"
-    if message := _inputs.first_bad(name, ~((value > 0) & jnp.isfinite(value)), problem):
+    if message := inputs.first_bad(name, ~((value > 0) & jnp.isfinite(value)), problem):
         raise ValueError(message)
     return nnx.Param(jnp.log(value))

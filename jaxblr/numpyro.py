@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from . import _inputs
-from ._fit import fit, log_evidence
-from ._inputs import Input
-from ._online import init
-from ._posterior import Posterior
-from ._prior import Prior
-from ._sample import sample, sample_predictive
+from ._base import inputs
+from ._base.inputs import Input
+from ._model.fit import fit, log_evidence
+from ._model.online import init
+from ._model.posterior import Posterior
+from ._model.prior import Prior
+from ._model.sample import sample, sample_predictive
 
 try:
     from numpyro.distributions import Distribution, constraints  # type: ignore[import-untyped]
@@ -63,7 +63,7 @@ class CollapsedLinear(Distribution):
     ) -> None:
         if not isinstance(prior, Prior):
             raise TypeError(f"prior must be a jaxblr.Prior, got {type(prior).__name__}.")
-        X = _inputs.array("X", X)
+        X = inputs.array("X", X)
         if X.ndim < 2:
             raise ValueError(
                 f"X must have shape (..., rows, features), got {X.shape}. "
@@ -73,7 +73,7 @@ class CollapsedLinear(Distribution):
         self._arguments = {
             "X": X,
             "prior": prior,
-            "sigma_y": _inputs.array("sigma_y", sigma_y),
+            "sigma_y": inputs.array("sigma_y", sigma_y),
             "noise_dof": _noise_dof(noise_dof),
             "weights": None if weights is None else _per_row("weights", weights, n),
             "mask": None if mask is None else _per_row("mask", mask, n),
@@ -112,11 +112,11 @@ class CollapsedLinear(Distribution):
 def _noise_dof(value: Input | None) -> Any:
     if isinstance(value, bool):
         raise TypeError(f"noise_dof must be a number, or None for known noise, got {value}.")
-    return None if value is None else _inputs.array("noise_dof", value)
+    return None if value is None else inputs.array("noise_dof", value)
 
 
 def _per_row(name: str, value: Input, n: int) -> Any:
-    value = _inputs.array(name, value)
+    value = inputs.array(name, value)
     if value.shape[-1:] != (n,):
         raise ValueError(
             f"{name} must have shape (..., {n}), with the rows of X last, got {value.shape}."
@@ -172,8 +172,8 @@ def _draws_first(draws: Array, batch_axes: int, draw_axes: int) -> Array:
 def _draw(
     shape: tuple[int, ...], key: PRNGKeyArray, X: Array, weights: Any, mask: Any, **model: Any
 ) -> Array:
-    rows = _inputs.rows(X, X[:, 0], weights, mask)[0]
-    dtype, live = _inputs.result_dtype(X, weights, model), rows.live()
+    rows = inputs.rows(X, X[:, 0], weights, mask)[0]
+    dtype, live = inputs.result_dtype(X, weights, model), rows.live()
     # Scaled by the root of its weight, each row has the noise sigma_y.
     root = jnp.sqrt(jnp.where(live, 1 if weights is None else weights, 1).astype(dtype))
     scaled = jnp.where(live[:, None], X, 0).astype(dtype) * root[:, None]

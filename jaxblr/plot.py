@@ -10,14 +10,17 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from . import _inputs
+from ._base import inputs
+from ._base.inputs import Input
+from ._base.pytree import require_one
+from ._base.status import Status, check
+from ._host.estimates import Student
 from ._host.group_fit import GroupFit
-from ._inputs import Input
-from ._posterior import Posterior
-from ._predict import predict
-from ._result import require_one
-from ._sample import sample_predictive
-from ._status import Status, check
+from ._host.table_fit import TableFit
+from ._model.posterior import Posterior
+from ._model.predict import predict
+from ._model.rolling import RollingFit
+from ._model.sample import sample_predictive
 
 try:
     import matplotlib.pyplot as plt
@@ -27,7 +30,7 @@ except ModuleNotFoundError as error:
         "jaxblr.plot needs matplotlib: pip install matplotlib", name=error.name
     ) from error
 
-__all__ = ["coefficients", "draws", "fit", "groups"]
+__all__ = ["coefficients", "draws", "fit", "groups", "path", "residuals"]
 
 Features = Callable[[Any], Input]
 
@@ -65,10 +68,10 @@ def fit(
         name = f"{'_' * bool(label)}{name}, {100 * level:g}%"
         ax.fill_between(x, low, high, color=line.get_color(), alpha=alpha, linewidth=0, label=name)
     if data is not None:
-        y = np.asarray(data[1])
+        y = np.asanyarray(_points("data[1]", data[1]))
         y = _one(y, post, output) if y.ndim == 2 and post._outputs else y
         ax.plot(
-            data[0],
+            _points("data[0]", data[0]),
             y,
             ".",
             color=line.get_color() if label else "k",
@@ -97,16 +100,21 @@ def draws(
 
 
 def coefficients(
-    result: Posterior | GroupFit,
+    result: Posterior | GroupFit | TableFit,
     names: Sequence[str] | None = None,
     *,
     level: float = 0.95,
     output: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each weight's mean and interval: of one posterior, or of the population of a `GroupFit`."""
-    if isinstance(result, GroupFit):
-        table = result._population(level)
+    """Each weight's mean and interval: of one regression, or of the population of pooled groups."""
+    if isinstance(result, GroupFit | TableFit):
+        if isinstance(result, GroupFit) or result._options.pool:
+            table = result._population(level)
+        elif result._options.by:
+            raise ValueError("Groups that are fitted alone have no population. Use plot.groups.")
+        else:
+            table = nw.from_native(result.coefficients(level)).to_dict(as_series=False)
         names, parts = table["term"] if names is None else names, [table[k] for k in _PARTS]
     else:
         require_one("result", result, Posterior, "plot.coefficients")
@@ -114,13 +122,13 @@ def coefficients(
     names = [f"w[{j}]" for j in range(len(parts[0]))] if names is None else list(names)
     if len(names) != len(parts[0]):
         raise ValueError(f"names must name the {len(parts[0])} weights, got {len(names)}.")
-    ax = _intervals(ax or plt.gca(), names, parts, level, math=True)
+    ax = _intervals(ax or plt.gca(), names, parts, level, math=isinstance(result, Posterior))
     ax.axvline(0, color="0.6", linewidth=0.8, zorder=0)
     return ax
 
 
 def groups(
-    result: GroupFit | Posterior,
+    result: GroupFit | TableFit | Posterior,
     term: str | int,
     *,
     level: float = 0.95,
@@ -129,24 +137,83 @@ def groups(
 ) -> Axes:
     """One weight's mean and interval in every group.
 
-    `term` is its name in a `GroupFit`, or its index in a batch of posteriors.
+    `term` is its name in the fit of a table, or its index in a batch of posteriors.
     """
     ax = ax or plt.gca()
-    if isinstance(result, GroupFit):
-        _inputs.one_of("term", term, *result.terms)
+    if isinstance(result, GroupFit | TableFit) and result.labels:
+        inputs.one_of("term", term, *result.terms)
         j, d = result.terms.index(str(term)), len(result.terms)
         table, names = nw.from_native(result.coefficients(level)), result.labels
         parts = [table[name].to_numpy()[j::d] for name in _PARTS]
-        centre = result._population(level)["mean"][j]
-        ax.axvline(centre, color="0.4", linestyle="--", linewidth=1, label="population mean")
+        if isinstance(result, GroupFit) or result._options.pool:
+            centre = result._population(level)["mean"][j]
+            ax.axvline(centre, color="0.4", linestyle="--", linewidth=1, label="population mean")
     elif isinstance(result, Posterior) and len(result._batch_shape) == 1:
-        j, names = _inputs.integer("term", term, 0), list(range(len(result.status)))
+        j, names = inputs.integer("term", term, 0), list(range(len(result.status)))
         parts = [_one(a, result, output)[:, j] for a in (result.mean, *result.interval(level))]
     else:
         raise TypeError(
-            "result must be a GroupFit or a batch of posteriors. For one, use coefficients."
+            "result must be a fit of groups or a batch of posteriors. For one, use coefficients."
         )
     return _intervals(ax, names, parts, level, math=False)  # a key may hold dollar signs
+
+
+def residuals(model: TableFit, table: Any, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
+    """Each row's leave-one-out z against its prediction, with the band that should hold `level`.
+
+    `table` is the one that the model was fitted on. Larger points have more leverage.
+    """
+    if not isinstance(model, TableFit):
+        raise TypeError(f"model must be a result of fit_table, got {type(model).__name__}.")
+    found, ax = nw.from_native(model.residuals(table)), ax or plt.gca()
+    mean, z, leverage = (found[name].to_numpy() for name in ("mean", "z", "leverage"))
+    band = Student(*np.array([[0], [1], [np.inf]])).ends(level)
+    ax.axhspan(band["lower"][0], band["upper"][0], color="0.9", zorder=0)
+    ax.axhline(0, color="0.6", linewidth=0.8)
+    ax.scatter(mean, z, s=8 + 150 * leverage, alpha=0.6, linewidths=0)
+    ax.set(xlabel="prediction from the other rows", ylabel="residual, in SDs")
+    return ax
+
+
+def path(
+    result: RollingFit | Posterior,
+    names: Sequence[str | None] | None = None,
+    *,
+    time: Input | None = None,
+    level: float = 0.95,
+    output: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each weight's mean through time, with its band. Fits that failed leave a gap.
+
+    Args:
+        result: What `rolling` returns, or any batch of posteriors in order of time.
+        names: A label for each weight. A weight whose label is None is left out.
+        time: The position of each row, such as its date. By default its number.
+        level: The probability inside each band.
+        output: Which column of y, if there are several.
+        ax: Where to draw.
+    """
+    post = result.posterior if isinstance(result, RollingFit) else result
+    if not isinstance(post, Posterior) or len(post._batch_shape) != 1:
+        raise TypeError(
+            "result must be one RollingFit or a batch of posteriors. Pick one with [i]."
+        )
+    mean, lower, upper = (_one(a, post, output) for a in (post.mean, *post.interval(level)))
+    names = [f"w[{j}]" for j in range(mean.shape[1])] if names is None else list(names)
+    time, ax = np.arange(len(mean)) if time is None else _points("time", time), ax or plt.gca()
+    if (len(time), len(names)) != mean.shape:
+        raise ValueError(
+            f"time and names must have the {len(mean)} rows and {mean.shape[1]} weights of the "
+            f"result, got {len(time)} and {len(names)}."
+        )
+    for j, name in enumerate(names):
+        if name is not None:
+            color = ax.plot(time, mean[:, j], label=name)[0].get_color()
+            ax.fill_between(time, lower[:, j], upper[:, j], color=color, alpha=0.25, linewidth=0)
+    ax.set_ylabel(f"mean and {100 * level:g}% interval")
+    ax.legend()
+    return ax
 
 
 _PARTS = "mean", "lower", "upper"
@@ -171,7 +238,9 @@ def _grid(post: Posterior, x: Input, features: Features) -> tuple[np.ndarray, An
     require_one("post", post, Posterior, "plot")
     if post.status >= Status.IMPROPER:
         check(post)
-    x = np.asarray(x)
+    if np.ma.is_masked(x):
+        raise ValueError("x has masked points, where nothing can be drawn. Pass x.compressed().")
+    x = np.asarray(_points("x", x))
     if x.shape[1:] not in ((), (1,)) or not x.ndim or not callable(features):
         raise ValueError(
             f"x must have shape (points,), got {x.shape}, and features must be a function that "
@@ -179,6 +248,15 @@ def _grid(post: Posterior, x: Input, features: Features) -> tuple[np.ndarray, An
         )
     x = np.sort(x, axis=0)
     return x.ravel(), features(x)
+
+
+def _points(name: str, values: Input) -> Any:
+    """Numbers as every function reads them. Dates and labels are left to matplotlib."""
+    if np.asarray(values).dtype.kind in "biuf":
+        return np.asarray(inputs.array(name, values))
+    if str(getattr(values, "dtype", "")).startswith("period"):  # matplotlib cannot place those
+        return values.array.to_timestamp()  # type: ignore[union-attr]
+    return values
 
 
 def _one(values: Any, post: Posterior, output: int | None) -> np.ndarray:

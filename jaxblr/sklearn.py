@@ -1,26 +1,30 @@
 """A scikit-learn estimator. It takes and returns NumPy, and computes in float64."""
 
 import copy
+import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
+from scipy.sparse import issparse
 
-from . import _inputs
-from ._host.seen import Array, Seen, length, output, padded
-from ._inputs import Input
-from ._learn import ScaleMode, learn, learn_from_summary
-from ._learned import Learned
-from ._predict import MAX_COV_ROWS, predict, predict_cov
-from ._predictive import Predictive
-from ._prior import Prior
-from ._summary import Summary
+from ._backend.padding import bucket, resized
+from ._base import inputs
+from ._base.inputs import Input
+from ._host import fields, pickles
+from ._host.training_data import Array, TrainingData, output, require_plain
+from ._learning.learn import ScaleMode, learn, learn_from_summary
+from ._learning.learned import Learned
+from ._model.predict import predict, predict_cov
+from ._model.predictive import Predictive
+from ._model.prior import Prior
+from ._model.summary import Summary
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-    from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "jaxblr.sklearn needs scikit-learn: pip install scikit-learn", name=error.name
@@ -28,7 +32,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["BayesianLinearRegressor"]
 
-_BLOCK = 1024  # rows to predict at once
+_BLOCK = 2**16  # rows to predict at once
 
 
 class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -44,6 +48,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             `inf` leaves a coefficient unpenalised.
         sigma_y: If given, the noise SD is held at this value.
         noise_dof: If given, the noise is integrated out, and intervals are Student-t.
+        integrate: Whether the intervals count the uncertainty of the learned scale and noise.
+            Without it, those from few rows are too narrow.
         max_steps: As in `jaxblr.learn`.
         tol: As in `jaxblr.learn`.
 
@@ -67,7 +73,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         [11.] [0.2]
     """
 
-    _seen: Seen
+    _seen: TrainingData
     _outputs: tuple[int, ...]
 
     def __init__(
@@ -78,6 +84,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         prior_scale: Input = 1.0,
         sigma_y: Input | None = None,
         noise_dof: float | None = None,
+        integrate: bool = False,
         max_steps: int | None = None,
         tol: float | None = None,
     ) -> None:
@@ -86,6 +93,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.prior_scale = prior_scale
         self.sigma_y = sigma_y
         self.noise_dof = noise_dof
+        self.integrate = integrate
         self.max_steps = max_steps
         self.tol = tol
 
@@ -110,9 +118,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return mean, self._marginals(X, lambda pred: pred.std)
         if not return_cov:
             return mean
-        rows, m = padded(X, max(len(X), min(length(len(X), 2), MAX_COV_ROWS))), len(X)
         with jax.enable_x64(True):
-            covs = [np.asarray(predict_cov(post, rows))[:m, :m] for post in self._posteriors]
+            covs = [np.asarray(predict_cov(post, X)) for post in self._posteriors]
         return mean, self._like_y(covs)
 
     def predict_interval(
@@ -131,18 +138,35 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         lower, upper = (self._like_coef(ends[:, i, -self.n_features_in_ :]) for i in (0, 1))
         return lower, upper
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__(), _version=fields.VERSION)
+        if "_seen" in state:
+            state["_seen"] = tuple(self._seen)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"integrate": False} | state  # earlier releases had no such option
+        pickles.require_readable(state.pop("_version", 1))
+        if "_seen" in state:
+            state["_seen"] = TrainingData(*state["_seen"])
+        super().__setstate__(state)
+
     def _add(self, X: Input, y: Input, sample_weight: Input | None, first: bool) -> Self:
+        if issparse(y):
+            raise TypeError("y is sparse, but the targets must be dense. Pass y.toarray().")
+        for name, value in ("X", X), ("y", y), ("sample_weight", sample_weight):
+            require_plain(name, value)
         draft = copy.copy(self)  # so that a failure leaves the earlier fit as it was
         checks = {"multi_output": True, "y_numeric": True, "dtype": np.float64}
         X, y = validate_data(draft, X, y, reset=first, **checks)
-        y, counts = np.asarray(y, float), None
-        if not first and sample_weight is not None and not np.any(sample_weight):
+        y, counts = np.asarray(y, float), _counts(sample_weight, len(X))
+        if counts is not None and not counts.any():
+            if first:
+                raise ValueError("sample_weight is zero for all rows. Give some a positive weight.")
             return self
-        if sample_weight is not None:
-            counts = _check_sample_weight(sample_weight, X, dtype=float, ensure_non_negative=True)
         if first:
             draft._seen, draft._outputs = (
-                Seen(None, X[0] if self.fit_intercept else None),
+                TrainingData(None, X[0] if self.fit_intercept else None),
                 y.shape[1:],
             )
         elif y.shape[1:] != self._outputs:
@@ -163,34 +187,34 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             message = "sample_weight counts rows, and sums to too few to learn from. Scale it up."
             warnings.warn(message, stacklevel=4)
         kept = np.count_nonzero(self.prior_scale_, axis=-1).max()
-        if self.scale_mode == "ard" and self.sigma_y is None and kept >= max(free - 1, 2):
+        overfits = self.scale_mode == "ard" and self.sigma_y is None and not self.integrate
+        if overfits and kept >= max(free - 1, 2):
             message = (
                 f"ARD kept {kept} features for {self._seen.n:g} rows, so it fits their noise "
-                'and its intervals are too narrow. Use scale_mode="shared", or give sigma_y.'
+                "and its intervals are too narrow. "
+                'Use integrate=True or scale_mode="shared", or give sigma_y.'
             )
             warnings.warn(message, stacklevel=4)
 
     def _learn(self, data: Any, k: int) -> Learned:
         d, noise = self.n_features_in_, self.sigma_y
-        scale = _inputs.shaped("prior_scale", self.prior_scale, f"a scalar or ({d},)", (), (d,))
-        prior = Prior(0.0, np.r_[[np.inf] * bool(self.fit_intercept), np.broadcast_to(scale, d)])
+        scale = inputs.shaped("prior_scale", self.prior_scale, f"a scalar or ({d},)", (), (d,))
+        scale = np.append([np.inf] * bool(self.fit_intercept), np.broadcast_to(scale, d))
+        prior = Prior.tree_unflatten(1, (np.zeros(len(scale)), scale, None))  # NumPy's are faster
         if noise is not None:
             noise = np.asarray(
-                _inputs.shaped("sigma_y", noise, "a scalar, or one per output", (), self._outputs)
+                inputs.shaped("sigma_y", noise, "a scalar, or one per output", (), self._outputs)
             )
             noise = noise[k] if noise.ndim else noise
-        names = "scale_mode", "noise_dof", "max_steps", "tol"
+        names = "scale_mode", "noise_dof", "integrate", "max_steps", "tol"
         options = {name: getattr(self, name) for name in names}
         if isinstance(data, Summary):
             return learn_from_summary(output(data, k), prior, noise, **options)
-        (X, y), n = data, len(data[0])
-        rows = min(length(n, 2), X.shape[1] - 1)
-        X, y = padded(X, rows), padded(y[:, k], rows)
-        return learn(X, y, prior, noise, mask=np.arange(rows) < n, **options)
+        return learn(data[0], data[1][:, k], prior, noise, **options)
 
     def _keep(self, learned: list[Learned]) -> None:
         d, each = self.n_features_in_, lambda f: np.array([f(one) for one in learned])
-        self._posteriors = jax.device_get([one.posterior for one in learned])
+        self._posteriors = jax.tree.map(np.asarray, [one.posterior for one in learned])
         self._means = each(lambda one: one.posterior.mean)
         zero = self._seen.design(np.zeros((1, d)))
         self.intercept_ = self._like_coef(self._means @ zero[0])
@@ -204,16 +228,34 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _new_rows(self, X: Input) -> Array:
         check_is_fitted(self, "coef_")
+        require_plain("X", X)
         return self._seen.design(validate_data(self, X, reset=False, dtype=np.float64))
 
     def _marginals(self, X: Array, read: Callable[[Predictive], Any]) -> Array:
-        blocks = [padded(X[i : i + _BLOCK], _BLOCK) for i in range(0, len(X), _BLOCK)]
+        def block(post: Any, X: Array) -> Array:
+            # Padding here, and not in `predict`, lets NumPy cut the results.
+            return np.asarray(read(predict(post, resized(X, bucket(len(X))))))[: len(X)]
+
+        blocks = [X[i : i + _BLOCK] for i in range(0, len(X), _BLOCK)]
         with jax.enable_x64(True):
-            parts = [[read(predict(post, block)) for block in blocks] for post in self._posteriors]
-        return self._like_y([np.concatenate(part)[: len(X)] for part in parts])
+            parts = [[block(post, rows) for rows in blocks] for post in self._posteriors]
+        return self._like_y([np.concatenate(part) for part in parts])
 
     def _like_y(self, outputs: list[Array]) -> Array:
         return np.stack(outputs, axis=-1) if self._outputs else np.array(outputs[0])
 
     def _like_coef(self, outputs: Array) -> Any:
         return outputs if self._outputs else outputs[0]
+
+
+def _counts(sample_weight: Input | None, n: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    if isinstance(sample_weight, numbers.Number):
+        sample_weight = np.full(n, sample_weight)
+    counts = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if counts.shape != (n,):
+        raise ValueError(f"sample_weight must be a scalar or of shape ({n},), got {counts.shape}.")
+    if message := inputs.first_bad("sample_weight", counts < 0, "negative{where}"):
+        raise ValueError(f"{message} Use 0 to drop a row.")
+    return counts

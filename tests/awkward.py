@@ -12,16 +12,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import jax
-import mpmath as mp
 import numpy as np
 from scipy import linalg
 
 import jaxblr as blr
 from benchmarks.timing import table
 
-from . import exact
+from . import oracle
 
-ROWS = 40  # fewer are masked
 KINDS = list(itertools.product([2, 5, 10], ["float32", "float64"], ["known", "unknown"]))
 
 
@@ -30,22 +28,23 @@ def problem(seed, d, dtype, noise):
     rng = np.random.default_rng([seed, d, dtype == "float32", noise == "known"])
     sometimes = lambda share: rng.uniform() < share
     powers = lambda limit, size=None: 10 ** rng.uniform(-limit, limit, size)
-    X = rng.normal(size=(ROWS, d))
+    rows = max(40, 3 * d // 2)  # fewer are masked
+    X = rng.normal(size=(rows, d))
     if sometimes(0.5):
         X = X * np.logspace(0, -rng.uniform(0, 12), d) @ np.linalg.qr(rng.normal(size=(d, d)))[0]
     if sometimes(0.3):
-        X[:, 0], X[:, 1] = 1, X[:, 1] + 10 ** rng.uniform(0, 9)
+        X[:, 0], X[:, 1 % d] = 1, X[:, 1 % d] + 10 ** rng.uniform(0, 9)
     if sometimes(0.15):
-        X[:, -1] = X[:, rng.integers(d - 1)]
+        X[:, -1] = X[:, rng.integers(max(d - 1, 1))]
     if sometimes(0.15):
         X[:, rng.integers(d)] = 0
     units = powers(12, d) if sometimes(0.4) else np.ones(d)
     size = powers(6) if sometimes(0.4) else 1.0
-    weights = powers(rng.uniform(0, 8), ROWS) if sometimes(0.3) else np.ones(ROWS)
-    weights[rng.integers(ROWS + 1 if sometimes(0.6) else d + 2) :] = 0
+    weights = powers(rng.uniform(0, 8), rows) if sometimes(0.3) else np.ones(rows)
+    weights[rng.integers(rows + 1 if sometimes(0.6) else d + 2) :] = 0
 
     w, sigma = size * rng.normal(size=d) / units, size * 10 ** rng.uniform(-4, 1)
-    y = X * units @ w + sigma * rng.normal(size=ROWS) / np.sqrt(np.where(weights, weights, 1))
+    y = X * units @ w + sigma * rng.normal(size=rows) / np.sqrt(np.where(weights, weights, 1))
     scale = size * powers(3) / (units if sometimes(0.8) else np.ones(d))
     mean = w * (1 + rng.normal(size=d)) * sometimes(0.3)
     if sometimes(0.4):
@@ -105,26 +104,13 @@ def in_the_dtype(qr, X, y, weights, mean, scale, sigma, dof):
 
 
 def truth(X, y, weights, mean, scale, sigma, dof):
-    """None if the posterior is improper."""
-    if (weights > 0).sum() - np.isinf(scale).sum() + (np.inf if dof is None else dof) <= 0:
-        return None
-    try:
-        with mp.workdps(200):  # the normal equations square 24 orders of scale and 12 of condition
-            found = exact.fit(X, y, mean, scale, sigma, dof, weights)
-    except (ZeroDivisionError, TypeError):  # mpmath's two ways to meet a singular matrix
-        return None
-    return found if isinstance(found.log_evidence, mp.mpf) else None
+    return oracle.fit(X, y, weights, mean, oracle.diagonal(scale), sigma, dof)
 
 
 def verdict(found, expected):
     if not np.isfinite(found.log_evidence + found.mean.sum() + found.scale.sum()):
         return "flagged"
-    try:
-        assert expected is not None
-        exact.assert_within_tolerances(found, expected)
-    except AssertionError:
-        return "wrong"
-    return "right"
+    return "right" if oracle.agrees(found, expected) else "wrong"
 
 
 def baseline(qr, arguments, expected):
@@ -161,9 +147,7 @@ def survey(kind, count, routes):
 def main(total=10_000):
     counts = defaultdict(Counter)
     for kind in KINDS:
-        verdicts, truths = survey(
-            kind, math.ceil(int(total) / len(KINDS)), [by_fit, by_summaries, by_updates]
-        )
+        verdicts, truths = survey(kind, math.ceil(int(total) / len(KINDS)), [by_fit])
         solved = verdicts["Householder QR"] == "right"
         for name, found in verdicts.items():
             counts[kind[1], name].update(

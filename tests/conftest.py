@@ -24,17 +24,3 @@ settings.load_profile("quick")
 def x64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation(request):
-    """Most tests spend their time in LLVM. Modules that set OPTIMIZED get the code users get."""
-    optimized = getattr(request.module, "OPTIMIZED", False)
-    jax.config.update("jax_disable_most_optimizations", not optimized)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def forget_executables():
-    """Hundreds of live executables exhaust the memory maps that a process may have."""
-    yield
-    jax.clear_caches()

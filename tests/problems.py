@@ -4,7 +4,8 @@ import jax
 import numpy as np
 
 import jaxblr as blr
-from jaxblr._kernels.choice import MIN_UNROLLED_BATCH
+
+BATCH = 35  # fills several vectors of the native path, and part of another
 
 
 def ordinary(n, d, outputs=(), batch=(), dtype=float, seed=0):
@@ -46,8 +47,8 @@ HARD = "years", "intercept", "degree 6", "degree 10", "dummies", "few rows"
 
 
 def in_a_batch(X, y, prior, sigma_y, **options):
-    """As one of a batch large enough for the unrolled kernel."""
-    copies = (jax.numpy.broadcast_to(a, (MIN_UNROLLED_BATCH, *a.shape)) for a in (X, y))
+    """As one of a batch, which the native path vectorises across its members."""
+    copies = (jax.numpy.broadcast_to(a, (BATCH, *a.shape)) for a in (X, y))
     return jax.vmap(lambda X, y: blr.fit(X, y, prior, sigma_y, **options))(*copies)[-1]
 
 

@@ -15,6 +15,7 @@ import jaxblr as blr
 from benchmarks import reference
 
 from . import exact
+from .compilations import compiled
 from .problems import assert_matches, hard, ordinary
 
 X, y = ordinary(9, 2, batch=(11,))
@@ -40,15 +41,11 @@ def test_a_memmap_in_chunks_with_a_bad_member(x64, tmp_path, capsys):
 
 
 def test_ragged_lists_need_few_compilations(x64):
-    rng, compilations = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
     sets = [ordinary(n, 2, seed=n) for n in [0, 1, 400_000, *rng.integers(2, 3000, 200)]]
 
-    def listener(event, _, fun_name="", **__):
-        compilations.extend([fun_name] * ("backend_compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    post = blr.fit_batch(*zip(*sets), PRIOR, 0.5)
-    jax.monitoring.unregister_event_duration_listener(listener)
+    with compiled() as compilations:
+        post = blr.fit_batch(*zip(*sets), PRIOR, 0.5)
     assert 0 < len(compilations) <= 6, compilations
     for i in 0, 1, 2, 3, 202:
         assert_matches(post[i], reference.fit(*sets[i], 0, 2, 0.5))
@@ -125,3 +122,18 @@ def test_two_processes():
 def test_bad_input(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_other_sizes_compile_nothing(x64):
+    def use(b, n):
+        post = blr.fit_batch(X[:b, :n], y[:b, :n], PRIOR, 0.5)
+        blr.fit_batch(list(X[:b, :n]), list(y[:b, :n]), PRIOR, 0.5)
+        blr.summarize_stream(zip(X[:b, :n], y[:b, :n]))
+        return post, blr.predict_batch(post, X[0, :n], weights=np.ones((b, n)))
+
+    use(11, 9)
+    with compiled() as names:
+        post, pred = use(7, 5)
+    assert not names and pred.scale.shape == (7, 5)
+    assert_matches(post[6], reference.fit(X[6, :5], y[6, :5], 0, 2, 0.5))
+    np.testing.assert_allclose(pred.std[6], blr.predict(post[6], X[0, :5]).std)

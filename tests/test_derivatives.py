@@ -13,7 +13,7 @@ import jaxblr as blr
 from . import exact
 from .problems import by_one_summary, by_summaries, hard, in_a_batch, ordinary
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.accuracy]
 
 PROBE = np.array([0.3, -1.0, 0.6])
 

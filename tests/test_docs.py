@@ -57,6 +57,19 @@ def test_pooling(example):
     assert errors["pooled"] < 0.9 * errors["alone"]
 
 
+def test_co2(example):
+    found = example("co2")
+    assert found["learned"].converged and 0.25 < found["learned"].sigma_y < 0.5
+    assert 5.5 < np.ptp(found["season"].mean) < 7.5  # NOAA gives about 6.5 ppm
+    assert 0.93 < found["inside"].mean() < 0.97
+
+
+def test_okun(example):
+    found = example("okun")
+    assert found["paths"]["drifting"].log_evidence > found["paths"]["constant"].log_evidence
+    assert 0.9 < found["inside"].mean() < 0.99
+
+
 # embedding.md runs beside its examples, since it needs Flax.
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in PAGES if "```python" in page.read_text() and page.stem != "embedding"]

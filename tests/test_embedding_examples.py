@@ -15,7 +15,7 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import log_density
 
-from benchmarks import embed, reference
+from benchmarks import embed, reference, timing, training
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +41,15 @@ def test_last_layer(example, library):
     found = example(f"last_layer_{library}")
     assert found["losses"][-1] < found["losses"][0] - 0.3
     assert found["rmse"] < 0.7 and 0.9 < found["inside"][found["test"]].mean() < 0.99
+
+
+def test_meta_learning(example):
+    found = example("meta_learning")
+    before, after = found["before"], found["after"]
+    assert all(after[shots] > before[shots] + 0.3 for shots in (0, 2, 5))
+    assert after[0] + 0.5 < after[2] < after[5] - 0.2
+    assert all(0.92 < inside < 0.98 for inside in found["coverage"].values())
+    assert_allclose(found["sigma"], found["SIGMA"], rtol=0.15)
 
 
 def test_thompson(example):
@@ -99,5 +108,6 @@ def test_the_baselines_compute_what_the_library_does(x64, monkeypatch):
     """Each part of the benchmark asserts that before it times anything."""
     monkeypatch.setattr(embed, "race", lambda calls, rounds: dict.fromkeys(calls, 1.0))
     rows = embed.bandit_step(1, steps=20, d=2) + embed.growth(1, steps=3, widths=(1, 2))
-    rows += embed.feature_gradient(1, "float64", n=20, d=3)
-    assert len(embed.table(rows).splitlines()) == 2 + 4
+    assert len(embed.table(rows).splitlines()) == 2 + 3
+    monkeypatch.setattr(timing, "race", embed.race)
+    assert training.evidence_gradient((1, 20, 3), 0, 1, "float64")["baseline"] == "textbook"

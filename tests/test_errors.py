@@ -94,6 +94,7 @@ def test_mistakes_are_named():
                 mistake()
 
 
+@pytest.mark.accuracy
 @pytest.mark.parametrize("route", [blr.fit, by_summaries])
 def test_bad_members_get_their_status_and_spoil_nothing(route):
     X, y = ordinary(6, 2, batch=(64,), dtype=np.float32)

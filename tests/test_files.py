@@ -1,7 +1,16 @@
-"""`save` and `load`. The files in `version1` were written by `results` and `groups` below."""
+"""`save` and `load`.
 
+The files in `version1` and `version2` were written by `results` and `groups` below. Never write
+them again: they stand for files on users' disks.
+"""
+
+import dataclasses
 import datetime
+import io
 import json
+import pickle
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import jax
@@ -13,7 +22,7 @@ import jaxblr as blr
 
 from .problems import hard
 
-STORED = Path(__file__).parent / "version1"
+HERE = Path(__file__).parent
 X, y, SCALE, SIGMA = hard("years")
 Y = np.column_stack([y, -y])
 
@@ -55,8 +64,11 @@ def test_results_come_back_bit_for_bit(made, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-def test_version_1_opens_and_goes_on(made):
-    stored = {name: blr.load(STORED / f"{name}.npz") for name in made}
+@pytest.mark.parametrize("kind", ["version1/{}.npz", "version2/{}.npz", "version2/{}.pickle"])
+def test_every_version_opens_and_goes_on(made, kind):
+    load = blr.load if kind.endswith("npz") else lambda path: pickle.loads(path.read_bytes())
+    stored = {name: load(HERE / kind.format(name)) for name in made}
+    assert jax.tree.structure(stored) == jax.tree.structure(made)
     for read in [
         lambda r: blr.update(r["posterior"], X[:1], Y[:1]).cov,
         lambda r: blr.update(r["posterior"], X[:1], Y[:1]).log_evidence,
@@ -66,7 +78,7 @@ def test_version_1_opens_and_goes_on(made):
     ]:
         np.testing.assert_allclose(read(stored), read(made), rtol=1e-4)
     found, expected = (
-        g.predict(table("pandas")) for g in (blr.load(STORED / "groups.npz"), groups("pandas"))
+        g.predict(table("pandas")) for g in (load(HERE / kind.format("groups")), groups("pandas"))
     )
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
@@ -95,7 +107,7 @@ def test_float64_is_narrowed_only_on_request(tmp_path):
 
 
 def test_bad_files(tmp_path):
-    path, whole = tmp_path / "file.npz", (STORED / "priors.npz").read_bytes()
+    path, whole = tmp_path / "file.npz", (HERE / "version2/priors.npz").read_bytes()
     for length in range(0, len(whole), 37):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
@@ -103,11 +115,80 @@ def test_bad_files(tmp_path):
     for arrays, words in [
         ({"a": np.zeros(2)}, r"not written by jaxblr\.save"),
         ({"header": np.array({}, object)}, r"not written by jaxblr\.save"),
-        ({"header": json.dumps({"format": "jaxblr", "version": 2})}, "version 2.*Upgrade"),
+        ({"header": json.dumps({"format": "jaxblr", "version": 3})}, "version 3.*Upgrade"),
     ]:
         np.savez(path, **arrays)
         with pytest.raises(ValueError, match=words):
             blr.load(path)
+
+
+def edited(path, name, fields=(), **entries):
+    """A copy of a stored file with other fields in its record, or other arrays."""
+    with np.load(HERE / f"version2/{name}.npz") as archive:
+        arrays = dict(archive)
+    header = json.loads(str(arrays["header"]))
+    header["result"].update(fields)
+    np.savez(path / "file.npz", **arrays | entries | {"header": json.dumps(header)})
+    return path / "file.npz"
+
+
+def test_parts_that_do_not_fit_are_damage(tmp_path):
+    for name, fields, entries in [
+        ("posterior", {}, {"R": np.zeros((2, 3, 3))}),
+        ("posterior", {}, {"offset": np.zeros(3)}),
+        ("posterior", {}, {"status": np.int32(9)}),
+        ("posterior", {}, {"count": np.array("many")}),
+        ("posterior", {"mean": None}, {}),
+        ("posterior", {"dtype": "int8"}, {}),
+        ("summaries", {"outputs": [5]}, {}),
+        ("priors", {"kind": "Predictive"}, {}),
+        ("learned", {"prior": 3}, {}),
+        ("groups", {"keys": {}}, {}),
+    ]:
+        with pytest.raises(ValueError, match="damaged"):
+            blr.load(edited(tmp_path, name, fields, **entries))
+
+
+def test_a_changed_byte_is_damage_or_harmless(tmp_path):
+    whole, expected = (HERE / "version2/priors.npz").read_bytes(), [0, 1, np.inf]
+    for i in range(len(whole)):
+        (tmp_path / "file").write_bytes(whole[:i] + bytes([whole[i] ^ 0x4C]) + whole[i + 1 :])
+        try:
+            scale = blr.load(tmp_path / "file").scale
+        except ValueError as error:
+            assert "damaged" in str(error)
+        else:
+            np.testing.assert_array_equal(scale, expected)
+
+
+def test_a_huge_claim_is_refused_before_allocating(tmp_path):
+    claim, header = io.BytesIO(), {"descr": "<f8", "fortran_order": False, "shape": (2**28,)}
+    np.lib.format.write_array_header_1_0(claim, header)
+    with zipfile.ZipFile(tmp_path / "file", "w") as archive:
+        archive.writestr("header.npy", claim.getvalue())
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="claims"):
+        blr.load(tmp_path / "file")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**22
+
+
+def test_what_a_later_release_adds_is_never_dropped(tmp_path):
+    with pytest.raises(ValueError, match=r"later jaxblr\. Upgrade"):
+        blr.load(edited(tmp_path, "learned", {"more": 1}))
+    assert blr.load(edited(tmp_path, "learned", {"more": None})).converged
+
+
+def test_the_offset_and_the_integrated_mark_are_kept(made, tmp_path):
+    moved = blr.load(edited(tmp_path, "posterior", offset=np.array([1.0, 2.0])))
+    found, plain = (blr.update(post, X[:1], Y[:1]) for post in (moved, made["posterior"]))
+    change = found.log_evidence_per_output - plain.log_evidence_per_output
+    np.testing.assert_allclose(change, [1, 2], atol=1e-3)
+    marked = dataclasses.replace(moved, _integrated=True)
+    blr.save(tmp_path / "file", marked)
+    assert blr.load(tmp_path / "file")._integrated
+    assert pickle.loads(pickle.dumps(marked))._integrated
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

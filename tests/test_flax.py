@@ -1,5 +1,7 @@
 """The Flax layer against the NumPy reference."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,6 +93,18 @@ def test_it_survives_split_merge_and_checkpoints(tmp_path):
         assert_array_equal(copy(X).mean, head(X).mean)
         assert_array_equal(copy(X).std, head(X).std)
         blr.check(copy.posterior)
+
+
+def test_a_float64_layer_warns_in_float32():
+    with jax.enable_x64(True):
+        head = BayesianLastLayer(3, 2, prior_scale=SCALE, sigma_y=SIGMA, dtype=np.float64)
+        head.update(X[:8], Y[:8])
+        assert [leaf.dtype for leaf in head.posterior_state] == [np.float64] * 6 + [np.int32]
+        data = pickle.dumps(head)
+    head = pickle.loads(data)
+    with pytest.warns(RuntimeWarning, match="jax_enable_x64"):
+        head.update(X[8:], Y[8:])
+        assert_allclose(head(X).mean, fitted()(X).mean, atol=1e-5)
 
 
 def test_bfloat16_features_give_float32_results():

@@ -13,6 +13,8 @@ from benchmarks import reference
 
 from .problems import ordinary
 
+pytestmark = pytest.mark.accuracy
+
 
 @pytest.mark.parametrize(
     ("dtype", "d", "m"),

@@ -12,6 +12,7 @@ from sklearn.linear_model import BayesianRidge
 
 import jaxblr as blr
 from benchmarks import reference
+from jaxblr._backend import library
 
 from .problems import HARD, hard, ordinary
 
@@ -130,6 +131,56 @@ def test_boundaries_and_bad_members(x64, mode):
     np.testing.assert_allclose(exact.sigma_y, 1e-8 * np.linalg.norm(cases[1][0]))
     np.testing.assert_allclose(constant.posterior.mean, [7, 0, 0])
     assert one_row.prior.scale.tolist() == [np.inf, 2, 2] and one_row.sigma_y == 1
+
+
+def member(seed, n, d, outputs):
+    """Data with flat and pinned weights, and by turns a duplicate column, few rows or a NaN."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, d)) * 10 ** rng.uniform(-1, 1, d)
+    w = rng.normal(size=(*outputs, d)) * (rng.uniform(size=d) < 0.7)
+    y = X @ w.T + 10 ** rng.uniform(-2, 1, outputs) * rng.normal(size=(n, *outputs))
+    weights = rng.uniform(0.2, 3, n) * (rng.uniform(size=n) < [0.9, 0.9, 0.4][seed % 3])
+    scale = rng.choice([0, 0.5, 3], d, p=[0.1, 0.5, 0.4])
+    scale[0] = np.inf if seed % 2 else scale[0]
+    X[:, 2] = X[:, 1] + X[:, 3] if seed % 4 == 1 else X[:, 2]
+    X[:, -1] = np.nan if seed == 4 else X[:, -1]
+    root = rng.normal(size=(d, d + 2)) * np.where(np.isinf(scale), 0, scale)[:, None]
+    cov = np.where(np.diag(np.isinf(scale)), np.inf, root @ root.T)
+    return X, y, weights, rng.normal(size=d) * (seed % 3), scale, cov
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
+@pytest.mark.parametrize(
+    "n, d, outputs, full, options",
+    [
+        (36, 45, (), False, {}),
+        slow(30, 5, (2,), False, {"scale_mode": "ard", "noise_dof": 3.0}),
+        slow(30, 9, (3,), True, {"noise_dof": 3.0}),
+        slow(6, 9, (2,), True, {"scale_mode": "fixed"}),
+        slow(200, 35, (), False, {"scale_mode": "ard", "sigma_y": 2.0}),
+    ],
+)
+def test_both_paths_reach_the_same_maxima(x64, n, d, outputs, full, options):
+    def one(X, y, weights, mean, scale, cov):
+        prior = blr.Prior.from_cov(mean, cov) if full else blr.Prior(mean, scale)
+        return blr.learn(X, y, prior, weights=weights, **options)
+
+    batch = [np.stack(a) for a in zip(*(member(seed, n, d, outputs) for seed in range(12)))]
+    with library.forced("jax"):
+        defined = jax.jit(jax.vmap(one))(*batch)
+    assert defined.converged.sum() == 11
+    for instructions in library.instruction_sets():
+        with library.forced(instructions):
+            native = jax.jit(jax.vmap(one))(*batch)
+        np.testing.assert_array_equal(native.status, defined.status)
+        np.testing.assert_array_equal(native.converged, defined.converged)
+        np.testing.assert_allclose(native.log_evidence, defined.log_evidence, atol=1e-7, rtol=0)
+        np.testing.assert_allclose(native.sigma_y, defined.sigma_y, rtol=1e-5)
+        np.testing.assert_allclose(native.prior.scale, defined.prior.scale, rtol=1e-5)
 
 
 def test_a_summary_of_no_rows_keeps_the_prior(x64):

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy.special import gammaln
 from sklearn.linear_model import ARDRegression
 
 import jaxblr as blr
@@ -10,7 +11,6 @@ from benchmarks import reference
 
 pytestmark = pytest.mark.slow
 
-OPTIMIZED = True
 ROWS, FEATURES = 1000, 30
 
 
@@ -29,13 +29,14 @@ def problem(seed):
 
 def learn_all(problems, **options):
     """Padded to one shape, with masked rows and pinned weights."""
-    X, y = np.zeros((len(problems), ROWS, FEATURES)), np.full((len(problems), ROWS), np.nan)
+    X = np.zeros((len(problems), ROWS, FEATURES))
+    y = np.full((len(problems), ROWS, *problems[0][1].shape[1:]), np.nan)
     for i, (features, targets) in enumerate(problems):
         X[i, : len(targets), : features.shape[1]], y[i, : len(targets)] = features, targets
 
     def one(X, y):
         prior = blr.Prior(0.0, X.any(0))
-        return blr.learn(X, y, prior, mask=y == y, **options)
+        return blr.learn(X, y, prior, mask=(y == y).reshape(ROWS, -1)[:, 0], **options)
 
     return jax.jit(jax.vmap(one))(X, y)
 
@@ -55,6 +56,34 @@ def test_one_scale_is_as_good_as_a_dense_grid(x64):
     blr.check(learned)
     gap = learned.log_evidence - np.array([best_on_a_grid(*p) for p in problems])
     assert (abs(gap) < 1e-3).mean() >= 0.999
+
+
+def best_on_a_plane(X, Y, dof, step=0.25):
+    """Over the log variance of the weights, and for each of those over each output's log noise."""
+    U, s, _ = np.linalg.svd(X, full_matrices=False)
+    n, logs, total = len(Y), np.arange(-40, 25, step), 0
+    c = 1 + np.exp(step * np.arange(1 - len(logs), len(logs)))[:, None] * s**2
+    ratio = np.subtract.outer(np.arange(len(logs)), np.arange(len(logs))) + len(logs) - 1
+    constant = gammaln((dof + n) / 2) - gammaln(dof / 2) - n / 2 * np.log(np.pi * dof)
+    for y in Y.T:
+        z = U.T @ y
+        squares = ((z * z / c).sum(1) + np.sum((y - U @ z) ** 2))[ratio] * np.exp(-logs)
+        loss = np.log(c).sum(1)[ratio] + n * logs + (dof + n) * np.log1p(squares / dof)
+        total += constant - loss.min(1) / 2
+    return total.max()
+
+
+@pytest.mark.parametrize("dof", [0.5, 3.0])
+def test_two_outputs_with_unknown_noise_are_as_good_as_a_grid(x64, dof):
+    def two_outputs(seed):
+        (X, y), rng = problem(seed), np.random.default_rng([seed, 1])
+        other = X @ rng.normal(size=X.shape[1]) + 10 ** rng.uniform(-2, 1) * rng.normal(size=len(y))
+        return X, np.column_stack([y, other * 10 ** rng.uniform(-3, 3)])
+
+    problems = [(X, Y) for X, Y in map(two_outputs, range(400)) if len(X) > X.shape[1]]
+    learned = learn_all(problems, noise_dof=dof)
+    gap = learned.log_evidence - np.array([best_on_a_plane(*p, dof) for p in problems])
+    assert (gap > -1e-3).all()
 
 
 def test_ard_is_as_good_as_scikit_learn(x64, count=100):

@@ -14,13 +14,14 @@ from numpy.testing import assert_allclose
 
 import jaxblr as blr
 from benchmarks import reference
-from jaxblr._kernels.choice import MAX_REFLECTED_ROWS
+from jaxblr._backend import library
+from jaxblr._model.conditioning import MAX_REFLECTED_UPDATE
 
 from . import exact
 from .problems import HARD, assert_matches, hard, ordinary
 from .test_properties import D, N, problems
 
-MANY = MAX_REFLECTED_ROWS + 4
+MANY = MAX_REFLECTED_UPDATE + 4
 
 
 @jax.jit
@@ -71,6 +72,7 @@ def padded(X, scale):
     return np.pad(X, ((0, 0), (0, d - X.shape[1]))), blr.Prior(0, np.full(d, scale, np.float32))
 
 
+@pytest.mark.accuracy
 @pytest.mark.parametrize("name", HARD)
 def test_no_drift_over_100_000_updates(name):
     X, y, scale, sigma = hard(name, 200)
@@ -143,6 +145,7 @@ def slope(function, h=1e-4):
     return (8 * (function(h) - function(-h)) - function(2 * h) + function(-2 * h)) / (12 * h)
 
 
+@pytest.mark.accuracy
 @pytest.mark.parametrize("size", [1, MANY])
 def test_derivatives_are_right_and_nan_only_in_rows_that_left_the_state_singular(x64, size):
     X, y = ordinary(3 * size + (size == 1), 2)
@@ -178,7 +181,8 @@ def test_derivatives_are_right_and_nan_only_in_rows_that_left_the_state_singular
 def test_a_one_row_update_compiles_to_nothing_cubic():
     def lowered(d):
         post = jax.eval_shape(lambda: blr.init(d, blr.Prior(), 1.0))
-        return jax.jit(blr.update).lower(post, jnp.ones((1, d)), jnp.ones(1)).as_text()
+        with library.forced("jax"):
+            return jax.jit(blr.update).lower(post, jnp.ones((1, d)), jnp.ones(1)).as_text()
 
     assert not re.search(r"custom_call", lowered(8))
     large = lowered(100)

@@ -44,3 +44,23 @@ def test_intervals(post, ax):
     one, many = (np.array(bars.get_segments())[..., 0] for bars in ax.collections)
     np.testing.assert_allclose(one, expected)
     np.testing.assert_allclose(many, [expected[1]] * 3)
+
+
+def test_masks_and_units_are_not_stripped(post, ax):
+    class Quantity(np.ndarray):
+        unit = "km"
+
+    masked = np.ma.array(x, mask=x == 0)
+    blr.plot.fit(post, x, line, data=(x, masked), output=0, ax=ax)
+    np.testing.assert_array_equal(ax.lines[-1].get_ydata(), [1, -1, np.nan, 2])
+    with pytest.raises(ValueError, match="x has masked points"):
+        blr.plot.fit(post, masked, line, output=0, ax=ax)
+    with pytest.raises(TypeError, match="x has the unit km"):
+        blr.plot.fit(post, x.view(Quantity), line, output=0, ax=ax)
+
+
+def test_x_may_be_dates_that_the_features_convert(post, ax):
+    days = np.arange(4).astype("M8[D]")
+    features = lambda t: line((t - days[0]) / np.timedelta64(1, "D"))
+    blr.plot.fit(post, days, features, data=(days, x), output=0, ax=ax)
+    np.testing.assert_array_equal(ax.lines[0].get_xdata(), days)

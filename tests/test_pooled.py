@@ -10,6 +10,9 @@ from statsmodels.regression.mixed_linear_model import MixedLM
 
 import jaxblr as blr
 from benchmarks import reference
+from jaxblr._backend import library
+from jaxblr._learning.learn import options
+from jaxblr._learning.learn_pooled import design, run
 
 from . import exact
 from .problems import HARD, hard
@@ -201,3 +204,129 @@ def test_the_gradient_reaches_the_data(x64):
     dX, dy = 1e-6 * np.cos(X), 1e-6 * np.sin(y)
     change = (loss(X + dX, y + dy) - loss(X - dX, y - dy)) / 2
     np.testing.assert_allclose(jax.jvp(loss, (X, y), (dX, dy))[1], change, rtol=1e-4)
+
+
+def path(name):
+    """A scope in which calls take the JAX path, or the default one."""
+    return library.forced("jax" if name == "jax" else None)
+
+
+def unbalanced(seed):
+    """Ten large groups that hardly differ, and 500 groups of one row that differ much."""
+    rng, ids = np.random.default_rng(seed), np.repeat(np.arange(510), [500] * 10 + [1] * 500)
+    effects = np.hstack([0.02 * rng.normal(size=10), 0.6 * rng.normal(size=500)])
+    return effects[ids] + rng.normal(size=5500), ids
+
+
+def best_on_a_grid(y, ids):
+    """The likelihood of a random intercept, maximised over a fine grid of variance ratios."""
+    n, ratio = np.bincount(ids), np.geomspace(1e-6, 10, 2000)[:, None]
+    means, weights = np.bincount(ids, y) / n, n / (1 + n * ratio)
+    centre = (weights @ means / weights.sum(1))[:, None]
+    rss = ((y - means[ids]) ** 2).sum() + (weights * (means - centre) ** 2).sum(1)
+    twice = len(y) * (np.log(2 * np.pi * rss / len(y)) + 1) + np.log1p(n * ratio).sum(1)
+    return -twice.min() / 2
+
+
+@pytest.mark.parametrize("name", ["default", "jax"])
+def test_large_and_small_groups_that_disagree_get_the_higher_maximum(x64, name):
+    assert best_on_a_grid(*unbalanced(3)) > -7926.745
+    for seed in range(12):
+        y, ids = unbalanced(seed)
+        found = blr.summarize_groups(np.ones((len(y), 1)), y, ids, 510)
+        with path(name):
+            learned = blr.learn_pooled(found, reml=False)
+        assert learned.converged and learned.log_evidence > best_on_a_grid(y, ids) - 1e-6, seed
+
+
+@pytest.mark.filterwarnings("ignore:ILL_CONDITIONED")
+@pytest.mark.parametrize("name", ["default", "jax"])
+def test_a_diagonal_covariance_converges_at_an_sd_ratio_of_1e5(x64, name):
+    for seed in range(20):
+        found = summaries(*simulated(seed, 12, root=((0.5, 0), (0, 7e4)))[:3])
+        with path(name):
+            learned = blr.learn_pooled(found, cov="diagonal")
+        assert learned.converged and learned.prior.scale[0] < 3 and learned.sigma_y < 1.5, seed
+
+
+def awkward(seed, fault, d):
+    """Summaries of 37 weighted groups, of which some are empty."""
+    rng = np.random.default_rng(seed)
+    ids, X = (
+        rng.integers(2, 35, 300),
+        np.column_stack([np.ones(300), rng.normal(size=(300, d - 1))]),
+    )
+    noise = np.exp(0.5 * rng.normal(size=37))[ids] * rng.normal(size=300)
+    match fault:
+        case "year":
+            X[:, -1] += 2000
+        case "duplicate":
+            X[:, -1] = X[:, 0]
+        case "shifted copy":
+            X[:, -1] = X[:, -2].round(1) + 2000 * (d > 2)
+            X[:, -2] = X[:, -1] - 2000 * (d > 2)
+        case "nan":
+            noise[0] = np.nan
+        case "exact":
+            noise *= 1e-7
+        case "one group":
+            ids[:] = 3
+    w = rng.normal(size=(37, d)) * (np.arange(d) < d - 1)
+    with warnings.catch_warnings(action="ignore"):
+        y, weights = (X * w[ids]).sum(1) + noise, rng.uniform(0.5, 2, 300) * (fault != "empty")
+        return blr.summarize_groups(X, y, ids, 37, weights=weights)
+
+
+def readings(learned):
+    post, prior = learned.posterior, learned.prior
+    population = prior.mean, prior.cov, learned.mean_cov, learned.sigma_y, learned.log_evidence
+    more = jax.vmap(lambda post: blr.update(post, np.ones((1, prior.mean.size)), np.ones(1)))(post)
+    groups = post.mean, post.cov, post.sigma_y, 1 / post.dof, post.log_evidence
+    return *population, *groups, more.mean, more.log_evidence
+
+
+@pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
+@pytest.mark.parametrize(
+    "d, sigma, model",
+    [
+        (3, None, ("full", None, "shared", True)),
+        (6, 0.9, ("diagonal", [True, False, True, True, False, True], "shared", False)),
+        pytest.param(2, None, ("full", None, "per_group", True), marks=pytest.mark.slow),
+        pytest.param(2, 0.9, ("full", [False, False], "per_group", False), marks=pytest.mark.slow),
+    ],
+)
+def test_both_paths_agree(x64, d, sigma, model):
+    settings = design(d, *model), options(None, None, 1e-8)
+    faults = "none", "year", "duplicate", "nan", "exact", "one group", "empty", "shifted copy"
+    for seed, fault in enumerate(faults):
+        found = awkward(seed, fault, d)
+        with path("jax"):
+            expected = run(found, sigma and np.float64(sigma), *settings)
+        for instructions in library.instruction_sets():
+            with library.forced(instructions):
+                learned = run(found, sigma and np.float64(sigma), *settings)
+            np.testing.assert_array_equal(learned.status, expected.status, fault)
+            if expected.status.min() != blr.Status.ILL_CONDITIONED:
+                assert learned.converged == expected.converged, fault
+                for a, b in zip(readings(learned), readings(expected)):
+                    size = np.max(np.abs(b), initial=0, where=np.isfinite(b))
+                    np.testing.assert_allclose(a, b, 1e-5, 1e-6 * size + 1e-12, err_msg=fault)
+
+
+def test_a_batch_of_populations_in_float32_equals_each_alone():
+    found = [awkward(seed, fault, 2) for seed, fault in enumerate(["none", "nan", "duplicate"])]
+    batch = jax.vmap(blr.learn_pooled)(jax.tree.map(lambda *a: np.stack(a), *found))
+    for i, one in enumerate(found):
+        with warnings.catch_warnings(action="ignore"):
+            alone = blr.learn_pooled(one)
+        np.testing.assert_array_equal(batch.status[i], alone.status)
+        np.testing.assert_allclose(batch.posterior.mean[i], alone.posterior.mean, 1e-5, 1e-6)
+
+
+def test_similar_numbers_of_groups_share_a_program(x64):
+    X, y, ids, *_ = simulated(0)
+    found = summaries(X, y, ids)
+    blr.learn_pooled(found)
+    programs = run._cache_size()
+    assert blr.learn_pooled(found[:150]).status.shape == (150,)
+    assert run._cache_size() == programs

@@ -17,7 +17,7 @@ import jaxblr as blr
 from . import exact
 from .problems import HARD, by_one_summary, by_summaries, hard, in_a_batch
 
-OPTIMIZED = True
+pytestmark = pytest.mark.accuracy
 
 ROUTES = [blr.fit, in_a_batch, by_one_summary]
 

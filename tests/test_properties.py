@@ -13,7 +13,7 @@ from benchmarks import reference
 
 from .problems import assert_matches
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.accuracy]
 
 N, D = 7, 3
 numbers = st.integers(-3, 3) | st.integers(-1000, 1000).map(lambda i: i / 77)

@@ -5,7 +5,10 @@ import pickle
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
+import scipy.sparse
 import statsmodels.api as sm
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -21,6 +24,7 @@ y = Y[:, 0] + 5
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.filterwarnings("ignore:.*SD of exactly 0")  # some checks fit pure noise
 @pytest.mark.slow
 def test_it_passes_scikit_learns_checks():
     results = check_estimator(BayesianLinearRegressor())
@@ -63,6 +67,91 @@ def test_an_early_row_of_no_weight_leaves_no_trace():
     with pytest.raises(ValueError, match="fit_intercept"):
         model.set_params(fit_intercept=False).partial_fit(X, y)
     np.testing.assert_allclose(model.predict(X), BayesianLinearRegressor().fit(X, y).predict(X))
+
+
+class Quantity(np.ndarray):
+    unit = "m"
+
+
+DAYS = np.arange(41).astype("datetime64[D]").astype("datetime64[us]")
+SPANS = DAYS - DAYS[0]
+
+
+@pytest.mark.parametrize(
+    ("column", "kind"),
+    [
+        (DAYS, "datetime64"),
+        (SPANS, "timedelta64"),
+        (list(SPANS), "timedelta64"),
+        (np.array(list(SPANS.astype("m8[ns]")), object), "timedelta64"),
+        (y.view(Quantity), "Quantity"),
+        (pd.Series(DAYS), "datetime64"),
+        (pd.Series(DAYS).dt.tz_localize("UTC"), "datetime64.*UTC"),
+        (pd.Series(DAYS).dt.to_period("D"), "period"),
+        (pd.Series(DAYS, dtype="category"), "category"),
+        (pd.Series(SPANS), "timedelta64"),
+        (pl.Series(DAYS), "Datetime"),
+        (pl.Series(DAYS).dt.date(), "Date"),
+        (pl.Series(DAYS).dt.time(), "Time"),
+        (pl.Series(SPANS), "Duration"),
+        (pa.array(DAYS), "timestamp"),
+        (pa.chunked_array([SPANS]), "duration"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
+)
+def test_units_are_never_stripped(column, kind):
+    tables = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "pyarrow": pa.table}
+    if table := tables.get(type(column).__module__.split(".")[0]):
+        rows, words = table({"a": y, "t": column, "b": y}), f"'t' of X has the type {kind}"
+    else:
+        rows = [[a] for a in column] if isinstance(column, list) else column[:, None]
+        words = f"X has the type {kind}"
+    model = BayesianLinearRegressor().fit(X, y)
+    for call, message in [
+        (lambda: model.fit(rows, y), words),
+        (lambda: model.predict(rows), words),
+        (lambda: model.predict_interval(rows), words),
+        (lambda: model.partial_fit(X, column), f"y has the type {kind}"),
+        (lambda: model.fit(X, y, column), f"sample_weight has the type {kind}"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
+
+
+def test_missing_values_are_never_stripped():
+    model, gap, ones = BayesianLinearRegressor().fit(X, y), np.arange(41) == 3, np.ones(41)
+    masked = np.ma.array(X, mask=np.tile(gap[:, None], 3))
+    nulls = pa.array(ones, mask=gap)
+    nullable = pd.Series(ones, dtype="Int64").mask(gap)
+    columns = np.ma.array(ones, mask=gap), nulls, pl.Series(nulls), nullable
+    tables = (
+        masked,
+        list(masked),
+        *(
+            table(dict.fromkeys("abc", column))
+            for table, column in zip((pa.table, pl.DataFrame, pd.DataFrame), columns[1:])
+        ),
+    )
+    for column in columns:
+        for arguments in (X, column), (X, y, column):
+            with pytest.raises(ValueError, match=r"masked|NaN"):
+                model.fit(*arguments)
+    for table in tables:
+        with pytest.raises(ValueError, match=r"masked|NaN"):
+            model.fit(table, y)
+    with pytest.raises(ValueError, match="masked"):
+        model.predict(masked)
+    np.testing.assert_array_equal(model.predict(np.ma.array(X)), model.predict(X))
+    model.fit(pd.DataFrame(X, columns=["unit", "units", "mask"]), pd.Series(y))
+
+
+def test_bad_targets_and_weights():
+    fit = BayesianLinearRegressor().fit
+    with pytest.raises(TypeError, match=r"y is sparse.*toarray"):
+        fit(X, scipy.sparse.csr_array(Y))
+    for weights, words in (-1, "negative"), (0, "zero"), ([1, 2], r"shape \(41,\)"):
+        with pytest.raises(ValueError, match=words):
+            fit(X, y, weights)
 
 
 def test_overconfidence_is_warned_of():

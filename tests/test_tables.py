@@ -2,6 +2,7 @@
 
 import datetime
 import warnings
+from decimal import Decimal
 
 import jax
 import narwhals as nw
@@ -16,6 +17,8 @@ from statsmodels.formula.api import mixedlm
 
 import jaxblr as blr
 from benchmarks import reference
+
+from .compilations import compiled
 
 DATA = grunfeld.load_pandas().data.sample(frac=1, random_state=0)
 CODES = DATA.firm.astype("category").cat.codes.astype(int)
@@ -136,6 +139,14 @@ def test_missing_values(kind, column):
         ({"table": DATA[:0]}, ValueError, "has 0 rows"),
         ({"table": DATA.to_numpy()}, TypeError, "pandas, Polars or Arrow"),
         ({"table": DATA.assign(firm=1)}, ValueError, "One group"),
+        ({"by": []}, ValueError, "by must name a column.*blr.fit"),
+        ({"table": DATA.assign(value=DATA.moment - DATA.moment)}, TypeError, "must hold numbers"),
+        ({"table": DATA.assign(value=DATA.day)}, TypeError, "'value' must hold numbers"),
+        (
+            {"table": pl.from_pandas(DATA).rename({"firm": "^f$"}), "by": "^f$"},
+            ValueError,
+            "pattern",
+        ),
         ({"by": "term"}, ValueError, "Rename"),
         ({"sigma_y": 0}, ValueError, "sigma_y is not a positive"),
     ],
@@ -143,3 +154,122 @@ def test_missing_values(kind, column):
 def test_bad_input(options, error, words):
     with pytest.raises(error, match=words):
         fit(**options)
+
+
+def test_numbers_in_any_type_give_the_same_fit():
+    base = fit()
+    whole = DATA.assign(value=2**54 * (10 * DATA.value / 128).round().astype(int))
+    decimals = DATA.assign(value=[Decimal(str(v)) for v in DATA.value])
+    for table, floats in [
+        (decimals, DATA),
+        (pl.from_pandas(decimals), DATA),
+        (pa.Table.from_pandas(decimals), DATA),
+        (DATA.astype({"invest": object, "value": "Sparse[float]"}), DATA),
+        (pa.Table.from_pandas(whole), whole.astype({"value": float})),
+        (whole.astype({"value": "int64[pyarrow]"}), whole.astype({"value": float})),
+    ]:
+        found, expected = fit(table), base if floats is DATA else fit(floats)
+        np.testing.assert_allclose(found.log_evidence, expected.log_evidence, rtol=1e-12)
+        np.testing.assert_allclose(found.predict(table)["mean"], expected.predict(floats)["mean"])
+    decimals.iloc[3, decimals.columns.get_loc("value")] = None
+    with pytest.raises(ValueError, match="'value' is missing in 1 of 220"):
+        fit(decimals)
+
+
+def test_only_the_names_in_use_must_be_unique():
+    names = [*DATA.columns[:-2], "year", "year"]
+    arrow = pa.Table.from_pandas(DATA, preserve_index=False)
+    for table in DATA.set_axis(names, axis=1), arrow.rename_columns(names):
+        groups = fit(table)
+        assert groups.log_evidence == fit().log_evidence and len(groups.predict(table)) == 220
+        with pytest.raises(ValueError, match="3 columns named 'year'"):
+            fit(table, x="year")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_predictions_can_keep_rows_with_gaps(kind):
+    new = DATA[["firm", "value", "capital"]][:5].copy()
+    groups, full = fit(), fit().predict(new).to_numpy()
+    new.iloc[1, 0], new.iloc[3, 1] = None, np.nan
+    with pytest.raises(ValueError, match='missing="keep"'):
+        groups.predict(KINDS[kind](new))
+    found = groups.predict(KINDS[kind](new), "raise", missing="keep")
+    assert kind != "pandas" or found.index.equals(new.index)
+    found = nw.from_native(found)
+    assert found.null_count().rows() == [(2,) * 5]
+    np.testing.assert_array_equal(found[[0, 2, 4], :].to_numpy(), full[::2])
+    empty = groups.predict(KINDS[kind](new.assign(firm=None, value=None)), missing="keep")
+    assert nw.from_native(empty).null_count().rows() == [(5,) * 5]
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [lambda: blr.Prior(5400000.2, 0.01), lambda: blr.Prior.from_cov([5400000.2], [[1e-4]])],
+)
+def test_a_prior_made_without_x64_is_not_rounded(prior):
+    table = pd.DataFrame({"g": 0, "y": 5400000.2 + np.array([0.01, -0.01, 0.02, 0])})
+    groups = blr.fit_groups(table, y="y", x=[], by="g", prior=prior(), sigma_y=0.02)
+    found = groups.coefficients().iloc[0]
+    assert abs(found["mean"] - 5400000.2025) < 1e-8 and groups.sigma_y == 0.02
+    np.testing.assert_allclose(found["std"], 2e4**-0.5, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "dose, prior, words",
+    [
+        (5.0, None, "Column 'dose' is constant, like the intercept. Drop"),
+        (0.0, None, "Column 'dose' is 0 in every row"),
+        (2 * DATA.value + 1, None, "'dose' is a combination of 'intercept', 'value'"),
+        (CODES, blr.Prior(0.0, [np.inf, 1, np.inf]), "group 'American Steel': Column 'dose'"),
+    ],
+)
+def test_dependent_columns_are_named(dose, prior, words):
+    with pytest.warns(RuntimeWarning, match=f"(?s)IMPROPER.*{words}") as seen:
+        groups = fit(DATA.assign(dose=dose), x=["value", "dose"], prior=prior)
+    assert len(seen) == 1 and seen[0].filename == __file__ and "'dose'" in str(groups)
+
+
+@pytest.mark.parametrize("start", [2000.0, 1.75e9])
+def test_dependent_columns_with_an_offset_are_named(start):
+    table = DATA.assign(t=DATA.year - 1935, year=DATA.year + start)
+    with pytest.warns(RuntimeWarning, match="(?s)IMPROPER.*'t' is a combination of 'inter"):
+        assert (fit(table, x=["year", "t"]).status == blr.Status.IMPROPER).all()
+
+
+def test_a_new_group_under_a_flat_prior_warns():
+    groups = fit(prior=blr.Prior(0.0, np.inf))
+    with pytest.warns(RuntimeWarning, match="220 rows are in groups that were not fitted"):
+        assert groups.predict(DATA.assign(firm="new"))["mean"].isna().all()
+
+
+def test_an_object_that_is_no_number_is_shown():
+    with pytest.raises(TypeError, match=r"'value' must hold numbers.* str 'n/a' in row 219"):
+        fit(DATA.assign(value=[*DATA.value[1:], "n/a"]))
+
+
+def test_a_group_fit_is_not_a_posterior():
+    with pytest.raises(TypeError, match=r"got GroupFit.*call fit_groups on the longer table"):
+        blr.update(fit(), np.ones((1, 3)), np.ones(1))
+
+
+def test_student_intervals_are_those_of_the_posteriors(x64):
+    groups = fit(x=[], prior=blr.Prior(0.0, 100.0), noise="per_group")
+    post, found = groups._learned.posterior, groups.coefficients(0.8)
+    for name, value in ("std", post.std), ("upper", post.interval(0.8)[1]):
+        np.testing.assert_allclose(found[name], value[:-1, 0], rtol=1e-12)
+    upper = blr.predict(post[0], np.ones((1, 1))).interval(0.8)[1]
+    new = pd.DataFrame({"firm": groups.labels[:1]})
+    np.testing.assert_allclose(groups.predict(new, level=0.8).upper, upper, rtol=1e-12)
+
+
+def test_tables_of_other_sizes_compile_nothing():
+    def use(table, points):
+        groups = fit(table)
+        return groups.predict(points), groups.coefficients(), groups.population(), str(groups)
+
+    jax.clear_caches()
+    with compiled() as first:
+        use(DATA, DATA)
+    with compiled() as later:
+        use(DATA[CODES > 2], pd.concat([DATA] * 7))
+    assert len(first) <= 3 and not later, (first, later)

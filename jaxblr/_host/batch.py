@@ -1,5 +1,6 @@
 """`fit`, `learn` and `predict` for batches on the host or on disk."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,20 +8,25 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from .. import _inputs
-from .._fit import condition, fit
-from .._inputs import Input
-from .._learn import ScaleMode, learn, learn_from_summary
-from .._learned import Learned
-from .._posterior import Posterior
-from .._predict import predict
-from .._predictive import Predictive
-from .._prior import Prior
-from .._status import warn_once
-from .chunks import Plan, over_batch
+from .._backend import padding
+from .._base import inputs
+from .._base.inputs import Input
+from .._base.pytree import require_one, warn_if_rounded
+from .._base.status import warn_once
+from .._learning.learn import ScaleMode, learn, learn_from_summary, warn_if_certain
+from .._learning.learned import Learned
+from .._model.fit import condition, fit
+from .._model.posterior import Posterior
+from .._model.predict import predict
+from .._model.predictive import Predictive
+from .._model.prior import Prior
+from .chunks import Plan, nbytes, over_batch
 from .stream import summarize_ragged
 
 Axes = Sequence[int | None]
+
+# Padding rows copies the whole batch. Up to this many bytes, that costs far less than compiling.
+_MAX_COPY = 2**22
 
 
 def fit_batch(
@@ -69,6 +75,8 @@ def learn_batch(
     noise_dof: Input | None = None,
     weights: Input | None = None,
     mask: Input | None = None,
+    blocks: Any = None,
+    integrate: bool = False,
     optimizer: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
@@ -80,7 +88,12 @@ def learn_batch(
     plan, data = Plan(chunk_size, progress, mesh), (X, y, weights, mask)
     search = {"scale_mode": scale_mode, "optimizer": optimizer, "max_steps": max_steps, "tol": tol}
     functions = learn, learn_from_summary
-    return _run(functions, data, prior, sigma_y, noise_dof, in_axes, plan, **search)
+    model = prior, sigma_y, noise_dof
+    search["blocks"] = None if blocks is None else tuple(np.ravel(blocks).tolist())
+    learned = _run(functions, data, *model, in_axes, plan, integrate=integrate, **search)
+    if scale_mode == "shared" and not integrate:
+        warn_if_certain(learned, prior, stacklevel=3)
+    return learned
 
 
 def predict_batch(
@@ -97,7 +110,8 @@ def predict_batch(
     `weights` is `(B, M)` or `(M,)`. The other options are those of `fit_batch`.
     """
     if not isinstance(post, Posterior):
-        raise TypeError(f"post must be a jaxblr.Posterior, got {type(post).__name__}.")
+        require_one("post", post, Posterior, "predict_batch")
+    warn_if_rounded("post", post)
     if len(post._batch_shape) != 1:
         raise ValueError(
             f"post must be a batch of shape (B,), got {post._batch_shape}. For one, use predict."
@@ -108,7 +122,15 @@ def predict_batch(
         "X_new": (X_new, _axis_if(X_new, 3)),
         "weights": (weights, _axis_if(weights, 2)),
     }
-    result = over_batch(predict, *_sorted(arguments), Plan(chunk_size, progress, mesh))
+    each, same = _sorted(arguments)
+    m = X_new.shape[-2] if X_new.ndim > 1 else 0
+    made = 24 * m * len(post.status) * max(post._outputs, default=1)
+    padded = made <= _MAX_COPY and _pad_rows(each, same, m, {"X_new": (2,), "weights": (1,)})
+    result = over_batch(predict, each, same, Plan(chunk_size, progress, mesh))
+    if padded:
+        names = "mean", "scale", "latent_scale"
+        parts = {name: padding.resized(getattr(result, name), m, 1) for name in names}
+        result = dataclasses.replace(result, **parts)
     warn_once(result)
     return result
 
@@ -131,6 +153,8 @@ def _run(
         )
     if not isinstance(prior, Prior | None) or isinstance(noise_dof, bool):
         raise TypeError("prior must be a jaxblr.Prior, and noise_dof a number or None.")
+    if prior is not None:
+        warn_if_rounded("prior", prior)
     if prior is not None and bool(prior._batch_shape) != (in_axes[2] is not None):
         raise ValueError(
             f"prior has the batch shape {prior._batch_shape}, but in_axes[2] is {in_axes[2]}. "
@@ -154,12 +178,38 @@ def _run(
             )
         per_row = [(a, _axis_if(a, 2, in_axes[1] or 0)) for a in (weights, mask)]
         arguments |= zip(_NAMES, [(X, in_axes[0]), (y, in_axes[1]), *per_row])
-    result = over_batch(functions[ragged], *_sorted(arguments), plan, **static)
+    each, same = _sorted(arguments)
+    if not ragged and X.ndim > 1:
+        n = (each | same)["X"].shape[-2]
+        masked = same | {"mask": np.ones(n, bool)} if mask is None else same
+        if _pad_rows(each, masked, n, {"X": (2,), "y": (1, 2), "weights": (1,), "mask": (1,)}):
+            same = masked
+    result = over_batch(functions[ragged], each, same, plan, **static)
     warn_once(result, stacklevel=4)
     return result
 
 
 _NAMES = "X", "y", "weights", "mask"
+
+
+def _pad_rows(each: dict, same: dict, n: int, ndims: dict[str, tuple[int, ...]]) -> bool:
+    """Lengthen a small batch's `n` rows with zeros, in place, so that lengths share a program.
+
+    `ndims` says how many axes each array may have in one member. Arrays of a wrong shape are left
+    alone, so that the error shows the shapes that the user gave.
+    """
+    places = [
+        (arrays, name, axis)
+        for axis, arrays in enumerate((same, each))
+        for name in ndims
+        if arrays.get(name) is not None
+    ]
+    right = all(a[k].ndim - axis in ndims[k] and a[k].shape[axis] == n for a, k, axis in places)
+    if not right or nbytes([arrays[name] for arrays, name, _ in places]) > _MAX_COPY:
+        return False
+    for arrays, name, axis in places:
+        arrays[name] = padding.resized(np.asarray(arrays[name]), padding.bucket(n), axis)
+    return True
 
 
 def _members(data: tuple[Input, ...], in_axes: Axes) -> list[tuple[Any, ...]]:
@@ -179,7 +229,7 @@ def _members(data: tuple[Input, ...], in_axes: Axes) -> list[tuple[Any, ...]]:
 def _array(name: str, value: Input | None) -> Any:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         raise TypeError(f"{name} is being traced. Inside jit, use jax.vmap of the core function.")
-    return None if value is None else _inputs.array(name, value)
+    return None if value is None else inputs.without_gaps(name, inputs.array(name, value))
 
 
 def _axis_if(a: Any, ndim: int, axis: int = 0) -> int | None:

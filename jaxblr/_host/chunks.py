@@ -10,7 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from .. import _inputs, _sharded
+from .._backend import devices
+from .._backend.padding import bucket
+from .._base import inputs
 
 
 class Plan(NamedTuple):
@@ -22,12 +24,12 @@ class Plan(NamedTuple):
 
     def length(self, item_bytes: int, least: int = 1) -> int:
         """How many items to send at once: a multiple of the number of devices."""
-        _sharded.require_mesh(self.mesh)
+        devices.require_mesh(self.mesh)
         # On a CPU a chunk that stays in cache is copied several times faster.
         room = 2**22 if jax.default_backend() == "cpu" else 2**27
         if self.chunk_size is None:
             return self.devices * max(least, room // max(item_bytes, 1))
-        return self.rounded(_inputs.integer("chunk_size", self.chunk_size, 1))
+        return self.rounded(inputs.integer("chunk_size", self.chunk_size, 1))
 
     @property
     def devices(self) -> int:
@@ -57,8 +59,9 @@ def over_batch(
         return call(None, each, same)
     # Predictions at shared rows are far larger than what is sent for them.
     made = 24 * len(same.get("X_new", ()))
-    length = min(plan.length(nbytes(each) // size + made), plan.rounded(size))
-    same, results = _sharded.scatter(same, plan.mesh, split=False), None
+    # A small batch is padded, so that batches of similar sizes share a program.
+    length = min(plan.length(nbytes(each) // size + made), plan.rounded(bucket(size)))
+    same, results = devices.scatter(same, plan.mesh, split=False), None
 
     def launch(start: int) -> tuple[int, Any]:
         # Every chunk has one shape, so the last overlaps its neighbour or repeats a member.
@@ -66,7 +69,7 @@ def over_batch(
         members = (
             slice(start, start + length) if length <= size else np.arange(length).clip(0, size - 1)
         )
-        chunk = _sharded.scatter(jax.tree.map(lambda a: a[members], each), plan.mesh)
+        chunk = devices.scatter(jax.tree.map(lambda a: a[members], each), plan.mesh)
         return start, call(plan.mesh, chunk, same)
 
     with plan.bar(size, "data sets") as bar:
@@ -75,7 +78,7 @@ def over_batch(
             start, chunk = running
             if done + length < size:  # the next chunk runs while this one is stored
                 running = launch(done + length)
-            chunk = _sharded.gather(chunk)
+            chunk = devices.gather(chunk)
             results = results or allocate(chunk, size)
             for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(chunk)):
                 whole[start : start + length] = part[:size]
@@ -102,6 +105,6 @@ def allocate(like: Any, size: int) -> Any:
 def _mapped(function: Any, static: Any, mesh: Mesh | None, each: dict, same: dict) -> Any:
     mapped = jax.vmap(lambda each, same: function(**each, **same, **dict(static)), (0, None))
     if mesh is not None:
-        specs = _sharded.spec(mesh), _sharded.spec(mesh, split=False)
+        specs = devices.spec(mesh), devices.spec(mesh, split=False)
         mapped = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs[0])
     return mapped(each, same)

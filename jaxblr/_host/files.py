@@ -1,24 +1,35 @@
 """Save and load results. `docs/files.md` describes the format."""
 
+import io
 import json
+import math
 import os
 import shutil
+import tokenize
 import uuid
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import jax
 import numpy as np
+from narwhals.exceptions import NarwhalsError
+from numpy.lib import format as npy
 
-from . import records
+from . import records, table_records
+from .fields import VERSION, LaterRelease
+from .table_fit import TableFit
 
-FORMAT, VERSION = "jaxblr", 1
+FORMAT = "jaxblr"
+# What reading a damaged archive, array header or JSON text can raise.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, OverflowError),
+    *(tokenize.TokenError, SyntaxError, KeyError, TypeError, ValueError),
+)
 
 
 def save(path: str | os.PathLike[str], result: Any) -> None:
-    """Write a prior, posterior, summary, learned result or group fit, or a batch, to one `.npz`.
+    """Write a prior or a result, batched or not, to one `.npz`.
 
     The file appears whole or not at all, under exactly the name given.
     """
@@ -30,16 +41,19 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
             return {"array": name}
         if isinstance(value, dict):
             return {key: described(v, f"{name}/{key}".lstrip("/")) for key, v in value.items()}
+        if isinstance(value, list):
+            return [described(v, f"{name}/{i}") for i, v in enumerate(value)]
         return value
 
-    header = {"format": FORMAT, "version": VERSION, "result": described(records.of(result), "")}
+    record = table_records.of(result) if isinstance(result, TableFit) else records.of(result)
+    header = {"format": FORMAT, "version": VERSION, "result": described(record, "")}
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it first.")
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
+            _write(file, {"header": np.array(json.dumps(header)), **arrays})
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
@@ -52,43 +66,72 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
 def load(path: str | os.PathLike[str], *, dtype: Any = None) -> Any:
     """Read what `save` wrote, in the dtype that it had.
 
-    A float64 result needs `jax_enable_x64`, or `dtype="float32"` to narrow it on purpose. A group
-    fit is always float64, and needs neither.
+    A float64 result needs `jax_enable_x64`, or `dtype="float32"` to narrow it on purpose. A fit
+    of a table is always float64, and needs neither.
     """
     if dtype is not None and np.dtype(dtype) not in (np.float32, np.float64):
         raise TypeError(f"dtype must be float32, float64 or None, got {np.dtype(dtype)}.")
-    record = _read(path)
-    try:
-        if record["kind"] == "GroupFit":
-            with jax.enable_x64(True):
-                return records.group_fit(record)
-        return records.result(record, dtype)
-    except (KeyError, IndexError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged: it lacks a part of the result ({error}).") from None
-
-
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    def filled(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return (
-            archive[value["array"]]
-            if "array" in value
-            else {k: filled(v) for k, v in value.items()}
-        )
-
-    damage = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, RuntimeError
     with Path(path).open("rb") as file:
         try:
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            header = json.loads(str(archive["header"]))
-            version = {FORMAT: header["version"]}[header["format"]]
-            if version <= VERSION:
-                return filled(header["result"])
-        except (*damage, KeyError, TypeError, ValueError) as error:
+            version, record = _read(file)
+        except _DAMAGE as error:
             raise ValueError(
                 f"{path} is truncated or damaged, or was not written by jaxblr.save ({error})."
             ) from None
-    raise ValueError(
-        f"{path} has format version {version}, but this jaxblr reads up to {VERSION}. Upgrade it."
-    )
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, but this jaxblr reads up to {VERSION}. "
+            "Upgrade it."
+        )
+    try:
+        if record["kind"] == "TableFit":
+            return table_records.table_fit(record)
+        return records.result(records.from_version_1(record) if version == 1 else record, dtype)
+    except (LaterRelease, records.Float64Needed) as error:
+        raise ValueError(str(error)) from None
+    except (LookupError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: it lacks a part of the result ({error}).") from None
+    except (TypeError, ValueError, OverflowError, OSError, NarwhalsError) as error:
+        raise ValueError(f"{path} is damaged: {error}.") from None
+
+
+def _write(file: IO[bytes], arrays: dict[str, np.ndarray]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                npy.write_array(entry, array, allow_pickle=False)
+
+
+def _read(file: IO[bytes]) -> tuple[int, Any]:
+    """The version of a file, and its record unless the version is a later one."""
+    size, archive = os.fstat(file.fileno()).st_size, zipfile.ZipFile(file)
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(filled, value))
+        if not isinstance(value, dict):
+            return value
+        if value.keys() == {"array"}:
+            return _array(archive, value["array"], size)
+        return {key: filled(v) for key, v in value.items()}
+
+    header = json.loads(str(_array(archive, "header", size)))
+    version = {FORMAT: header["version"]}[header["format"]]
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its version is {version!r}")
+    return version, filled(header["result"]) if version <= VERSION else None
+
+
+def _array(archive: zipfile.ZipFile, name: str, file_size: int) -> np.ndarray:
+    """One entry. NumPy allocates whatever size an entry claims, so the claim is checked first."""
+    info = archive.getinfo(f"{name}.npy")
+    if info.compress_size > file_size:
+        raise ValueError(f"{name} claims more bytes than the file has")
+    data = archive.read(info)
+    entry = io.BytesIO(data)
+    short = npy.read_magic(entry) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(entry)
+    if math.prod(shape) * max(dtype.itemsize, 1) != len(data) - entry.tell():
+        raise ValueError(f"{name} claims the shape {shape}, which does not match its size")
+    entry.seek(0)
+    return npy.read_array(entry, allow_pickle=False)

@@ -1,184 +1,238 @@
-"""Results as plain mathematical quantities, which outlive any layout in memory."""
+"""The records in files: plain mathematical quantities, which outlive any layout in memory."""
 
-import dataclasses
-import datetime
 from typing import Any
 
 import jax
 import narwhals as nw
 import numpy as np
 
-from .._kernels import choice, triangle
-from .._kernels.pair import Pair
-from .._kernels.triangle import Rest
-from .._learned import Learned, Pooled
-from .._posterior import Posterior, State
-from .._prior import Prior
-from .._summary import Summary
+from .._base.inputs import MAX_FEATURES
+from .._base.status import Status
+from .._linalg import triangular
+from .._model import accuracy
+from . import fields, keys
 from .group_fit import GroupFit
 from .table import Columns
 
 Record = dict[str, Any]
 
-_SUMMARY = "R", "z", "residual", "count", "log_weight"
-_LEARNED = "prior", "sigma_y", "noise_dof", "posterior", "log_evidence", "converged", "steps"
-_KINDS = Prior, Summary, Posterior, Learned, Pooled
+# The kinds that can be saved, and the fields of each that float32 holds as a pair.
+_PAIRS = {
+    "Prior": ("root",),
+    "Summary": ("R", "z", "residual", "cross", "rss", "count", "log_weight"),
+    "Posterior": ("packed_R", "mean", "rss", "count", "offset", "basis"),
+    "Learned": (),
+    "Pooled": (),
+    "Predictive": (),
+    "RollingFit": (),
+}
+_CLASSES = tuple(fields.CLASSES[kind] for kind in _PAIRS)
+# The field that is infinite where a column of the basis is flat.
+_SCALES = {"Prior": "scale", "Posterior": "prior_scale"}
+_DTYPES = {"float32": np.float32, "float64": np.float64}
+_NOT_REAL = {"status": "i", "steps": "i", "flat": "b", "converged": "b"}  # by NumPy's kinds
+
+
+class Float64Needed(ValueError):
+    """The record is sound, but cannot be had in float32."""
 
 
 def of(value: Any) -> Record:
     if isinstance(value, GroupFit):
-        keys = {str(i): _key_record(column) for i, column in enumerate(value._keys.iter_columns())}
-        return {
-            "kind": "GroupFit",
-            "learned": of(value._learned),
-            "keys": keys,
-            "library": str(value._keys.implementation),
-            "columns": value._columns._asdict(),
-            "bare_labels": value._bare_labels,
-            "rows": value._n_rows,
-        }
-    if type(value) not in _KINDS:
+        return group_fields(value) | {"learned": of(value._learned), "keys": key_records(value)}
+    if type(value) not in _CLASSES:
         raise TypeError(
-            "save(path, result) takes a Prior, Posterior, Summary, Learned or GroupFit "
-            f"as its second argument, got {type(value).__name__}."
+            "save(path, result) takes a Prior, Posterior, Predictive, Summary, Learned, Pooled, "
+            f"RollingFit, GroupFit or TableFit as its second argument, got {type(value).__name__}."
         )
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    leaves = jax.tree.leaves(value)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TypeError("save needs values, but the result is being traced. Call it outside jit.")
-    wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(value))
-    parts = {name: _plain(part) for name, part in _parts(jax.device_get(value)).items()}
-    return {"kind": type(value).__name__, "dtype": "float64" if wide else "float32", **parts}
+    kind, wide = type(value).__name__, any(leaf.dtype == np.float64 for leaf in leaves)
+    record = {name: _plain(part) for name, part in fields.of(value).items()}
+    for name in _PAIRS[kind]:
+        if (low := record.pop(f"{name}_low", None)) is not None:
+            record[name] = np.asarray(record[name] + low)
+    if kind == "Summary":
+        del record["cross"], record["rss"]
+    if kind == "Posterior":
+        record["R"] = triangular.unpack(record.pop("packed_R"), np)
+    if kind in _SCALES:
+        record["flat"] = np.asarray(record[_SCALES[kind]] == np.inf)
+    if kind == "Prior":
+        record["scale"] = _plain(value.scale)
+        del record["per_output"]
+    return {"kind": kind, "dtype": "float64" if wide else "float32", **record}
 
 
 def _plain(part: Any) -> Any:
-    if isinstance(part, _KINDS):
+    if isinstance(part, _CLASSES):
         return of(part)
-    if isinstance(part, Pair):
-        return np.asarray(sum(_plain(a) for a in part if a is not None))
-    if isinstance(part, np.ndarray | np.generic):
-        return np.asarray(part, None if part.dtype.kind in "bi" else np.float64)
+    if isinstance(part, jax.Array | np.ndarray | np.generic):
+        return np.asarray(part).astype(part.dtype if part.dtype.kind in "bi" else np.float64)
     return part
 
 
-def _parts(value: Any) -> Record:
-    if isinstance(value, Prior):
-        return {
-            "mean": value.mean,
-            "scale": value.scale,
-            "root": value._root,
-            "scalar": not value._ndim,
-        }
-    if isinstance(value, Summary):
-        parts = {name: getattr(value, f"_{name}") for name in _SUMMARY}
-        return parts | {"status": value.status, "outputs": value._outputs}
-    if isinstance(value, Learned):
-        return {
-            name: getattr(value, name)
-            for name in _LEARNED + ("mean_cov",) * isinstance(value, Pooled)
-        }
-    factor, mean, totals = map(_plain, value._state)
-    k = mean.shape[-1]
-    return {
-        "mean": mean,
-        "R": triangle.expand(factor, np),
-        "prior_scale": value._prior_scale,
-        "basis": value._prior_root,
-        "sigma_y": value._sigma,
-        "noise_dof": value._noise_dof,
-        "rss": totals[..., :k],
-        "magnitude": totals[..., k : 2 * k],
-        "count": totals[..., -2],
-        "log_weight": totals[..., -1],
-        "log_evidence": value.log_evidence_per_output,
-        "status": value.status,
-    }
+def from_version_1(record: Record) -> Record:
+    kind = record["kind"]
+    new = dict(record)
+    new |= {n: from_version_1(new[n]) for n in ("prior", "posterior", "learned") if n in new}
+    if kind in _SCALES:
+        new["flat"] = np.asarray(new[_SCALES[kind]] == np.inf)
+    if kind == "Summary":
+        new["error"] = np.full(new["count"].shape, accuracy.PAIR_EPS * (new["dtype"] == "float32"))
+    if kind == "Posterior":
+        new["offset"] = new.pop("log_weight")[..., None] / 2 + np.zeros(new["rss"].shape[-1:])
+        new["integrated"] = False
+    return new
 
 
 def result(record: Record, wanted: Any) -> Any:
     """Undo `of`, in the `wanted` dtype or else the stored one."""
-    kind, dtype = record["kind"], np.dtype(wanted or record["dtype"])
+    if record["kind"] == "GroupFit":
+        with jax.enable_x64(True):
+            return group_fit(record, result(record["learned"], "float64"), key_frame(record))
+    parts = dict(record)
+    kind, stored = parts.pop("kind"), _DTYPES[parts.pop("dtype")]
+    dtype = np.dtype(wanted or stored)
+    _check(kind, parts)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(
+        raise Float64Needed(
             f"This {kind} is float64, which JAX would round to float32. Switch on jax_enable_x64, "
             'or pass dtype="float32" to accept that.'
         )
+    if dtype == np.float32 and stored == np.float64:
+        _prepare_to_narrow(kind, parts)
 
-    if dtype == np.float32 and record["dtype"] == "float64":
-        for name, a in record.items():
-            if isinstance(a, np.ndarray) and not _fits(a):
-                raise ValueError(
-                    f"The {name} of this {kind} is beyond float32. Load it in float64."
-                )
-
-    def one(name: str) -> Any:
-        a = record[name]
-        if isinstance(a, dict):
-            return result(a, wanted)
-        return a if a is None or a.dtype.kind != "f" else a.astype(dtype)
-
-    def pair(a: Any) -> Any:
-        if a is None or dtype == np.float64:
-            return a if a is None else Pair(a, None)
-        with np.errstate(invalid="ignore"):
-            return Pair(a.astype(dtype), (a - a.astype(dtype)).astype(dtype))
-
-    found: Any
+    if kind in _SCALES:  # in memory, the scale itself marks the flat columns
+        flat, scale = parts.pop("flat"), parts[_SCALES[kind]]
+        if parts.get("root", parts.get("basis")) is None and (flat != (scale == np.inf)).any():
+            raise ValueError(f"the flat columns of its {kind} do not match its scales")
+        parts[_SCALES[kind]] = np.where(flat, np.inf, np.where(scale == np.inf, 1, scale))
     if kind == "Prior":
-        leaves = one("mean"), one("scale"), pair(record["root"])
-        found = Prior.tree_unflatten(1 - record["scalar"], leaves)
-    elif kind == "Summary":
-        R, z, residual, count, log_weight = (pair(record[name]) for name in _SUMMARY)
-        slack = Rest(np.zeros_like(z.high), np.zeros_like(residual.high))  # type: ignore[arg-type]
-        found = Summary(
-            R, z, residual, slack, count, log_weight, one("status"), tuple(record["outputs"])
+        parts["per_output"] = parts["mean"].ndim > parts["scale"].ndim
+    if kind == "Summary":
+        parts["cross"], parts["rss"] = np.zeros_like(parts["z"]), np.zeros_like(parts["residual"])
+        parts["outputs"] = tuple(parts["outputs"])
+    if kind == "Posterior":
+        parts["packed_R"] = triangular.pack(parts.pop("R"), np)
+    for name, a in list(parts.items()):
+        if isinstance(a, dict):
+            parts[name] = result(a, wanted)
+        elif isinstance(a, np.ndarray) and a.dtype.kind == "f":
+            parts[name] = high = a.astype(dtype)
+            if name in _PAIRS[kind]:
+                with np.errstate(invalid="ignore"):
+                    parts[f"{name}_low"] = (a - high).astype(dtype) if dtype == np.float32 else None
+    return jax.device_put(fields.result(kind, parts))
+
+
+def _prepare_to_narrow(kind: str, parts: Record) -> None:
+    """Raise unless the largest finite entry of each array keeps its digits in float32."""
+    limit = accuracy.limits(np.float32, 1).largest
+    if kind == "Summary":
+        parts["error"] = np.asarray(np.maximum(parts["error"], accuracy.PAIR_EPS))
+    for name, a in parts.items():
+        size = abs(a[np.isfinite(a)] * 1.0).max(initial=0) if isinstance(a, np.ndarray) else 0
+        if size and not 1 / limit < size < limit:
+            raise Float64Needed(f"The {name} of this {kind} is beyond float32. Load it in float64.")
+
+
+def _check(kind: str, parts: Record) -> None:
+    """Raise unless the arrays fit together, so that damage shows now and not at the first use."""
+    for name, shapes in _shapes(kind, parts).items():
+        a = parts[name]
+        if (None if a is None else a.shape) not in shapes:
+            raise ValueError(f"the {name} of its {kind} has the wrong shape")
+        if a is not None and a.dtype.kind != _NOT_REAL.get(name, "f"):
+            raise ValueError(f"the {name} of its {kind} has the dtype {a.dtype}")
+    if "status" in parts and not np.isin(parts["status"], list(Status)).all():
+        raise ValueError(f"its {kind} has an unknown status")
+
+
+def _shapes(kind: str, parts: Record) -> dict[str, list[Any]]:
+    """The shapes that each array may have. None stands for null."""
+    if kind == "Prior":
+        shape = parts["scale"].shape
+        mean = [shape] if parts["scalar"] else [shape, (*shape, *parts["mean"].shape[-1:])]
+        root = [None] if parts["scalar"] else [None, (*shape, shape[-1])]
+        return {"mean": mean, "scale": [shape], "flat": [shape], "root": root}
+    if kind == "Predictive":
+        batch, rows = parts["status"].shape, parts["mean"].shape
+        like_y = [rows] * (rows[: len(batch)] == batch)
+        return {"status": [batch], "dof": [batch]} | dict.fromkeys(
+            ("mean", "scale", "latent_scale"), like_y
         )
-    elif kind == "Posterior":
-        scalars = np.stack([record["count"], record["log_weight"]], axis=-1)
-        totals = np.concatenate([record["rss"], record["magnitude"], scalars], axis=-1)
-        state = State(*map(pair, (triangle.fold(np, record["R"]), record["mean"], totals)))
-        rest = map(one, ("sigma_y", "noise_dof", "log_evidence", "status"))
-        found = Posterior(state, one("prior_scale"), pair(record["basis"]), *rest)
-    else:
-        cls = {"Learned": Learned, "Pooled": Pooled}[kind]
-        found = cls(*(one(field.name) for field in dataclasses.fields(cls)))
-    return jax.device_put(found)
+    if kind == "RollingFit":
+        rows = parts["posterior"]["status"].shape
+        if (
+            parts["posterior"]["kind"],
+            parts["forecast"]["kind"],
+            parts["forecast"]["status"].shape,
+        ) != ("Posterior", "Predictive", rows):
+            raise ValueError("its RollingFit lacks a posterior or a forecast for each row")
+        return {"log_evidence": [rows[:-1]], "log_evidence_per_row": [rows]}
+    if kind in ("Learned", "Pooled"):
+        if (parts["prior"]["kind"], parts["posterior"]["kind"]) != ("Prior", "Posterior"):
+            raise ValueError(f"its {kind} lacks a prior or a posterior")
+        batch = parts["converged"].shape
+        shapes: dict[str, list[Any]] = {n: [batch] for n in ("log_evidence", "converged", "steps")}
+        d, k = parts["posterior"]["mean"].shape[-2:]
+        shapes |= {"sigma_y": [batch, (*batch, k)], "noise_dof": [None, batch]}
+        if parts.get("block_scales") is not None:
+            shapes["block_scales"] = [(*batch, *parts["block_scales"].shape[-1:])]
+        return shapes | ({"mean_cov": [(*batch, d, d)]} if kind == "Pooled" else {})
+
+    *axes, d, k = parts[{"Summary": "z", "Posterior": "mean"}[kind]].shape
+    if not (1 <= d <= MAX_FEATURES and k):
+        raise ValueError(f"its {kind} has {d:,} features and {k:,} outputs")
+    one, per_output, square = tuple(axes), (*axes, k), (*axes, d, d)
+    shapes = {"status": [one], "count": [one]}
+    if kind == "Summary":
+        if list(parts["outputs"]) not in [[k]] + [[]] * (k == 1):
+            raise ValueError("the outputs of its Summary do not match z")
+        shapes |= {"R": [square], "z": [(*axes, d, k)], "residual": [per_output]}
+        return shapes | {"log_weight": [one], "error": [one]}
+    shapes |= {name: [per_output] for name in ("rss", "magnitude", "offset")}
+    return shapes | {
+        "mean": [(*axes, d, k)],
+        "sigma_y": [one, per_output],
+        "R": [(*parts["sigma_y"].shape, d, d)],
+        "prior_scale": [one, (*axes, d)],
+        "flat": [parts["prior_scale"].shape],
+        "basis": [None, square],
+        "noise_dof": [None, one],
+        "log_evidence": [per_output] + [one] * (k == 1),
+    }
 
 
-def _fits(a: np.ndarray) -> bool:
-    """Whether the largest finite entry keeps its digits in float32."""
-    size, limit = abs(a[np.isfinite(a)] * 1.0).max(initial=0), choice.largest(np.float32)
-    return bool(size == 0 or 1 / limit < size < limit)
+def group_fields(fit: GroupFit) -> Record:
+    """All of a group fit but its learned result and its keys."""
+    return {
+        "kind": "GroupFit",
+        "library": str(fit._keys.implementation),
+        "columns": fit._columns._asdict(),
+        "bare_labels": fit._bare_labels,
+        "rows": fit._n_rows,
+        "cause": fit._cause,
+    }
 
 
-def group_fit(record: Record) -> GroupFit:
+def key_records(fit: GroupFit) -> Record:
+    return {str(i): keys.to_record(column) for i, column in enumerate(fit._keys.iter_columns())}
+
+
+def key_frame(record: Record) -> nw.DataFrame[Any]:
+    library, by = record["library"], record["columns"]["by"]
+    columns = {n: keys.from_record(record["keys"][str(i)], library, n) for i, n in enumerate(by)}
+    return nw.from_dict(columns)
+
+
+def group_fit(record: Record, learned: Any, frame: nw.DataFrame[Any]) -> GroupFit:
     names = record["columns"]
     columns = Columns(**names)._replace(x=tuple(names["x"]), by=tuple(names["by"]))
-    keys = {
-        name: _key_column(record["keys"][str(i)], record["library"])
-        for i, name in enumerate(columns.by)
-    }
-    learned = result(record["learned"], "float64")
-    return GroupFit(learned, nw.from_dict(keys), columns, record["bare_labels"], record["rows"])
-
-
-def _key_record(column: nw.Series[Any]) -> Record:
-    values = column.to_list()
-    if all(isinstance(v, str | int | float) for v in values):
-        return {"type": "json", "values": values}
-    if all(type(v) is datetime.date for v in values):
-        return {"type": "date", "values": [v.isoformat() for v in values]}
-    if (times := column.to_numpy()).dtype.kind in "mM":
-        return {"type": "time", "values": times, "zone": getattr(column.dtype, "time_zone", None)}
-    raise TypeError(
-        f"Keys like {values[0]!r} in column {column.name!r} cannot be saved. "
-        "Fit with keys that are text, numbers, dates or timestamps in a named time zone."
-    )
-
-
-def _key_column(record: Record, library: str) -> nw.Series[Any]:
-    values = record["values"]
-    if record["type"] == "date":
-        values = list(map(datetime.date.fromisoformat, values))
-    column = nw.new_series("", values, backend=library)  # type: ignore[arg-type]
-    if zone := record.get("zone"):
-        return column.dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
-    return column
+    post = learned.posterior
+    if (*post._batch_shape, post._n_features) != (len(frame) + 1, len(columns.terms)):
+        raise ValueError("its keys and terms do not match its posteriors")
+    rest = record["bare_labels"], record["rows"], record.get("cause") or ""
+    return GroupFit(learned, frame, columns, *rest)

@@ -7,11 +7,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from .. import _inputs, _sharded, _summary
-from .._kernels.rows import Rows
-from .._status import Status, report
-from .._summarize_groups import by_group
-from .._summary import Summary
+from .._backend import devices
+from .._backend.padding import bucket
+from .._base import inputs
+from .._base.rows import Rows
+from .._base.status import Status, report
+from .._model import summarize
+from .._model.summarize import by_group
+from .._model.summary import Summary
 from .chunks import Plan, allocate
 
 
@@ -35,14 +38,14 @@ def summarize_stream(
         for block, count in _blocks(_checked(chunks, "chunk"), plan):
             total = _extended(total, block, mesh)
             if int(total.status) == Status.INVALID_INPUT:
-                found = _inputs.bad_rows(block, first=done) or "the values are too large."
+                found = inputs.bad_rows(block, first=done) or "the values are too large."
                 raise ValueError(f"INVALID_INPUT: counting all the rows of the stream, {found}")
             done += count
             bar.update(count)
     if total is None:
         raise ValueError("chunks is empty. A generator can be read only once.")
     report(total.status, lambda: None)
-    return jax.device_put(_sharded.gather(total))
+    return jax.device_put(devices.gather(total))
 
 
 def _checked(pieces: Iterable[Sequence[Any]], noun: str) -> Iterator[Rows]:
@@ -55,7 +58,7 @@ def _checked(pieces: Iterable[Sequence[Any]], noun: str) -> Iterator[Rows]:
                 "For one pair of arrays, pass [(X, y)]."
             )
         try:
-            rows = _inputs.rows(*(*piece, None, None)[:4])[0]
+            rows = inputs.rows(*(*piece, None, None)[:4])[0]
         except (TypeError, ValueError) as error:
             raise type(error)(f"In {noun} {i}: {error}") from None
         found = rows.X.shape[1:], rows.y.shape[1:]
@@ -72,8 +75,8 @@ def _row_bytes(rows: Rows) -> int:
 
 
 def _block_length(rows: Rows, plan: Plan) -> int:
-    # A merge costs about as much as summarising this many rows per feature.
-    return plan.length(_row_bytes(rows), least=min(64 * rows.X.shape[1], 2**28 // _row_bytes(rows)))
+    least = min(summarize.MERGE_COST * rows.X.shape[1], 2**28 // _row_bytes(rows))
+    return plan.length(_row_bytes(rows), least=least)
 
 
 def _blocks(pieces: Iterable[Rows], plan: Plan) -> Iterator[tuple[Rows, int]]:
@@ -84,17 +87,13 @@ def _blocks(pieces: Iterable[Rows], plan: Plan) -> Iterator[tuple[Rows, int]]:
         length, start = _block_length(rows, plan), 0
         while held + len(rows.X) - start >= length:
             stop = start + length - held
-            yield _padded([*waiting, _part(rows, start, stop)], length), length
+            yield _padded([*waiting, rows.part(start, stop)], length), length
             waiting, held, start = [], 0, stop
         # A copy, since a generator may fill the same buffer again.
-        waiting.append(jax.tree.map(np.array, _part(rows, start, None)))
+        waiting.append(jax.tree.map(np.array, rows.part(start)))
         held += len(rows.X) - start
     if waiting:
         yield _padded(waiting, length), held
-
-
-def _part(rows: Rows, start: int, stop: int | None) -> Rows:
-    return Rows._make(a if a is None else a[start:stop] for a in rows)
 
 
 def _padded(pieces: Sequence[Rows], length: int) -> Rows:
@@ -112,23 +111,26 @@ def _padded(pieces: Sequence[Rows], length: int) -> Rows:
 
 def _extended(total: Summary | None, block: Rows, mesh: Mesh | None) -> Summary:
     outputs = block.y.shape[1:]
-    summary = _summary.reduced(_sharded.scatter(block, mesh), outputs, mesh)
-    return summary if total is None else _summary._summarize((total, summary), outputs)
+    if mesh is None:  # all blocks have one length, so padding them would only be another copy
+        summary = summarize.of_data(block, outputs)
+    else:
+        summary = summarize.reduced(devices.scatter(block, mesh), outputs, mesh)
+    return summary if total is None else summarize.of_data((total, summary), outputs)
 
 
 def summarize_ragged(members: Sequence[Sequence[Any]], plan: Plan) -> Summary:
     """A summary for each `(X, y, weights, mask)`, in memory that does not depend on the longest."""
     sets = list(_checked(members, "data set"))
     plan, outputs = Plan(None, plan.progress, None), sets[0].y.shape[1:]
-    dtype, d = _inputs.result_dtype([np.zeros((), t) for t in _dtypes(sets)]), sets[0].X.shape[1]
+    dtype, d = inputs.result_dtype([np.zeros((), t) for t in _dtypes(sets)]), sets[0].X.shape[1]
     lengths = np.array([len(rows.X) for rows in sets])
-    length = min(_block_length(sets[0], plan), max(4096, 1 << int(lengths.sum()).bit_length()))
+    length = min(_block_length(sets[0], plan), bucket(max(4096, int(lengths.sum()))))
     groups = max(1, length // (2 * d + 2))
     results = None
 
     def store(indices: Any, summaries: Summary) -> None:
         nonlocal results
-        summaries = _sharded.gather(summaries)
+        summaries = devices.gather(summaries)
         results = results or allocate(summaries, len(sets))
         for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(summaries)):
             whole[indices] = part[: len(indices)]

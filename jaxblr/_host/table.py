@@ -1,13 +1,17 @@
 """Read numbers and group keys from a pandas, Polars or Arrow table."""
 
-import numbers
+import difflib
+import importlib
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 
-from .._kernels.rows import Rows
+from .._base import inputs
+from .._base.rows import Rows
+from . import key_order
 
 Frame = nw.DataFrame[Any]
 
@@ -31,7 +35,8 @@ def names(argument: str, value: Any) -> tuple[str, ...]:
     found = (value,) if isinstance(value, str) or not np.iterable(value) else tuple(value)
     if not all(isinstance(name, str) for name in found):
         raise TypeError(
-            f"{argument} must be a name or a list of names, got {type(value).__name__}."
+            f"{argument} must be a name or a list of names, got {type(value).__name__}. "
+            "Names must be text: rename numbered columns with table.rename(columns=str)."
         )
     if len(set(found)) < len(found):
         raise ValueError(f"{argument} has a name twice: {list(found)}.")
@@ -40,15 +45,61 @@ def names(argument: str, value: Any) -> tuple[str, ...]:
 
 def frame(table: Any, wanted: Sequence[str], optional: str | None = None) -> Frame:
     """The wanted columns, and the optional one if it is there."""
+    # Narwhals refuses a table in which any name occurs twice, so the others are dropped first.
+    if nw.dependencies.is_pandas_like_dataframe(table):
+        table = table.iloc[:, _positions(list(table.columns), wanted, optional)]
+    elif nw.dependencies.is_pyarrow_table(table):
+        table = _plain(table.select(_positions(table.column_names, wanted, optional)))
     df = nw.from_native(table, pass_through=True)
     if not isinstance(df, nw.DataFrame):
         remedy = " Collect it first." if isinstance(df, nw.LazyFrame) else ""
         raise TypeError(
             f"Expected a pandas, Polars or Arrow table, got {type(table).__name__}.{remedy}"
         )
-    if absent := [name for name in wanted if name not in df.columns]:
-        raise ValueError(f"The table has no column {absent[0]!r}. It has {df.columns[:30]}.")
-    return df.select(*dict.fromkeys(name for name in [*wanted, optional] if name in df.columns))
+    if not (positions := _positions(df.columns, wanted, optional)):
+        # Not every library remembers the length of a table without columns.
+        if df.implementation.is_pandas_like():
+            return nw.from_native(table.assign(row=0))
+        return nw.from_dict({"row": np.zeros(len(table))}, backend=df.implementation)
+    df = df[:, positions]
+    for name in df.columns if df.implementation.is_polars() else ():
+        if name.startswith("^") and name.endswith("$"):
+            raise ValueError(f"Polars reads the name {name!r} as a pattern. Rename that column.")
+    return df
+
+
+def _positions(present: list[Any], wanted: Sequence[str], optional: str | None) -> list[int]:
+    texts = [name if isinstance(name, str) else None for name in present]
+    used = dict.fromkeys([*wanted, optional] if optional and optional in texts else wanted)
+    for name in used:
+        if name not in texts:
+            hint = nearest(name, list(filter(None, texts)))
+            raise ValueError(f"The table has no column {name!r}.{hint} It has {present[:30]}.")
+        if (count := texts.count(name)) > 1:
+            raise ValueError(f"The table has {count} columns named {name!r}. Keep one of them.")
+    return list(map(texts.index, used))
+
+
+def nearest(name: str, known: Sequence[str]) -> str:
+    """A sentence that suggests a known name, or "" if none is like this one."""
+    lower = {other.lower(): other for other in known}
+    near = difflib.get_close_matches(name.lower(), lower, 1)
+    return f" Did you mean {lower[near[0]]!r}?" if near else ""
+
+
+def _plain(table: Any) -> Any:
+    """Arrow cannot pick rows from runs, or from the views in which Polars hands over text."""
+    pa, plain = key_order.pyarrow(), {"string_view": "large_string", "binary_view": "large_binary"}
+    for i, (name, column) in enumerate(zip(table.column_names, table.columns)):
+        if pa.types.is_run_end_encoded(column.type):
+            column = importlib.import_module("pyarrow.compute").run_end_decode(column)
+        t = column.type
+        if pa.types.is_dictionary(t) and str(t.value_type) in plain:
+            column = column.cast(pa.dictionary(t.index_type, plain[str(t.value_type)], t.ordered))
+        elif str(t) in plain:
+            column = column.cast(plain[str(t)])
+        table = table.set_column(i, name, column)
+    return table
 
 
 def gaps(df: Frame, name: str) -> np.ndarray:
@@ -60,6 +111,44 @@ def gaps(df: Frame, name: str) -> np.ndarray:
     return gap.to_numpy().astype(bool)
 
 
+def present(df: Frame, names: Sequence[str], remedy: str | None) -> np.ndarray:
+    """Which rows have a value in all these columns. With a `remedy`, a gap raises."""
+    live = np.ones(len(df), bool)
+    for name in names:
+        gap = gaps(df, name)
+        if remedy:
+            refuse(name, gap, "missing", remedy)
+        live &= ~gap
+    return live
+
+
+def complete(df: Frame, missing: str, stacklevel: int = 3) -> np.ndarray:
+    """Which rows a fit can use. It warns of the others, or raises."""
+    inputs.one_of("missing", missing, "raise", "drop")
+    live = present(df, df.columns, 'Fill them in, or pass missing="drop".' * (missing == "raise"))
+    if not live.any():
+        raise ValueError(f"The table has {len(df):,} rows, and none with all of {df.columns}.")
+    if not live.all():
+        where = [name for name in df.columns if gaps(df, name).any()]
+        message = f"Dropped {(~live).sum():,} of {len(df):,} rows, for missing values in {where}."
+        warnings.warn(message, stacklevel=stacklevel)
+    return live
+
+
+def weighted(df: Frame, live: np.ndarray, weights: str | None) -> np.ndarray:
+    """The live rows, without those of weight 0."""
+    if weights is not None and not (live := live & (floats(df, weights, live) != 0)).any():
+        raise ValueError(f"Column {weights!r} is 0 in every row, so there is nothing to fit.")
+    return live
+
+
+def answerable(df: Frame, missing: str) -> np.ndarray:
+    """Which rows can be predicted."""
+    inputs.one_of("missing", missing, "raise", "keep")
+    remedy = 'Fill them in, drop them, or pass missing="keep".'
+    return present(df, df.columns, remedy * (missing == "raise"))
+
+
 def refuse(name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
     if bad.any():
         first = ", ".join(map(str, np.flatnonzero(bad)[:5]))
@@ -69,15 +158,32 @@ def refuse(name: str, bad: np.ndarray, problem: str, remedy: str) -> None:
         )
 
 
+def numbers(column: key_order.Column) -> np.ndarray:
+    """A column of numbers in float64, with NaN for its gaps."""
+    array, name = key_order.arrow(column), column.name
+    if column.dtype.is_numeric() or column.dtype == nw.Boolean:
+        # Arrow's safe cast refuses to round integers beyond 2^53.
+        wide = column.cast(nw.Float64) if array is None else array.cast("float64", safe=False)
+        return wide.to_numpy()
+    if array is None and column.dtype in (nw.Object, nw.Unknown):
+        objects = np.fromiter(column.to_list(), object, len(column))
+        if (values := inputs.from_objects(objects)) is None:
+            raise TypeError(f"Column {name!r} must hold numbers, but has {inputs.misfit(objects)}")
+        return values
+    raise TypeError(
+        f"Column {name!r} must hold numbers, but has type {column.dtype} and begins "
+        f"{column.head(3).to_list()}. Convert it: text to numbers or to 0/1 columns, "
+        "dates to days since a start."
+    )
+
+
 def floats(df: Frame, name: str, live: np.ndarray) -> np.ndarray:
+    """`numbers`, which must be finite in the live rows."""
     column = df[name]
-    if not (column.dtype.is_numeric() or column.dtype == nw.Boolean or not len(column)):
-        raise TypeError(
-            f"Column {name!r} must hold numbers, but has type {column.dtype} and begins "
-            f"{column.head(3).to_list()}. Convert it: text to numbers or to 0/1 columns, "
-            "dates to days since a start."
-        )
-    values = column.cast(nw.Float64).to_numpy()
+    if not len(column) or (not live.any() and column.is_null().all()):
+        return np.full(len(column), np.nan)  # a column without values may have any type
+    values = numbers(column)
+    refuse(name, live & np.isnan(values), "missing", "Mend or drop those rows.")
     refuse(name, live & np.isinf(values), "infinite", "Mend or drop those rows.")
     return values
 
@@ -104,59 +210,21 @@ def rows(df: Frame, columns: Columns, live: np.ndarray, length: int) -> Rows:
     return Rows._make([X, padded(columns.y), weights, np.pad(live, (0, length - len(df)))])
 
 
-def groups(df: Frame, by: Sequence[str]) -> tuple[np.ndarray, Frame]:
-    """The number of each row's group, and the keys of the groups in ascending order."""
-    ids = _ranks(df, by[0])
+def groups(
+    df: Frame, by: Sequence[str], live: np.ndarray | None = None
+) -> tuple[np.ndarray, Frame]:
+    """The number of each live row's group, and the keys of the groups in order."""
+    if not by:
+        return np.zeros(len(df) if live is None else live.sum(), int), df.select()
+    df = df[:, [df.columns.index(name) for name in by]]
+    if live is not None and not live.all():
+        df = df[np.flatnonzero(live), :]
+    if not len(df):
+        return np.zeros(0, int), df
+    ids = key_order.ranks(df[by[0]])
     for name in by[1:]:
-        ranks = _ranks(df, name)
-        ids = np.unique(ids * (ranks.max(initial=0) + 1) + ranks, return_inverse=True)[1]
-    example = np.empty(ids.max(initial=-1) + 1, int)
+        ranks = key_order.ranks(df[name])
+        ids = np.unique(ids * (ranks.max() + 1) + ranks, return_inverse=True)[1]
+    example = np.empty(ids.max() + 1, int)
     example[ids] = np.arange(len(ids))
-    return ids, nw.maybe_reset_index(df.select(*by)[example])
-
-
-def _ranks(df: Frame, name: str) -> np.ndarray:
-    values = df[name].to_numpy()
-    if values.dtype != object:
-        return np.unique(values, return_inverse=True)[1]
-    try:  # sorting only the distinct values is many times faster
-        rank = {key: i for i, key in enumerate(sorted(set(values)))}
-    except TypeError as error:
-        raise TypeError(f"Column {name!r} mixes keys that cannot be compared: {error}.") from None
-    return np.fromiter(map(rank.__getitem__, values), int, len(values))
-
-
-def match(keys: Frame, known: Frame) -> np.ndarray:
-    """The row of `known` that equals each row of `keys`, or -1."""
-    if not len(keys):
-        return np.zeros(0, int)
-    new, old = [], []
-    for name in keys.columns:
-        pair = keys[name], known[name]
-        if any(column.dtype == nw.Float32 for column in pair) and all(
-            c.dtype.is_float() for c in pair
-        ):
-            pair = pair[0].cast(nw.Float32), pair[1].cast(nw.Float32)
-        (kind, values), (expected, others) = map(_comparable, pair)
-        if kind != expected:
-            raise TypeError(
-                f"Column {name!r} has keys like {pair[0][0]!r}, but those of the fit are like "
-                f"{pair[1][0]!r}. Convert it to the same type."
-            )
-        new.append(values)
-        old.append(others)
-    position = {key: i for i, key in enumerate(zip(*old))}
-    return np.array([position.get(key, -1) for key in zip(*new)], int)
-
-
-def _comparable(column: nw.Series[Any]) -> tuple[Any, list[Any]]:
-    """A kind of key, and values that are equal only if the keys are."""
-    times = column.to_numpy()
-    if times.dtype.kind in "mM" and column.dtype != nw.Date:
-        # Python's times lose nanoseconds, and confuse the two hours at which clocks go back.
-        unit = int(np.ones((), times.dtype.str.replace("M", "m")) // np.timedelta64(1, "ns"))
-        zoned = getattr(column.dtype, "time_zone", None) is not None
-        return (times.dtype.kind, zoned), [unit * tick for tick in times.view("int64").tolist()]
-    values = column.to_list()
-    is_number = isinstance(values[0], numbers.Number | np.bool_)
-    return numbers.Number if is_number else type(values[0]), values
+    return ids, nw.maybe_reset_index(df[example])

@@ -1,4 +1,7 @@
-"""Climb to a maximum above lower bounds: by Newton's method, or with an optax optimiser."""
+"""Climb to a maximum above lower bounds: by Newton's method, or with an optax optimiser.
+
+`cpp/ascent.h` is Newton's method in C++.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,12 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._kernels.lanes import batch_last, inverse, spread, total
+from .._linalg.tiny import batch_last, inverse, spread, total
 
 Point = Float[Array, " P"]
 Matrix = Float[Array, "P P"]
 
-# Duplicate columns make the curvature singular, along a ridge on which any point will do.
+# Duplicate columns make the curvature singular, because a whole line of points is equally high.
+# Adding this to its scaled diagonal lets Newton's method settle on one of them.
 RIDGE = 1e-9
 
 
@@ -46,7 +50,7 @@ class Summit(NamedTuple):
     steps: Int[Array, ""]
 
     def beats(self, other: "Summit") -> Bool[Array, ""]:
-        """Of two equally high, the one that converged wins."""
+        """Whether this summit is higher. Within 1e-6, one that converged wins."""
         margin = jnp.where(self.converged & ~other.converged, -1e-6, 1e-6)
         return (self.value > other.value + margin) | (other.value != other.value)
 
@@ -64,7 +68,7 @@ def choose(condition: Bool[Array, ""], a: Any, b: Any) -> Any:
 
 
 def _newton(objective: Objective, start: Point, options: Options) -> Summit:
-    """Each pass tries one point, so that the members of a batch stay in step."""
+    """Each pass of the loop tries one point, so a batch never waits for a line search."""
 
     def attempt(state: Any) -> Any:
         best, step, gain, length = state
@@ -75,6 +79,7 @@ def _newton(objective: Objective, start: Point, options: Options) -> Summit:
         noise = objective.rounding + 1e-13 * abs(local.value) + jnp.where(gain < 1e-5, 1e-6, 0)
         rise = local.value - best.value
         better = (rise >= 0.1 * length * gain - noise) & jnp.isfinite(new_gain)
+        # If the objective rose as if it had no curvature, the next step is twice as long.
         straight = (rise > 1.6 * length * gain + noise) & (new_gain > gain / 2)
         here = Summit(x, local.value, new_gain <= options.tol, best.steps + 1)
         onward = here, new_step, new_gain, jnp.where(straight, 2 * length, 1.0)
@@ -91,7 +96,7 @@ def _newton(objective: Objective, start: Point, options: Options) -> Summit:
 
 
 def _finished(objective: Objective, best: Summit, step: Point) -> Summit:
-    """The last step gains next to nothing, but doubles the digits and lands on the bounds."""
+    """Take the last Newton step too. It doubles the correct digits of x, and lands on bounds."""
     return best._replace(
         x=jnp.maximum(objective.lower, best.x + jnp.where(best.converged, step, 0))
     )
@@ -107,7 +112,7 @@ def _step(objective: Objective, x: Point, local: Local) -> tuple[Point, Float[Ar
         jnp.where(free & free[:, None], unit * M * unit[:, None] + RIDGE * eye, eye)
         for M in (local.curvature, local.information)
     )
-    # The curvature is used near the top, where that is definite.
+    # Near the top we use the curvature if it is definite, and otherwise the information.
     (newton, pivots), (scoring, _) = map(inverse, (curvature, information))
     near = (pivots > 0).all() & (abs(gradient) < 0.5).all()
     room = jnp.where(free, (objective.lower - x) / unit, -jnp.inf)
@@ -118,7 +123,10 @@ def _step(objective: Objective, x: Point, local: Local) -> tuple[Point, Float[Ar
 
 @batch_last
 def _within(P: Float[Array, "P P *batch"], gradient: Array, room: Array) -> tuple[Array]:
-    """Walk towards the top of the model whose inverse curvature is P, holding each bound met."""
+    """Walk towards the top of the quadratic model whose inverse curvature is P.
+
+    A variable that meets its bound, which is `room` away, stays there, and the others go on.
+    """
 
     def slide(state: Any) -> Any:
         at, target, P = state

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .. import _student
-from .._kernels.householder import RANK_TOLERANCE
-from .._kernels.lanes import total
-from .._prior import Prior, whitening
-from .._summary import Opened
+from .._linalg.tiny import total
+from .._model import student
+from .._model.accuracy import RANK_TOLERANCE
+from .._model.prior import Prior
+from .._model.summary import Observations
 from .ascent import Local, Point
 from .rotation import orthogonalise
 
@@ -52,23 +52,23 @@ class Problem(NamedTuple):
         return total(squares.mean(0)) / jnp.maximum(self.rank, 1)
 
 
-def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -> Problem:
+def reduce(source: Observations, prior: Prior, dof: Array | None, each_column: bool) -> Problem:
     X, Y = source.rows.weighted()
     d = X.shape[1]
-    basis, flat = whitening(prior.scale, prior._root, d)
-    A, Z = basis.adjoint(X.T).T, Y - total(X * prior.mean)[:, None]
-    rss = jnp.zeros(Y.shape[1]) if source.rest is None else source.rest.rss
+    basis, flat = prior._basis, prior._basis.flat(d)
+    A, Z = basis.adjoint(X.T).T, Y - X @ jnp.broadcast_to(prior.mean.T, (Y.shape[1], d)).T
+    rss = source.rss
     size, norms = jnp.maximum(total(Y * Y, 0), total(Z * Z, 0)) + rss, total(A * A, 0) ** 0.5
 
-    rows = _without(flat, jnp.hstack([A, Z]))
+    rows = without(flat, jnp.hstack([A, Z]))
     left = total(rows[:, :d] ** 2, 0) ** 0.5
     useful = ~flat & (left > RANK_TOLERANCE * norms)
     left, norms = jnp.where(useful, left, 0), jnp.where(useful, norms, 0)
-    x_unit, y_unit = _or_one(left if each_column else left.max()[None]), _or_one(size.max()) ** 0.5
+    x_unit, y_unit = or_one(left if each_column else left.max()[None]), or_one(size.max()) ** 0.5
     rows = jnp.hstack([jnp.where(useful, rows[:, :d] / x_unit, 0), rows[:, d:] / y_unit])
     rows, resolved = orthogonalise(rows, norms / x_unit)
 
-    A, Z, size = rows[:, :d], rows[:, d:].T, _or_one(size / y_unit**2)
+    A, Z, size = rows[:, :d], rows[:, d:].T, or_one(size / y_unit**2)
     spectrum = total(A * A)
     live, rank = spectrum > 0, total(1.0 * (spectrum > 0))
     rss = rss / y_unit**2 + total(jnp.where(live, 0, Z * Z))
@@ -79,18 +79,18 @@ def reduce(source: Opened, prior: Prior, dof: Array | None, each_column: bool) -
     return Problem(A, Z, rss, n, dof, floor, x_unit, y_unit, resolved, spectrum, rank)
 
 
-def _or_one(a: Float[Array, "..."]) -> Float[Array, "..."]:
+def or_one(a: Float[Array, "..."]) -> Float[Array, "..."]:
     return jnp.where(a == 0, 1.0, a)
 
 
-def _without(flat: Bool[Array, " D"], rows: Float[Array, "R D+K"]) -> Float[Array, "R D+K"]:
+def without(flat: Bool[Array, " D"], rows: Float[Array, "R D+K"]) -> Float[Array, "R D+K"]:
     """Project the flat columns out of all columns, which integrates their weights out."""
 
     def project(state: tuple[Array, Array]) -> tuple[Array, Array]:
         pending, rows = state
         j = pending.argmax()
         dots = total(rows[:, j, None] * rows, 0)
-        return pending.at[j].set(False), rows - rows[:, j, None] * dots / _or_one(dots[j])
+        return pending.at[j].set(False), rows - rows[:, j, None] * dots / or_one(dots[j])
 
     return lax.while_loop(lambda state: state[0].any(), project, (flat, rows))[1]
 
@@ -110,6 +110,20 @@ class Terms(NamedTuple):
 Form = Callable[[Problem, Array, Array, Array], Terms]
 
 
+def with_noise(t: Terms, v: Float[Array, " P"], noise: Array, rows: Any) -> Terms:
+    """From the terms of the variances v alone, to those with the noise's entries too.
+
+    C is linear in all the variances, so a term's entries, weighted by them, have a known sum.
+    """
+
+    def extended(a: Array, whole: Array) -> Array:
+        return jnp.concatenate([a, (whole - total(a * v))[..., None] / noise], axis=-1)
+
+    traces, fits = extended(t.traces, rows), extended(t.fits, t.squares)
+    pairs = (extended(extended(a, b[:-1]).T, b) for a, b in zip(t[4:], (traces, fits)))
+    return Terms(t.log_det, t.squares, traces, fits, *pairs)
+
+
 def terms(form: Form, problem: Problem, v: Array, noise: Float[Array, " K"]) -> Terms:
     """The terms of each output, with the dimensions that hold only noise."""
 
@@ -125,17 +139,17 @@ def terms(form: Form, problem: Problem, v: Array, noise: Float[Array, " K"]) -> 
 
 def values(problem: Problem, t: Terms) -> Float[Array, " K"]:
     """The log evidence of each output, up to a constant."""
-    return _student.log_density(t.squares, problem.n, problem.dof) - t.log_det / 2
+    return student.log_density(t.squares, problem.n, problem.dof) - t.log_det / 2
 
 
 def _weight(problem: Problem, t: Terms) -> Float[Array, " K"]:
-    return 1 / _student.noise_ratio(t.squares, problem.n, problem.dof)
+    return 1 / student.noise_ratio(t.squares, problem.n, problem.dof)
 
 
 def growth(problem: Problem, t: Terms) -> tuple[Array, Float[Array, " K"]]:
     """The factors by which MacKay's fixed-point iteration multiplies v and the noise."""
     fits, traces = _weight(problem, t)[:, None] * t.fits, t.traces
-    return fits[:, :-1].sum(0) / _or_one(traces[:, :-1].sum(0)), fits[:, -1] / traces[:, -1]
+    return fits[:, :-1].sum(0) / or_one(traces[:, :-1].sum(0)), fits[:, -1] / traces[:, -1]
 
 
 def evaluate(form: Form, problem: Problem, x: Point) -> Local:
@@ -147,10 +161,11 @@ def evaluate(form: Form, problem: Problem, x: Point) -> Local:
     information = information.at[:, -1, -1].add(jnp.maximum(-problem.spare, 0) / x[-k:] ** 2)
     if problem.dof is not None:
         outer = lambda a: (
-            a[:, None] * a[..., None] / (2 * (_student.finite(problem.dof) + problem.n))
+            a[:, None] * a[..., None] / (2 * (student.finite(problem.dof) + problem.n))
         )
         curvature -= outer(weight * t.fits)
-        information -= outer(t.traces) * (1 - 1e-6)  # short of singular at dof 0
+        # Without the last factor, the information would be singular at dof 0.
+        information -= outer(t.traces) * (1 - 1e-6)
     gradient = jnp.concatenate([gradient[:, :-1].sum(0), gradient[:, -1]])
     return Local(values(problem, t).sum(), gradient, _joined(curvature), _joined(information))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._kernels import dense
+from .._linalg import triangular
 from .ascent import RIDGE, Point
 
 
@@ -37,8 +37,10 @@ def follow(
         curvature = -hessian(lambda x: gradient(x, data, constants), x)[1]
         free &= curvature.diagonal() > 0
         curvature = jnp.where(free & free[:, None], curvature, jnp.eye(len(x)))
-        R = dense.cholesky(curvature + RIDGE * jnp.diag(curvature.diagonal()))
-        return x, dense.solve(R, dense.solve(R, jnp.where(free, push, 0)[:, None], True))[:, 0]
+        R = triangular.cholesky(curvature + RIDGE * jnp.diag(curvature.diagonal()))
+        return x, triangular.solve(R, triangular.solve(R, jnp.where(free, push, 0)[:, None], True))[
+            :, 0
+        ]
 
     return position(data, lax.stop_gradient((x, free, constants)))
 

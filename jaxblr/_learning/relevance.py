@@ -7,22 +7,24 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._kernels import dense
-from .._kernels.lanes import inverse, total
+from .._linalg import lapack, triangular
+from .._linalg.tiny import inverse, total
 from . import ascent, components
 from .ascent import Objective, Options, Point, Summit
 from .components import Problem, Terms
 
 RESTARTS = 16
-WARM_UP = 12
+WARM_UP = 12  # fixed-point steps before each restart's Newton steps
+# Columns of unit norm are distinct if A'A has no smaller eigenvalue, and each has this many rows.
+DISTINCT_EIGENVALUE, DISTINCT_ROWS = 0.04, 3
 
 
 def form(problem: Problem, v: Float[Array, " D"], noise: Array, z: Float[Array, " R"]) -> Terms:
     live = problem.spectrum > 0
     # C = R'R, by QR since the noise may be 16 orders below the rest.
     ridge = jnp.diag(jnp.where(live, jnp.sqrt(noise), 1.0))
-    R = dense.triangularize(jnp.vstack([(problem.A * jnp.sqrt(v)).T, ridge]))
-    whitened = dense.solve(R, jnp.column_stack([problem.A, jnp.diag(live * 1.0), z]), True)
+    R = lapack.triangularize(jnp.vstack([(problem.A * jnp.sqrt(v)).T, ridge]))
+    whitened = triangular.solve(R, jnp.column_stack([problem.A, jnp.diag(live * 1.0), z]), True)
     # Each variance multiplies the outer products of some columns: one of A, or all those of I.
     products = whitened.T @ whitened
     S, q, d = products[:-1, :-1], products[-1, :-1], len(v)
@@ -43,7 +45,8 @@ def form(problem: Problem, v: Float[Array, " D"], noise: Array, z: Float[Array, 
 def distinct(problem: Problem) -> Bool[Array, ""]:
     """Whether no column can stand in for the others. If one can, there are many maxima."""
     count = (problem.A != 0).any(0).sum()
-    return ((problem.spectrum > 0.04).sum() == count) & (problem.n >= 3 * count)
+    large = (problem.spectrum > DISTINCT_EIGENVALUE).sum()
+    return (large == count) & (problem.n >= DISTINCT_ROWS * count)
 
 
 def distinct_form(problem: Problem) -> components.Form:
@@ -57,30 +60,26 @@ def distinct_form(problem: Problem) -> components.Form:
         S, pivots = inverse(noise * H + jnp.eye(len(v)) * jnp.where(useful, v, 1))
         S = jnp.where(useful, S, 0)
         q = total(S * w)
-
-        def with_noise(a: Array, whole: Array) -> Array:
-            """C is linear in the variances, so a term's entries weighted by them sum to `whole`."""
-            return jnp.concatenate([a, (whole - total(a * v))[..., None] / noise], axis=-1)
-
-        def pairs(a: Array, whole: Array) -> Array:
-            return with_noise(with_noise(a, whole[:-1]).T, whole)
-
-        traces, fits = with_noise(S.diagonal(), problem.rank), with_noise(q * q, total(q * w))
-        both = pairs(S * S, traces), pairs(q * S * q[:, None], fits)
-        return Terms(total(jnp.log(pivots)), total(q * w), traces, fits, *both)
+        both = S.diagonal(), q * q, S * S, q * S * q[:, None]
+        found = Terms(total(jnp.log(pivots)), total(q * w), *both)
+        return components.with_noise(found, v, noise, problem.rank)
 
     return form
+
+
+def restarts(d: int) -> Float[np.ndarray, "restarts D+1"]:
+    """For each restart, fixed random factors for the D variances and then one for the noise."""
+    rng = np.random.RandomState(0)
+    spreads = 2 * rng.normal(size=(RESTARTS, d))
+    return np.exp(np.column_stack([spreads, rng.uniform(-9, 0, RESTARTS)]))
 
 
 def search(problem: Problem, objective: Objective, start: Point, options: Options) -> Summit:
     """The best of several climbs, or one climb from `start` if the columns are distinct."""
     d, once = problem.A.shape[1], distinct(problem)
-    useful = (problem.A != 0).any(0)
+    useful, draws = (problem.A != 0).any(0), jnp.asarray(restarts(d))
     size = problem.rss + total(problem.Z**2)
     typical = size.mean() / jnp.maximum(useful.sum(), 1)
-    rng = np.random.RandomState(0)
-    spreads = jnp.exp(2 * rng.normal(size=(RESTARTS, d)))
-    noises = jnp.exp(rng.uniform(-9, 0, RESTARTS))
 
     def settle(_: Array, x: Point) -> Point:
         factors = components.growth(problem, components.terms(form, problem, x[:d], x[d:]))
@@ -89,10 +88,11 @@ def search(problem: Problem, objective: Objective, start: Point, options: Option
 
     def climb(state: Any) -> Any:
         i, best = state
-        v = useful * spreads[i] * jnp.where(i % 4 == 1, problem.least_squares, typical)
-        x = jnp.concatenate([v, jnp.maximum(noises[i] * size / problem.n, problem.floor)])
+        v = useful * draws[i, :d] * jnp.where(i % 4 == 1, problem.least_squares, typical)
+        x = jnp.concatenate([v, jnp.maximum(draws[i, d] * size / problem.n, problem.floor)])
         x = jnp.where((i > 0) & objective.movable, x, start)
-        # Newton's steps drop weights at once. These let them compete for a while first.
+        # Newton's method drops a weight in one step, often too early. The fixed-point steps
+        # shrink weights gradually, so that similar columns can compete first.
         x = lax.fori_loop(0, jnp.where(once, 0, WARM_UP), settle, x)
         found = ascent.maximise(objective, x, options)
         return i + 1, ascent.choose((i == 0) | found.beats(best), found, best)

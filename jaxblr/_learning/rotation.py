@@ -1,17 +1,28 @@
 """Rotate the rows of [A Z] until those of A are orthogonal: the left half of an SVD."""
 
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
-from .._kernels.householder import RANK_TOLERANCE
-from .._kernels.lanes import batch_last, spread, total
+from .._linalg.tiny import batch_last, spread, total
+from .._model.accuracy import RANK_TOLERANCE
 
-# Up to here Jacobi's method, which is batched and keeps small columns' digits. Beyond, LAPACK.
+# Up to this many rows we use Jacobi's method, which keeps the digits of small columns and runs
+# on a whole batch at once. For more rows an ordinary SVD is faster.
 MAX_JACOBI_ROWS = 32
 _MAX_SWEEPS = 40
+# Jacobi's method converges quadratically, so a sweep that meets no larger cosine is the last.
+_SETTLED_COSINE = 1e-8
+# An ordinary SVD loses the digits of a column that is smaller than this share of the largest.
+RESOLVED_RANGE = 1e-11
+
+# In the order of `cpp/rotation.h`.
+CONSTANTS = MAX_JACOBI_ROWS, _MAX_SWEEPS, _SETTLED_COSINE, RESOLVED_RANGE
 
 
 def orthogonalise(
@@ -23,9 +34,35 @@ def orthogonalise(
     """
     if len(rows) <= MAX_JACOBI_ROWS:
         return _by_jacobi(rows, norms)
-    U = jnp.linalg.svd(jnp.nan_to_num(rows[:, : len(norms)]), full_matrices=False)[0]
-    resolved = ((norms == 0) | (norms > 1e-11 * norms.max())).all()
+    U = left_vectors(jnp.nan_to_num(rows[:, : len(norms)]))
+    resolved = ((norms == 0) | (norms > RESOLVED_RANGE * norms.max())).all()
     return _cleaned(U.T @ rows, jnp.full_like(norms, norms.max() / 8)), resolved
+
+
+def _by_svd(A: Float[Array, "*batch R D"]) -> Float[Array, "*batch R R"]:
+    return jnp.linalg.svd(A, full_matrices=False)[0]
+
+
+def _by_rotations(A: Float[Array, "*batch R D"]) -> Float[Array, "*batch R R"]:
+    if A.ndim > 2:
+        return jax.vmap(_by_rotations)(A)
+    d = A.shape[1]
+    rows = _by_jacobi(jnp.hstack([A, jnp.eye(len(A))]), jnp.linalg.norm(A, axis=0))[0]
+    return rows[jnp.argsort(-jnp.linalg.norm(rows[:, :d], axis=1)), d:].T
+
+
+@custom_vmap
+def left_vectors(A: Float[Array, "*batch R D"]) -> Float[Array, "*batch R R"]:
+    """The left singular vectors of R <= D rows, from the largest singular value down.
+
+    A GPU takes the SVDs of larger matrices one at a time, so a batch of those uses Jacobi's method.
+    """
+    if math.prod(A.shape[:-2]) == 1 or A.shape[-1] <= MAX_JACOBI_ROWS:
+        return _by_svd(A)
+    return lax.platform_dependent(A, cpu=_by_svd, default=_by_rotations)
+
+
+left_vectors.def_vmap(lambda size, batched, A: (left_vectors(A), True))
 
 
 def _cleaned(rows: Float[Array, "R D+K *batch"], norms: Float[Array, "D *batch"]) -> Array:
@@ -56,5 +93,4 @@ def _round(d: int, rows: Float[Array, "R D+K *batch"], pending: Array) -> tuple[
     tan, cos = tan[:, None], lax.rsqrt(1 + tan * tan)[:, None]
     a, b = cos * (a - tan * b), cos * (b + tan * a)
     seats = [a, b] if len(a) == 1 else [a[:1], b[:1], a[1:-1], b[1:], a[-1:]]
-    # Convergence is quadratic, so a sweep that meets only cosines below 1e-8 leaves none.
-    return jnp.concatenate(seats), pending | (ab * ab > 1e-16 * aa * bb)
+    return jnp.concatenate(seats), pending | (ab * ab > _SETTLED_COSINE**2 * aa * bb)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._kernels.lanes import total
+from .._linalg.tiny import total
+from .._model import student
 from . import components
 from .ascent import Point, choose
 from .components import Problem, Terms
 
-_GRID_STEP = 0.7  # in log variance. No peak is much narrower than 1.
+GRID_STEP = 0.7  # in log variance. No peak is much narrower than 1.
 
 
 def form(problem: Problem, v: Float[Array, " 1"], noise: Array, z: Float[Array, " R"]) -> Terms:
@@ -51,13 +52,13 @@ def start(
     # Below the grid, v hardly matters. Above it the evidence is concave in the logarithms, and
     # peaks near the least-squares solution.
     low, high = 0.05 / e.max(), 20 / jnp.where(e > 0, e, jnp.inf).min()
-    wide = problem.least_squares
+    widest = problem.least_squares
     if noise is None and len(squares) == 1:
         peak = at_ratio(_scan(lambda ratio: height(at_ratio(ratio)), low, high))
-        ends = jnp.stack([jnp.append(0, most), jnp.append(wide, least)])
+        ends = jnp.stack([jnp.append(0, most), jnp.append(widest, least)])
     else:
         peak = at(_scan(lambda v: height(at(v)), low * least.min(), high * most.max()))
-        ends = jax.vmap(at)(jnp.stack([0, wide]))
+        ends = jax.vmap(at)(jnp.stack([0, widest]))
     points = jnp.vstack([ends, peak])
     return points[jnp.nanargmax(jax.vmap(height)(points))]
 
@@ -69,18 +70,34 @@ def _noise_range(problem: Problem) -> tuple[Float[Array, " K"], Float[Array, " K
     return jnp.maximum(least, problem.floor), jnp.maximum(most, problem.floor)
 
 
+def _improved(
+    problem: Problem, v: Float[Array, " 1"], noise: Float[Array, " K"]
+) -> Float[Array, " K"]:
+    """One step of MacKay's fixed-point iteration for each output's noise.
+
+    With `noise_dof`, an unknown factor multiplies both v and the noise. We estimate it from the
+    weights alone. `components.growth` estimates it from all rows and has the same fixed points,
+    but the factor then absorbs most of any error in the noise, and the steps become tiny.
+    """
+    t = components.terms(form, problem, v, noise)
+    ratio = student.noise_ratio(v * t.fits[:, 0], v * t.traces[:, 0], problem.dof)
+    factor = t.fits[:, 1] / (t.traces[:, 1] * jnp.where(ratio > 0, ratio, 1.0))
+    return jnp.maximum(noise * factor, problem.floor)
+
+
 def _best_noise(problem: Problem, v: Float[Array, " 1"]) -> Float[Array, " K"]:
     """For each output, the best of several short fixed-point iterations."""
 
-    def improve(_: Array, noise: Array) -> Array:
-        factor = components.growth(problem, components.terms(form, problem, v, noise))[1]
-        return jnp.maximum(noise * factor, problem.floor)
-
     def climb(noise: Array) -> tuple[Array, Array]:
-        noise = lax.fori_loop(0, 6, improve, noise)
+        noise = lax.fori_loop(0, 6, lambda _, noise: _improved(problem, v, noise), noise)
         return noise, components.values(problem, components.terms(form, problem, v, noise))
 
     least, most = _noise_range(problem)
+    if problem.dof is not None:
+        # The unknown factor can make up for a v that is too small for an output's weights. The
+        # noise is then too small by as much, so it may have a maximum below the usual range.
+        share = jnp.where(v > 0, jnp.minimum(v / problem.least_squares, 1), 1)
+        least = jnp.maximum(share * least, problem.floor)
     noises, heights = jax.vmap(climb)(least * (most / least) ** jnp.linspace(0, 1, 16)[:, None])
     return jnp.take_along_axis(noises, jnp.nanargmax(heights, 0)[None], 0)[0]
 
@@ -95,9 +112,9 @@ def _scan(height: Callable[[Array], Array], low: Array, high: Array) -> Float[Ar
         peak = (middle >= before) & (middle >= after) & (bend > 0) & (bend < jnp.inf)
         top = middle + slope * slope / (2 * bend), x, slope / bend - 1
         found = choose(peak, top, (after, x, 0.0))
-        return x * jnp.exp(_GRID_STEP), middle, after, choose(found[0] > best[0], found, best)
+        return x * jnp.exp(GRID_STEP), middle, after, choose(found[0] > best[0], found, best)
 
     nothing = jnp.float64(-jnp.inf)
     first = low, nothing, nothing, (nothing, low, jnp.float64(0))
     _, x, shift = lax.while_loop(lambda s: (s[0] > 0) & (s[0] < high), advance, first)[3]
-    return x * jnp.exp(_GRID_STEP * shift)
+    return x * jnp.exp(GRID_STEP * shift)

@@ -1,0 +1,162 @@
+// What a kernel is given: stored arrays, constants and threads. It knows nothing of XLA or Python.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <functional>
+#include <latch>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+namespace jaxblr {
+
+enum class Type { f32, f64, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64 };
+
+// One field of a pytree, for every member of the batch: absent (None), an array, or a pair.
+struct Field {
+  bool present = false;
+  Type type = Type::f64;
+  void* high = nullptr;
+  float* low = nullptr;
+  long size = 0;                   // the number of entries of one member
+  std::span<const int64_t> shape;  // of one member
+  long stride = 0;                 // between members: 0 if they share it, and -1 if only some do
+  std::span<const int64_t> own_batch, batch;
+
+  explicit operator bool() const { return present; }
+  bool shared() const { return stride == 0; }
+
+  // The index of a member's first entry.
+  long start(long member) const {
+    if (stride >= 0) return member * stride;
+    long index = 0, step = size;
+    for (size_t axis = batch.size(); axis-- > 0; member /= batch[axis]) {
+      if (own_batch[axis] == batch[axis]) index += member % batch[axis] * step;
+      step *= own_batch[axis];
+    }
+    return index;
+  }
+
+  // A result whose first axis is taken as one more batch axis.
+  Field unstacked() const {
+    Field field = *this;
+    if (present) field.stride = field.size = size / shape[0], field.shape = shape.subspan(1);
+    return field;
+  }
+};
+
+class Threads {
+ public:
+  long count = 1;
+  std::function<void(std::function<void()>)> schedule;
+
+  // Do tasks 0 to `tasks` - 1. Each thread calls `make()` once, for a function that does a task.
+  // `work` is about the number of cycles that all of them take together.
+  //
+  // The caller works too, and waits only for tasks that another thread has begun. Waiting for
+  // the scheduled functions instead deadlocks when every thread of the pool is such a caller.
+  template <class Make>
+  void run(long tasks, double work, Make make) const {
+    if (tasks <= 1 || count <= 1 || work < 1e5) {
+      auto task = make();
+      for (long i = 0; i < tasks; i++) task(i);
+    } else {
+      share(tasks, [&] { return std::function<void(long)>(held(make())); });
+    }
+  }
+
+ private:
+  // std::function needs to copy what it holds, and a task owns buffers that cannot be copied.
+  template <class Task>
+  static auto held(Task task) {
+    return [owner = std::make_shared<Task>(std::move(task))](long i) { (*owner)(i); };
+  }
+
+  void share(long tasks, const std::function<std::function<void(long)>()>& make) const;
+};
+
+struct Call {
+  long members = 1;
+  std::vector<Field> fields;
+  std::vector<size_t> ends;  // where each argument's fields end. The results follow the arguments.
+  std::span<const double> constants;
+  Threads threads;
+
+  // How many times a struct of fields fits into an argument.
+  template <class T>
+  long count(size_t argument) const {
+    return (ends.at(argument) - begin(argument)) * sizeof(Field) / sizeof(T);
+  }
+
+  // An argument as a struct that lists its fields in the order of the Python class.
+  template <class T>
+  T argument(size_t argument, long index = 0) const {
+    size_t bytes = (ends.at(argument) - begin(argument)) * sizeof(Field);
+    if (index >= count<T>(argument) || bytes % sizeof(T)) mismatch();
+    return copy<T>(&fields[begin(argument) + index * (sizeof(T) / sizeof(Field))]);
+  }
+
+  // The constants as a struct of doubles.
+  template <class T>
+  T settings() const {
+    if (constants.size_bytes() != sizeof(T)) mismatch();
+    return copy<T>(constants.data());
+  }
+
+  [[noreturn]] static void mismatch() {
+    throw std::logic_error("the compiled kernels are from another version. Reinstall jaxblr.");
+  }
+
+ private:
+  size_t begin(size_t argument) const { return argument ? ends[argument - 1] : 0; }
+
+  template <class T>
+  static T copy(const void* from) {
+    T result;
+    std::memcpy(static_cast<void*>(&result), from, sizeof result);
+    return result;
+  }
+};
+
+// Memory on the stack of the call that this thread is in. A tiny call would otherwise spend most of
+// its time allocating. Nothing is given back before the call ends, and what does not fit uses
+// `new`.
+struct Scratch {
+  char *next = nullptr, *end = nullptr;
+};
+extern constinit thread_local Scratch scratch;
+
+// From this many features, BLAS and LAPACK beat our own loops. They bring threads of their own.
+constexpr long kLapackSize = 320;
+
+// SciPy's routines. They are set before any call with kLapackSize features is compiled.
+struct Lapack {
+  using C = const char*;
+  using I = const int*;
+  using In = const double*;
+  void (*gemm)(C, C, I, I, I, In, In, I, In, I, In, double*, I);
+  void (*syrk)(C, C, I, I, In, In, I, In, double*, I);
+  void (*trsm)(C, C, C, C, I, I, In, In, I, double*, I);
+  void (*potrf)(C, I, double*, I, int*);
+  void (*tpqrt)(I, I, I, I, double*, I, double*, I, double*, I, double*, int*);
+};
+extern Lapack lapack;
+
+// kernels.cc defines one of these for each instruction set.
+namespace baseline {
+void run(std::string_view kernel, const Call& call);
+}
+namespace avx2 {
+void run(std::string_view kernel, const Call& call);
+}
+namespace avx512 {
+void run(std::string_view kernel, const Call& call);
+}
+
+}  // namespace jaxblr

@@ -1,0 +1,46 @@
+"""What the rest of the library hands to the backend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Kernel(NamedTuple):
+    """A C++ function by its name in `cpp/kernels.cc`, and the constants that it is given."""
+
+    name: str
+    constants: tuple[float, ...] = ()
+    pullback: bool = False  # whether it has a reverse-mode derivative in C++ too
+    in_place: bool = False  # whether it may write its result over its first argument
+    spared: tuple[int, ...] = ()  # the positions of that argument's values to leave as they are
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A computation on one member of a batch.
+
+    Each function takes the operation's arguments, which are pytrees of arrays, and then its static
+    keyword arguments. A `Pair` arrives as one float64 array. The functions compute in float64,
+    and the backend rounds their results to the declared types.
+
+    Attributes:
+        compute: The definition, in JAX. It is right for any input.
+        declare: The shapes and dtypes of the result, so that nothing is traced to find them.
+        kernel: The `Kernel` that does the same in C++, or None if there is none for this input.
+        attempt: A faster `compute`, which returns `(result, trusted)`. The JAX path runs it first,
+            and gives `compute` only the members whose results are not trusted.
+        resume: If given, the result of the functions above is `(result, saved)`, and
+            `resume(saved, ...)` returns it again, cheaply and with the right derivatives. JAX
+            differentiates it in place of `compute`, and so never a reflection or a search.
+        chunk: The most members that the JAX path computes at once, given how many numbers fit.
+        tiny: Whether the matrices of `attempt` are so small that a GPU should compute a large batch
+            of them entry by entry.
+    """
+
+    compute: Callable[..., Any]
+    declare: Callable[..., Any]
+    kernel: Callable[..., Kernel | None] | None = None
+    attempt: Callable[..., Any] | None = None
+    resume: Callable[..., Any] | None = None
+    chunk: Callable[..., int] | None = None
+    tiny: Callable[..., bool] | None = None

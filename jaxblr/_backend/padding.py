@@ -1,0 +1,69 @@
+"""Let eager calls on data of different lengths share compiled programs.
+
+JAX compiles for each shape, and keeps every program in memory. So outside `jit`, rows are padded
+to one of a few lengths, and the padding is masked out.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base.rows import Rows
+from .library import backend
+
+# A native call compiles in milliseconds, so copying more numbers than this would cost more.
+_MAX_NATIVE_COPY = 2**17
+
+
+def bucket(n: int) -> int:
+    """The length to pad to: a power of two, or for long data one of four lengths per doubling."""
+    if n <= 2**16:
+        return n if n <= 1 else max(16, 1 << (n - 1).bit_length())
+    step = 1 << (n.bit_length() - 3)
+    return -(-n // step) * step
+
+
+def length(X: Any, *others: Any) -> int | None:
+    """The length for a call on the rows of X and these arguments, or None to leave them alone."""
+    arrays = [a for a in jax.tree.leaves((X, others)) if isinstance(a, jax.Array)]
+    if any(isinstance(a, jax.core.Tracer) or len(a.sharding.device_set) > 1 for a in arrays):
+        return None
+    if X.size > _MAX_NATIVE_COPY and jax.default_backend() == "cpu" and backend() == "native":
+        return None
+    # With few rows and many features the cost grows with N², and padding could change the route.
+    n = len(X)
+    return -(-n // 16) * 16 if X.ndim == 2 and 16 < n < X.shape[1] // 2 else bucket(n)
+
+
+def resized(a: Any, length: int | None, axis: int = 0, fill: int = 0) -> Any:
+    """`a` cut short along an axis, or followed by copies of `fill`."""
+    if a is None or length is None or length == a.shape[axis]:
+        return a
+    shape = list(a.shape)
+    shape[axis] = length
+    common = tuple(map(slice, map(min, shape, a.shape)))
+    if isinstance(a, jax.Array) and not _on_host(a):
+        widths = [(0, max(new - old, 0)) for new, old in zip(shape, a.shape)]
+        return jnp.pad(a[common], widths, constant_values=fill)
+    result = np.full(shape, fill, a.dtype)
+    result[common] = np.asarray(a)[common]
+    # A longer array is on its way into `jit`, which moves it faster than `device_put` does.
+    return jax.device_put(result) if isinstance(a, jax.Array) and length < a.shape[axis] else result
+
+
+def _on_host(a: jax.Array) -> bool:
+    """Whether NumPy can do the work, which compiles nothing, and JAX will put the result back."""
+    if isinstance(a, jax.core.Tracer) or a.committed:
+        return False
+    return all(device.platform == "cpu" for device in a.devices())
+
+
+def padded(rows: Rows, *others: Any) -> Rows:
+    """The rows at the length for a call with these other arguments."""
+    n = length(rows.X, rows, others)
+    if n is None:
+        return rows
+    mask = np.ones(len(rows.X), bool) if rows.mask is None else rows.mask
+    return Rows._make(resized(a, n) for a in (*rows[:3], mask))

@@ -1,0 +1,116 @@
+"""The JAX path: map a program over a batch in chunks, and redo the members that are in doubt."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from .program import Program, Source, evaluate
+from .scalars import unrolled
+
+# Doubtful members are redone in pieces of this share of the batch, but not in tiny ones.
+_REDO_PIECES, _LEAST_REDONE = 128, 32
+# A smaller batch would not repay the time that unrolled arithmetic takes to compile.
+_LEAST_UNROLLED = 1024
+
+
+def pieces(total: int, most: int) -> tuple[int, int]:
+    """The number and the length of the equal pieces, no longer than `most`, that cover `total`."""
+    count = max(1, math.ceil(total / max(1, most)))
+    return count, math.ceil(total / count)
+
+
+def _room(cpu: bool) -> int:
+    """How many float64 numbers to work on at once: a CPU's cache, or enough to fill a GPU."""
+    return 2**19 if cpu else 2**26
+
+
+def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
+    """Map the program over the first `depth` axes of the arguments, which broadcast."""
+    batch = np.broadcast_shapes(*(a.shape[:depth] for a in args))
+    size, outs = math.prod(batch), [t for t in program.outputs for _ in range(t.parts)]
+    if size == 0 or not outs:
+        return [jnp.zeros(batch + out.shape, out.dtype) for out in outs]
+
+    if any(math.prod(a.shape[:depth]) not in (1, size) for a in args):
+        # Nested vmaps over different arguments: loop rather than copy the data along an axis.
+        axis = min((i for i in range(depth) if batch[i] > 1), key=batch.__getitem__)
+
+        def layer(i: Array) -> list[Array]:
+            parts = [lax.dynamic_index_in_dim(a, i % a.shape[axis], axis, False) for a in args]
+            return run(*parts, program=program, depth=depth - 1, cpu=cpu)
+
+        return [jnp.moveaxis(r, 0, axis) for r in lax.map(layer, jnp.arange(batch[axis]))]
+
+    batched = [math.prod(a.shape[:depth]) > 1 for a in args]
+    flat = [a.reshape((size,) * b + a.shape[depth:]) for a, b in zip(args, batched)]
+
+    # Unrolling is for GPUs. On a CPU, tiny fits are the work of the native kernels.
+    tiny = not cpu and isinstance(program, Source) and program.operation.tiny
+    by_entries = size >= _LEAST_UNROLLED and tiny and program.source.ask(tiny)
+
+    def route(fast: bool, take: Callable[[Array], Array]) -> Any:
+        function: Any = partial(evaluate, program, fast)
+        if fast and by_entries:
+            function = partial(unrolled, function)
+        if size > 1:
+            function = jax.vmap(function, [0 if b else None for b in batched])
+        return function(*(take(a) if b else a for a, b in zip(flat, batched)))
+
+    limit = program.source.operation.chunk
+    chunk = program.source.ask(limit, _room(cpu)) if limit else size
+    results, trusted = _in_chunks(partial(route, program.two_routes), size, chunk)
+    if program.two_routes:
+        most = _room(cpu) // (4 * sum(t.size for t in (*program.inputs, *program.outputs)))
+        results = _redo(lambda take: route(False, take)[0], results, ~trusted, min(most, chunk))
+    return [r.reshape(batch + out.shape) for r, out in zip(results, outs)]
+
+
+def _in_chunks(route: Callable[..., Any], size: int, most: int) -> Any:
+    count, length = pieces(size, most)
+    if count == 1:
+        return route(lambda a: a)
+
+    # The last chunk overlaps its neighbour, since dynamic slices stay in bounds.
+    @jax.jit
+    def chunk(start: Array) -> Any:
+        return route(lambda a: lax.dynamic_slice_in_dim(a, start, length))
+
+    def step(i: Array, results: Any) -> Any:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=i * length, axis=0)
+        return jax.tree.map(put, results, chunk(i * length))
+
+    shapes = jax.eval_shape(chunk, 0)
+    empty = jax.tree.map(lambda s: lax.empty((size, *s.shape[1:]), s.dtype), shapes)
+    return lax.fori_loop(0, count, step, empty)
+
+
+def _redo(route: Callable[..., Any], results: Sequence[Array], doubtful: Array, most: int) -> Any:
+    """Replace the doubtful members' results, at a cost in proportion to their number."""
+    if doubtful.ndim == 0:
+        return lax.cond(doubtful, lambda: route(lambda a: a), lambda: results)
+    size = len(doubtful)
+    _, length = pieces(size, min(most, max(size // _REDO_PIECES, _LEAST_REDONE)))
+    if length == size:
+        # XLA would lift the work out of a loop over one piece, and so do it even if none is due.
+        def mended() -> list[Array]:
+            redone = route(lambda a: a)
+            return [jnp.where(doubtful, new.T, r.T).T for r, new in zip(results, redone)]
+
+        return lax.cond(doubtful.any(), mended, lambda: list(results))
+    count = doubtful.sum(dtype=jnp.int32)
+    indices = lambda: jnp.where(doubtful, jnp.arange(size, dtype=jnp.int32), size)
+    order = lax.cond(count > 0, lambda: indices().sort(stable=False), indices)
+
+    def step(i: Array, results: Sequence[Array]) -> list[Array]:
+        members = lax.dynamic_slice_in_dim(order, i * length, length)
+        redone = route(lambda a: a.at[members].get(mode="clip"))
+        return [r.at[members].set(new, mode="drop") for r, new in zip(results, redone)]
+
+    return lax.fori_loop(0, (count + length - 1) // length, step, results)

@@ -1,0 +1,1 @@
+"""Input checks, statuses, pytrees and printing."""

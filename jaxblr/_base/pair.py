@@ -1,0 +1,40 @@
+"""Store a float64 number in float32 without the drift that repeated rounding causes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+
+class Pair(NamedTuple):
+    """The number `high + low`: 48 bits in float32. In float64 there is no low part."""
+
+    high: Float[Array, "..."]
+    low: Float[Array, "..."] | None
+
+
+# A field that is a `Pair` in a stored result, and one float64 array inside an operation.
+Precise = Any
+
+
+def pair_type(shape: tuple[int, ...], dtype: Any) -> Pair:
+    """The declaration of a pair among an operation's results."""
+    part: Any = jax.ShapeDtypeStruct(shape, dtype)
+    return Pair(part, None if dtype == np.float64 else part)
+
+
+def joined(tree: Any) -> Any:
+    """An operation's result in the form that it has inside another: each pair as one array."""
+
+    def join(node: Any) -> Any:
+        if not isinstance(node, Pair):
+            return node
+        return node.high if node.low is None else node.high.astype(np.float64) + node.low
+
+    return jax.tree.map(join, tree, is_leaf=lambda node: isinstance(node, Pair))
+
+
+def leading(value: Precise) -> Float[Array, "..."]:
+    """An array with the shape of a precise field, in either of its forms."""
+    return value.high if isinstance(value, Pair) else value

@@ -1,0 +1,121 @@
+"""What all of the library's pytrees share: they keep working once `vmap` has added axes."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Self, TypeVar, cast, dataclass_transform
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# The attribute that marks a float64 result which was unpickled without x64.
+UNPICKLED_FLOAT64 = "_unpickled_float64"
+
+# Shapes follow y: there is an axis K if y has one.
+PerOutput = Float[Array, "*batch"] | Float[Array, "*batch K"]
+PerWeight = Float[Array, "*batch D"] | Float[Array, "*batch D K"]
+PerRow = Float[Array, "*batch M"] | Float[Array, "*batch M K"]
+
+
+def static(**options: Any) -> Any:
+    """A field that is part of the tree's structure."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+def pytree(cls: type[T]) -> type[T]:
+    frozen = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    return jax.tree_util.register_dataclass(frozen)
+
+
+class Batchable:
+    """A pytree whose leaves all begin with the same batch axes."""
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> Self:
+        """Pick members of a batch."""
+        shape = self._batch_shape
+        if not shape:
+            raise TypeError(f"This {type(self).__name__} is not a batch, so it has no members.")
+        index = index if isinstance(index, tuple) else (index,)
+        index = tuple(np.asarray(i) if isinstance(i, list) else i for i in index)
+        if not any(isinstance(i, jax.core.Tracer) for i in index):
+            np.broadcast_to(False, shape)[index]  # raises where JAX would clamp the index
+        found = jax.tree.map(lambda a: a[index + (slice(None),) * (a.ndim - len(shape))], self)
+        if UNPICKLED_FLOAT64 in vars(self):
+            vars(found)[UNPICKLED_FLOAT64] = True
+        return found
+
+    # Without these two, a copy would go through the pickled record, and so through the host.
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def _would_round(value: Any) -> bool:
+    """Whether a result holds float64 values, and JAX would round them to float32."""
+    if jax.enable_x64.value:
+        return False
+    # A prior has no status, and may be on the host by design, so only its mark counts.
+    status = vars(value).get("status")
+    if status is None or isinstance(status, jax.core.Tracer):
+        return UNPICKLED_FLOAT64 in vars(value)
+    return any(getattr(a, "dtype", None) == np.float64 for a in jax.tree.leaves(value))
+
+
+def warn_if_rounded(name: str, value: Any) -> None:
+    if value is not None and _would_round(value):
+        message = (
+            f"{name} is a float64 {type(value).__name__}, but without jax_enable_x64 it is "
+            "rounded to float32. Switch that on, or narrow it on purpose with save and "
+            'load(path, dtype="float32").'
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def keeps_float64(method: Method) -> Method:
+    """Let a float64 result be read without x64. It then gives NumPy's float64."""
+
+    @wraps(method)
+    def wrapped(self: Any, *args: Any, **options: Any) -> Any:
+        if not _would_round(self):
+            return method(self, *args, **options)
+        if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((args, options))):
+            warn_if_rounded("This", self)
+            return method(jax.device_put(self), *args, **options)
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            return jax.device_get(method(self, *args, **options))
+
+    return cast(Method, wrapped)
+
+
+def require_one(name: str, value: Any, kind: type, function: str) -> None:
+    """Raise unless `value` is a single, unbatched instance of `kind`."""
+    if not isinstance(value, kind):
+        part = kind.__name__.lower()
+        hint = f" Pass its .{part}." if hasattr(value, part) else getattr(value, "_advice", "")
+        raise TypeError(
+            f"{name} must be a jaxblr.{kind.__name__}, got {type(value).__name__}.{hint}"
+        )
+    assert isinstance(value, Batchable)
+    warn_if_rounded(name, value)
+    if value._batch_shape:
+        raise ValueError(
+            f"{name} is a batch of shape {value._batch_shape}, but {function} takes one. "
+            f"Use jax.vmap(blr.{function}), or pick a member with {name}[i]."
+        )

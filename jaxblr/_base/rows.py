@@ -1,0 +1,53 @@
+"""Weighted rows of data."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Shaped
+
+
+class Rows(NamedTuple):
+    """Data as the user gave it, in any dtype. A float64 copy of it would triple its memory."""
+
+    X: Shaped[Array, "N D"]
+    y: Shaped[Array, " N"] | Shaped[Array, "N K"]
+    weights: Shaped[Array, " N"] | None = None
+    mask: Bool[Array, " N"] | None = None
+
+    @property
+    def Y(self) -> Shaped[Array, "N K"]:
+        return self.y if self.y.ndim == 2 else self.y[:, None]
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The numbers of rows, features and outputs."""
+        return self.X.shape[0], self.X.shape[1], math.prod(self.y.shape[1:])
+
+    def part(self, start: int, stop: int | None = None) -> "Rows":
+        """The rows from `start` up to `stop`, with their weights and mask."""
+        return Rows._make(a if a is None else a[start:stop] for a in self)
+
+    def live(self) -> Bool[Array, " N"]:
+        """Which rows exist."""
+        live = jnp.ones(len(self.X), bool) if self.mask is None else self.mask
+        return live if self.weights is None else live & (self.weights != 0)
+
+    def precisions(self) -> Float[Array, " N"]:
+        """The weights, with 1 for the rows that do not exist."""
+        weights = 1.0 if self.weights is None else self.weights.astype(jnp.float64)
+        return jnp.where(self.live(), weights, 1.0)
+
+    def weighted(self) -> tuple[Float[Array, "N D"], Float[Array, "N K"]]:
+        """X and Y in float64, with each row scaled by the root of its weight, or else zeroed."""
+        X, Y = self.X.astype(jnp.float64), self.Y.astype(jnp.float64)
+        if self.weights is None and self.mask is None:
+            return X, Y
+        live, root = self.live()[:, None], jnp.sqrt(self.precisions())[:, None]
+        return jnp.where(live, X, 0) * root, jnp.where(live, Y, 0) * root
+
+    def tally(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The number of rows that exist, and the sum of their log weights."""
+        if self.weights is None and self.mask is None:
+            return jnp.float64(len(self.X)), jnp.float64(0)
+        return self.live().sum(dtype=jnp.float64), jnp.log(self.precisions()).sum()

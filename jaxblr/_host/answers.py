@@ -1,0 +1,89 @@
+"""The tables that fits answer with, in the library of the table that they were given."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from .._base import inputs
+from .._base.status import Status
+from . import key_order
+from . import table as tables
+from .estimates import Estimates, Student
+from .table import Frame
+
+Columns = dict[str, Any]
+
+
+def population(terms: Sequence[str], found: Float[np.ndarray, "3 D"], level: float) -> Columns:
+    mean, std, between = found
+    ends = Student(mean, std, np.full(len(mean), np.inf)).ends(level)
+    return {"term": list(terms), "mean": mean, "std": std, **ends, "between_std": between}
+
+
+def coefficients(terms: Sequence[str], found: Estimates, level: float) -> Columns:
+    """A row for each member and term."""
+    weights, status = found.weights()
+    w = Student(*(a.ravel() for a in weights))
+    values = {"mean": w.mean, "std": w.std, "scale": w.scale, "dof": w.dof, **w.ends(level)}
+    return {"term": list(terms) * len(found.mean), **values, "status": status.ravel()}
+
+
+def per_group(keys: Frame, values: Columns) -> Any:
+    """A table in which each row of `keys` has an equal share of the rows. It may be empty."""
+    if not keys.columns:
+        return nw.from_dict(values, backend=keys.implementation).to_native()
+    repeats = len(values["mean"]) // max(len(keys), 1)
+    return _beside(
+        nw.maybe_reset_index(keys[np.arange(len(keys)).repeat(repeats)]), values
+    ).to_native()
+
+
+def per_row(df: Frame, live: Bool[np.ndarray, " N"], values: Columns, keep: bool = False) -> Any:
+    """A table with the rows of `df`, and in pandas its index. `values` are for the live rows.
+
+    With `keep` it has the columns of `df` too.
+    """
+    names = [*df.columns * keep, *values]
+    if live.all():
+        return _beside(df, values)[names].to_native()
+    whole = {name: np.zeros(len(live), a.dtype) for name, a in values.items()}
+    for name, a in values.items():
+        whole[name][live] = a
+    mark = nw.generate_temporary_column_name(8, names)
+    nulls = (nw.when(nw.col(mark)).then(nw.col(name)).alias(name) for name in values)
+    return _beside(df, whole | {mark: live}).with_columns(nulls)[names].to_native()
+
+
+def _beside(df: Frame, values: Columns) -> Frame:
+    if not df.columns:
+        return nw.from_dict(values, backend=df.implementation)
+    series = (nw.new_series(name, v, backend=df.implementation) for name, v in values.items())
+    return df.with_columns(*series)
+
+
+def fitted_groups(
+    df: Frame, live: Bool[np.ndarray, " N"], keys: Frame, found: Estimates, unseen: str
+) -> Int[np.ndarray, " M"]:
+    """The member for each live row. A group that was not fitted gets -1, the last."""
+    inputs.one_of("unseen", unseen, "population", "raise")
+    if not keys.columns:
+        return np.zeros(live.sum(), int)
+    groups, own = tables.groups(df, keys.columns, live)
+    ids = key_order.match(own, keys)[groups]
+    new = live.copy()
+    new[live] = ids < 0
+    if unseen == "raise":
+        problem, remedy = "a group that was not fitted", 'unseen="population" predicts those.'
+        tables.refuse(", ".join(keys.columns), new, problem, remedy)
+    if new.any() and found.status[-1] == Status.IMPROPER:
+        message = (
+            f"IMPROPER: {new.sum():,} rows are in groups that were not fitted, so their "
+            "predictions are NaN. A new group needs a learned population, or a finite prior scale "
+            "for every term."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return ids

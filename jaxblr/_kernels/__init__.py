@@ -1,1 +1,0 @@
-"""Linear algebra in float64, and the machinery that runs it. Nothing here knows the public API."""

@@ -1,0 +1,260 @@
+"""Learn the prior scale and the noise of one data set from its evidence."""
+
+import numbers
+import warnings
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base import inputs
+from .._base.inputs import Input
+from .._base.pair import Pair, leading
+from .._base.pytree import require_one
+from .._base.rows import Rows
+from .._base.status import NOT_CONVERGED, Status, report
+from .._model import fit, summarize
+from .._model.conditioning import Settings
+from .._model.prior import Prior
+from .._model.summary import Data, Summary, sizes
+from . import block_mixture, relevance_mixture, scale_mixture, single
+from .ascent import Options
+from .blocks import membership
+from .integrated import Plain
+from .learned import Learned
+from .single import Task
+
+ScaleMode = Literal["shared", "ard", "fixed"]
+
+
+def learn(
+    X: Input,
+    y: Input,
+    prior: Prior | None = None,
+    sigma_y: Input | None = None,
+    *,
+    scale_mode: ScaleMode = "shared",
+    noise_dof: Input | None = None,
+    weights: Input | None = None,
+    mask: Input | None = None,
+    blocks: Any = None,
+    integrate: bool = False,
+    optimizer: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+) -> Learned:
+    """Fit with the prior scale and the noise that maximise the evidence.
+
+    Args:
+        X: The features, `(N, D)`. No intercept is added.
+        y: The targets, `(N,)` or `(N, K)`. The outputs share the prior; each has its own noise.
+        prior: Gives the mean, the flat and pinned weights, and the relative scales. By default
+            the mean is 0 and the scales are equal.
+        sigma_y: If given, the noise is held at this value.
+        scale_mode: `"shared"` learns one multiplier of the prior's scales, `"ard"` one for each
+            weight, and `"fixed"` none.
+        noise_dof: If given, the noise is integrated out, as in `fit`.
+        weights: The precision of each row, as in `fit`.
+        mask: Which rows exist, as in `fit`.
+        blocks: An integer from 0 for each column of X. The columns with the same one share a
+            multiplier of their prior scales, which is in the result's `block_scales`.
+        integrate: Whether `posterior` counts the uncertainty of what was learned. Without it,
+            intervals from few rows are too narrow. The other attributes stay those of the maximum.
+        optimizer: An optax transformation to use in place of Newton's method.
+        max_steps: The most steps to take: by default 200, or 5,000 with an `optimizer`.
+        tol: Stop once a Newton step would add less than this to the log evidence: by default
+            1e-10, or 1e-7 with an `optimizer`.
+    """
+    rows, outputs = inputs.rows(X, y, weights, mask)
+    search = options(optimizer, max_steps, tol)
+    return _run(
+        "learn", rows, outputs, prior, sigma_y, scale_mode, noise_dof, blocks, integrate, search
+    )
+
+
+def learn_from_summary(
+    summary: Summary,
+    prior: Prior | None = None,
+    sigma_y: Input | None = None,
+    *,
+    scale_mode: ScaleMode = "shared",
+    noise_dof: Input | None = None,
+    blocks: Any = None,
+    integrate: bool = False,
+    optimizer: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+) -> Learned:
+    """What `learn` gives on the rows behind `summary`."""
+    require_one("summary", summary, Summary, "learn_from_summary")
+    data, search = (summary,), options(optimizer, max_steps, tol)
+    model = prior, sigma_y, scale_mode, noise_dof, blocks, integrate
+    return _run("learn_from_summary", data, summary._outputs, *model, search)
+
+
+def options(optimizer: Any, max_steps: int | None, tol: float | None) -> Options:
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be an optax transformation such as optax.adam(0.1), got {optimizer!r}."
+        )
+    if tol is not None and not (isinstance(tol, numbers.Real) and tol > 0):
+        raise ValueError(f"tol must be a positive Python number, got {tol!r}.")
+    steps, gain = (200, 1e-10) if optimizer is None else (5000, 1e-7)
+    steps = steps if max_steps is None else inputs.integer("max_steps", max_steps, 0)
+    return Options(optimizer, steps, float(tol or gain))
+
+
+def _run(
+    caller: str,
+    data: Data,
+    outputs: tuple[int, ...],
+    prior: Prior | None,
+    sigma_y: Input | None,
+    scale_mode: str,
+    noise_dof: Input | None,
+    blocks: Any,
+    integrate: bool,
+    search: Options,
+) -> Learned:
+    inputs.switch("integrate", integrate)
+    inputs.one_of("scale_mode", scale_mode, "shared", "ard", "fixed")
+    if scale_mode == "fixed" and prior is None:
+        raise ValueError('scale_mode="fixed" keeps the scales of `prior`, so pass one.')
+    sigma = 1.0 if sigma_y is None else sigma_y
+    given = fit._settings(
+        caller, data, outputs, _standard(np.asarray) if prior is None else prior, sigma, noise_dof
+    )
+    if prior is None:
+        given = given._replace(prior=_standard(float))
+    if scale_mode == "ard":
+        given = given._replace(prior=_independent(given.prior))
+    task = Task(
+        scale_mode,
+        sigma_y is None,
+        outputs,
+        search,
+        _blocks(blocks, given.prior, sizes(data)[1], scale_mode),
+    )
+    learned = _learn(_shortened(data, given, outputs), given, task, bool(integrate))
+    report(learned.status, lambda: fit._culprit(data, given))
+    traced = isinstance(learned.converged, jax.core.Tracer)
+    if not traced and not learned.converged and int(learned.status) < Status.IMPROPER:
+        warnings.warn(f"NOT_CONVERGED: {NOT_CONVERGED}", RuntimeWarning, stacklevel=3)
+    if not traced and not integrate and scale_mode == "shared":
+        warn_if_certain(learned, given.prior, stacklevel=4)
+    return learned
+
+
+def _independent(prior: Prior) -> Prior:
+    """The prior without its matrix, which must be diagonal."""
+    if prior._root is None:
+        return prior
+    root = leading(prior._root)
+    if isinstance(root, jax.core.Tracer) or np.any(
+        np.asarray(root)[~np.eye(len(root), dtype=bool)]
+    ):
+        raise ValueError(
+            'scale_mode="ard" learns independent weights, but the prior has correlations, or a '
+            'matrix that is being traced. Pass Prior(mean, scale), or use scale_mode="shared".'
+        )
+    return prior._with(prior.mean, prior._scale, None)
+
+
+def _blocks(blocks: Any, prior: Prior, d: int, scale_mode: str) -> tuple[int, ...] | None:
+    if blocks is None:
+        return None
+    if scale_mode != "shared":
+        raise ValueError(f'blocks needs scale_mode="shared", got {scale_mode!r}. Drop one of them.')
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(blocks)):
+        raise TypeError("blocks sets shapes, so under jit it must be a list or a NumPy array.")
+    marks = np.asarray(blocks)
+    if (
+        marks.shape != (d,)
+        or marks.dtype.kind not in "iu"
+        or not 0 <= marks.min() <= marks.max() < d
+    ):
+        raise ValueError(
+            f"blocks must hold an integer from 0 to {d - 1} for each of the {d} columns, "
+            f"got {marks}."
+        )
+    numbers = tuple(marks.tolist())
+    separate = prior._root is None or _separate(prior, numbers)
+    if not isinstance(separate, jax.core.Tracer) and not separate:
+        raise ValueError(
+            "The prior has correlations between blocks, so their scales cannot be learned apart. "
+            "Make its matrix block-diagonal, or give correlated columns one block."
+        )
+    return numbers
+
+
+@partial(jax.jit, static_argnames="numbers")
+def _separate(prior: Prior, numbers: tuple[int, ...]) -> Any:
+    return membership(
+        jax.tree.map(leading, prior._basis, is_leaf=lambda a: isinstance(a, Pair)), numbers
+    )[1]
+
+
+def warn_if_certain(learned: Learned, given: Prior | None, stacklevel: int) -> None:
+    """Warn if a shared scale was learned as 0, which gives an SD of 0 to weights not pinned."""
+    vanished = np.asarray(learned.prior._scale) == 0
+    if given is not None and vanished.any():
+        vanished &= np.asarray(given._scale) != 0
+    if vanished.any():
+        message = (
+            "The evidence is highest at a prior scale of 0, so weights get an SD of exactly 0, "
+            "which overstates what the data show. Pass integrate=True for honest intervals."
+        )
+        warnings.warn(message, UserWarning, stacklevel=stacklevel)
+
+
+def _standard(number: Any) -> Prior:
+    """`Prior()` without JAX arrays, which take longer to make than a small search takes.
+
+    The checks need NumPy's shapes. The search gets Python floats, so that the data set the dtype.
+    """
+    return Prior.tree_unflatten(0, (number(0.0), number(1.0), None))
+
+
+def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
+    """Summarise the data, so that the search is compiled once for any number of rows.
+
+    Fewer rows than features are smaller than their summary, so those are only padded.
+    """
+    if isinstance(data, Rows):
+        data = summarize.prepared(data, outputs, given)
+    n, d, _ = sizes(data)
+    if 0 < n < d or (n == d and not isinstance(data, Rows)):
+        return data
+    return (summarize.in_blocks(data, outputs, inputs.result_dtype(data, given)),)
+
+
+@partial(jax.jit, static_argnames=("task", "integrate"))
+def _learn(data: Data, given: Settings, task: Task, integrate: bool) -> Learned:
+    given = fit._rounded(data, given)
+    found = single.run(data, given, task)
+    prior, _, noise_dof = found.settings
+    post = fit._posterior(data, found.settings, task.outputs)
+    plain = Plain(post.log_evidence_per_output, post.status)
+    if integrate and task.blocks:
+        post = block_mixture.run(data, given, found, plain, task)
+    elif integrate and task.scale_mode == "ard":
+        post = relevance_mixture.run(data, given, found.settings, plain, task)
+    elif integrate and (task.learn_noise or task.scale_mode == "shared"):
+        post = scale_mixture.run(data, given, plain, task)
+    scale, sigma, converged = single.reported(found, post.status, task.outputs)
+    multipliers = found.block_scales
+    if multipliers is not None:
+        multipliers = jnp.where(post.status < Status.IMPROPER, multipliers, jnp.nan)
+    prior = prior._with(prior.mean, scale, prior._root)
+    return Learned(
+        prior,
+        sigma,
+        noise_dof,
+        post,
+        post.log_evidence,
+        converged,
+        found.steps,
+        block_scales=multipliers,
+    )

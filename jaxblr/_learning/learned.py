@@ -1,0 +1,75 @@
+"""What learning returns."""
+
+from dataclasses import field
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._base import display
+from .._base.pytree import Batchable, PerOutput, pytree
+from .._model.posterior import Posterior
+from .._model.prior import Prior
+
+
+@pytree
+class Learned(Batchable):
+    """The prior and the noise that maximise the evidence, and the posterior under them.
+
+    Attributes:
+        prior: The learned `Prior`.
+        sigma_y: The learned noise SD, or the one that was held.
+        noise_dof: The degrees of freedom of an unknown noise, or None.
+        posterior: The `Posterior` under those three.
+        log_evidence: The maximum that was reached.
+        converged: Whether one more Newton step would gain less than the tolerance.
+        steps: How many steps the search took.
+        block_scales: With `blocks`, the multiplier of each block's prior scales. Otherwise None.
+    """
+
+    prior: Prior
+    sigma_y: PerOutput
+    noise_dof: Float[Array, "*batch"] | None
+    posterior: Posterior
+    log_evidence: Float[Array, "*batch"]
+    converged: Bool[Array, "*batch"]
+    steps: Int[Array, "*batch"]
+    block_scales: Float[Array, "*batch P"] | None = field(default=None, kw_only=True)
+
+    @property
+    def status(self) -> Int[Array, "..."]:
+        """The `Status` of the posterior."""
+        return self.posterior.status
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.converged.shape
+
+    @display.if_concrete
+    def __repr__(self) -> str:
+        if self._batch_shape:
+            return display.title(self, f"{np.sum(self.converged):,} converged")
+        state = f"{'converged' if self.converged else 'NOT converged'} after {self.steps} steps"
+        noise, evidence = map(display.number, (self.sigma_y, self.log_evidence))
+        title = display.title(self, f"sigma_y {noise}", f"log evidence {evidence}", state)
+        return f"{title}\n{display.entries('w', self._columns())}"
+
+    def _columns(self) -> dict[str, Any]:
+        mean, std = np.asarray(self.posterior.mean), self.posterior.std
+        scale = np.broadcast_to(self.prior.scale, mean.T.shape).T
+        return {"mean": mean, "std": std, "prior scale": scale}
+
+
+@pytree
+class Pooled(Learned):
+    """What `learn_pooled` returns: a `Learned` whose `posterior` and `status` are per group.
+
+    Attributes:
+        mean_cov: The covariance of the estimate `prior.mean`, `(D, D)`.
+    """
+
+    mean_cov: Float[Array, "*batch D D"]
+
+    def _columns(self) -> dict[str, Any]:
+        std = np.sqrt(np.diag(self.mean_cov))
+        return {"mean": self.prior.mean, "std": std, "between_std": self.prior.scale}

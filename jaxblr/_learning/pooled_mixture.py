@@ -1,0 +1,160 @@
+"""The groups' posteriors, integrated over the population's covariance by importance sampling.
+
+The mean and a shared noise have closed forms. The covariance over sigma² is L L' along the
+principal axes of the maximum, for a triangular L. A node holds the logarithms of L's diagonal and
+its other entries, scaled so that all are nearly independent. The nodes lie on a fixed lattice, so
+the result is deterministic. `cpp/pooled_mixture.h` is the same in C++.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._base.pair import Precise
+from .._linalg import triangular
+from .._model import student
+from .._model.posterior import Posterior
+from . import integrated, lattice, mixed
+from .mixed import Design, Frame, Groups, Population
+
+# Beyond each of these numbers of groups the covariance matters less, and gets fewer nodes.
+_GROUPS_PER_LEVEL = 100, 3000
+# With fewer spare rows than this, the maximum may have almost no noise, and be far from the bulk of
+# the posterior. So many smaller covariances are then tried as a start.
+_FEW_SPARE_ROWS, _STARTS = 10, 12
+CONSTANTS = *_GROUPS_PER_LEVEL, _FEW_SPARE_ROWS, _STARTS, *lattice.CONSTANTS
+
+
+class Proposal(NamedTuple):
+    """The principal axes, and the `lattice.Proposal` of the nodes."""
+
+    axes: Precise  # (D, Q)
+    centre: Precise  # (P,)
+    width: Precise  # (P,)
+
+
+def entries(design: Design) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column of L for each entry of a node."""
+    q = len(design.varying) or 1
+    return (np.arange(q),) * 2 if design.diagonal else np.triu_indices(q)[::-1]
+
+
+def _level(data: Groups) -> Int[Array, ""]:
+    return ((data.n > 0).sum() > jnp.array(_GROUPS_PER_LEVEL)).sum()
+
+
+def _population(
+    design: Design, data: Groups, at: Frame, rest: Array, axes: Array, node: Float[Array, " P"]
+) -> tuple[Population, Float[Array, ""]]:
+    """The population at a node, and the log of its posterior density."""
+    (i, j), (d, q) = entries(design), axes.shape
+    logs = node[np.flatnonzero(i == j)]
+    widths = jnp.sqrt(1 + jnp.exp(2 * logs))[i]
+    L = jnp.zeros((q, q)).at[i, j].set(jnp.where(i == j, jnp.exp(logs)[i], node * widths))
+    x, plain = jnp.append(jnp.ones(q), rest), design._replace(diagonal=True, reml=True)
+    found = mixed.population(x, data, at._replace(spread=axes @ L), plain)
+
+    directions = at.R @ found.root
+    ratios = directions.T @ data.gram[:d, :d].sum(-1) @ directions / data.n.sum()
+    if design.diagonal:
+        prior = (logs - jnp.log1p(ratios.diagonal())).sum()
+    else:  # the matrix half-Cauchy, and the Jacobian of a node
+        prior = -2 * q * jnp.log(triangular.cholesky(jnp.eye(q) + ratios).diagonal()).sum()
+        prior += (q - np.arange(q)) @ logs + jnp.log(widths) @ (i != j)
+    return found, found.log_evidence + prior
+
+
+def proposal(
+    design: Design, data: Groups, at: Frame, unit: Float[Array, "D Q"], x: Array
+) -> Proposal:
+    """Start from the maximum x with the widths of a balanced design, and adapt to the weights.
+
+    `unit` is the spread of `mixed.frame`.
+    """
+    (i, j), q = entries(design), unit.shape[1]
+    root = (at.R @ unit).T @ at.R @ mixed.root(x, at, design)
+    variances, axes = root.diagonal() ** 2, unit
+    if not design.diagonal:
+        # Variances of 0 tie, and the small addition gives those the same axes on both paths.
+        cov = jnp.nan_to_num(root @ root.T)
+        variances, turn = jnp.linalg.eigh(
+            cov + jnp.diag(q - np.arange(q)) * (1e-6 + 1e-12 * cov.trace())
+        )
+        variances, axes = variances[::-1], unit @ (turn * jnp.copysign(1, turn.sum(0)))[:, ::-1]
+    count = jnp.maximum((data.n > 0).sum(), 1)
+    height = lambda node: _population(design, data, at, x[len(i) :], axes, node)[1]
+
+    def start(size: Array) -> tuple[Array, Array]:
+        """The centre and the variances of the nodes, for a multiple of the maximum."""
+        own = size * variances + (1 + size * variances) * jnp.sqrt(2 / count)
+        blur = (1 + 1 / own)[j]
+        return jnp.where(i == j, jnp.log(own)[j] / 2, 0), jnp.where(
+            i == j, blur / 2, 1
+        ) * blur / count
+
+    def scanned() -> tuple[Array, Array]:
+        centres, spreads = jax.vmap(start)(
+            (10 * (1 + variances.max())) ** -jnp.linspace(0, 1, _STARTS)
+        )
+        weights = jax.nn.softmax(jnp.fmax(lax.map(height, centres), -jnp.inf))
+        return weights @ centres, weights @ (spreads + (centres - weights @ centres) ** 2)
+
+    spare = jnp.maximum(data.n - q, 0).sum() - (len(at.R) - q)
+    few = (spare < _FEW_SPARE_ROWS) & (data.noise is None)
+    centre, spread = lax.cond(few, scanned, lambda: start(jnp.ones(())))
+    return Proposal(axes, *lattice.adapted(height, centre, jnp.sqrt(spread), _level(data)))
+
+
+def posteriors(
+    design: Design, data: Groups, at: Frame, x: Array, proposal: Proposal, plain: Posterior
+) -> tuple[Posterior, Float[Array, "D D+1"], Float[Array, ""]]:
+    """Each group's mixture, and a root of the population mean's second moments about its best.
+
+    Also returns the log integral of the density that `_population` gives.
+    """
+    (axes, *logistic), d = proposal, len(at.R)
+    population = partial(_population, design, data, at, x[len(proposal.centre) :], axes)
+    height = lambda node: population(node)[1]
+    nodes, weights, integral = lattice.weighted(height, lattice.Proposal(*logistic), _level(data))
+
+    def moments(found: Population) -> tuple[Array, Array, Array]:
+        """The means, scale matrices and noises of the groups, and last of the population's mean."""
+        each = jax.vmap(partial(mixed.group_moments, found, at), -1)
+        u, scale = each(data.gram, data.n, found.squares)
+        ratio = student.noise_ratio(found.squares, data.n, found.dof)
+        root = triangular.solve(found.mean_factor, jnp.eye(d))
+        means = found.mean + jnp.pad(u[..., 0] @ (at.R @ found.root).T, ((0, 1), (0, 0)))
+        scales = jnp.vstack([scale * ratio[:, None, None], (root @ root.T)[None]])
+        return means, scales, found.noise * ratio
+
+    # Squares about the means at the maximum do not cancel.
+    top = mixed.population(x, data, at, design)
+    origin = lax.stop_gradient(moments(top)[0])
+
+    def terms(node: Array) -> Any:
+        means, scales, noises = moments(population(node)[0])
+        apart = means - origin
+        return apart, apart[:, None] * apart[..., None], scales, noises
+
+    shift, squares, scales, noises = lattice.average(terms, nodes, weights)
+
+    dof: Any = None if data.noise is not None else jnp.full(len(shift), data.n.sum() - d)
+    if top.dof is not None:  # the population's mean is then Gaussian, by Laplace's approximation
+        dof = jnp.append(top.dof + data.n, jnp.inf)
+    deflation = jnp.broadcast_to(integrated.deflation(dof), len(shift))[:, None, None]
+    scales += deflation * (squares - shift[:, None] * shift[..., None])
+    outside = at.unit * triangular.solve(at.R, jnp.eye(d))
+    means = at.centre + (origin + shift) @ outside.T
+    roots = outside @ jax.vmap(triangular.cholesky)(scales).mT
+
+    stored = jax.vmap(integrated.stored, (0, 0, None, 0, 0, 0, 0))
+    noise = at.unit * jnp.sqrt(noises), None if dof is None else dof[:-1]
+    kept = plain._state.magnitude, integrated.Plain(plain.log_evidence_per_output, plain.status)
+    each = stored(means[:-1, :, None], roots[:-1], jnp.eye(d), *noise, *kept)
+    second = jnp.column_stack([roots[-1] / jnp.sqrt(deflation[-1]), outside @ shift[-1]])
+    return each, second, integral

@@ -1,0 +1,1 @@
+"""Factors of stacked rows. Nothing here knows of priors or noise."""

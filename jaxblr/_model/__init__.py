@@ -1,0 +1,1 @@
+"""The public classes and functions of the model. Start reading at `formulas`."""

@@ -1,0 +1,280 @@
+"""The operation behind `fit`, `condition` and `update`: from a prior and data to a posterior.
+
+It tries the Cholesky route of `formulas`, and redoes the doubtful members with Householder
+reflections, which decide the status. `cpp/conditioning.h` is the same operation in C++.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .. import _backend
+from .._backend import Kernel, Operation
+from .._base.pair import Precise, leading, pair_type
+from .._base.rows import Rows
+from .._base.status import Status, nan_unless, worst
+from .._linalg import householder, triangular
+from .._linalg.gram import is_tiny
+from . import accuracy, derivatives, formulas, student
+from .posterior import Posterior, State
+from .prior import Prior
+from .problem import Basis, Problem, Solution, for_each_noise
+from .summary import Data, Observations, observations, sizes
+
+# Reflections add N rows in O(N D²). The Cholesky route is faster for each row, but adds O(D³).
+# So it is tried only for an update by more rows than this, and for a wide fit only if N > D / 16.
+MAX_REFLECTED_UPDATE = 16
+
+
+class Settings(NamedTuple):
+    prior: Prior
+    sigma: Float[Array, "*K"]  # a scalar when the outputs share one noise, and so one factor
+    noise_dof: Float[Array, ""] | None
+
+    def valid(self) -> Bool[Array, ""]:
+        prior = jnp.isfinite(self.prior.mean).all() & (self.prior._scale >= 0)
+        sigma = jnp.isfinite(self.sigma) & (self.sigma > 0)
+        return prior.all() & sigma.all() & (self.noise_dof is None or self.noise_dof >= 0)
+
+
+Start = Settings | Posterior  # what is known before the data
+
+
+class Evidence(NamedTuple):
+    log_evidence: Float[Array, ""]
+    status: Int[Array, ""]
+
+
+class _Saved(NamedTuple):
+    """The solution, from which the derivatives follow."""
+
+    factor: Precise
+    u: Precise
+    rss: Precise
+    status: Int[Array, ""]
+
+
+def posterior(start: Start, data: Data, outputs: tuple[int, ...], dtype: Any) -> Posterior:
+    return _backend.run(_operation(start, data), start, data, outputs=outputs, dtype=dtype)
+
+
+def evidence(start: Settings, data: Data, dtype: Any) -> Evidence:
+    return _backend.run(_operation(start, data), start, data, outputs=None, dtype=dtype)
+
+
+def _tries_cholesky(start: Start, data: Data) -> bool:
+    n, d, _ = sizes(data)
+    few = MAX_REFLECTED_UPDATE if isinstance(start, Posterior) else 0
+    return n > max(few, d // 16 if d > 32 else 0)
+
+
+def _operation(start: Start, data: Data) -> Operation:
+    return _TWO_ROUTES if _tries_cholesky(start, data) else _ONE_ROUTE
+
+
+def _limits(start: Start, data: Data, dtype: Any) -> accuracy.Limits:
+    return accuracy.limits(
+        dtype, sizes(data)[1], "fit" if isinstance(start, Settings) else "update"
+    )
+
+
+class _Context(NamedTuple):
+    """What a fit needs beside its problem."""
+
+    data: Observations  # with the count, the status and the error of the earlier rows included
+    rss: Float[Array, " K"]  # these three are from the earlier rows, as in `State`
+    magnitude: Float[Array, " K"]
+    offset: Float[Array, " K"]
+    flat: Bool[Array, " D"]
+    noise_dof: Float[Array, ""] | None
+
+
+def _pose(start: Start, data: Data, dtype: Any) -> tuple[Problem, _Context]:
+    (_, d, k), new, start = sizes(data), observations(data), _backend.cast(start, jnp.float64)
+    if isinstance(start, Settings):
+        prior, sigma, noise_dof = start
+        basis, mean = prior._basis, jnp.broadcast_to(prior.mean.T, (k, d)).T
+        P = jnp.broadcast_to(1.0 * ~basis.flat(d)[:, None], (*sigma.shape, d, 1))
+        earlier, valid = tuple(jnp.zeros((3, k))), start.valid()
+    else:
+        state, basis, sigma, noise_dof = start._state, start._basis, start._sigma, start._noise_dof
+        mean, P = state.mean, triangular.unpack(state.factor)
+        earlier = state.rss, state.magnitude, state.offset
+        # More rows can cure any other status, so that is judged afresh.
+        valid, new = start.status != Status.INVALID_INPUT, new._replace(n=new.n + state.count)
+    limits = _limits(start, data, dtype)
+    error = jnp.maximum(new.error, max(accuracy.rounding(len(new.rows.X)), limits.storage_error))
+    if isinstance(start, Posterior):  # each row may have been an update, which rounded the state
+        error += limits.update_error * jnp.sqrt(jax.lax.stop_gradient(new.n))
+    new = new._replace(status=worst(new.status, valid=valid), error=error)
+    problem = Problem(new.rows, new.rss, new.cross, mean, basis, P, sigma)
+    rss, magnitude, offset = earlier
+    return problem, _Context(new, rss, magnitude, offset, basis.flat(d), noise_dof)
+
+
+def _by_householder(problem: Problem) -> Solution:
+    """The same solution as `formulas.posterior`, without squaring the condition number."""
+    m, T, sigma = problem.mean, problem.basis, problem.sigma
+    whiten = lambda X, Y: (T.adjoint(X.T).T / sigma, (Y - X @ m) / sigma)
+    form = householder.triangularize(
+        problem.rows, problem.prior_factor(), accuracy.RANK_TOLERANCE, whiten
+    )
+    u = triangular.solve(triangular.invertible(form.R), form.z)
+    return Solution(form.R, u, form.rss + problem.rss / sigma**2, form.x_norms, form.y_norms)
+
+
+def _outcome(problem: Problem, at: _Context, R: Array, u: Array, rss: Array) -> accuracy.Outcome:
+    """An improper fit gets stand-in values, which keep its derivative finite."""
+    n, n_flat, rss = at.data.n, at.flat.sum(), at.rss + rss
+    proper = at.noise_dof is None or at.noise_dof + n - n_flat > 0
+    R += jnp.eye(len(u)) * (R == 0)
+    evidence = formulas.log_evidence(
+        R, jnp.where(proper, rss, 1), jnp.where(proper, n, n_flat + 1), n_flat, problem.sigma,
+        at.noise_dof,
+    )  # fmt: skip
+    evidence += at.offset + at.data.log_weight / 2
+    noise_ratio = student.noise_ratio(rss, n - n_flat, at.noise_dof)
+    return accuracy.Outcome(problem.mean + problem.basis.apply(u), rss, noise_ratio, evidence, n)
+
+
+def _solve(cholesky: bool, start: Start, data: Data, outputs: Any, dtype: Any) -> Any:
+    """Take one route, and judge its solution."""
+    whole, context = _pose(start, data, dtype)
+    limits, observed = _limits(start, data, dtype), context.data
+
+    def route(problem: Problem, _: None, rss: Array, magnitude: Array, offset: Array) -> Any:
+        found = formulas.posterior(problem) if cholesky else _by_householder(problem)
+        R = found.R if cholesky else triangular.invertible(found.R)
+        how = accuracy.sensitivity(problem, found._replace(R=R))
+        how = how._replace(magnitude=how.magnitude + magnitude**2)
+        fit = _outcome(problem, context._replace(rss=rss, offset=offset), *found[:3])
+        dof = context.noise_dof
+        proper = dof is None or dof + observed.n - context.flat.sum() > 0
+        if cholesky:
+            accurate = accuracy.cholesky_suffices(limits, how, fit, len(problem.rows.X))
+        else:
+            accurate = accuracy.within_tolerances(limits, how, fit, observed.error)
+            proper &= ~accuracy.undetermined(how, found.R, context.flat)
+        if problem.basis.root is not None:
+            accurate &= accuracy.root_suffices(limits, fit)
+        status = worst(
+            observed.status,
+            valid=jnp.isfinite(found.x_norms).all() & jnp.isfinite(found.y_norms + problem.rss),
+            proper=proper,
+            accurate=accurate & accuracy.storable(limits, how, fit),
+        )
+        return found.R, found.u, found.rss, jnp.sqrt(how.magnitude), status
+
+    earlier = context.rss, context.magnitude, context.offset
+    R, u, rss, magnitude, statuses = for_each_noise(route, whole, None, *earlier)
+    context = context._replace(magnitude=magnitude)
+    result = _result(start, whole, context, R, u, rss, statuses.max(), outputs)
+    return (result, statuses.max() == Status.OK) if cholesky else result
+
+
+def _resume(saved: _Saved, start: Start, data: Data, outputs: Any, dtype: Any) -> Any:
+    problem, context = _pose(start, data, dtype)
+    R = triangular.unpack(saved.factor)
+    found = for_each_noise(derivatives.solution, problem, R, saved.u, saved.rss)
+    context = context._replace(magnitude=jax.lax.stop_gradient(context.magnitude))
+    # The evidence of an improper step is NaN. A scan gives it a cotangent of 0 even if the loss
+    # ignores it, and 0 * NaN would spoil the gradient. The primitive's transpose gives 0 there.
+    times = partial(_backend.in_float64, jnp.multiply, jnp.float64)
+    result, saved = _result(start, problem, context, *found, saved.status, outputs, times)  # type: ignore[call-arg]
+    if isinstance(start, Settings) and isinstance(result, Posterior) and problem.basis.root is None:
+        result = _with_still_scales(result)
+    return result, saved
+
+
+def _with_still_scales(post: Posterior) -> Posterior:
+    """The same posterior, with the derivative of its scales moved into its factor.
+
+    Otherwise a chain of updates would give both huge cotangents that cancel, and the scales are
+    not stored as pairs.
+    """
+    scale, state = post._basis.scale, post._state
+    regular = (scale > 0) & (scale < jnp.inf)
+    moving = jnp.broadcast_to(jnp.where(regular, scale, 1), len(state.mean))
+    stretch = moving / jax.lax.stop_gradient(moving)
+    factor = triangular.pack(triangular.unpack(state.factor) / stretch)
+    state = state._replace(factor=factor, offset=state.offset - jnp.log(stretch).sum())
+    basis = Basis(jnp.where(regular, jax.lax.stop_gradient(scale), scale), None)
+    return dataclasses.replace(post, _state=state, _basis=basis)
+
+
+def _result(
+    start: Start,
+    problem: Problem,
+    at: _Context,
+    R: Array,
+    u: Array,
+    rss: Array,
+    status: Array,
+    outputs: tuple[int, ...] | None,
+    times: Any = jnp.multiply,
+) -> tuple[Posterior | Evidence, _Saved]:
+    fit, factor = _outcome(problem, at, R, u, rss), triangular.pack(R)
+    evidence = times(fit.log_evidence, nan_unless(status < Status.IMPROPER))
+    saved = _Saved(factor, u, rss, status)
+    if outputs is None:
+        return Evidence(evidence.sum(), status), saved
+    offset = at.offset + at.data.log_weight / 2
+    state = State(factor, fit.mean, fit.rss, at.magnitude, fit.n, offset)
+    parts = problem.basis, problem.sigma, at.noise_dof, evidence.reshape(outputs), status
+    return Posterior(state, *parts, isinstance(start, Posterior) and start._integrated), saved
+
+
+def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: Any) -> Posterior:
+    """The declaration of a posterior with the prior and the noise of `start`."""
+    fresh = isinstance(start, Settings)
+    (scale, root), sigma, dof = (
+        (start.prior._basis, *start[1:])
+        if isinstance(start, Settings)
+        else (start._basis, start._sigma, start._noise_dof)
+    )
+    array: Any = partial(jax.ShapeDtypeStruct, dtype=dtype)
+    pair, k = partial(pair_type, dtype=dtype), outputs or (1,)
+    factor = pair((*sigma.shape, *triangular.packed_shape(d)))
+    return Posterior(
+        State(factor, pair((d, *k)), pair(k), array(k), pair(()), pair(k)),
+        Basis(array(scale.shape), None if root is None else pair(leading(root).shape)),
+        array(sigma.shape),
+        None if dof is None else array(()),
+        array(outputs),
+        array((), dtype=jnp.int32),
+        not fresh and start._integrated,  # type: ignore[union-attr]
+    )
+
+
+def _declare(start: Start, data: Data, outputs: Any, dtype: Any) -> Any:
+    _, d, k = sizes(data)
+    post = posterior_type(start, d, (k,) if outputs is None else outputs, dtype)
+    saved = _Saved(post._state.factor, post._state.mean, post._state.rss, post.status)
+    evidence: Any = jax.ShapeDtypeStruct((), dtype)
+    return Evidence(evidence, post.status) if outputs is None else post, saved
+
+
+def _kernel(start: Start, data: Data, outputs: Any, dtype: Any) -> Kernel:
+    switches = isinstance(start, Posterior), not isinstance(data, Rows), outputs is not None
+    constants = *_limits(start, data, dtype), *switches, _tries_cholesky(start, data)
+    # With two routes, the second must read the earlier posterior after the first has written.
+    in_place = isinstance(start, Posterior) and not _tries_cholesky(start, data)
+    # A loop that also draws from the posterior would have to copy the factor, the mean, the scales
+    # and the status before they are overwritten. At small D that costs more than new arrays do.
+    spared = (0, 1, 6, len(jax.tree.leaves(start)) - 1) if sizes(data)[1] <= 16 else ()
+    return Kernel("condition", constants, pullback=True, in_place=in_place, spared=spared)
+
+
+def _chunk(room: int, start: Start, data: Data, **_: Any) -> int:
+    n, d, k = sizes(data)
+    return room // ((n + d) * (d + k))
+
+
+_ONE_ROUTE = Operation(partial(_solve, False), _declare, _kernel, resume=_resume, chunk=_chunk)
+_TWO_ROUTES = dataclasses.replace(
+    _ONE_ROUTE, attempt=partial(_solve, True), tiny=lambda start, data, **_: is_tiny(*sizes(data))
+)

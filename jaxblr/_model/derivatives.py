@@ -1,0 +1,158 @@
+"""How a solution and a summary move with their inputs. No factorisation is differentiated.
+
+Each rule is written in terms of the operation's own results, so JAX gets reverse mode by
+transposing it, and higher derivatives by differentiating it again.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._base.rows import Rows
+from .._base.status import nan_unless
+from .._linalg.residuals import residuals, times_own
+from .._linalg.triangular import cholesky, determined, invertible, solve, upper_half
+from . import accuracy
+from .problem import Problem
+
+_REFINEMENTS = 2  # each one shrinks the rounding error by the factor eps * condition number
+
+
+def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, Array, Array]:
+    """Return a problem's solution, with its derivative in the problem."""
+    rows = problem.rows
+    # If R is singular, a change of X can change its rank, which no triangular tangent expresses.
+    # Changes of y, the weights, the prior and the noise cannot, and keep their derivatives.
+    if jnp.issubdtype(rows.X.dtype, jnp.floating):
+        defined = determined(R).all() | ~rows.live()[:, None]
+        rows = rows._replace(X=differentiable_if(defined, rows.X))
+    e = residuals(rows, problem.mean + problem.basis.apply(u))
+    problem = problem._replace(rows=Rows(*rows.weighted()), P=problem.prior_factor())
+    return _solution(problem, R, u, rss, e)
+
+
+@jax.custom_jvp
+def _solution(problem: Problem, R: Array, u: Array, rss: Array, e: Array) -> Any:
+    return R, u, rss
+
+
+@_solution.defjvp
+def _solution_rule(primals: Any, tangents: Any) -> Any:
+    """With Z the stacked rows and r the residuals, R'R = Z'Z, Z'r = 0 and rss = r'r keep holding.
+
+    So  dR = upper_half(M + M') R  with  M = (Z R⁻¹)'(dZ R⁻¹),  dZ'r + Z'dr = 0  and  drss = 2 r'dr.
+    """
+    (problem, R, u, rss, e), change = primals, tangents[0]
+
+    # Multiplying a column of T by c is equivalent to dividing that column of P by c. Differentiate
+    # through P, because the terms through the data are huge and cancel. Pinned weights, those that
+    # the data hardly move, and full covariances must still go through T.
+    scale, d_scale = problem.basis.scale, change.basis.scale
+    regular = (scale > 0) & (scale < jnp.inf) & (problem.basis.root is None)
+    regular &= ((R * R).sum(0) > 1 + 1e-6).reshape(*scale.shape, -1).any(-1)
+    stretch = jnp.where(regular, d_scale / jnp.where(regular, scale, 1), 0).reshape(-1)
+    basis = change.basis._replace(scale=jnp.where(regular, 0, d_scale))
+    change = change._replace(basis=basis, P=change.P - problem.P * stretch)
+
+    def stacked(p: Problem) -> tuple[Array, ...]:
+        """Z, r, and what a summary adds to Z'r and to r'r."""
+        X, Y, w = p.rows.X, p.rows.Y, p.mean + p.basis.apply(u)
+        Z = jnp.vstack([p.basis.adjoint(X.T).T / p.sigma, p.P])
+        r = jnp.vstack([_with_value(e, Y - X @ w) / p.sigma, -p.P @ u])
+        rest = p.rss - 2 * (w * p.cross).sum(0)
+        return Z, r, p.basis.adjoint(p.cross) / p.sigma**2, rest / p.sigma**2
+
+    (Z, r, cross, _), (dZ, dr, d_cross, d_rest) = jax.jvp(stacked, (problem,), (change,))
+    # Rounding leaves Q = Z R⁻¹ slightly off orthonormal. With few rows and a small noise, that
+    # would give the derivative a relative error of eps times the squared condition number.
+    # So we factor Q'Q = U'U and whiten with U R instead of R, which makes Q orthonormal.
+    Q = _whiten(R, Z.T, once=True)
+    U = cholesky(jax.lax.stop_gradient(Q @ Q.T) + jnp.diag(~determined(R)))
+    Q = solve(U, Q, transposed=True).T
+    whiten = lambda B: solve(U, _whiten(R, B), transposed=True)
+
+    r -= Q @ (Q.T @ r + whiten(cross))
+    step = Q.T @ dr + whiten(dZ.T @ r + d_cross)
+    du, dr = solve(invertible(R), solve(U, step)), dr - Q @ step
+    M = Q.T @ whiten(dZ.T).T
+    dR = upper_half(M + M.T) @ R + R * stretch
+    d_rss = 2 * (r * dr).sum(0) + d_rest - 2 * (du * cross).sum(0)
+    return (R, u, rss), (dR, du - stretch[:, None] * u, d_rss)
+
+
+def _with_value(value: Array, x: Array) -> Array:
+    """A more accurate value for x, which keeps the derivatives of x."""
+    return jax.lax.stop_gradient(value) + (x - jax.lax.stop_gradient(x))
+
+
+def _whiten(
+    R: Float[Array, "D D"], B: Float[Array, "D M"], once: bool = False
+) -> Float[Array, "D M"]:
+    """Solve R'x = B, with 0 for the undetermined unknowns."""
+    return jnp.where(determined(R)[:, None], solve(invertible(R), B, transposed=True, once=once), 0)
+
+
+def summary(dtype: Any, rows: Rows, R: Array, z: Array, ids: Array | None) -> Any:
+    """Return the R and z of the rows [X Y], or of each group of them, and zeros for cross and rss.
+
+    They move so that R'R = X'X, R'z + cross = X'Y and z'z + rss = diag(Y'Y) keep holding.
+    """
+    fitted = lambda R, z: solve(invertible(R), z)
+    e = residuals(rows, (fitted if ids is None else jax.vmap(fitted))(R, z), ids)
+    return _summary(dtype, *rows.weighted(), R, z, e, ids)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _summary(dtype: Any, X: Array, Y: Array, R: Array, z: Array, e: Array, ids: Any) -> Any:
+    return R, z, jnp.zeros_like(z), jnp.zeros_like(z[..., 0, :])
+
+
+@_summary.defjvp
+def _summary_rule(dtype: Any, primals: Any, tangents: Any) -> Any:
+    """With X = Q R and residuals e:  dR = Q'dX,  dz = Q'dY,  dcross = dX'e  and  drss = 2 e'dY.
+
+    That holds at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
+    """
+    (X, Y, R, z, accurate, ids), (dX, dY) = primals, tangents[:2]
+    if ids is None:
+        Q = _whiten(R, X.T, once=True).T
+        Q = _orthonormal(Q, Q.T @ Q, determined(R), jnp.matmul)
+        w = solve(invertible(R), z)
+        e, smooth, products = Y - X @ w, accuracy.smooth(R, dtype), lambda A, B: A.T @ B
+        times: Any = jnp.matmul
+        d_rss = lambda e: 2 * (e * dY).sum(0)
+    else:
+        total = partial(jax.ops.segment_sum, segment_ids=ids, num_segments=len(R))
+        times = partial(times_own, ids)
+        products = lambda A, B: total(A[:, :, None] * B[:, None])
+        inverse = jax.vmap(lambda R: _whiten(R, jnp.eye(len(R))).T)(R)
+        Q = times(X, inverse)
+        Q = _orthonormal(Q, products(Q, Q), jax.vmap(determined)(R), times)
+        e = Y - times(X, inverse @ z)
+        smooth = jax.vmap(accuracy.smooth, (0, None))(R, dtype).at[ids].get(mode="clip")[:, None]
+        d_rss = lambda e: total(2 * e * dY)
+    e = _with_value(accurate, e)
+    for _ in range(_REFINEMENTS):
+        e -= times(Q, jax.lax.stop_gradient(products(Q, e)))
+    Q, e = differentiable_if(smooth, Q), differentiable_if(smooth, e)
+    zeros = jnp.zeros_like(z), jnp.zeros_like(z[..., 0, :])
+    return (R, z, *zeros), (products(Q, dX), products(Q, dY), products(dX, e), d_rss(e))
+
+
+def _orthonormal(Q: Array, QQ: Array, determined: Bool[Array, "... D"], times: Any) -> Array:
+    """Remove the rounding error of Q'Q = I, which would square the condition number."""
+    error = jax.lax.stop_gradient(QQ - determined[..., None] * jnp.eye(Q.shape[1]))
+    small = abs(error).max((-2, -1), keepdims=True) < 1e-6  # one step cannot mend more
+    return Q - times(Q, jnp.where(small, error, 0))
+
+
+@jax.custom_jvp
+def differentiable_if(defined: Bool[Array, "..."], x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """x, with a NaN derivative where that is not `defined`."""
+    return x
+
+
+differentiable_if.defjvps(None, lambda dx, x, defined, _: dx * nan_unless(defined).astype(dx.dtype))

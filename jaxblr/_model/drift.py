@@ -1,0 +1,123 @@
+"""Let the weights of a posterior move, or forget some of what it knows.
+
+Both keep the mean's coordinates, and replace the factor R by U⁻¹R for a triangular U.
+`cpp/drift.h` is the same operation in C++.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .. import _backend
+from .._backend import Kernel, Operation
+from .._base.rows import Rows
+from .._base.status import Status, nan_unless, worst
+from .._linalg import householder, triangular
+from . import accuracy
+from .conditioning import posterior_type
+from .posterior import Posterior
+from .prior import Prior
+from .problem import Basis
+
+
+def moved(post: Posterior, step: Prior) -> Posterior:
+    return _backend.run(_DRIFT, post, step, dtype=post._dtype)
+
+
+def discounted(post: Posterior, factor: Float[Array, ""]) -> Posterior:
+    return _backend.run(_DISCOUNT, post, factor, dtype=post._dtype)
+
+
+def _in_basis(T: Basis, step: Prior, d: int, dtype: Any) -> tuple[Array, Bool[Array, ""]]:
+    """B such that T B is a root of the step's covariance, and whether there is one."""
+    S, valid = (
+        step._basis.apply(jnp.eye(d)),
+        (step._basis.scale >= 0) & (step._basis.scale < jnp.inf),
+    )
+    mean = step.mean.reshape(d, -1) if step.mean.ndim else jnp.full((d, 1), step.mean)
+    moves = jnp.hstack([S, mean])
+    if T.root is None:
+        diagonal = T.apply(jnp.ones((d, 1)))
+        B, allowed = moves / jnp.where(diagonal == 0, 1, diagonal), (diagonal != 0) | (moves == 0)
+    else:
+        still = lax.stop_gradient(T.root)
+        norms = jnp.linalg.norm(still, axis=1, keepdims=True)
+        unit = jnp.where(norms == 0, 1, norms)
+        rows = Rows(still / unit, jnp.eye(d) / unit)
+        form = householder.triangularize(rows, jnp.zeros((d, d)), accuracy.RANK_TOLERANCE)
+        inverse = triangular.solve(triangular.invertible(form.R), form.z)
+        B = inverse @ moves
+        for _ in range(2):  # these steps change no value, but carry the derivatives in T
+            B += inverse @ (moves - T.root @ B)
+        left, size = (
+            jnp.linalg.norm(lax.stop_gradient(a / unit), axis=0)
+            for a in (moves - T.root @ B, moves)
+        )
+        allowed = (left <= accuracy.off_range(dtype) * size) & ((norms != 0) | (moves == 0))
+    return B[:, :d], valid.all() & allowed.all() & jnp.isfinite(moves).all()
+
+
+def _drift(post: Posterior, step: Prior, dtype: Any) -> Posterior:
+    post, step = _backend.cast((post, step), jnp.float64)
+    d = post._n_features
+    B, valid = _in_basis(post._basis, step, d, dtype)
+
+    def widening(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
+        """The upper triangular U with U U' = I + (R B)(R B)'. Reversed, it is a QR's factor."""
+        return householder.full_rank(jnp.vstack([jnp.eye(d), (R @ B)[::-1].T])).T[::-1, ::-1]
+
+    shift = step.mean[:, None] if step.mean.ndim == 1 else step.mean
+    return _widened(post, widening, shift, valid, accuracy.DRIFT_MARGIN, dtype)
+
+
+def _discount(post: Posterior, factor: Float[Array, ""], dtype: Any) -> Posterior:
+    post, factor = _backend.cast((post, factor.astype(float)), jnp.float64)
+    # A pinned weight has nothing to forget, and its row of R must not fade away.
+    free = post._basis.apply(jnp.eye(post._n_features)).any(0)
+    widening = lambda R: jnp.diag(jnp.where(free & triangular.determined(R), factor**-0.5, 1))
+    return _widened(post, widening, 0, (factor > 0) & (factor < jnp.inf), 0, dtype)
+
+
+def _widened(
+    post: Posterior, widening: Any, shift: Any, valid: Bool[Array, ""], margin: float, dtype: Any
+) -> Posterior:
+    """The offset takes the change of R's determinant, so that the evidence stays as it is.
+
+    A step far larger than a posterior SD makes terms of the size of U cancel. They join the
+    state's magnitude, so that later updates still count their rounding.
+    """
+    state = post._state
+    R = triangular.unpack(state.factor.reshape(-1, *state.factor.shape[-2:]))
+    U = jax.vmap(widening)(R)
+    factor = triangular.pack(jax.vmap(triangular.solve)(U, R)).reshape(state.factor.shape)
+    offset = state.offset - jnp.log(jnp.linalg.diagonal(U)).sum(1)
+    cancelled = margin * jnp.linalg.norm(lax.stop_gradient(U), axis=(1, 2))
+    magnitude = jnp.hypot(lax.stop_gradient(state.magnitude), cancelled)
+    state = state._replace(
+        factor=factor, mean=state.mean + shift, offset=offset, magnitude=magnitude
+    )
+    accurate = ~(cancelled > accuracy.most_cancelled(dtype)).any()
+    status = worst(post.status, valid=valid, accurate=accurate)
+    evidence = post.log_evidence_per_output * nan_unless(status != Status.INVALID_INPUT)
+    return dataclasses.replace(post, _state=state, log_evidence_per_output=evidence, status=status)
+
+
+def _declare(post: Posterior, _: Any, dtype: Any) -> Posterior:
+    return posterior_type(post, post._n_features, post._outputs, dtype)
+
+
+def constants(dtype: Any) -> tuple[float, ...]:
+    """In the order of `cpp/drift.h`."""
+    rounding = accuracy.DRIFT_MARGIN, accuracy.most_cancelled(dtype)
+    return accuracy.RANK_TOLERANCE, accuracy.off_range(dtype), *rounding
+
+
+def _kernel(post: Posterior, change: Any, dtype: Any) -> Kernel:
+    return Kernel("drift", (*constants(dtype), isinstance(change, Prior)), in_place=True)
+
+
+_DRIFT, _DISCOUNT = Operation(_drift, _declare, _kernel), Operation(_discount, _declare, _kernel)

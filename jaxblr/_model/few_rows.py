@@ -1,0 +1,87 @@
+"""The evidence of fewer rows than features under a diagonal prior, in O(N² D).
+
+With the flat weights set aside, the whitened targets b have the covariance I + A A' = R'R, which is
+only N × N. Solving with R' leaves a regression on the flat columns alone.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from .. import _backend
+from .._backend import Operation
+from .._base.rows import Rows
+from .._base.status import Status
+from .._linalg import triangular
+from . import accuracy, conditioning, student
+from .conditioning import Evidence, Settings
+from .prior import Prior
+from .summary import Data
+
+MAX_FLAT = 4  # a member with more flat weights takes the route for many rows
+_MIN_FEATURES = 64  # with fewer, that route is fast enough
+
+
+def suits(settings: Settings, data: Data) -> bool:
+    if not isinstance(data, Rows) or settings.prior._root is not None or settings.sigma.ndim:
+        return False
+    n, d, _ = data.sizes
+    return n > 0 and d >= max(_MIN_FEATURES, 3 * n)
+
+
+def evidence(settings: Settings, rows: Rows, dtype: Any) -> Evidence:
+    return _backend.run(_OPERATION, settings, rows, dtype=dtype)
+
+
+def _by_rows(settings: Settings, rows: Rows, dtype: Any) -> tuple[Evidence, Bool[Array, ""]]:
+    (prior, sigma, dof), (X, Y) = _backend.cast(settings, jnp.float64), rows.weighted()
+    (n, d), flat = X.shape, prior._basis.flat(X.shape[1])
+    mean = jnp.broadcast_to(prior.mean, (d,))
+    A, b = X * (jnp.where(flat, 0, prior.scale) / sigma), (Y - (X @ mean)[:, None]) / sigma
+    C = jnp.eye(n) + _outer(A)
+    R = triangular.cholesky(C)
+
+    (picked,) = jnp.nonzero(flat, size=MAX_FLAT)
+    columns = triangular.solve(R, jnp.hstack([X[:, picked] / sigma, b]), transposed=True)
+    scale = jnp.where(jnp.arange(MAX_FLAT) < flat.sum(), jnp.inf, 0)
+    rest = Settings(Prior.tree_unflatten(1, (jnp.zeros(MAX_FLAT), scale, None)), jnp.ones(()), dof)
+    reduced = Rows(columns[:, :MAX_FLAT], columns[:, MAX_FLAT:], None, rows.live())
+    post = conditioning.posterior(rest, reduced, Y.shape[1:], jnp.float64)
+    count, log_weight = rows.tally()
+    each = post.log_evidence_per_output + log_weight / 2 - count * jnp.log(sigma)
+    each -= jnp.log(R.diagonal()).sum()
+
+    rss = post._state.rss.high
+    noise = student.noise_ratio(rss, count - flat.sum(), dof)
+    size = ((Y * Y).sum(0) + (X * X).sum(0) @ mean**2) / sigma**2
+    fit = accuracy.Outcome(jnp.zeros_like(b), rss, noise, each, count)
+    trusted = accuracy.row_space_suffices(
+        accuracy.limits(dtype, n), C, R, d, post._state.magnitude**2, size, fit
+    )
+    trusted &= settings.valid() & (flat.sum() <= MAX_FLAT) & (post.status == Status.OK)
+    return Evidence(each.sum(), post.status), trusted
+
+
+@jax.custom_jvp
+def _outer(A: Array) -> Array:
+    return A @ A.T
+
+
+@_outer.defjvp
+def _outer_jvp(primals: Any, tangents: Any) -> Any:
+    half = tangents[0] @ primals[0].T  # by symmetry, one large product serves for two
+    return _outer(*primals), half + half.T
+
+
+def _declare(*_: Any, dtype: Any) -> Evidence:
+    array: Any = jax.ShapeDtypeStruct
+    return Evidence(array((), dtype), array((), jnp.int32))
+
+
+def _by_features(settings: Settings, rows: Rows, dtype: Any) -> Evidence:
+    return _backend.cast(conditioning.evidence(settings, rows, dtype), jnp.float64)
+
+
+_OPERATION = Operation(_by_features, _declare, attempt=_by_rows)

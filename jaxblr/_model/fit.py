@@ -1,0 +1,150 @@
+"""From data or a summary to the posterior and the evidence."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._base import inputs
+from .._base.inputs import Input, first_bad
+from .._base.pytree import require_one
+from .._base.rows import Rows
+from .._base.status import report
+from . import conditioning, few_rows
+from .conditioning import Evidence, Settings
+from .posterior import Posterior
+from .prior import Prior
+from .summarize import prepared
+from .summary import Data, Summary, sizes
+
+Result = TypeVar("Result", Posterior, Evidence)
+
+
+def fit(
+    X: Input,
+    y: Input,
+    prior: Prior,
+    sigma_y: Input,
+    *,
+    noise_dof: Input | None = None,
+    weights: Input | None = None,
+    mask: Input | None = None,
+) -> Posterior:
+    """The posterior of `w` in `y = X w + e`, where `e[i] ~ N(0, sigma_y² / weights[i])`.
+
+    Args:
+        X: The features, of shape `(N, D)`. No intercept is added.
+        y: The targets: `(N,)`, or `(N, K)` for K regressions on the same X.
+        prior: The prior of `w`.
+        sigma_y: The noise SD: a scalar, or `(K,)`.
+        noise_dof: If given, the noise is unknown, and `sigma_y` is a guess worth this many rows.
+            The posterior is then Student-t. With 0 and a flat prior it is classical least squares.
+        weights: The precision of each row, `(N,)`. A row of weight 0 does not exist.
+        mask: Which rows exist, `(N,)`. The others may hold anything, NaN included.
+    """
+    rows, outputs = inputs.rows(X, y, weights, mask)
+    settings = _settings("fit", rows, outputs, prior, sigma_y, noise_dof)
+    return _reported(
+        _posterior(prepared(rows, outputs, settings), settings, outputs), rows, settings
+    )
+
+
+def log_evidence(
+    X: Input,
+    y: Input,
+    prior: Prior,
+    sigma_y: Input,
+    *,
+    noise_dof: Input | None = None,
+    weights: Input | None = None,
+    mask: Input | None = None,
+) -> Float[Array, ""]:
+    """The log marginal likelihood `log p(y | X)`: `fit(...).log_evidence` without the posterior."""
+    rows, outputs = inputs.rows(X, y, weights, mask)
+    settings = _settings("log_evidence", rows, outputs, prior, sigma_y, noise_dof)
+    return _reported(
+        _evidence(prepared(rows, outputs, settings), settings), rows, settings
+    ).log_evidence
+
+
+def condition(
+    summary: Summary, prior: Prior, sigma_y: Input, *, noise_dof: Input | None = None
+) -> Posterior:
+    """The posterior that `fit` gives on the rows behind `summary`."""
+    require_one("summary", summary, Summary, "condition")
+    data, outputs = (summary,), summary._outputs
+    settings = _settings("condition", data, outputs, prior, sigma_y, noise_dof)
+    return _reported(_posterior(data, settings, outputs), data, settings)
+
+
+def require_prior(name: str, prior: Prior, caller: str, d: int, outputs: tuple[int, ...]) -> None:
+    require_one(name, prior, Prior, caller)
+    if prior.mean.shape[:1] not in ((), (d,)):
+        raise ValueError(
+            f"{name} must be scalar or have the {d} features of the data, got {len(prior.mean)}."
+        )
+    if prior.mean.shape[1:] not in ((), outputs):
+        raise ValueError(
+            f"{name} has a mean for each of {prior.mean.shape[1]} outputs, but a row of y has the "
+            f"shape {outputs}. Give the mean one column for each output, or the shape ({d},)."
+        )
+
+
+def _settings(
+    caller: str, data: Data, outputs: tuple[int, ...], prior: Prior, sigma: Input, noise_dof: Any
+) -> Settings:
+    _, d, k = sizes(data)
+    require_prior("prior", prior, caller, d, outputs)
+    if type(sigma) is not float:  # jit takes a Python float faster than it can be made an array
+        expected = (
+            f"a scalar or of shape ({k},)" if outputs else "a scalar (`weights` vary it by row)"
+        )
+        sigma = inputs.shaped("sigma_y", sigma, expected, (), outputs)
+    if isinstance(noise_dof, bool):
+        raise TypeError(f"noise_dof must be a number, or None for known noise, got {noise_dof}.")
+    if noise_dof is not None:
+        noise_dof = inputs.shaped("noise_dof", noise_dof, "a scalar or None", ())
+    return Settings(prior, sigma, noise_dof)
+
+
+def _rounded(data: Data, settings: Settings) -> Settings:
+    """In the result's dtype, so that a posterior stores the very values it was fitted with."""
+    dtype = inputs.result_dtype(data, settings)
+    return jax.tree.map(lambda a: jnp.asarray(a, dtype), settings)
+
+
+@partial(jax.jit, static_argnames="outputs")
+def _posterior(data: Data, settings: Settings, outputs: tuple[int, ...]) -> Posterior:
+    settings = _rounded(data, settings)
+    return conditioning.posterior(settings, data, outputs, settings.sigma.dtype)
+
+
+@jax.jit
+def _evidence(data: Data, settings: Settings) -> Evidence:
+    settings = _rounded(data, settings)
+    if few_rows.suits(settings, data):
+        return few_rows.evidence(settings, data, settings.sigma.dtype)  # type: ignore[arg-type]
+    return conditioning.evidence(settings, data, settings.sigma.dtype)
+
+
+def _reported(result: Result, data: Data, settings: Settings) -> Result:
+    report(result.status, lambda: _culprit(data, settings))
+    return result
+
+
+def _culprit(data: Data, settings: Settings) -> str | None:
+    prior, sigma, noise_dof = jax.tree.map(jnp.asarray, settings)
+    dof = jnp.zeros(()) if noise_dof is None else noise_dof
+    return (
+        first_bad("prior.mean", ~jnp.isfinite(prior.mean), "NaN or infinite{where}")
+        or first_bad(
+            "prior.scale", ~(prior._scale >= 0), "negative or NaN{where}. It must be an SD"
+        )
+        or first_bad(
+            "sigma_y", ~((sigma > 0) & jnp.isfinite(sigma)), "not a positive, finite SD{where}"
+        )
+        or first_bad("noise_dof", ~(dof >= 0), "negative or NaN. Use None for known noise")
+        or (inputs.bad_rows(data) if isinstance(data, Rows) else None)
+    )

@@ -1,0 +1,39 @@
+"""Central intervals, for posteriors and predictives alike."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._backend import Kernel, Operation, cast, per_member
+from .._base import inputs
+from .._base.inputs import Input
+from . import student
+
+
+def central_interval(
+    mean: Float[Array, "*entries"],
+    scale: Float[Array, "*entries"],
+    dof: Float[Array, "*batch"] | None,
+    depth: int,
+    level: Input,
+) -> tuple[Array, Array]:
+    # A Python number keeps its digits in 1 - level, which float32 would lose.
+    if not isinstance(level, numbers.Real):
+        level = inputs.shaped("level", level, "a scalar", ())
+    if not isinstance(level, jax.core.Tracer) and not 0 < level < 1:
+        raise ValueError(f"level must lie strictly between 0 and 1, such as 0.95, got {level}.")
+    return per_member(_INTERVAL, depth, (mean, scale, dof), (1 - level) / 2, dtype=mean.dtype)
+
+
+def _declare(member: Any, tail: Any, dtype: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return (jax.ShapeDtypeStruct(member[0].shape, dtype),) * 2
+
+
+_INTERVAL = Operation(
+    lambda member, tail, dtype: student.interval(*cast((member, tail), jnp.float64)),
+    _declare,
+    lambda member, tail, dtype: Kernel("interval"),
+)

@@ -1,0 +1,241 @@
+"""The posterior over the weights: what is stored, and what is computed from it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._backend import Kernel, Operation, cast, per_member
+from .._base import display
+from .._base.inputs import Input
+from .._base.pair import Precise, leading
+from .._base.pytree import Batchable, PerOutput, PerWeight, keeps_float64, pytree, static
+from .._base.status import Status, nan_unless
+from .._linalg import triangular
+from . import student
+from .interval import central_interval
+from .problem import Basis
+
+
+class State(NamedTuple):
+    """What more data would change. It stays finite while the posterior is improper.
+
+    With w = mean + T u, the problem so far is |R u|² + rss. So an update stacks R on the new rows,
+    and adds to the rest.
+    """
+
+    factor: Precise  # R, packed, with a leading axis K if each output has its own noise
+    mean: Precise  # (D, K)
+    rss: Precise  # (K,), in units of sigma_y²
+    magnitude: Float[Array, "... K"]  # the root of `Sensitivity.magnitude`, over all the rows
+    count: Precise  # of the rows
+    offset: Precise  # (K,): the log evidence less `formulas.log_evidence`, such as Σ log weight / 2
+
+
+@pytree
+class Posterior(Batchable):
+    """The posterior over the weights: Gaussian, or Student-t if the noise is unknown.
+
+    Shapes follow y. With y of shape `(N, K)`, `mean`, `std` and `scale` are `(D, K)`, `cov` is
+    `(K, D, D)`, and `sigma_y` and `log_evidence_per_output` are `(K,)`.
+
+    Attributes:
+        log_evidence_per_output: The log marginal likelihood of each output.
+        status: A `Status`.
+    """
+
+    _state: State
+    _basis: Basis
+    _sigma: Float[Array, "..."]
+    _noise_dof: Float[Array, "*batch"] | None
+    log_evidence_per_output: PerOutput
+    status: Int[Array, "*batch"]
+    # Whether it is a mixture over hyperparameters, and so not a prior times a likelihood.
+    _integrated: bool = static(default=False)
+
+    @property
+    @keeps_float64
+    def mean(self) -> PerWeight:
+        """The mean of each weight."""
+        return self._describe("mean")
+
+    @property
+    def scale(self) -> PerWeight:
+        """The Student-t scale of each weight. It equals `std` if the noise is known."""
+        return self._describe("scale")
+
+    @property
+    def std(self) -> PerWeight:
+        """The standard deviation of each weight, which is infinite at `dof <= 2`."""
+        return self._describe("std")
+
+    @property
+    def cov(self) -> Float[Array, "... D D"]:
+        """The covariance of the weights."""
+        return self._describe("cov")
+
+    @property
+    def sigma_y(self) -> PerOutput:
+        """The noise scale: as given if it is known, and otherwise updated by the data."""
+        return self._describe("sigma_y")
+
+    @property
+    def dof(self) -> Float[Array, "*batch"]:
+        """`noise_dof + rows - flat weights`, or `inf` if the noise is known."""
+        return self._describe("dof")
+
+    @property
+    def log_evidence(self) -> Float[Array, "*batch"]:
+        """The log marginal likelihood, summed over the outputs."""
+        each = self.log_evidence_per_output
+        return each.sum(-1) if self._outputs else each
+
+    @keeps_float64
+    def interval(self, level: Input = 0.95) -> tuple[Array, Array]:
+        """The lower and upper ends of each weight's central credible interval."""
+        dof = None if self._noise_dof is None else self.dof
+        return central_interval(self.mean, self.scale, dof, self.status.ndim, level)
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.status.shape
+
+    @property
+    def _outputs(self) -> tuple[int, ...]:
+        """The shape of a row of y."""
+        return self.log_evidence_per_output.shape[self.status.ndim :]
+
+    @property
+    def _n_features(self) -> int:
+        return leading(self._state.mean).shape[-2]
+
+    @property
+    def _dtype(self) -> Any:
+        return self._state.mean.high.dtype
+
+    @keeps_float64
+    def _describe(self, name: str) -> Array:
+        return per_member(_DESCRIBE, self.status.ndim, self, name=name, dtype=self._dtype)
+
+    @display.if_concrete
+    def __repr__(self) -> str:
+        if self._batch_shape:
+            return display.title(self, f"weights of shape {(self._n_features, *self._outputs)}")
+        facts = {"sigma_y": self.sigma_y, "dof": self.dof, "log evidence": self.log_evidence}
+        if float(facts["dof"]) == jnp.inf:
+            del facts["dof"]
+        shown = (f"{name} {display.number(value)}" for name, value in facts.items())
+        table = display.entries("w", {"mean": self.mean, "std": self.std})
+        return f"{display.title(self, *shown)}\n{table}"
+
+
+class Factored(NamedTuple):
+    """One posterior inside an operation.
+
+    A draw of the weights is w[:, k] = mean[:, k] + spread[k] T R[k]⁻¹ t, for a standard t.
+    `spread` is the posterior's noise scale over the given `sigma`: 1 if the noise is known.
+    R has one factor for all outputs or one for each. NaN stands for a failed posterior's values.
+    """
+
+    mean: Float[Array, "D K"]
+    basis: Basis
+    R: Float[Array, "#K D D"]
+    rss: Float[Array, " K"]
+    magnitude: Float[Array, " K"]
+    n: Float[Array, ""]
+    spread: Float[Array, " K"]
+    sigma: Float[Array, " K"]  # as given; the posterior's is sigma * spread
+    dof: Float[Array, ""] | None
+
+    def whiten(self, X: Float[Array, "M D"]) -> Float[Array, "#K D M"]:
+        """V with V'V = X cov X' at unit spread."""
+        return jax.vmap(lambda R: triangular.solve(R, self.basis.adjoint(X.T), True))(self.R)
+
+    def colour(self, t: Float[Array, "#K D M"]) -> Float[Array, "#K D M"]:
+        """T R⁻¹ t."""
+        R, axis = (self.R, 0) if len(self.R) > 1 else (self.R[0], None)
+        return self.basis.apply(jax.vmap(triangular.solve, (axis, 0))(R, t))
+
+    def root(self) -> Float[Array, "#K D D"]:
+        """S with S S' = cov at unit spread."""
+        return self.colour(jnp.broadcast_to(jnp.eye(len(self.mean)), self.R.shape))
+
+
+def factored(post: Posterior) -> Factored:
+    """Unpack a posterior whose leaves are in float64."""
+    factor, mean, rss, magnitude, count, _ = post._state
+    (d, k), basis = mean.shape, post._basis
+    R, flat = triangular.unpack(factor if post._sigma.ndim else factor[None]), basis.flat(d)
+    good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
+    spread = jnp.sqrt(student.noise_ratio(rss, free, post._noise_dof)) * good
+    dof = None if post._noise_dof is None else (post._noise_dof + free) * good
+    sigma = jnp.broadcast_to(post._sigma, (k,))
+    return Factored(mean * good, basis, R, rss, magnitude**2, count, spread, sigma, dof)
+
+
+def safe_sqrt(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The square root, with derivative 0 at 0: there a pinned weight's SD has a corner."""
+    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
+
+
+def like_y(post: Posterior, a: Float[Array, "... K"]) -> Float[Array, "..."]:
+    """Drop the output axis if y had none."""
+    return a.reshape(a.shape[:-1] + post._outputs)
+
+
+def covariance(post: Posterior, unit: Float[Array, "#K M M"]) -> Float[Array, "*K M M"]:
+    """The covariance of each output, from its scale matrix at unit spread."""
+    b = factored(post)
+    cov = student.inflate(unit * b.spread[:, None, None] ** 2, b.dof, 1)
+    return cov.reshape(post._outputs + cov.shape[1:])
+
+
+def dof_or_inf(dof: Float[Array, ""] | None) -> Float[Array, ""]:
+    return jnp.float64(jnp.inf) if dof is None else dof
+
+
+def _mean(post: Posterior) -> Array:
+    return like_y(post, factored(post).mean)
+
+
+def _scale(post: Posterior) -> Array:
+    b = factored(post)
+    return like_y(post, safe_sqrt((b.root() ** 2).sum(-1)).T * b.spread)
+
+
+def _std(post: Posterior) -> Array:
+    return student.inflate(_scale(post), factored(post).dof, 0.5)
+
+
+def _cov(post: Posterior) -> Array:
+    root = factored(post).root()
+    return covariance(post, root @ root.mT)
+
+
+def _sigma_y(post: Posterior) -> Array:
+    b = factored(post)
+    return like_y(post, b.sigma * b.spread)
+
+
+def _dof(post: Posterior) -> Array:
+    return dof_or_inf(factored(post).dof)
+
+
+# In the order of `cpp/posterior.h`.
+_QUANTITIES = {
+    "scale": _scale, "std": _std, "cov": _cov, "sigma_y": _sigma_y, "dof": _dof, "mean": _mean
+}  # fmt: skip
+
+
+def _declare(post: Posterior, name: str, dtype: Any) -> jax.ShapeDtypeStruct:
+    d, k = post._n_features, post._outputs
+    shapes = {"cov": (*k, d, d), "sigma_y": k, "dof": ()}
+    return jax.ShapeDtypeStruct(shapes.get(name, (d, *k)), dtype)
+
+
+_DESCRIBE = Operation(
+    lambda post, name, dtype: _QUANTITIES[name](cast(post, jnp.float64)),
+    _declare,
+    lambda post, name, dtype: Kernel("describe", (list(_QUANTITIES).index(name),)),
+)

@@ -1,0 +1,128 @@
+"""Predictions at new rows."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Shaped
+
+from .. import _backend
+from .._backend import Kernel, Operation, in_float64, padding
+from .._base import inputs
+from .._base.inputs import Input
+from .._base.pytree import require_one
+from .._base.rows import Rows
+from .._base.status import nan_unless, report, worst
+from . import formulas
+from .posterior import Posterior, covariance, dof_or_inf, factored, like_y, safe_sqrt
+from .predictive import Predictive
+
+MAX_COV_ROWS = 32_768
+
+
+def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> Predictive:
+    """The predictive distribution at each row of `X_new`, `(M, D)`, in O(M) memory.
+
+    `weights`, `(M,)`, are the precisions of the new observations, as in `fit`.
+    """
+    X = new_rows("predict", post, X_new)
+    weights = inputs.per_row("weights", weights, len(X))
+    n = padding.length(X, post, weights)
+    pred = compiled(post, padding.resized(X, n), padding.resized(weights, n))
+    report_rows(pred.status, X, weights)
+    return first_rows(pred, len(X))
+
+
+def first_rows(pred: Predictive, n: int) -> Predictive:
+    """The predictions without those for padding."""
+    names = "mean", "scale", "latent_scale"
+    return dataclasses.replace(pred, **{k: padding.resized(getattr(pred, k), n) for k in names})
+
+
+def predict_cov(post: Posterior, X_new: Input, *, latent: bool = False) -> Float[Array, "*K M M"]:
+    """The covariance of observations at the rows of `X_new`, or with `latent` of `X_new w`."""
+    X = new_rows("predict_cov", post, X_new)
+    if len(X) > MAX_COV_ROWS:
+        raise ValueError(
+            f"X_new has {len(X):,} rows, but predict_cov takes at most {MAX_COV_ROWS:,}. "
+            "Use predict for the variances, or sample_predictive for joint draws."
+        )
+    n = padding.length(X, post)
+    cov, status = _predict_cov(post, padding.resized(X, n), bool(latent))
+    report_rows(status, X)
+    return padding.resized(padding.resized(cov, len(X), -1), len(X), -2)
+
+
+def new_rows(caller: str, post: Posterior, X_new: Input) -> Shaped[Array, "M D"]:
+    require_one("post", post, Posterior, caller)
+    return inputs.design("X_new", X_new, post._n_features)
+
+
+def report_rows(status: Array, X: Shaped[Array, "M D"], weights: Input | None = None) -> None:
+    """Raise on invalid input. The fit has already warned of anything milder."""
+
+    def culprit() -> str | None:
+        rows = Rows(X, X[:, :0], inputs.per_row("weights", weights, len(X)))
+        return inputs.bad_rows(rows, "X_new")
+
+    report(status, culprit, warn=False)
+
+
+def screened(post: Posterior, X: Shaped[Array, "M D"]) -> tuple[Float[Array, "M D"], Array]:
+    """X with NaN throughout its bad rows, and the status of a prediction from it."""
+    finite = jnp.isfinite(X).all(1)
+    return X * nan_unless(finite)[:, None], worst(post.status, valid=finite.all())
+
+
+def predictive(
+    post: Posterior,
+    mean: Float[Array, "M K"],
+    variance: Float[Array, "M #K"],
+    spread: Float[Array, "#M K"],
+    rows: Rows,
+    dof: Float[Array, ""] | None,
+    status: Array,
+) -> Predictive:
+    """Add the noise of `rows` to the variance of `x'w` at unit spread."""
+    noise = post._sigma**2 / rows.precisions()[:, None]
+    scale = jnp.where(rows.live()[:, None], jnp.sqrt(variance + noise) * spread, jnp.inf + 0 * mean)
+    mean, scale, latent = (like_y(post, a) for a in (mean, scale, safe_sqrt(variance) * spread))
+    return Predictive(mean, scale, latent, dof_or_inf(dof), status, dof is None)
+
+
+def _marginals(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> Predictive:
+    post, X, weights = _backend.cast((post, X.astype(float), weights), jnp.float64)
+    if weights is not None:
+        X = jnp.where((weights == 0)[:, None] & ~jnp.isfinite(X), 0, X)
+        X = X * nan_unless((weights >= 0) & jnp.isfinite(weights))[:, None]
+    b, (X, status) = factored(post), screened(post, X)
+    each = jax.vmap(partial(formulas.prediction, X, b.mean, b.basis), out_axes=(None, 1))
+    return predictive(post, *each(b.R), b.spread, Rows(X, X, weights), b.dof, status)
+
+
+def _declare(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> Predictive:
+    array: Any = jax.ShapeDtypeStruct
+    rows, known = array((X.shape[0], *post._outputs), dtype), post._noise_dof is None
+    return Predictive(rows, rows, rows, array((), dtype), array((), jnp.int32), known)
+
+
+_PREDICT = Operation(_marginals, _declare, lambda *_, dtype: Kernel("predict", pullback=True))
+
+
+def _joint(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
+    b, (X, status) = factored(post), screened(post, X)
+    V = b.whiten(X)
+    noise = 0 if latent else post._sigma[..., None, None] ** 2 * jnp.eye(len(X))
+    return covariance(post, V.mT @ V + noise), status
+
+
+@jax.jit
+def compiled(post: Posterior, X: Array, weights: Array | None) -> Predictive:
+    return _backend.run(_PREDICT, post, X, weights, dtype=inputs.result_dtype(post, X, weights))
+
+
+@partial(jax.jit, static_argnames="latent")
+def _predict_cov(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
+    return in_float64(_joint, inputs.result_dtype(post, X), post, X, latent=latent)

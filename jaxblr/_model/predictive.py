@@ -1,0 +1,123 @@
+"""The marginal distributions of new observations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._backend import padding, per_member
+from .._base import display, inputs
+from .._base.inputs import Input
+from .._base.pytree import Batchable, PerRow, keeps_float64, pytree, static
+from . import student
+from .interval import central_interval
+
+
+@pytree
+class Predictive(Batchable):
+    """The distribution of each new observation, and of the function value `x'w` beneath it.
+
+    Arrays are `(M,)`, or `(M, K)` if y was `(N, K)`.
+
+    Attributes:
+        mean: The mean of both.
+        scale: The Student-t scale of an observation. It equals `std` if the noise is known.
+        latent_scale: The Student-t scale of `x'w`.
+        dof: The degrees of freedom, `inf` if the noise is known.
+        status: A `Status`.
+    """
+
+    mean: PerRow
+    scale: PerRow
+    latent_scale: PerRow
+    dof: Float[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    _gaussian: bool = static()
+
+    @property
+    def std(self) -> PerRow:
+        """The standard deviation of a new observation."""
+        return self._sd(self.scale)
+
+    @property
+    def latent_std(self) -> PerRow:
+        """The standard deviation of `x'w`."""
+        return self._sd(self.latent_scale)
+
+    @keeps_float64
+    def interval(self, level: Input = 0.95, latent: bool = False) -> tuple[Array, Array]:
+        """The lower and upper ends of central intervals: of observations, or of `x'w`."""
+        scale = self.latent_scale if latent else self.scale
+        ends = lambda mean, scale: central_interval(mean, scale, self._dof, self.status.ndim, level)
+        return self._by_row(ends, self.mean, scale, others=level)
+
+    @keeps_float64
+    def log_prob(self, y_new: Input) -> PerRow:
+        """The log density of each entry of `y_new`, which has the shape of `mean`.
+
+        It may have more leading axes. A row of weight 0 gives 0, whatever it holds.
+        """
+        y = inputs.array("y_new", y_new)
+        member = self.mean.shape[self.status.ndim :]
+        lead = y.shape[: max(y.ndim - len(member), 0)]
+        fits = all(a == b or 1 in (a, b) for a, b in zip(lead[::-1], self._batch_shape[::-1]))
+        if y.shape[len(lead) :] != member or not fits:
+            raise ValueError(
+                f"y_new must have the shape {self.mean.shape} of the predictions, got {y.shape}."
+            )
+        lead = np.broadcast_shapes(lead, self._batch_shape)
+        dtype = inputs.result_dtype(y, self.mean, self.scale)
+
+        def density(*parts: Array) -> Array:
+            whole = (jnp.broadcast_to(a, lead + a.shape[a.ndim - len(member) :]) for a in parts)
+            dof = None if self._gaussian else jnp.broadcast_to(self.dof, lead)
+            return per_member(_log_prob, len(lead), (*whole, dof), dtype=dtype)
+
+        parts = y, self.mean, self.scale
+        return density(*parts) if lead else self._by_row(density, *parts)
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.status.shape
+
+    @property
+    def _dof(self) -> Float[Array, "*batch"] | None:
+        return None if self._gaussian else self.dof
+
+    @keeps_float64
+    def _sd(self, scale: Array) -> Array:
+        if self._gaussian:
+            return scale
+        inflate = lambda a: per_member(_inflate, self.status.ndim, (a, self.dof), dtype=a.dtype)
+        return self._by_row(inflate, scale)
+
+    def _by_row(self, function: Any, *arrays: Array, others: Any = ()) -> Any:
+        """Apply a function that treats each row alone, with the rows padded if that helps."""
+        alone = self.mean.ndim and not self._batch_shape
+        n = padding.length(arrays[0], arrays, self.dof, others) if alone else None
+        results = function(*(padding.resized(a, n, fill=1) for a in arrays))
+        return jax.tree.map(lambda a: padding.resized(a, n and len(arrays[0])), results)
+
+    @display.if_concrete
+    def __repr__(self) -> str:
+        title = display.title(self, f"shape {self.mean.shape[self.status.ndim :]}")
+        if self._batch_shape:
+            return title
+        columns = {"mean": self.mean, "std": self.std, "latent_std": self.latent_std}
+        return f"{title}\n{display.entries('y', columns)}"
+
+
+def _inflate(member: tuple[Array, Array]) -> Array:
+    return student.inflate(*member, 0.5)
+
+
+def _log_prob(member: tuple[Array, Array, Array, Array | None]) -> Array:
+    y, mean, scale, dof = member
+    # A missing target gives NaN, but leaves the other rows' gradients alone.
+    absent, missing = scale == jnp.inf, jnp.isnan(y)
+    scale = jnp.where(absent, 1.0, scale)
+    t = jnp.where(absent | missing, 0.0, y - mean) / scale
+    density = student.log_density(t * t, 1.0, dof) - jnp.log(scale)
+    return jnp.where(absent, 0.0, jnp.where(missing, jnp.nan, density))

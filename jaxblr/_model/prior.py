@@ -1,0 +1,206 @@
+"""The Gaussian prior over the weights."""
+
+from dataclasses import FrozenInstanceError
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._backend import per_member
+from .._base import display, inputs
+from .._base.inputs import Input
+from .._base.pair import Precise, leading
+from .._base.pytree import Batchable
+from . import covariance, roots
+from .problem import Basis
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Prior(Batchable):
+    """Independent Gaussian priors, `w[j] ~ N(mean[j], scale[j]²)`.
+
+    Args:
+        mean: A scalar, or one value per feature.
+        scale: The standard deviation: a scalar, or one value per feature. `inf` makes a weight
+            flat, with unit density, and 0 pins it to its mean.
+    """
+
+    mean: Float[Array, "*D"] | Float[Array, "D K"]
+    # These two are the `Basis`. A flat column of the root may move other weights than its own.
+    _scale: Float[Array, "*D"]
+    _root: Precise | None
+    _ndim: int  # of `mean`, before any vmap
+    # If JAX rounded the arguments: the constructor's name, and the arguments as they were given.
+    # They are no part of the pytree, so a prior that went through a transformation has none.
+    _given: tuple[str, tuple[Any, ...]] | None = None
+
+    def __init__(self, mean: Input = 0.0, scale: Input = 1.0) -> None:
+        raw = mean, scale
+        mean, scale = inputs.array("mean", mean), inputs.array("scale", scale)
+        self._remember("", raw, (mean, scale))
+        if max(mean.ndim, scale.ndim) > 1 or len({mean.shape, scale.shape} - {()}) > 1:
+            raise ValueError(
+                "The prior's mean and scale must each be a scalar or of shape (features,), got "
+                f"{mean.shape} and {scale.shape}. For a covariance matrix or a mean for each "
+                "output use Prior.from_cov; for a batch of priors, jax.vmap(Prior)."
+            )
+        shape = mean.shape or scale.shape
+        mean, scale = (jnp.broadcast_to(_floats(a), shape) for a in (mean, scale))
+        vars(self).update(mean=mean, _scale=scale, _root=None, _ndim=len(shape))
+
+    @classmethod
+    def from_cov(cls, mean: Input, cov: Input) -> "Prior":
+        """The prior `w ~ N(mean, cov)`, for a positive semi-definite `cov` of shape `(D, D)`.
+
+        A variance of `inf`, with zero covariances, makes that weight flat. At a singular `cov`,
+        derivatives hold for changes that keep its rank. `mean` is a scalar, `(D,)`, or `(D, K)`
+        to give each of K outputs its own.
+        """
+        remedy = "For independent weights, pass their standard deviations to Prior(mean, scale)."
+        matrix = _matrix("cov", cov, "(features, features)", remedy)
+        return cls._of("from_cov", (mean, cov), matrix, covariance.basis, covariance.fault)
+
+    @classmethod
+    def from_root(cls, mean: Input, root: Input) -> "Prior":
+        """The prior `w ~ N(mean, root @ root.T)`, for a `root` of shape `(D, R)` and of any rank.
+
+        Gradients in `root` are exact at any rank. With R > D, second derivatives are NaN. `mean`
+        is as in `from_cov`.
+        """
+        matrix = _matrix("root", root, "(features, columns)", "For one column use root[:, None].")
+        fault = lambda *_: "root must be finite. For flat weights use Prior.from_precision."
+        return cls._of("from_root", (mean, root), matrix, roots.of_root, fault)
+
+    @classmethod
+    def from_precision(cls, mean: Input, precision: Input) -> "Prior":
+        """The prior with a density proportional to `exp(-(w - mean)' precision (w - mean) / 2)`.
+
+        `precision` is `(D, D)` and positive semi-definite, and its null space is flat. A diagonal
+        entry of `inf` pins that weight. `mean` is as in `from_cov`.
+        """
+        remedy = "For independent weights, pass their standard deviations to Prior(mean, scale)."
+        matrix = _matrix("precision", precision, "(features, features)", remedy)
+
+        fault = partial(covariance.fault, name="precision", entry="diagonal entry")
+        return cls._of("from_precision", (mean, precision), matrix, roots.of_precision, fault)
+
+    @classmethod
+    def _of(cls, constructor: str, raw: Any, matrix: Any, basis: Any, fault: Any) -> "Prior":
+        d, dtype, mean = len(matrix), inputs.result_dtype(matrix), inputs.array("mean", raw[0])
+        if mean.shape[:1] not in ((), (d,)) or mean.ndim > 2:
+            raise ValueError(
+                f"mean must be a scalar or of shape ({d},) to match {constructor[5:]}, or "
+                f"({d}, outputs), got shape {mean.shape}."
+            )
+        scale, root = basis(matrix, dtype)
+        if not isinstance(scale, jax.core.Tracer) and np.isnan(np.asarray(scale)).any():
+            raise ValueError(fault(matrix, dtype))
+        whole = jnp.broadcast_to(_floats(mean), mean.shape or (d,))
+        prior = cls.tree_unflatten(whole.ndim, (whole, scale, root))
+        prior._remember(constructor, raw, (mean, matrix))
+        return prior
+
+    def _remember(self, constructor: str, raw: tuple[Any, ...], arrays: tuple[Any, ...]) -> None:
+        """Keep a copy of the arguments if JAX is about to round any of them to float32."""
+        if jax.dtypes.canonicalize_dtype(float) == np.float64:
+            return
+        given = [a if type(a) in (int, float) else checked for a, checked in zip(raw, arrays)]
+        if any(isinstance(a, jax.core.Tracer) for a in given):
+            return
+        if not all(getattr(a, "dtype", None) == np.float32 for a in given):
+            vars(self)["_given"] = constructor, tuple(np.array(a) for a in given)
+
+    def _unrounded(self) -> "Prior":
+        """The prior as if it had been made here. Call it where float64 is switched on."""
+        if self._given is None:
+            return self
+        constructor, arguments = self._given
+        try:
+            assert constructor in ("", "from_cov", "from_root", "from_precision")
+            return (getattr(Prior, constructor) if constructor else Prior)(*arguments)
+        except ValueError:  # the matrix is valid only to the precision of float32
+            mean = jnp.broadcast_to(jnp.asarray(arguments[0], float), self.mean.shape)
+            return self._with(mean, self._scale, self._root)
+
+    def _with(self, mean: Any, scale: Any, root: Any) -> "Prior":
+        """A prior with other leaves. One that was a scalar takes the shape of the new `scale`."""
+        return Prior.tree_unflatten(self._ndim or scale.ndim, (mean, scale, root))
+
+    @property
+    def scale(self) -> Float[Array, "*D"]:
+        """The SD of each weight. It is infinite if a flat direction moves that weight."""
+        scale, traced = self._scale, isinstance(self._scale, jax.core.Tracer)
+        if self._root is None or not isinstance(scale, jax.Array | np.ndarray):
+            return scale
+        if not traced and not np.isinf(np.asarray(scale)).any():
+            return scale
+        xp: Any = np if isinstance(scale, np.ndarray) else jnp
+        moved = ((leading(self._root) != 0) & xp.isinf(scale)[..., None, :]).any(-1)
+        return xp.where(moved, xp.inf, scale)
+
+    @property
+    def cov(self) -> Float[Array, "..."]:
+        """The covariance matrix, or the variance if the prior is a scalar one."""
+        if isinstance(self.mean, np.ndarray):  # it lives on the host, and keeps its dtype there
+            with jax.enable_x64(True):
+                return jax.device_get(jax.device_put(self).cov)
+        return per_member(_cov, len(self._batch_shape), self, dtype=inputs.result_dtype(self))
+
+    @property
+    def _basis(self) -> Basis:
+        return Basis(self._scale, self._root)
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.mean.shape[: self.mean.ndim - self._ndim]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"A Prior is immutable: make a new one to change its {name}.")
+
+    @display.if_concrete
+    def __repr__(self) -> str:
+        if self._batch_shape:
+            return f"Prior batch {self._batch_shape}"
+        mean, scale = map(display.number, (self.mean, self.scale))
+        return f"Prior(mean={mean}, scale={scale}{', with correlations' * bool(self._root)})"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, int]:
+        return [(key, vars(self)[name]) for key, name in zip(_KEYS, _LEAVES)], self._ndim
+
+    @classmethod
+    def tree_unflatten(cls, ndim: int, leaves: Any) -> "Prior":
+        prior = object.__new__(cls)
+        vars(prior).update(zip(_LEAVES, leaves), _ndim=ndim)
+        return prior
+
+
+_LEAVES = "mean", "_scale", "_root"
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("mean", "scale", "_root")))
+
+
+def _matrix(name: str, value: Input, shape: str, remedy: str) -> Any:
+    value = inputs.array(name, value)
+    if value.ndim != 2 or (name != "root" and value.shape[0] != value.shape[1]):
+        raise ValueError(f"{name} must have shape {shape}, got {value.shape}. {remedy}")
+    inputs.limit_features(name, len(value))
+    return value
+
+
+def _floats(a: Any) -> Float[Array, "..."]:
+    """Integers become weakly typed floats, so that the data decide the dtype."""
+    if jnp.issubdtype(a.dtype, jnp.floating) and not isinstance(a, jax.core.Tracer):
+        return jnp.asarray(a)
+    # The product also turns a NumPy array beneath vmap into one of JAX.
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.asarray(a) * 1.0
+
+
+def _cov(prior: Prior) -> Float[Array, "..."]:
+    if prior._root is None:
+        return jnp.diag(prior.scale**2) if prior._ndim else prior.scale**2
+    root, flat = prior._root, prior._root * jnp.isinf(prior._scale)
+    unbounded = flat @ flat.T
+    return jnp.where(abs(unbounded) > 1e-12, jnp.copysign(jnp.inf, unbounded), root @ root.T)

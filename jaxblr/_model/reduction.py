@@ -1,0 +1,188 @@
+"""The operations that make a summary. `cpp/reduction.h` has the same ones in C++."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .. import _backend
+from .._backend import Kernel, Operation
+from .._base.rows import Rows
+from .._base.status import Status, nan_unless, worst
+from .._linalg import householder, segments, triangular
+from .._linalg.gram import gram, is_tiny
+from .._linalg.householder import Triangle
+from . import accuracy, derivatives
+from .accuracy import RANK_TOLERANCE
+from .summary import Data, Observations, Summary, observations, sizes, summary_type
+
+Saved = tuple[Array, Array, Array]  # R, z and the status, from which the derivatives follow
+
+
+def summary(data: Data, outputs: tuple[int, ...], dtype: Any) -> Summary:
+    # Merges pile up by the thousand, and with them any error, so they always use reflections.
+    n, d, _ = sizes(data)
+    operation = _SUMMARIZE if isinstance(data, Rows) and n > d else _MERGE
+    return _backend.run(operation, data, outputs=outputs, dtype=dtype)
+
+
+def summaries(
+    rows: Rows, ids: Int[Array, " N"], groups: int, outputs: tuple[int, ...], dtype: Any
+) -> Summary:
+    ids = ids if len(ids) else ids.astype(int)
+    return _backend.run(_BY_GROUP, rows, ids, groups=groups, outputs=outputs, dtype=dtype)
+
+
+def discounted(summary: Summary, factor: Float[Array, ""]) -> Summary:
+    return _backend.run(_DISCOUNT, summary, factor, dtype=summary.count.dtype)
+
+
+def _by_cholesky(data: Rows, outputs: tuple[int, ...], dtype: Any) -> tuple[Any, Bool[Array, ""]]:
+    (n, d, _), (XX, XY, YY) = data.sizes, gram(data)
+    R = triangular.cholesky(XX)
+    z = triangular.solve(R, XY, transposed=True)
+    form = Triangle(R, z, YY - (z * z).sum(0), XX.diagonal(), YY)
+
+    limits, error = accuracy.limits(dtype, d, "summary"), accuracy.rounding(n)
+    magnitude = YY + form.x_norms @ triangular.solve(R, z) ** 2
+    how = accuracy.Sensitivity(form.x_norms * triangular.variances(R), magnitude, jnp.zeros(()))
+    result = _stored(form, observations(data), outputs, dtype)
+    trusted = accuracy.well_conditioned(limits, how, error) & (result[0].status == Status.OK)
+    return result, trusted & (error * magnitude <= limits.cholesky_error * form.rss).all()
+
+
+def _by_householder(data: Data, outputs: tuple[int, ...], dtype: Any) -> tuple[Summary, Saved]:
+    seen, d = observations(data), sizes(data)[1]
+    form = householder.triangularize(seen.rows, jnp.zeros((d, d)), RANK_TOLERANCE)
+    form = form._replace(rss=form.rss + seen.rss, y_norms=form.y_norms + seen.rss)
+    return _stored(form, seen, outputs, dtype)
+
+
+def _stored(form: Triangle, seen: Observations, outputs: Any, dtype: Any) -> tuple[Summary, Saved]:
+    """A summary with the status that its form deserves."""
+    limits = accuracy.limits(dtype, len(form.R), "summary")
+    norms = jnp.concatenate([form.x_norms, form.y_norms])
+    valid, accurate = jnp.isfinite(norms).all(), accuracy.in_range(limits, norms)
+    status = worst(seen.status, valid=valid, accurate=accurate)
+    spoil = nan_unless(status != Status.INVALID_INPUT)
+    R, z, residual, n = (a * spoil for a in (form.R, form.z, jnp.sqrt(form.rss), seen.n))
+    error = jnp.sqrt(jnp.maximum(seen.error, limits.storage_error) ** 2 + form.dropped)
+    zeros = jnp.zeros_like(z), jnp.zeros_like(residual)
+    result = Summary(R, z, residual, *zeros, n, seen.log_weight, error * spoil, status, outputs)
+    return result, (R, z, status)
+
+
+def _moving(saved: Saved, seen: Observations, ids: Any, outputs: Any, dtype: Any) -> Any:
+    """Rebuild the summary for differentiation. Only its tangents are used, and that of the sum of
+    squares travels in `_rss`, so the residual and the error are left at 0.
+    """
+    R, z, cross, rss = derivatives.summary(dtype, seen.rows, *saved[:2], ids)
+    still = jnp.zeros_like(rss)
+    parts = R, z, still, cross + seen.cross, rss + seen.rss, seen.n, seen.log_weight, still[..., 0]
+    return Summary(*parts, saved[2], outputs), (R, z, saved[2])
+
+
+def _resume(saved: Saved, data: Data, outputs: tuple[int, ...], dtype: Any) -> Any:
+    return _moving(saved, observations(data), None, outputs, dtype)
+
+
+def _declared(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> tuple[Summary, Saved]:
+    result = summary_type(d, outputs, dtype, *batch)
+    return result, (result._R, result._z, result.status)
+
+
+def _kernel(data: Data, outputs: tuple[int, ...], dtype: Any) -> Kernel:
+    limits = accuracy.limits(dtype, sizes(data)[1], "summary")
+    return Kernel("summarize", (*limits, not isinstance(data, Rows)))
+
+
+def _chunk(room: int, data: Data, **_: Any) -> int:
+    n, d, k = sizes(data)
+    return room // ((n + d) * (d + k))
+
+
+_MERGE = Operation(
+    _by_householder,
+    lambda data, outputs, dtype: _declared(sizes(data)[1], outputs, dtype),
+    _kernel,
+    resume=_resume,
+    chunk=_chunk,
+)
+_SUMMARIZE = dataclasses.replace(
+    _MERGE, attempt=_by_cholesky, tiny=lambda data, **_: is_tiny(*sizes(data))
+)
+
+
+def _grouped(rows: Rows, ids: Array, groups: int) -> Observations:
+    """The rows, with a count and a sum of log weights for each group."""
+    known = ((ids >= 0) & (ids < groups)) | ~rows.live()
+    n, log_weight = (
+        jax.ops.segment_sum(a, ids, groups) for a in (1.0 * rows.live(), jnp.log(rows.precisions()))
+    )
+    return observations(rows)._replace(
+        n=n, log_weight=log_weight, status=worst(0, valid=known.all())
+    )
+
+
+def _by_group(rows: Rows, ids: Array, groups: int, outputs: tuple[int, ...], dtype: Any) -> Any:
+    ids = ids.astype(int)
+    seen, forms = (
+        _grouped(rows, ids, groups),
+        segments.triangularize(rows, ids, groups, RANK_TOLERANCE),
+    )
+
+    def store(form: Triangle, n: Array, log_weight: Array) -> Any:
+        return _stored(form, seen._replace(n=n, log_weight=log_weight), outputs, dtype)
+
+    return jax.vmap(store)(forms, seen.n, seen.log_weight)
+
+
+def _resume_groups(saved: Saved, rows: Rows, ids: Array, groups: int, **static: Any) -> Any:
+    return _moving(saved, _grouped(rows, ids.astype(int), groups), ids.astype(int), **static)
+
+
+def _group_kernel(rows: Rows, ids: Array, dtype: Any, **_: Any) -> Kernel:
+    return Kernel("summarize_groups", accuracy.limits(dtype, rows.sizes[1], "summary"))
+
+
+_BY_GROUP = Operation(
+    _by_group,
+    lambda rows, _, groups, outputs, dtype: _declared(rows.sizes[1], outputs, dtype, groups),
+    _group_kernel,
+    resume=_resume_groups,
+)
+
+
+def _discount(summary: Summary, factor: Float[Array, ""], dtype: Any) -> Summary:
+    valid, big = (factor >= 0) & (factor < jnp.inf), accuracy.limits(dtype, 1).largest
+    factor = factor.astype(jnp.float64) * nan_unless(valid)
+    R, z, residual = (a * jnp.sqrt(factor) for a in (summary._R, summary._z, summary._residual))
+    x_norms, y_norms = (R * R).sum(0), (z * z).sum(0) + residual**2
+
+    def faded(a: Array, norms: Array) -> Array:
+        # A column that is no longer observed decays for ever. Drop it before it underflows.
+        return a - lax.stop_gradient(jnp.where(norms < 4 / big**2, a, 0))
+
+    storable = (x_norms < big**2).all() & (y_norms < big**2).all()
+    return Summary(
+        faded(R, x_norms),
+        faded(z, y_norms),
+        faded(residual, y_norms),
+        summary._cross * factor,
+        summary._rss * factor,
+        summary._count * factor,
+        summary._log_weight * factor,
+        summary._error,
+        worst(summary.status, valid=valid, accurate=storable),
+        summary._outputs,
+    )
+
+
+_DISCOUNT = Operation(
+    _discount,
+    lambda summary, _, dtype: summary_type(sizes((summary,))[1], summary._outputs, dtype),
+    lambda summary, _, dtype: Kernel("discount", accuracy.limits(dtype, 1), in_place=True),
+)

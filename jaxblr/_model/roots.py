@@ -1,0 +1,105 @@
+"""The operations behind `Prior.from_root` and `Prior.from_precision`: each gives a basis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Shaped
+
+from .. import _backend
+from .._backend import Operation
+from .._base.pair import pair_type
+from .._base.status import nan_unless
+from .._linalg import semidefinite, triangular
+from . import accuracy, covariance
+from .derivatives import differentiable_if
+from .posterior import safe_sqrt
+from .problem import Basis
+
+
+@jax.jit(static_argnames="dtype")
+def of_root(root: Shaped[Array, "D R"], dtype: Any) -> Basis:
+    return _backend.run(_OF_ROOT, root, dtype=dtype)
+
+
+@jax.jit(static_argnames="dtype")
+def of_precision(precision: Shaped[Array, "D D"], dtype: Any) -> Basis:
+    """The scales are NaN unless the matrix is positive semi-definite."""
+    return _backend.run(_OF_PRECISION, precision, dtype=dtype)
+
+
+def _of_root(root: Shaped[Array, "D R"], dtype: Any) -> Basis:
+    root, (d, r) = root.astype(jnp.float64), root.shape
+    scale = safe_sqrt((root * root).sum(1)) * nan_unless(jnp.isfinite(root).all())
+    if r <= d:
+        return Basis(scale, jnp.pad(root, ((0, 0), (0, d - r))))
+    # With Q spanning the rows, root Q has the same covariance, and the same first derivative of it.
+    Q = jnp.linalg.qr(lax.stop_gradient(root).T)[0]
+    return Basis(scale, root @ Q + _first_order_only(root))
+
+
+@jax.custom_jvp
+def _first_order_only(x: Float[Array, "..."]) -> Float[Array, ""]:
+    """Zero, with a derivative of 0 and a second derivative of NaN."""
+    return jnp.zeros(())
+
+
+@_first_order_only.defjvp
+def _first_order_rule(primals: Any, tangents: Any) -> Any:
+    zeros = differentiable_if(jnp.bool(False), primals[0] - lax.stop_gradient(primals[0]))
+    return jnp.zeros(()), (zeros * tangents[0]).sum()
+
+
+def _directions(C: Float[Array, "D D"], kept: Bool[Array, " D"]) -> Float[Array, "D D"]:
+    """In the kept columns a root of an inverse of C, and in the others its null vectors."""
+    eye = jnp.eye(len(C))
+    root = (
+        triangular.solve(triangular.cholesky(jnp.where(kept & kept[:, None], C, eye)), eye) * kept
+    )
+    null = eye - root @ (root.T @ C)
+    null -= lax.stop_gradient(jnp.where(abs(null) < accuracy.NULL_ENTRY, null, 0))
+    return jnp.where(kept, root, null)
+
+
+def _nullity(values: Float[Array, " D"], dtype: Any) -> tuple[Array, Bool[Array, ""]]:
+    """How many eigenvalues are rounded zeros, and whether a gap sets those apart from the rest."""
+    rounded, real, gap = accuracy.null_eigenvalues(dtype, len(values), values[-1])
+    sizes = jnp.sort(abs(values))
+    below, above = jnp.append(0, sizes), jnp.append(sizes, jnp.inf)
+    possible = (below <= rounded) & (above >= jnp.maximum(gap * below, real))
+    count = len(values) - possible[::-1].argmax()
+    return count, possible.any() & (values[0] >= -below[count])
+
+
+def _of_precision(precision: Shaped[Array, "D D"], dtype: Any) -> Basis:
+    (C, unit), d = covariance.correlations(precision), len(precision)
+    valid = (abs(C - C.T) <= accuracy.covariance_limits(dtype, d).asymmetry).all()
+    C = (C + C.T) / 2
+
+    # A matrix whose rank is unclear in its own dtype may still be exact, as integer penalties are.
+    still = lax.stop_gradient(jnp.nan_to_num(C))
+    values = jnp.linalg.eigvalsh(still)
+    (own, clear), (exact, exactly) = (_nullity(values, t) for t in (dtype, jnp.float64))
+    nullity = jnp.where(clear, own, exact)
+    kept = semidefinite.independent(still, 0.0, d - nullity)
+    exactly &= exact > (C.diagonal() == 0).sum()
+    valid &= (clear | exactly) & jnp.isfinite(C).all() & (kept.sum() == d - nullity)
+
+    T, eye = _directions(C, kept) / unit[:, None], jnp.eye(d)
+    for _ in range(2):  # Cholesky's QR makes the null vectors orthonormal, and once more exactly so
+        R = triangular.cholesky(jnp.where(kept | kept[:, None], eye, T.T @ T))
+        T = triangular.solve(R, T.T, transposed=True).T
+    pinned = precision.diagonal() == jnp.inf
+    valid &= ~(pinned[:, None] & (eye != C)).any()
+    T *= ~pinned[:, None]
+    scale = jnp.where(kept, safe_sqrt((T * T * kept).sum(1)), jnp.inf)
+    return Basis(scale * nan_unless(valid), T)
+
+
+def _declare(matrix: Any, dtype: Any) -> Basis:
+    d: Any = matrix.shape[0]
+    return Basis(jax.ShapeDtypeStruct((d,), dtype), pair_type((d, d), dtype))  # type: ignore[arg-type]
+
+
+_OF_ROOT, _OF_PRECISION = Operation(_of_root, _declare), Operation(_of_precision, _declare)

@@ -1,0 +1,118 @@
+"""Random draws of weights and of new observations."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._backend import Kernel, Operation, cast, in_float64, run
+from .._base import inputs
+from .._base.inputs import Input
+from .._base.pytree import PerRow, PerWeight, require_one
+from .._base.status import report
+from .posterior import Posterior, factored, like_y
+from .predict import new_rows, report_rows, screened
+
+
+def sample(key: PRNGKeyArray, post: Posterior, shape: int | Sequence[int] = ()) -> PerWeight:
+    """Draw weights from the posterior. The result has shape `shape + post.mean.shape`."""
+    require_one("post", post, Posterior, "sample")
+    report(post.status, lambda: None, warn=False)
+    return _draw(key, post, None, _shape(shape), latent=True)
+
+
+def sample_predictive(
+    key: PRNGKeyArray,
+    post: Posterior,
+    X_new: Input,
+    shape: int | Sequence[int] = (),
+    *,
+    latent: bool = False,
+) -> PerRow:
+    """Draw new observations at the rows of `X_new` jointly, or with `latent` draw `X_new w`.
+
+    The weights beneath are those that `sample` draws with the same key and shape.
+    """
+    X = new_rows("sample_predictive", post, X_new)
+    draws, status = _draw(key, post, X, _shape(shape), bool(latent))
+    report_rows(status, X)
+    return draws
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    lengths = shape if isinstance(shape, tuple | list) else (shape,)
+    return tuple(inputs.integer("Each length in shape", n, 0) for n in lengths)
+
+
+@partial(jax.jit, static_argnames=("shape", "latent"))
+def _draw(
+    key: PRNGKeyArray, post: Posterior, X: Array | None, shape: tuple[int, ...], latent: bool
+) -> Any:
+    """Draws of the weights, or if X is given, of the observations and their status."""
+    d, k = post._state.mean.high.shape
+    # The weights take the key itself, since in a scan a split costs as much as their draw.
+    keys, dtype = jax.random.split(jax.random.fold_in(key, 2**32 - 1)), post._dtype
+    normal = jax.random.normal(key, (k, d, *shape), dtype)
+    log_ratio = None if post._noise_dof is None else _log_ratio(keys[1], post.dof, (*shape, 1, k))
+    if X is None:
+        return run(_WEIGHTS, _only_what_is_read(post), normal, log_ratio, dtype=dtype)
+    noise = None if latent else jax.random.normal(keys[0], (*shape, len(X), k), dtype)
+    return in_float64(
+        _observations, inputs.result_dtype(post, X), post, X, normal, noise, log_ratio
+    )
+
+
+def _only_what_is_read(post: Posterior) -> Posterior:
+    """Put constants in the fields that a draw ignores. A loop must copy each field that it both
+    draws from and updates, and those copies cost more than the draw.
+    """
+    blank = partial(jax.tree.map, lambda a: np.ones(a.shape, a.dtype))
+    ignored = ["magnitude", "offset", *["rss", "count"] * (post._noise_dof is None)]
+    state = post._state._replace(**{name: blank(getattr(post._state, name)) for name in ignored})
+    sigma, evidence = blank((post._sigma, post.log_evidence_per_output))
+    return dataclasses.replace(post, _state=state, _sigma=sigma, log_evidence_per_output=evidence)
+
+
+def _log_ratio(key: PRNGKeyArray, dof: Float[Array, ""], shape: tuple[int, ...]) -> Array:
+    """Draws of log(chi² / dof)."""
+    # The gamma sampler's rejection loop never ends for a NaN, and its derivative is a series that
+    # is too slow for a huge dof. Above the limit, Wilson and Hilferty's cube is off by under 1e-7.
+    dof, limit = jnp.broadcast_to(jnp.where(dof > 0, dof, 1), shape), 2e5
+    half, width = jnp.minimum(dof, limit) / 2, (2 / 9) ** 0.5 * jnp.clip(dof, limit, 1e37) ** -0.5
+    exact = jax.random.loggamma(key, half, shape, dof.dtype) - jnp.log(half)
+    cube = 3 * jnp.log1p(width * (jax.random.normal(key, shape, dof.dtype) - width))
+    return jnp.where(dof < limit, exact, cube)
+
+
+def _weights(
+    post: Posterior, normal: Float[Array, "K D *draws"], log_ratio: Array | None
+) -> tuple[Float[Array, "*draws D K"], Array]:
+    """The weights that these standard draws stand for, and the spread of each."""
+    b = factored(post)
+    spread = b.spread if log_ratio is None else b.spread * jnp.exp(-log_ratio / 2)
+    offsets = b.colour(normal.reshape(*normal.shape[:2], normal[0, 0].size)).reshape(normal.shape)
+    return b.mean + spread * jnp.moveaxis(offsets, (0, 1), (-1, -2)), spread
+
+
+def _declare(post: Posterior, normal: Array, _: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*normal.shape[2:], post._n_features, *post._outputs), dtype)
+
+
+_WEIGHTS = Operation(
+    lambda post, *draws, dtype: like_y(post, _weights(*cast((post, *draws), jnp.float64))[0]),
+    _declare,
+    lambda *_, dtype: Kernel("sample"),
+)
+
+
+def _observations(
+    post: Posterior, X: Array, normal: Array, noise: Array | None, log_ratio: Array | None
+) -> tuple[Array, Array]:
+    (w, spread), (X, status) = _weights(post, normal, log_ratio), screened(post, X)
+    y = jnp.einsum("md,...dk->...mk", X, w)
+    return like_y(post, y if noise is None else y + spread * post._sigma * noise), status

@@ -1,0 +1,145 @@
+"""Make and merge summaries."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from .._backend import devices, padding
+from .._base import inputs
+from .._base.inputs import Input
+from .._base.pytree import require_one
+from .._base.rows import Rows
+from .._base.status import Status, report, warn_once
+from . import reduction
+from .summary import Data, Summary, sizes
+
+_BLOCK = 2**19  # how many numbers of a NumPy X are copied at once
+MERGE_COST = 64  # a merge costs about as much as summarising this many rows per feature
+
+
+def summarize(
+    X: Input,
+    y: Input,
+    *,
+    weights: Input | None = None,
+    mask: Input | None = None,
+    mesh: Mesh | None = None,
+) -> Summary:
+    """Reduce data to a `Summary`. The arguments are those of `fit`.
+
+    With a `mesh`, each of its devices summarises a share of the rows, and only summaries cross
+    between them. That also happens by itself if the rows of X are visibly sharded.
+    """
+    rows, outputs = inputs.rows(X, y, weights, mask)
+    devices.require_mesh(mesh)
+    return _reported(reduced(rows, outputs, mesh), lambda: inputs.bad_rows(rows))
+
+
+def reduced(rows: Rows, outputs: tuple[int, ...], mesh: Mesh | None = None) -> Summary:
+    return in_blocks(prepared(rows, outputs, mesh=mesh), outputs)
+
+
+def in_blocks(data: Data, outputs: tuple[int, ...], dtype: Any = None) -> Summary:
+    """`of_data`, but an eager call takes a tall NumPy X in blocks that fit the CPU's cache.
+
+    JAX copies a NumPy array, and a copy into new memory can cost ten times as much as its summary.
+    """
+    n, d, _ = sizes(data)
+    length = max(_BLOCK // d, MERGE_COST * d)
+    worthwhile = n >= 8 * length and jax.default_backend() == "cpu"
+    if not (worthwhile and isinstance(data, Rows) and isinstance(data.X, np.ndarray)):
+        return of_data(data, outputs, dtype)
+
+    def block(start: int) -> Summary:
+        return of_data(data.part(start, start + length), outputs, dtype)
+
+    total = block(0)
+    if isinstance(total.status, jax.core.Tracer):  # a traced loop would be compiled block by block
+        return of_data(data, outputs, dtype)
+    for start in range(length, n, length):
+        total = of_data((total, block(start)), outputs, dtype)
+        # A column can be too small in one block and yet fine as a whole. Waiting for the status
+        # also frees this block's memory for the next.
+        if int(total.status) != Status.OK:
+            return of_data(data, outputs, dtype)
+    return total
+
+
+def prepared(rows: Rows, outputs: tuple[int, ...], *others: Any, mesh: Mesh | None = None) -> Data:
+    """The padded rows if they are in one place, and otherwise a summary from each device."""
+    sharding = devices.of_rows(rows.X, mesh)
+    if sharding is None:
+        return padding.padded(rows, others)
+    return devices.by_device(of_data, rows, sharding, outputs)
+
+
+def merge(*summaries: Summary) -> Summary:
+    """The summary of all the rows behind the given ones. Order and grouping do not matter.
+
+    To pool the members of a small batch, call `merge(*batch)`.
+    """
+    if not summaries:
+        raise ValueError("merge needs at least one summary.")
+    for summary in summaries:
+        require_one("summary", summary, Summary, "merge")
+    shapes = [(sizes((summary,))[1], summary._outputs) for summary in summaries]
+    if len(set(shapes)) > 1:
+        found = " and ".join(f"{d} features with rows of y of shape {k}" for d, k in set(shapes))
+        raise ValueError(f"The summaries must have the same features and outputs, got {found}.")
+    return _reported(of_data(summaries, summaries[0]._outputs), lambda: None)
+
+
+def summarize_groups(
+    X: Input,
+    y: Input,
+    group: Input,
+    n_groups: int,
+    *,
+    weights: Input | None = None,
+    mask: Input | None = None,
+) -> Summary:
+    """A batch of `n_groups` summaries: member `g` is that of the rows with `group == g`.
+
+    The rows may come in any order, and a group may have none. A bad row spoils only its own group.
+    An id outside `range(n_groups)` raises, or under `jit` makes every member `INVALID_INPUT`.
+    """
+    rows, outputs = inputs.rows(X, y, weights, mask)
+    n_groups = inputs.integer("n_groups", n_groups, 1)
+    ids = inputs.per_row("group", group, len(rows.X))
+    if len(ids) and not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"group must hold integers from 0 to n_groups - 1, got dtype {ids.dtype}. "
+            "np.unique(keys, return_inverse=True) makes them."
+        )
+    longer, size, numbers = padding.padded(rows, ids), n_groups, ids
+    if longer is not rows:
+        # An id beyond the groups must not land in one that was added as padding.
+        size, numbers = padding.bucket(n_groups), np.asarray(ids, np.int64)
+        numbers = padding.resized(np.where(numbers < n_groups, numbers, -1), len(longer.X))
+    summaries = by_group(longer, numbers, size, outputs)
+    summaries = jax.tree.map(lambda a: padding.resized(a, n_groups), summaries)
+    if not isinstance(summaries.status, jax.core.Tracer) and jax.device_get(summaries.status).any():
+        outside = jax.tree.map(jnp.asarray, rows).live() & ((ids < 0) | (ids >= n_groups))
+        if message := inputs.first_bad("group", outside, f"not in range({n_groups}){{where}}"):
+            raise ValueError(f"{message} Mask those rows, or raise n_groups.")
+        warn_once(summaries)
+    return summaries
+
+
+def _reported(summary: Summary, culprit: Any) -> Summary:
+    report(summary.status, culprit)
+    return summary
+
+
+@partial(jax.jit, static_argnames=("outputs", "dtype"))
+def of_data(data: Data, outputs: tuple[int, ...], dtype: Any = None) -> Summary:
+    return reduction.summary(data, outputs, dtype or inputs.result_dtype(data))
+
+
+@partial(jax.jit, static_argnames=("groups", "outputs"))
+def by_group(rows: Rows, ids: Any, groups: int, outputs: tuple[int, ...]) -> Summary:
+    return reduction.summaries(rows, ids, groups, outputs, inputs.result_dtype(rows))

@@ -1,0 +1,102 @@
+"""Sufficient statistics of data, whose size does not depend on the number of rows."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._base import display
+from .._base.pair import Precise, leading, pair_type
+from .._base.pytree import Batchable, pytree, static
+from .._base.rows import Rows
+from .._base.status import Status
+from . import accuracy
+
+
+@pytree
+class Summary(Batchable):
+    """All that a fit needs of some data. Made by `summarize` and `merge`, used by `condition`.
+
+    Attributes:
+        status: A `Status`.
+    """
+
+    # The weighted sum of squares at w is |z - R w|² + residual².
+    _R: Precise  # (D, D)
+    _z: Precise  # (D, K)
+    _residual: Precise  # (K,): stored as a root, which has the range of y
+    # Zeros, which carry the derivatives that R and z cannot: see `derivatives.summary`.
+    _cross: Precise  # (D, K)
+    _rss: Precise  # (K,)
+    _count: Precise
+    _log_weight: Precise  # the sum of the rows' log weights
+    # The relative error of the columns: from storage, and from dropping nearly dependent ones.
+    _error: Float[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    _outputs: tuple[int, ...] = static()  # the shape of a row of y
+
+    @property
+    def count(self) -> Float[Array, "*batch"]:
+        """The number of rows, as a float."""
+        return self._count.high
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.status.shape
+
+    @display.if_concrete
+    def __repr__(self) -> str:
+        rows, d = np.nansum(np.asarray(self.count), dtype=float), self._z.high.shape[-2]
+        return display.title(self, f"{rows:,.10g} rows", f"{d} features")
+
+
+def summary_type(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> Summary:
+    """The declaration of a summary among an operation's results."""
+    k = outputs or (1,)
+    pairs = (pair_type((*batch, *s), dtype) for s in [(d, d), (d, *k), k, (d, *k), k, (), ()])
+    array: Any = partial(jax.ShapeDtypeStruct, batch)
+    fields: Any = *pairs, array(dtype), array(jnp.int32), outputs
+    return Summary(*fields)
+
+
+Data = Rows | tuple[Summary, ...]
+
+
+def sizes(data: Data) -> tuple[int, int, int]:
+    """The numbers of rows, features and outputs that an operation will see."""
+    if isinstance(data, Rows):
+        return data.sizes
+    d, k = leading(data[0]._z).shape
+    return d * len(data), d, k
+
+
+class Observations(NamedTuple):
+    """Data of either kind inside an operation. The rows of a summary are [R z]."""
+
+    rows: Rows
+    rss: Float[Array, " K"]  # with `cross`, what the rows leave out: see `Problem`
+    cross: Float[Array, "D K"]
+    n: Float[Array, ""]  # how many rows exist behind them
+    log_weight: Float[Array, ""]
+    status: Int[Array, ""] | int
+    error: Float[Array, ""] | float  # the relative error that the rows come with
+
+
+def observations(data: Data) -> Observations:
+    if isinstance(data, Rows):
+        _, d, k = data.sizes
+        return Observations(data, jnp.zeros(k), jnp.zeros((d, k)), *data.tally(), Status.OK, 0.0)
+    s = jax.tree.map(lambda *leaves: jnp.stack(leaves), *data)
+    error = accuracy.summary_error(s._error.max().astype(float), s._count.sum())
+    return Observations(
+        Rows(jnp.concatenate(s._R), jnp.concatenate(s._z)),
+        (s._residual**2 + s._rss).sum(0),
+        s._cross.sum(0),
+        s._count.sum(),
+        s._log_weight.sum(),
+        s.status.max(),
+        jax.lax.stop_gradient(error),
+    )
