@@ -147,7 +147,8 @@ def rows(rounds):
         yield meta_learning(tasks, d, target, rounds)
     for shape, target in [((20_000, 32, 4), 4), ((500, 256, 32), 1.5), ((1, 4096, 128), 1)]:
         yield evidence_gradient(shape, target, rounds)
-    for shape in (63, 32, 4), (5000, 50, 9), (1000, 100, 17), (1, 4000, 65), (1, 4096, 400):
+    wide = [(1, 4096, d) for d in (400, 512, 513, 768, 1024)]  # LAPACK takes over beyond 512
+    for shape in (63, 32, 4), (5000, 50, 9), (1000, 100, 17), (1, 4000, 65), *wide:
         yield evidence_gradient(shape, 0, rounds)
     for count, d, target in [(100, 8, 2), (7, 8, 0), (100, 17, 0)]:
         yield arms(count, d, target, rounds)

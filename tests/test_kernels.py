@@ -63,8 +63,8 @@ def fit_all(route, X, Y, weights):
         (5, 200, 64, 1),
         (5, 200, 65, 2),
         (2, 300, 130, 1),
-        (2, 400, 319, 1),
-        (2, 1300, 320, 2),  # by LAPACK
+        (2, 600, 512, 1),
+        (2, 1300, 513, 2),  # by LAPACK
         (2, TALL - 1, WIDE, 1),
         on_both((2, TALL, WIDE, 1)),  # the careful route starts with LAPACK
         (1, 5 * TALL, WIDE, 2),
@@ -95,7 +95,7 @@ def test_one_design_shared_by_the_batch(d):
         assert_matches(posts[i], reference.fit(X, Y[:, i], 0.1, 1e5, 0.5), 1e-8)
 
 
-@pytest.mark.parametrize("shape", [on_both((TALL, WIDE)), (60_000, 9), (700, 321)], ids=str)
+@pytest.mark.parametrize("shape", [on_both((TALL, WIDE)), (60_000, 9), (1100, 515)], ids=str)
 def test_a_tall_rank_deficient_summary(shape):
     X, y = ordinary(*shape)
     X[:, 3] = X[:, 0] - X[:, 1]
@@ -132,7 +132,7 @@ def test_the_work_on_x_is_shared_by_outputs_with_their_own_noise():
     assert "(tensor<1000x12xf64>, tensor<1000x12xf64>) -> tensor<12x12xf64>" in text
 
 
-@pytest.mark.parametrize("n, d", [(3000, 5), (40, 33), (6, 130), (400, 330)])
+@pytest.mark.parametrize("n, d", [(3000, 5), (40, 33), (6, 130), (600, 522)])
 def test_everything_from_a_wide_or_long_fit_with_a_full_prior(n, d):
     (X, y), root = ordinary(n, d), np.eye(d) + ordinary(d, d, seed=1)[0] / d
 

@@ -218,7 +218,7 @@ print("finished")
 def test_too_little_memory_is_an_error():
     script = """
 import os, resource, numpy as np, jaxblr as blr
-blr.fit(np.ones((2, 400)), np.ones(2), blr.Prior(), 1.0)
+blr.fit(np.ones((2, 700)), np.ones(2), blr.Prior(), 1.0)
 used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**31 - 2**28,) * 2)
 try:

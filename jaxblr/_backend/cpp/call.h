@@ -133,7 +133,7 @@ struct Scratch {
 extern constinit thread_local Scratch scratch;
 
 // From this many features, BLAS and LAPACK beat our own loops. They bring threads of their own.
-constexpr long kLapackSize = 320;
+constexpr long kLapackSize = 513;
 
 // SciPy's routines. They are set before any call with kLapackSize features is compiled.
 struct Lapack {
