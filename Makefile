@@ -11,7 +11,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --no-compile -C build-dir=build/n
 # Packages are installed without bytecode, so Python must keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-jax lint docs bench bench-limits sweep accuracy survey gpu-check gpu-present gpu-tests gpu-speed gpu-large gpu-compile
+.PHONY: demo test test-slow test-jax lint docs bench bench-limits sweep accuracy survey gpu-compile
 .NOTPARALLEL:
 
 $(BIN)/python:
@@ -72,19 +72,35 @@ build/cuda/ready: pyproject.toml
 gpu-compile: build/cuda/ready
 	build/cuda/bin/python -m benchmarks.gpu_compile
 
-# The other GPU targets install nothing: they use $(PYTHON) as it is. Each part can be run alone.
-gpu-check: gpu-tests gpu-speed gpu-large
+# The other GPU targets install and build nothing: they use $(PYTHON) as it is. Each part can be run
+# alone. With DEVICE=cpu they rehearse without a card.
+DEVICE ?= gpu
+GPU_PARTS = gpu-core gpu-learning gpu-tables gpu-speed gpu-large
+GPU_PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
+LEARNING_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,learn integrate pooled priors sklearn))
+TABLE_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,table formulas keys files released stored))
+.PHONY: gpu-check gpu-present $(GPU_PARTS)
+
+gpu-check: $(GPU_PARTS)
+
+$(GPU_PARTS): gpu-present
+$(GPU_PARTS): export XLA_PYTHON_CLIENT_PREALLOCATE = false
+$(GPU_PARTS): export JAXBLR_BACKEND = jax
 
 gpu-present:
-	$(PYTHON) -c "import jax; print(jax.devices('gpu')[0].device_kind)"
+	$(PYTHON) -c "import jax; print(jax.devices('$(DEVICE)')[0].device_kind)"
 
-gpu-tests gpu-speed gpu-large: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu-core:
+	$(GPU_PYTEST) $(addprefix --ignore=,$(LEARNING_TESTS) $(TABLE_TESTS))
 
-gpu-tests: gpu-present
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
+gpu-learning:
+	$(GPU_PYTEST) $(LEARNING_TESTS)
 
-gpu-speed: gpu-present
+gpu-tables:
+	$(GPU_PYTEST) $(TABLE_TESTS)
+
+gpu-speed:
 	$(BENCH) $(PYTHON) -m benchmarks.fit speed --rounds 5
 
-gpu-large: gpu-present
+gpu-large:
 	$(BENCH) $(PYTHON) -m benchmarks.fit large --torch --rounds 3

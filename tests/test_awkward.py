@@ -1,14 +1,14 @@
-"""No answer is silently wrong, and intervals have their stated coverage."""
+"""No answer is silently wrong."""
 
-import jax
 import mpmath
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-import jaxblr as blr
+from . import exact
 
-from . import awkward, exact, survey
+pytest.importorskip("flint")
+
+from . import awkward, survey
 
 
 @pytest.mark.accuracy
@@ -61,26 +61,3 @@ def test_the_two_oracles_agree(seed):
     assert_allclose(float(found.log_evidence), float(expected.log_evidence), 1e-12)
     assert_allclose(found.mean, expected.mean.astype(float), 1e-12)
     assert_allclose(found.scale**2, expected.scale_matrix.diagonal().astype(float), 1e-12)
-
-
-@pytest.mark.parametrize("dof", [None, 3.0])
-def test_intervals_cover_draws_from_the_model(dof):
-    rng, count, levels = np.random.default_rng(0), 20_000, [0.5, 0.9, 0.99]
-    spread = np.sqrt(dof / rng.chisquare(dof, (count, 1))) if dof else 1
-    X, w = rng.normal(size=(count, 5, 3)), 1 + 2 * spread * rng.normal(size=(count, 3))
-    y = (X * w[:, None]).sum(-1) + 0.5 * spread * rng.normal(size=(count, 5))
-
-    def covered(X, y, w):
-        post = blr.fit(X[1:], y[1:], blr.Prior(1.0, 2.0), 0.5, noise_dof=dof)
-        pred = blr.predict(post, X[:1])
-
-        def at(level):
-            ends = post.interval(level), pred.interval(level), pred.interval(level, latent=True)
-            return [(a[0] < v) & (v < b[0]) for (a, b), v in zip(ends, (w[0], y[0], X[0] @ w))]
-
-        return jax.vmap(at)(np.array(levels))
-
-    shares = np.mean(jax.jit(jax.vmap(covered))(X, y, w), axis=1)
-    error = np.sqrt(np.multiply(levels, np.subtract(1, levels)) / count)
-    assert (abs(shares - levels) < 4 * error).all(), shares
-    print(dof, shares)

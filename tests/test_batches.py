@@ -40,7 +40,7 @@ def test_a_memmap_in_chunks_with_a_bad_member(x64, tmp_path, capsys):
         assert_matches(post[i], reference.fit(X[i], y[i], 0, 2, sigma[i], noise_dof=3))
 
 
-def test_ragged_lists_need_few_compilations(x64):
+def test_ragged_lists_need_few_compilations(x64, on_cpu):
     rng = np.random.default_rng(0)
     sets = [ordinary(n, 2, seed=n) for n in [0, 1, 400_000, *rng.integers(2, 3000, 200)]]
 
@@ -124,7 +124,7 @@ def test_bad_input(call, words):
         call()
 
 
-def test_other_sizes_compile_nothing(x64):
+def test_other_sizes_compile_nothing(x64, on_cpu):
     def use(b, n):
         post = blr.fit_batch(X[:b, :n], y[:b, :n], PRIOR, 0.5)
         blr.fit_batch(list(X[:b, :n]), list(y[:b, :n]), PRIOR, 0.5)

@@ -85,6 +85,7 @@ def test_every_version_opens_and_goes_on(made, kind):
 
 @pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
 def test_a_group_fit_keeps_its_keys_and_its_kind_of_table(library, tmp_path):
+    pytest.importorskip(library)
     fit = groups(library)
     blr.save(tmp_path / "file", fit)
     loaded = blr.load(tmp_path / "file")

@@ -9,7 +9,6 @@ import matplotlib.pyplot as plt
 import narwhals as nw
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
@@ -22,7 +21,10 @@ import jaxblr as blr
 import jaxblr.plot
 from jaxblr._host import design
 
-LIBRARIES = {"pandas": lambda t: t, "polars": pl.from_pandas, "arrow": pa.Table.from_pandas}
+from .optional import pl, with_polars
+
+LIBRARIES = {"pandas": lambda t: t, "arrow": pa.Table.from_pandas}
+LIBRARIES |= with_polars(lambda: {"polars": pl.from_pandas})
 WAGE = "np.log(wage) ~ education + bs(experience, df=5) + gender * union"
 
 
@@ -236,7 +238,8 @@ def test_dates_count_days_in_any_unit():
     expected = blr.fit_table(pd.DataFrame({"t": days + 19754, "y": y}), "y ~ t")
     tables = [pd.DataFrame({"t": stamps.astype(f"M8[{u}]"), "y": y}) for u in ("s", "us", "ns")]
     tables += [pd.DataFrame({"t": stamps.astype(datetime.date), "y": y})]
-    tables += [pl.DataFrame({"t": stamps, "y": y}), pa.table({"t": stamps, "y": y})]
+    tables += with_polars(lambda: [pl.DataFrame({"t": stamps, "y": y})])
+    tables += [pa.table({"t": stamps, "y": y})]
     for table in tables:
         model = blr.fit_table(table, "y ~ t")
         same(model.coefficients(), expected.coefficients())

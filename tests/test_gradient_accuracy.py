@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import jaxblr as blr
 from benchmarks import reference
 
-from . import awkward, exact
+from . import exact
 from .problems import by_one_summary, hard, ordinary
 
 pytestmark = pytest.mark.accuracy
@@ -174,6 +174,7 @@ def test_weights_across_a_float32_summary(offset):
 @pytest.mark.parametrize("route", [blr.fit, by_one_summary])
 @pytest.mark.parametrize("kind", [(5, "float32", "known"), (2, "float64", "unknown")], ids=str)
 def test_awkward_gradients_are_right_or_flagged(route, kind, count=100):
+    awkward = pytest.importorskip("tests.awkward")  # it needs python-flint
     problems = [awkward.problem(seed, *kind) for seed in range(count)]
     with jax.enable_x64(kind[1] == "float64"):
         found, status = jax.device_get(
@@ -188,6 +189,7 @@ def test_awkward_gradients_are_right_or_flagged(route, kind, count=100):
 @pytest.mark.parametrize("route", [blr.fit, by_one_summary, by_one_group])
 def test_the_gradient_in_y_when_y_dwarfs_the_noise(route):
     """y is 1e10 noise SDs or more, and the residuals are far below one SD."""
+    awkward = pytest.importorskip("tests.awkward")
     problems = [awkward.problem(s, 2, "float32", "known") for s in (6004124, 6004637, 6006381)]
     found, status = gradient(route)(*jax.tree.map(lambda *a: np.stack(a), *problems))
     assert not status.any()

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from jax.experimental import sparse as jax_sparse
@@ -16,6 +15,8 @@ from scipy import sparse
 
 import jaxblr as blr
 from jaxblr._base import inputs
+
+from .optional import pl, with_polars
 
 X, y = np.column_stack([np.ones(6), np.arange(6.0)]), np.array([0, 2, 99, 6, 8, 11.0])
 GAP, PRIOR = y == 99, blr.Prior(0.0, 10.0)
@@ -45,8 +46,7 @@ class Wrapper:
         pd.Series(WITH_NONE, dtype="Int64"),
         pd.Series(WITH_NONE, dtype="Int64").astype(object),
         pd.Series(WITH_NONE, dtype="int64[pyarrow]"),
-        pl.Series(WITH_NONE),
-        pl.Series(WITH_NONE).cast(pl.Decimal(9, 2)),
+        *with_polars(lambda: [pl.Series(WITH_NONE), pl.Series(WITH_NONE).cast(pl.Decimal(9, 2))]),
         pa.array(WITH_NONE),
     ],
 )
@@ -63,7 +63,7 @@ def test_gaps_inside_lists_and_frames():
     flags = [True, None] * 3
     for frame in (
         pd.DataFrame({"unit": pd.array(WITH_NONE, "Int64"), "b": pd.array(flags, "boolean")}),
-        pl.DataFrame({"unit": WITH_NONE, "b": flags}),
+        *with_polars(lambda: [pl.DataFrame({"unit": WITH_NONE, "b": flags})]),
         pa.table({"unit": WITH_NONE, "b": flags}),
     ):
         np.testing.assert_array_equal(inputs.array("X", frame).T, [expected, [1, np.nan] * 3])
@@ -78,7 +78,10 @@ def test_masks_and_group_ids_may_be_masked_arrays_without_gaps():
     assert blr.summarize_groups(X, y, np.ma.array(ids), 2, mask=keep).count.tolist() == [2, 3]
     with pytest.raises(TypeError, match="group is missing at index 2"):
         blr.summarize_groups(X, y, np.ma.array(ids, mask=GAP), 2)
-    for mask in np.ma.array(~GAP, mask=GAP), pl.Series([True, True, None] * 2):
+    for mask in (
+        np.ma.array(~GAP, mask=GAP),
+        *with_polars(lambda: [pl.Series([True, True, None] * 2)]),
+    ):
         with pytest.raises(TypeError, match=r"mask is missing at index 2.*Fill"):
             blr.fit(X, y, PRIOR, 1.0, mask=mask)
         with pytest.raises(TypeError, match="mask is missing at index 2"):
@@ -95,7 +98,7 @@ def test_masks_and_group_ids_may_be_masked_arrays_without_gaps():
         (np.ma.array(DAYS, mask=GAP), "datetime64"),
         (pd.Series(DAYS).dt.tz_localize("UTC"), "datetime64"),
         (pd.DataFrame({"a": y, "t": DAYS - DAYS[0]}), "timedelta64"),
-        (pl.DataFrame({"a": y, "t": DAYS}), "Date"),
+        *with_polars(lambda: [(pl.DataFrame({"a": y, "t": DAYS}), "Date")]),
         (pa.array(DAYS), "datetime64"),
         (y.view(Quantity), "the unit km"),
         (Wrapper(), "the unit km"),

@@ -20,7 +20,6 @@ from jaxblr.sklearn import BayesianLinearRegressor
 from .problems import ordinary
 
 learn = partial(blr.learn, integrate=True)
-native = pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
 
 
 def by_quadrature(X, y, scale, weights, sigma, fixed):
@@ -140,7 +139,7 @@ def readings(post):
     return post.mean, post.scale, post.sigma_y, 1 / post.dof, post.log_evidence, post.status
 
 
-@native
+@pytest.mark.native
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "mode, shape, sigma, dof",
@@ -170,7 +169,7 @@ def test_the_paths_agree_on_one_data_set(x64, mode, shape, sigma, dof):
                 assert_allclose(a, b, 1e-3, 1e-6)
 
 
-@native
+@pytest.mark.native
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"cov": "diagonal", "noise": "per_group"}], ids=str)
 def test_the_paths_agree_on_groups(x64, options):

@@ -128,7 +128,8 @@ def test_temporaries_are_smaller_than_the_input(shape):
 def test_the_work_on_x_is_shared_by_outputs_with_their_own_noise():
     X, Y = (jax.ShapeDtypeStruct(s, float) for s in ((1000, 12), (1000, 7)))
     with library.forced("jax"):
-        text = jax.jit(blr.fit).lower(X, Y, blr.Prior(), np.ones(7)).as_text()
+        traced = jax.jit(blr.fit).trace(X, Y, blr.Prior(), np.ones(7))
+        text = traced.lower(lowering_platforms=("cpu",)).as_text()
     assert "(tensor<1000x12xf64>, tensor<1000x12xf64>) -> tensor<12x12xf64>" in text
 
 

@@ -9,7 +9,6 @@ import zoneinfo
 import narwhals as nw
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -19,6 +18,8 @@ from hypothesis import strategies as st
 import jaxblr as blr
 from jaxblr._host import key_order, keys
 from jaxblr._host import table as tables
+
+from .optional import pl, with_polars
 
 NEW_YORK, INDIA = zoneinfo.ZoneInfo("America/New_York"), dt.timezone(dt.timedelta(hours=5.5))
 CLOCKS_GO_BACK = 1_636_264_800
@@ -96,21 +97,7 @@ KINDS = {
     },
     "arrow string_view": (TEXT, arrow(pa.string_view())),
     "arrow runs": (TEXT, lambda v: pc.run_end_encode(pa.array(v))),
-    "arrow from polars": (
-        TEXT,
-        lambda v: pl.Series(v, dtype=pl.Categorical).to_arrow(compat_level=pl.CompatLevel.newest()),
-    ),
     "arrow uuid": (st.uuids().map(lambda u: u.bytes), arrow(pa.uuid())),
-    **{
-        f"polars {t}": (values, polars(t))
-        for values, t in [
-            *[(SIGNED, pl.Int64), (UNSIGNED, pl.UInt64), (HUGE, pl.Int128), (SINGLES, pl.Float32)],
-            *[(st.booleans(), pl.Boolean), (DECIMALS, pl.Decimal(38, 9)), (TEXT, pl.String)],
-            *[(TEXT, pl.Categorical), (BYTES, pl.Binary), (st.dates(), pl.Date), (OF_DAY, pl.Time)],
-            *[(NANOS, pl.Datetime("ns", zone)) for zone in (None, "America/New_York")],
-            *[(NANOS, pl.Duration("ns")), (st.uuids(), pl.Object)],
-        ]
-    },
     **{
         f"pandas {t}": (values, pandas(t))
         for values, t in [
@@ -150,10 +137,40 @@ KINDS = {
     "pandas categories of intervals": (SMALL, lambda v: intervals(v).astype("category")),
     "pandas categories of instants": (NANOS, lambda v: zoned(INDIA)(v).astype("category")),
 }
+KINDS |= with_polars(
+    lambda: {
+        "arrow from polars": (
+            TEXT,
+            lambda v: pl.Series(v, dtype=pl.Categorical).to_arrow(
+                compat_level=pl.CompatLevel.newest()
+            ),
+        ),
+        **{
+            f"polars {t}": (values, polars(t))
+            for values, t in [
+                *[
+                    (SIGNED, pl.Int64),
+                    (UNSIGNED, pl.UInt64),
+                    (HUGE, pl.Int128),
+                    (SINGLES, pl.Float32),
+                ],
+                *[(st.booleans(), pl.Boolean), (DECIMALS, pl.Decimal(38, 9)), (TEXT, pl.String)],
+                *[
+                    (TEXT, pl.Categorical),
+                    (BYTES, pl.Binary),
+                    (st.dates(), pl.Date),
+                    (OF_DAY, pl.Time),
+                ],
+                *[(NANOS, pl.Datetime("ns", zone)) for zone in (None, "America/New_York")],
+                *[(NANOS, pl.Duration("ns")), (st.uuids(), pl.Object)],
+            ]
+        },
+    }
+)
 
 
 def table(column, **others):
-    if isinstance(column, pl.Series):
+    if pl and isinstance(column, pl.Series):
         return pl.DataFrame({"k": column, **others})
     return (pd.DataFrame if isinstance(column, pd.Series) else pa.table)({"k": column, **others})
 
@@ -204,7 +221,7 @@ ORDERED = pd.Series(pd.Categorical(SIZES, LEVELS, ordered=True))
     "column",
     [
         ORDERED,
-        pl.Series(SIZES, dtype=pl.Enum(LEVELS)),
+        *with_polars(lambda: [pl.Series(SIZES, dtype=pl.Enum(LEVELS))]),
         pa.chunked_array([pa.array(ORDERED)]),
         pd.Series(pd.arrays.ArrowExtensionArray(pa.array(ORDERED))),
     ],
@@ -224,6 +241,7 @@ def test_ordered_categories_keep_their_order(column):
     ],
 )
 def test_keys_from_fit_to_file_to_forecast(kind, values, tmp_path):
+    pytest.importorskip("polars" if "polars" in kind else "pandas")
     data = table(KINDS[kind][1](values * 2), y=[0.0, 10.0, 20.0, 0.1, 10.1, 20.1])
     fit = blr.fit_groups(data, y="y", x=[], by="k")
     blr.save(tmp_path / "fit.npz", fit)
@@ -235,7 +253,8 @@ def test_keys_from_fit_to_file_to_forecast(kind, values, tmp_path):
 def test_keys_match_across_libraries_and_units():
     moments = [dt.datetime(2020, 1, 2), dt.datetime(2020, 1, 1)]
     for values in moments, [m.date() for m in moments], [dt.time(2), dt.time(1)], [b"b", b"a"]:
-        columns = pd.Series(values, dtype=object), pd.Series(values), pl.Series(values)
+        columns = pd.Series(values, dtype=object), pd.Series(values)
+        columns += (pl.Series(values),) if pl else ()
         frames = [nw.from_native(table(c)) for c in (*columns, pa.array(values))]
         assert all(key_order.match(a, b).tolist() == [0, 1] for a in frames for b in frames)
     months = table(pd.Series([pd.Period("2020-01", "M")]))
@@ -263,7 +282,7 @@ def test_fractions_match_in_the_narrowest_float():
 
 def test_a_date_matches_its_midnight():
     days = pa.array([dt.date(2020, 1, 2), dt.date(2020, 1, 1)], pa.date64())
-    assert matched(pl.from_arrow(days), days) == [0, 1]
+    assert matched(pytest.importorskip("polars").from_arrow(days), days) == [0, 1]
 
 
 def test_periods_keep_their_frequency_in_arrow():
@@ -275,6 +294,8 @@ def test_periods_keep_their_frequency_in_arrow():
 
 @pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
 def test_records_of_format_1(library):
+    pytest.importorskip(library)
+
     def read(kind, values, **rest):
         return keys.from_record({"type": kind, "values": values, **rest}, library, "k").to_list()
 
@@ -287,7 +308,7 @@ def test_records_of_format_1(library):
 
 def test_keys_that_are_refused():
     for column, words in [
-        (pl.Series([[1], [2]]), "nested type.*Split it"),
+        *with_polars(lambda: [(pl.Series([[1], [2]]), "nested type.*Split it")]),
         (pa.array([{"a": 1}, {"a": 2}]), "nested type.*Split it"),
         (pd.Series([1, "a"]), "cannot be compared.*Convert them"),
     ]:
@@ -297,8 +318,9 @@ def test_keys_that_are_refused():
         keys.to_record(nw.from_native(pd.Series([object()], name="k"), series_only=True))
 
 
-@pytest.mark.parametrize("make", [polars(pl.String), polars(pl.Categorical)])
-def test_one_long_key_costs_no_memory(make):
+@pytest.mark.parametrize("dtype", ["String", "Categorical"])
+def test_one_long_key_costs_no_memory(dtype):
+    make = polars(getattr(pytest.importorskip("polars"), dtype))
     df = nw.from_native(table(make(["k" * 1000] + [f"g{i % 50}" for i in range(99_999)])))
     tracemalloc.start()
     distinct = tables.groups(df, ["k"])[1]

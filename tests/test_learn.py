@@ -153,7 +153,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
+@pytest.mark.native
 @pytest.mark.parametrize(
     "n, d, outputs, full, options",
     [

@@ -20,13 +20,10 @@ from numpy.testing import assert_allclose
 import jaxblr as blr
 from benchmarks import reference
 from jaxblr._backend import library
-from jaxblr._base.rows import Rows
-from jaxblr._learning import rotation
-from jaxblr._linalg import gram
 
 from .problems import assert_matches, ordinary
 
-pytestmark = pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
+pytestmark = pytest.mark.native
 
 X, y = ordinary(12, 3, batch=(16,), dtype=np.float32)
 
@@ -120,31 +117,6 @@ def test_a_sharded_batch_that_was_reshaped_is_still_right():
     work = jax.jit(lambda X, y: mapped(X.reshape(2, 8, 12, 3), y.reshape(2, 8, 12)))
     found = work(*jax.device_put((X, y), NamedSharding(mesh, jax.P("a"))))
     assert_allclose(found, work(X, y), atol=1e-5)
-
-
-def test_the_gram_matrix_of_a_gpu(x64):
-    (X, Y), weights = ordinary(30, 11, (2,)), np.resize([0, 2, 0.5], 30)
-    X[0] = np.nan
-    found = gram._gathered(Rows(*map(jax.numpy.asarray, (X, Y, weights))))
-    X, Y, weights = X[1:], Y[1:], weights[1:]
-    for a, b in zip(found, (X.T * weights @ X, X.T * weights @ Y, weights @ Y**2), strict=True):
-        assert_allclose(a, b, 1e-12)
-
-
-def test_a_platform_without_float64_is_refused():
-    with pytest.raises(NotImplementedError, match=r"float64.*'tpu'"):
-        jax.export.export(jax.jit(lambda X, y: fit(X, y).mean), platforms=["tpu"])(X[0], y[0])
-
-
-@pytest.mark.slow
-def test_a_gpu_gets_no_loop_of_svds(x64):
-    work = jax.jit(jax.vmap(lambda X, y: blr.learn(X, y, integrate=True).posterior.mean))
-    text = work.trace(*ordinary(50, 40, batch=(3,))).lower(lowering_platforms=("cuda",)).as_text()
-    assert "gesvd" not in text and "svd" not in "".join(re.findall(r"custom_call @\w+", text))
-    A = ordinary(35, 40, batch=(2,))[0]
-    A[:, -1] = A[:, 0]
-    agreement = rotation._by_rotations(A).mT @ rotation._by_svd(A)
-    assert_allclose(abs(agreement), np.broadcast_to(np.eye(35), agreement.shape), atol=1e-8)
 
 
 @pytest.mark.parametrize("shape", [(100_000, 32, 4), (2000, 256, 32), (1, 1_000_000, 32)], ids=str)

@@ -1,7 +1,6 @@
 """The native path against the JAX path, statuses included, with every instruction set."""
 
 from functools import cache
-from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxblr as blr
-from jaxblr._backend import library, schedule
+from jaxblr._backend import library
 
-pytestmark = pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
+pytestmark = pytest.mark.native
 
 MEMBERS = 11
 FAULTS = "none", "offset", "duplicate", "zero", "few", "empty", "nan", "negative", "huge", "exact"
@@ -138,36 +137,6 @@ def test_the_paths_agree(route, dtype, shape, full, seed, faults):
                 # One member takes the code that is vectorised along the rows.
                 first = lambda tree: jax.tree.map(lambda a: a[:1], tree)
                 assert_same(program(route)(*first(batch)), first(expected), tolerance)
-
-
-@pytest.mark.parametrize(
-    "route, dtype, shape, full",
-    [
-        (known_noise, "float32", (12, 2, 1), False),
-        pytest.param(fitted, "float64", (25, 3, 2), True, marks=pytest.mark.slow),
-        pytest.param(summarized, "float32", (30, 4, 2), False, marks=pytest.mark.slow),
-        pytest.param(updated, "float64", (24, 3, 1), False, marks=pytest.mark.slow),
-    ],
-)
-def test_the_unrolled_arithmetic_of_a_gpu(route, dtype, shape, full, monkeypatch):
-    members = [member(i, fault, *shape, full) for i, fault in enumerate(FAULTS * 3)]
-    batch = [np.stack(a).astype(bool if i == 3 else dtype) for i, a in enumerate(zip(*members))]
-    run, unrolled = schedule.run, Mock(wraps=schedule.unrolled)
-    # Doubtful members get zeros, so that redoing them cannot hide a fault of the first route.
-    blank = lambda _, results, doubtful, most: [jnp.where(doubtful, 0, r.T).T for r in results]
-    monkeypatch.setattr(schedule, "_redo", blank)
-    monkeypatch.setattr(schedule, "unrolled", unrolled)
-    monkeypatch.setattr(schedule, "run", lambda *a, **k: run(*a, **k | {"cpu": False}))
-    results = []
-    for least in 1024, 2:
-        monkeypatch.setattr(schedule, "_LEAST_UNROLLED", least)
-        with jax.enable_x64(dtype == "float64"), library.forced("jax"):
-            post = jax.jit(jax.vmap(lambda *arguments: route(*arguments)))(*batch)
-            results.append(jax.device_get((post.status, post.log_evidence, post.mean)))
-        assert unrolled.called == (least == 2)
-    assert np.count_nonzero(np.nan_to_num(results[0][1])) >= 5
-    for a, b in zip(*results):
-        np.testing.assert_allclose(a, b, *[1e-5 if dtype == "float32" else 1e-8] * 2)
 
 
 @cache

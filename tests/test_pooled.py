@@ -285,7 +285,7 @@ def readings(learned):
     return *population, *groups, more.mean, more.log_evidence
 
 
-@pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
+@pytest.mark.native
 @pytest.mark.parametrize(
     "d, sigma, model",
     [

@@ -177,3 +177,25 @@ def test_student_t_quantiles_and_density(dof):
 def test_student_t_density_with_many_degrees_of_freedom_in_float32():
     with jax.enable_x64(False):
         assert_allclose(standard_t(1e6).log_prob([1.0]), stats.t.logpdf(1, 1e6), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dof", [None, 3.0])
+def test_intervals_cover_draws_from_the_model(dof):
+    rng, count, levels = np.random.default_rng(0), 20_000, [0.5, 0.9, 0.99]
+    spread = np.sqrt(dof / rng.chisquare(dof, (count, 1))) if dof else 1
+    X, w = rng.normal(size=(count, 5, 3)), 1 + 2 * spread * rng.normal(size=(count, 3))
+    y = (X * w[:, None]).sum(-1) + 0.5 * spread * rng.normal(size=(count, 5))
+
+    def covered(X, y, w):
+        post = blr.fit(X[1:], y[1:], blr.Prior(1.0, 2.0), 0.5, noise_dof=dof)
+        pred = blr.predict(post, X[:1])
+
+        def at(level):
+            ends = post.interval(level), pred.interval(level), pred.interval(level, latent=True)
+            return [(a[0] < v) & (v < b[0]) for (a, b), v in zip(ends, (w[0], y[0], X[0] @ w))]
+
+        return jax.vmap(at)(np.array(levels))
+
+    shares = np.mean(jax.jit(jax.vmap(covered))(X, y, w), axis=1)
+    error = np.sqrt(np.multiply(levels, np.subtract(1, levels)) / count)
+    assert (abs(shares - levels) < 4 * error).all(), shares

@@ -147,6 +147,8 @@ def test_using_float64_in_float32_warns():
 @pytest.mark.parametrize("name", PLAIN_MODELS)
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_released_model_gives_its_numbers(name, x64):
+    if name.startswith("polars"):
+        pytest.importorskip("polars")
     with jax.enable_x64(x64):
         value = opened("models", name)
         data = pickle.dumps(value)

@@ -5,7 +5,6 @@ import pickle
 import jax
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import scipy.sparse
@@ -17,6 +16,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from jaxblr.sklearn import BayesianLinearRegressor
 
+from .optional import pl, with_polars
 from .problems import ordinary
 
 X, Y = ordinary(41, 3, (2,))
@@ -90,17 +90,21 @@ SPANS = DAYS - DAYS[0]
         (pd.Series(DAYS).dt.to_period("D"), "period"),
         (pd.Series(DAYS, dtype="category"), "category"),
         (pd.Series(SPANS), "timedelta64"),
-        (pl.Series(DAYS), "Datetime"),
-        (pl.Series(DAYS).dt.date(), "Date"),
-        (pl.Series(DAYS).dt.time(), "Time"),
-        (pl.Series(SPANS), "Duration"),
+        *with_polars(
+            lambda: [
+                (pl.Series(DAYS), "Datetime"),
+                (pl.Series(DAYS).dt.date(), "Date"),
+                (pl.Series(DAYS).dt.time(), "Time"),
+                (pl.Series(SPANS), "Duration"),
+            ]
+        ),
         (pa.array(DAYS), "timestamp"),
         (pa.chunked_array([SPANS]), "duration"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 def test_units_are_never_stripped(column, kind):
-    tables = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "pyarrow": pa.table}
+    tables = {"pandas": pd.DataFrame, "polars": pl and pl.DataFrame, "pyarrow": pa.table}
     if table := tables.get(type(column).__module__.split(".")[0]):
         rows, words = table({"a": y, "t": column, "b": y}), f"'t' of X has the type {kind}"
     else:
@@ -123,13 +127,13 @@ def test_missing_values_are_never_stripped():
     masked = np.ma.array(X, mask=np.tile(gap[:, None], 3))
     nulls = pa.array(ones, mask=gap)
     nullable = pd.Series(ones, dtype="Int64").mask(gap)
-    columns = np.ma.array(ones, mask=gap), nulls, pl.Series(nulls), nullable
+    columns = np.ma.array(ones, mask=gap), nulls, nullable, *with_polars(lambda: [pl.Series(nulls)])
     tables = (
         masked,
         list(masked),
         *(
             table(dict.fromkeys("abc", column))
-            for table, column in zip((pa.table, pl.DataFrame, pd.DataFrame), columns[1:])
+            for table, column in zip((pa.table, pd.DataFrame, pl and pl.DataFrame), columns[1:])
         ),
     )
     for column in columns:
@@ -161,7 +165,7 @@ def test_overconfidence_is_warned_of():
         BayesianLinearRegressor().fit(X, y, np.full(41, 1 / 41))
 
 
-def test_folds_of_different_lengths_do_not_compile():
+def test_folds_of_different_lengths_do_not_compile(on_cpu):
     BayesianLinearRegressor().fit(X, y)
     events = []
     listener = lambda event, *_, **__: events.append(event)

@@ -1,4 +1,4 @@
-"""Every kind of result that commit c367023 could store opens, and gives the numbers that it gave."""
+"""Every kind of result that commit c367023 could store opens, and gives the same numbers."""
 
 import pickle
 

@@ -8,7 +8,6 @@ import jax
 import narwhals as nw
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from scipy.optimize import minimize_scalar
@@ -19,6 +18,7 @@ import jaxblr as blr
 from benchmarks import reference
 
 from .compilations import compiled
+from .optional import pl, with_polars
 
 DATA = grunfeld.load_pandas().data.sample(frac=1, random_state=0)
 CODES = DATA.firm.astype("category").cat.codes.astype(int)
@@ -31,7 +31,8 @@ DATA = DATA.assign(
     low=CODES % 4,
 )
 MODEL = {"y": "invest", "x": ["value", "capital"]}
-KINDS = {"pandas": lambda df: df, "polars": pl.from_pandas, "arrow": pa.Table.from_pandas}
+KINDS = {"pandas": lambda df: df, "arrow": pa.Table.from_pandas}
+KINDS |= with_polars(lambda: {"polars": pl.from_pandas})
 
 
 def fit(table=DATA, **options):
@@ -142,11 +143,6 @@ def test_missing_values(kind, column):
         ({"by": []}, ValueError, "by must name a column.*blr.fit"),
         ({"table": DATA.assign(value=DATA.moment - DATA.moment)}, TypeError, "must hold numbers"),
         ({"table": DATA.assign(value=DATA.day)}, TypeError, "'value' must hold numbers"),
-        (
-            {"table": pl.from_pandas(DATA).rename({"firm": "^f$"}), "by": "^f$"},
-            ValueError,
-            "pattern",
-        ),
         ({"by": "term"}, ValueError, "Rename"),
         ({"sigma_y": 0}, ValueError, "sigma_y is not a positive"),
     ],
@@ -156,13 +152,19 @@ def test_bad_input(options, error, words):
         fit(**options)
 
 
+def test_a_name_that_polars_takes_for_a_pattern_is_refused():
+    table = pytest.importorskip("polars").from_pandas(DATA).rename({"firm": "^f$"})
+    with pytest.raises(ValueError, match="pattern"):
+        fit(table=table, by="^f$")
+
+
 def test_numbers_in_any_type_give_the_same_fit():
     base = fit()
     whole = DATA.assign(value=2**54 * (10 * DATA.value / 128).round().astype(int))
     decimals = DATA.assign(value=[Decimal(str(v)) for v in DATA.value])
     for table, floats in [
         (decimals, DATA),
-        (pl.from_pandas(decimals), DATA),
+        *with_polars(lambda: [(pl.from_pandas(decimals), DATA)]),
         (pa.Table.from_pandas(decimals), DATA),
         (DATA.astype({"invest": object, "value": "Sparse[float]"}), DATA),
         (pa.Table.from_pandas(whole), whole.astype({"value": float})),
@@ -262,7 +264,7 @@ def test_student_intervals_are_those_of_the_posteriors(x64):
     np.testing.assert_allclose(groups.predict(new, level=0.8).upper, upper, rtol=1e-12)
 
 
-def test_tables_of_other_sizes_compile_nothing():
+def test_tables_of_other_sizes_compile_nothing(on_cpu):
     def use(table, points):
         groups = fit(table)
         return groups.predict(points), groups.coefficients(), groups.population(), str(groups)

@@ -165,7 +165,7 @@ def test_a_weight_that_is_no_longer_observed_returns_to_its_prior():
     )
 
 
-@pytest.mark.skipif(blr.backend() != "native", reason="the kernels are not built")
+@pytest.mark.native
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["window", "discount", "drift"])
 def test_the_paths_agree_in_a_batch(mode):
