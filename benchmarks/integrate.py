@@ -84,12 +84,6 @@ def jobs():
         for name, job in ("learn_pooled", pool), ("fit_groups", fit):
             name = f"{name}, {groups:,} groups"
             yield name, job, integrating, 10
-            yield (
-                f"{name}, own noises",
-                partial(job, noise="per_group"),
-                {"noise": "independent"},
-                5,
-            )
 
 
 def cost(name, job, option, most):

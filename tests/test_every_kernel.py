@@ -94,9 +94,9 @@ def test_searches(x64, instructions):
             yield learned.posterior.std
         X, y = ordinary(150, 2)
         groups = blr.summarize_groups(X, y + np.arange(150) % 11, np.arange(150) % 11, 11)
-        for noise in "shared", "per_group":
-            yield blr.learn_pooled(groups, noise=noise).log_evidence
-            yield blr.learn_pooled(groups, noise=noise, integrate=True).posterior.std
+        for cov in "full", "diagonal":
+            yield blr.learn_pooled(groups, cov=cov, integrate=False).posterior.std
+            yield blr.learn_pooled(groups, cov=cov, integrate=True).posterior.std
 
     with library.forced(instructions):
         found = list(searches())

@@ -171,7 +171,7 @@ def test_the_paths_agree_on_one_data_set(x64, mode, shape, sigma, dof):
 
 @pytest.mark.native
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"cov": "diagonal", "noise": "per_group"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"cov": "diagonal"}], ids=str)
 def test_the_paths_agree_on_groups(x64, options):
     X, y, summarize = groups(9, 6)
 
@@ -224,16 +224,6 @@ def test_pinned_weights_and_ard_do_not_warn():
     X, y = ordinary(20, 2)
     assert blr.learn(X, y, blr.Prior(0.0, [1, 0])).posterior.std[1] == 0
     assert not blr.learn(X, y - X @ np.linalg.lstsq(X, y)[0], scale_mode="ard").posterior.std.any()
-
-
-def test_fewer_than_three_groups_are_refused():
-    X, y, summarize = groups(2)
-    with pytest.raises(ValueError, match="at least three groups with rows, got 2"):
-        blr.learn_pooled(summarize(X, y), integrate=True)
-    with pytest.raises(ValueError, match="at least three groups"):
-        benchmark.pooled(*hierarchies.small_groups(2, 4))
-    traced = jax.jit(partial(blr.learn_pooled, integrate=True))(summarize(X, y))
-    assert (traced.status == blr.Status.IMPROPER).all()
 
 
 def noise_that_goes_with_level(seed, count=200, rows=50):

@@ -5,7 +5,6 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from scipy.stats import multivariate_t
 from statsmodels.regression.mixed_linear_model import MixedLM
 
 import jaxblr as blr
@@ -152,7 +151,7 @@ def test_a_diagonal_covariance_on_calendar_years_finds_the_far_maximum(x64):
     assert learned.converged and learned.log_evidence > by_hand.log_evidence
 
 
-@pytest.mark.parametrize("noise, dof", [("shared", None), ("per_group", 4.0)])
+@pytest.mark.parametrize("noise, dof", [("shared", None), ("independent", 4.0)])
 @pytest.mark.slow
 def test_intervals_cover_seen_and_unseen_groups(x64, noise, dof):
     covered = []
@@ -171,25 +170,6 @@ def test_intervals_cover_seen_and_unseen_groups(x64, noise, dof):
             covered.append(np.mean((lower < y_new) & (y_new < upper)))
     coverage = np.reshape(covered, (-1, 2)).mean(0)
     assert ((coverage > 0.93) & (coverage < 0.97)).all(), coverage
-
-
-@pytest.mark.slow
-def test_a_noise_for_each_group_maximises_a_sum_of_student_densities(x64):
-    X, y, ids, *_ = simulated(3, groups=40, longest=20, dof=3.0)
-    learned = blr.learn_pooled(summaries(X, y, ids), noise="per_group", reml=False)
-
-    def evidence(mean, cov, sigma, dof):
-        parts = ((X[ids == g], y[ids == g]) for g in range(40))
-        shape = lambda A: A @ cov @ A.T + sigma**2 * np.eye(len(A))
-        return sum(multivariate_t.logpdf(b, A @ mean, shape(A), dof) for A, b in parts)
-
-    best = [
-        np.array(a)
-        for a in (learned.prior.mean, learned.prior.cov, learned.sigma_y, learned.noise_dof)
-    ]
-    np.testing.assert_allclose(learned.log_evidence, evidence(*best), rtol=1e-9)
-    for change in 1 + 0.01 * np.vstack([np.eye(4), -np.eye(4)]):
-        assert evidence(*(a * c for a, c in zip(best, change))) < learned.log_evidence
 
 
 @pytest.mark.slow
@@ -291,8 +271,8 @@ def readings(learned):
     [
         (3, None, ("full", None, "shared", True)),
         (6, 0.9, ("diagonal", [True, False, True, True, False, True], "shared", False)),
-        pytest.param(2, None, ("full", None, "per_group", True), marks=pytest.mark.slow),
-        pytest.param(2, 0.9, ("full", [False, False], "per_group", False), marks=pytest.mark.slow),
+        pytest.param(2, None, ("full", None, "shared", False), marks=pytest.mark.slow),
+        pytest.param(2, 0.9, ("full", [False, False], "shared", False), marks=pytest.mark.slow),
     ],
 )
 def test_both_paths_agree(x64, d, sigma, model):

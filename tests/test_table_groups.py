@@ -27,7 +27,7 @@ def sales(groups=8, rows=12, seed=0):
     return t
 
 
-@pytest.mark.parametrize("noise", ["shared", "per_group", "independent"])
+@pytest.mark.parametrize("noise", ["shared", "independent"])
 def test_pooling_is_that_of_fit_groups(noise):
     t = sales().assign(b=lambda t: t["shift"] == "b", c=lambda t: t["shift"] == "c")
     options = {"by": "store", "varying": ["intercept", "price"], "noise": noise, "weights": "w"}

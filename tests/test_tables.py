@@ -255,7 +255,7 @@ def test_a_group_fit_is_not_a_posterior():
 
 
 def test_student_intervals_are_those_of_the_posteriors(x64):
-    groups = fit(x=[], prior=blr.Prior(0.0, 100.0), noise="per_group")
+    groups = fit(x=[], prior=blr.Prior(0.0, 100.0), noise="independent")
     post, found = groups._learned.posterior, groups.coefficients(0.8)
     for name, value in ("std", post.std), ("upper", post.interval(0.8)[1]):
         np.testing.assert_allclose(found[name], value[:-1, 0], rtol=1e-12)

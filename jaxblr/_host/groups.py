@@ -15,8 +15,8 @@ from .._learning import independent, learn_pooled, marginal
 from .._learning.learn import options
 from .._learning.learn_pooled import Cov, Noise
 from .._learning.learned import Pooled
-from .._learning.mixed import MAX_NOISE_DOF
 from .._model.fit import _culprit, _settings, condition
+from .._model.posterior import Posterior
 from .._model.prior import Prior
 from .._model.summarize import by_group
 from .._model.summary import Summary
@@ -60,10 +60,9 @@ def fit_groups(
         cov: Whether the terms' covariance between groups is `"full"` or `"diagonal"`.
         varying: The terms that differ between groups. By default all do.
         noise: `"shared"`, or `"independent"` to give each group a noise of its own.
-            `"per_group"` does too, but scales the group's prior with its noise.
         reml: Whether to integrate the population mean out of the evidence.
         integrate: Whether the intervals count the uncertainty of the learned covariance and noise.
-            Without it, those from few groups are too narrow. It needs at least three groups.
+            Without it, those from few groups are too narrow.
     """
     columns = _columns(y, x, by, weights, intercept)
     terms = columns.terms
@@ -81,8 +80,6 @@ def fit_groups(
     found, keys = tables.groups(df, columns.by, live)
     if len(keys) == 1 and prior is None and design.varying:
         raise ValueError("One group cannot show how groups differ. Pass `prior`, or varying=[].")
-    if prior is None:
-        learn_pooled.require_groups(design, len(keys))
     # Padding lets tables of similar sizes share compiled code. An empty group is also a new one.
     rows = tables.rows(df, columns, live, bucket(len(df)))
     ids = np.zeros(len(rows.X), np.int32)
@@ -95,7 +92,7 @@ def fit_groups(
         elif noise == "independent":
             learned = independent.run(summaries, sigma, prior, design, options(None, None, 1e-8))
         else:
-            learned = _under(prior, sigma, summaries, design.per_group)
+            learned = _under(prior, sigma, summaries)
             if integrate and sigma is None and noise == "shared":
                 each = independent.with_uncertain_noise(summaries, learned.posterior)
                 learned = dataclasses.replace(learned, posterior=each)
@@ -160,33 +157,27 @@ def _columns(y: str, x: Any, by: Any, weights: str | None, intercept: bool) -> C
 
 
 @jax.jit
-def _conditioned(summaries: Summary, prior: Prior, sigma: Any, dof: Any) -> Any:
-    return jax.vmap(lambda summary: condition(summary, prior, sigma, noise_dof=dof))(summaries)
+def _conditioned(summaries: Summary, prior: Prior, sigma: Any) -> Posterior:
+    return jax.vmap(lambda summary: condition(summary, prior, sigma))(summaries)
 
 
-def _under(prior: Prior, sigma: Any, summaries: Summary, per_group: bool) -> Pooled:
-    """Fit under a given prior, and learn the one or two numbers that describe the noise."""
+def _under(prior: Prior, sigma: Any, summaries: Summary) -> Pooled:
+    """Fit under a given prior, and learn the noise unless it is given too."""
     from scipy.optimize import minimize  # JAX requires SciPy, but this part is slow to load
 
-    def noise(x: np.ndarray) -> tuple[Any, Any]:
-        dof = np.float64(1 / (x[-1] ** 2 + 1 / MAX_NOISE_DOF)) if per_group else None
-        return np.exp(x[0]) if sigma is None else sigma, dof
-
-    def loss(x: np.ndarray) -> float:
-        return -np.nansum(_conditioned(summaries, prior, *noise(x)).log_evidence)
+    def loss(log_sigma: np.ndarray) -> float:
+        return -np.nansum(_conditioned(summaries, prior, np.exp(log_sigma[0])).log_evidence)
 
     residual, z, n = map(np.asarray, (summaries._residual.high, summaries._z.high, summaries.count))
-    size = np.sqrt((np.sum(residual**2) + np.sum(z**2)) / max(n.sum(), 1)) or 1.0
-    x, converged, steps = np.array([0.0] * (sigma is None) + [0.3] * per_group), True, 0
-    if len(x):
-        bounds = [(np.log(size) - 28, None)] * (sigma is None) + [(None, None)] * per_group
-        if sigma is None:
-            x[0] = min(np.log(size) - np.arange(0, 24, 2), key=lambda s: loss(np.append(s, x[1:])))
-        simplex = x + 0.2 * np.eye(len(x) + 1, len(x), -1)
-        settings = {"initial_simplex": simplex, "xatol": 1e-7, "fatol": np.inf}
-        found = minimize(loss, x, method="Nelder-Mead", bounds=bounds, options=settings)
-        x, converged, steps = found.x, found.success, found.nit
-    post, d = _conditioned(summaries, prior, *noise(x)), z.shape[1]
+    converged, steps = True, 0
+    if sigma is None:
+        size = np.sqrt((np.sum(residual**2) + np.sum(z**2)) / max(n.sum(), 1)) or 1.0
+        start = min(np.log(size) - np.arange(0, 24, 2)[:, None], key=loss)
+        settings = {"initial_simplex": [start, start + 0.2], "xatol": 1e-7, "fatol": np.inf}
+        bounds = [(np.log(size) - 28, None)]
+        found = minimize(loss, start, method="Nelder-Mead", bounds=bounds, options=settings)
+        sigma, converged, steps = np.exp(found.x[0]), found.success, found.nit
+    post, d = _conditioned(summaries, prior, sigma), z.shape[1]
     evidence = np.where(n > 0, post.log_evidence, 0).sum()
-    parts: Any = prior, *noise(x), post, evidence, converged, steps, np.zeros((d, d))
+    parts: Any = prior, sigma, None, post, evidence, converged, steps, np.zeros((d, d))
     return Pooled(*jax.device_put(parts))

@@ -56,6 +56,8 @@ def table_fit(record: Record) -> TableFit:
     design.levels = {i: _frame(levels) for i, levels in record["levels"]}
     options = Options(**record["options"])
     options = options._replace(by=tuple(options.by), varying=tuple(options.varying))
+    if options.noise == "per_group":  # the stored answers stay, and more rows get its successor
+        options = options._replace(noise="independent")
     with jax.enable_x64(True):
         summaries = jax.tree.map(np.asarray, records.result(record["summaries"], "float64"))
     data = Data(_frame(record["keys"]), summaries, int(record["checksum"]))

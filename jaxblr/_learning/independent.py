@@ -27,10 +27,10 @@ from .._model.summary import Summary, observations
 from . import integrated, pooled
 from .ascent import Options
 from .learned import Pooled
-from .mixed import MAX_NOISE_DOF, Design
+from .mixed import Design
 
 _ROUNDS, _STEPS = 4, 6  # of fits, and of Newton's method after each
-_LEAST_DOF = 0.1
+_LEAST_DOF, _MOST_DOF = 0.1, 1e6
 _LEAST_VARIANCE = 1e-8  # of the median group's. A smaller residual counts as none
 
 
@@ -69,7 +69,7 @@ def _improved(noises: _Noises, seen: Residuals, held: bool) -> _Noises:
         below, here, above = jax.vmap(height)(jnp.exp(h * jnp.arange(-1.0, 2)))
         slope, bend = (above - below) / (2 * h), (2 * here - above - below) / h**2
         dof = noises.dof * jnp.exp(slope / (jnp.maximum(bend, abs(slope)) + 1e-6))
-        return noises._replace(dof=jnp.clip(dof, _LEAST_DOF, MAX_NOISE_DOF)), None
+        return noises._replace(dof=jnp.clip(dof, _LEAST_DOF, _MOST_DOF)), None
 
     return lax.scan(step, noises, length=_STEPS)[0]
 
@@ -179,8 +179,8 @@ def _learn(
 def _declare(
     summaries: Summary, sigma: Any, prior: Any, design: Design, options: Options, dtype: Any
 ) -> Pooled:
-    both = design._replace(per_group=True, integrate=True)
-    result = pooled.declare(summaries, sigma, both, dtype)[0]
+    result = pooled.declare(summaries, None, design._replace(integrate=True), dtype)[0]
+    result = dataclasses.replace(result, noise_dof=result.log_evidence)  # both are one number
     if prior is None:
         return result
     root = None if prior._root is None else Pair(prior._root, None)  # it is in float64
@@ -213,7 +213,7 @@ def _shared(summaries: Summary, post: Posterior) -> Posterior:
 
 
 def _declare_shared(summaries: Summary, post: Posterior) -> Posterior:
-    design = Design(True, (), True, True, integrate=True)
+    design = Design(True, (), True, integrate=True)
     return pooled.declare(summaries, None, design, jnp.float64)[0].posterior
 
 

@@ -16,7 +16,7 @@ from .learned import Pooled
 from .mixed import Design
 
 Cov = Literal["full", "diagonal"]
-Noise = Literal["shared", "per_group", "independent"]
+Noise = Literal["shared", "independent"]
 
 
 def learn_pooled(
@@ -41,10 +41,10 @@ def learn_pooled(
         cov: Whether the weights' covariance between groups is `"full"` or `"diagonal"`.
         varying: One boolean per weight: whether it differs between groups. By default all do.
         noise: `"shared"`, or `"independent"` to draw each group's noise from a learned
-            distribution. `"per_group"` does too, but scales the group's prior with its noise.
+            distribution.
         reml: Whether to integrate the population mean out of the evidence, or maximise over it.
         integrate: Whether `posterior` and `mean_cov` count the uncertainty of the learned
-            covariance and noise. It needs at least three groups.
+            covariance and noise.
         max_steps: As in `learn`.
         tol: As in `learn`.
     """
@@ -62,9 +62,7 @@ def learn_pooled(
     _, d, k = summaries._z.high.shape
     if k > 1:
         raise ValueError(f"learn_pooled takes one output, got {k}. Pool each column of y alone.")
-    model, counts = design(d, cov, varying, noise, reml, integrate), summaries.count
-    traced = isinstance(counts, jax.core.Tracer)
-    require_groups(model, shape[0] if traced else int(np.sum(np.asarray(counts) > 0)))
+    model = design(d, cov, varying, noise, reml, integrate)
     # Empty groups change nothing, and let different numbers of groups share compiled code.
     length = padding.length(summaries._R.high, summaries)
     longer, search = _resized(summaries, length), options(None, max_steps, tol or 1e-8)
@@ -81,27 +79,19 @@ def _resized(batch: Any, length: int | None) -> Any:
     return jax.tree.map(lambda leaf: padding.resized(leaf, length), batch)
 
 
-def require_groups(design: Design, count: int) -> None:
-    if design.integrate and design.varying and count < 3:
-        raise ValueError(
-            f"integrate=True needs at least three groups with rows, got {count}. With fewer, the "
-            "spread between groups has no finite variance. Fit them under a prior of your own."
-        )
-
-
 def design(
     d: int, cov: str, varying: Any, noise: str, reml: bool, integrate: bool = False
 ) -> Design:
     inputs.switch("integrate", integrate)
     inputs.one_of("cov", cov, "full", "diagonal")
-    inputs.one_of("noise", noise, "shared", "independent", "per_group")
+    inputs.one_of("noise", noise, "shared", "independent")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(varying)):
         raise TypeError("varying sets shapes, so under jit it must be a list or a NumPy array.")
     marks = np.ones(d, bool) if varying is None else np.asarray(varying)
     if marks.shape != (d,) or marks.dtype != bool:
         raise ValueError(f"varying must hold True or False for each of {d} weights, got {varying}.")
     indices = tuple(np.flatnonzero(marks).tolist())
-    return Design(cov == "diagonal", indices, noise == "per_group", bool(reml), bool(integrate))
+    return Design(cov == "diagonal", indices, bool(reml), bool(integrate))
 
 
 run = jax.jit(pooled.run, static_argnames=("design", "options"))

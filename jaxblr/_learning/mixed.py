@@ -25,13 +25,10 @@ from .._model.summary import Summary, observations
 from .ascent import Point
 from .components import NOISE_FLOOR
 
-MAX_NOISE_DOF = 1e6
-
 
 class Design(NamedTuple):
     diagonal: bool
     varying: tuple[int, ...]
-    per_group: bool
     reml: bool
     integrate: bool = False
     marginal: bool = False  # whether the evidence is integrated too: see `marginal.py`
@@ -65,7 +62,6 @@ class Population(NamedTuple):
     mean: Float[Array, " D"]
     mean_factor: Float[Array, "D D"]  # the upper Cholesky factor of the precision of `mean`
     noise: Float[Array, ""]
-    dof: Float[Array, ""] | None
     gram: Float[Array, "D+1 D+1 G"]  # [X y]'C⁻¹[X y], with C a group's covariance over sigma²
     log_det: Float[Array, " G"]  # of C
     squares: Float[Array, " G"]  # each group's rss over sigma²
@@ -95,8 +91,7 @@ def frame(summaries: Summary, design: Design) -> tuple[Frame, Float[Array, ""]]:
     norms, pooled = jnp.linalg.norm(top, axis=0), top[:d, :d]
     condition = (norms[:d] * jnp.linalg.norm(triangular.solve(pooled, jnp.eye(d)), axis=1)).max()
     determined = (condition * tolerance < 1) & (n.sum() > d)
-    # One group says nothing of how groups differ, and with two the integral has no moments.
-    determined &= count > bool(design.varying) * (1 + design.integrate)
+    determined &= count > bool(design.varying)  # one group says nothing of how groups differ
     size = norms[d] ** 2 + rss.sum()
     unit = jnp.sqrt((top[d, d] ** 2 + rss.sum()) / n.sum())
     unit = jnp.where(size == 0, NOISE_FLOOR, jnp.maximum(unit, tolerance * size**0.5))
@@ -129,11 +124,10 @@ def groups(summaries: Summary, sigma: Array | None, at: Frame) -> Groups:
     return Groups(gram, n, log_weight, None if sigma is None else (sigma / at.unit) ** 2)
 
 
-def start(design: Design, d: int) -> Float[np.ndarray, " P"]:
-    """The point where the covariance is the frame's, and the rest is as for a shared noise."""
+def start(design: Design) -> Float[np.ndarray, " P"]:
+    """The point where the covariance is the frame's."""
     q = len(design.varying) or 1
-    shape = np.ones(q) if design.diagonal else np.eye(q)[np.triu_indices(q)]
-    return np.array([*shape, *([0.0] * (d + 1) + [0.3]) * design.per_group])
+    return np.ones(q) if design.diagonal else np.eye(q)[np.triu_indices(q)]
 
 
 def _shape(x: Point, q: int, design: Design) -> Float[Array, "Q Q"]:
@@ -142,7 +136,7 @@ def _shape(x: Point, q: int, design: Design) -> Float[Array, "Q Q"]:
     It is symmetric, because a triangular root has false maxima where it is singular.
     """
     if design.diagonal:
-        return jnp.diag(x[:q])
+        return jnp.diag(x)
     place, upper = np.zeros((q, q), int), np.triu_indices(q)
     place[upper] = place.T[upper] = range(len(upper[0]))
     return x[place]
@@ -168,39 +162,32 @@ def widened(data: Groups, directions: Float[Array, "D Q"]) -> tuple[Array, Float
 
 
 def population(x: Point, data: Groups, at: Frame, design: Design) -> Population:
-    """The evidence at `x`, with the mean and a shared noise at their best for it."""
+    """The evidence at `x`, with the mean and the noise at their best for it."""
     d, spread = len(at.R), root(x, at, design)
     gram, log_det = widened(data, at.R @ spread)
     top = triangular.cholesky(gram.sum(-1))
-    factor, noise, dof = top[:d, :d], top[d, d] ** 2 / (data.n.sum() - d * design.reml), None
-    target = top[:d, d]
-    if design.per_group:
-        # These have no closed form, so x holds how far they lie from those of a shared noise.
-        target, noise = target + x[-d - 2 : -2] * noise**0.5, noise * jnp.exp(x[-2])
-        dof = 1 / (x[-1] ** 2 + 1 / MAX_NOISE_DOF)
-    mean = triangular.solve(factor, target[:, None])[:, 0]
-    if dof is not None:  # the Fisher information of a Student-t, for Laplace's approximation
-        factor = triangular.cholesky((gram[:d, :d] * (dof + data.n) / (dof + data.n + 2)).sum(-1))
+    factor, noise = top[:d, :d], top[d, d] ** 2 / (data.n.sum() - d * design.reml)
+    mean = triangular.solve(factor, top[:d, d:])[:, 0]
     noise = noise if data.noise is None else data.noise
 
     residual = jnp.append(-mean, 1)
     squares = jnp.tensordot(jnp.outer(residual, residual), gram) / noise
     jacobian = data.log_weight - log_det - data.n * jnp.log(noise * at.unit**2)
-    each = student.log_density(squares, data.n, dof) + jacobian / 2
+    each = student.log_density(squares, data.n, None) + jacobian / 2
     evidence, factor = each.sum(), factor / noise**0.5
     if design.reml:
         precisions = abs(factor.diagonal() * at.R.diagonal()) / at.unit
         evidence += d / 2 * math.log(2 * math.pi) - jnp.log(precisions).sum()
-    return Population(evidence, spread, mean, factor, noise, dof, gram, log_det, squares, each)
+    return Population(evidence, spread, mean, factor, noise, gram, log_det, squares, each)
 
 
 def group_moments(
-    found: Population, at: Frame, gram: Float[Array, "D+1 D+1"], n: Array, rss: Array
+    found: Population, at: Frame, gram: Float[Array, "D+1 D+1"]
 ) -> tuple[Float[Array, "Q 1"], Float[Array, "D D"]]:
     """One group's posterior given the population mean, widened by that mean's uncertainty.
 
     Returns its mean less the population's, as multiples of `found.root`, and its covariance in the
-    frame at the population's noise.
+    frame.
     """
     d = len(at.R)
     G, directions = gram[:d, :d], at.R @ found.root
@@ -208,12 +195,11 @@ def group_moments(
     V = triangular.solve(U, directions.T, transposed=True)  # V'V is the covariance over sigma²
     u = triangular.solve(U, V @ (gram[:d, d:] - G @ found.mean[:, None]))
     unsure = triangular.solve(found.mean_factor, jnp.eye(d) - G @ V.T @ V, transposed=True)
-    unsure /= jnp.sqrt(student.noise_ratio(rss, n, found.dof))
     return u, found.noise * V.T @ V + unsure.T @ unsure
 
 
 def _slope(found: Population, at: Frame, reml: bool) -> tuple[Array, Array, Array, Array]:
-    """With one noise, a change Δ of the covariance adds tr(Δ (B - S)) / 2 to a group's evidence.
+    """A change Δ of the covariance adds tr(Δ (B - S)) / 2 to a group's evidence.
 
     Returns B and S, and the parts of B: the scores t, and S times a root of the mean's covariance.
     All are in the Q directions of the spread. Changing to those before taking any products keeps
@@ -232,7 +218,7 @@ def _slope(found: Population, at: Frame, reml: bool) -> tuple[Array, Array, Arra
 
 
 def derivatives(x: Point, data: Groups, at: Frame, design: Design) -> tuple[Array, Point, Array]:
-    """The evidence with a shared noise, its gradient and its Hessian, by a few matrix products."""
+    """The evidence, its gradient and its Hessian, by a few matrix products."""
     found, (d, q) = population(x, data, at, design), at.spread.shape
     B, S, t, SV = _slope(found, at, design.reml)
     shape, slope = _shape(x, q, design), (B - S).sum(-1)
@@ -256,8 +242,8 @@ def derivatives(x: Point, data: Groups, at: Frame, design: Design) -> tuple[Arra
 
 def refined(data: Groups, at: Frame, design: Design) -> Frame:
     """The frame after one step of EM on its spread. EM finds the order of magnitude quickly."""
-    design = design._replace(per_group=False, reml=False)
-    x = jnp.asarray(start(design, len(at.R)))
+    design = design._replace(reml=False)
+    x = jnp.asarray(start(design))
     B, S, *_ = _slope(population(x, data, at, design), at, reml=False)
     change = (B - S).sum(-1) / (data.n > 0).sum()
     second = 1.01 * jnp.eye(len(change)) + change  # a little more than 1 keeps it definite

@@ -119,7 +119,7 @@ def _result(
     return Pooled(
         Prior.tree_unflatten(1, leaves),
         noise.reshape(summaries._outputs),
-        found.dof,
+        None,
         posteriors,
         evidence * nan_unless(good),
         top.converged & good,
@@ -137,15 +137,15 @@ def declare(summaries: Summary, sigma: Any, design: Design, dtype: Any, **_: Any
         State(factor, pair(g, d, 1), pair(g, 1), array(g, 1), pair(g), pair(g, 1)),
         Basis(array(g, d), pair(g, d, d)),
         array(g),
-        array(g) if design.per_group or (design.integrate and sigma is None) else None,
+        array(g) if design.integrate and sigma is None else None,
         array(g, *outputs),
         array(g, dtype=jnp.int32),
         design.integrate,
     )
     prior = Prior.tree_unflatten(1, (array(d), array(d), None if design.diagonal else pair(d, d)))
-    dof, search = array() if design.per_group else None, (array(dtype=bool), array(dtype=jnp.int32))
-    result = Pooled(prior, array(*outputs), dof, posteriors, array(), *search, array(d, d))
-    size, spread = len(mixed.start(design, d)), pair(d, len(design.varying) or 1)
+    search = array(dtype=bool), array(dtype=jnp.int32)
+    result = Pooled(prior, array(*outputs), None, posteriors, array(), *search, array(d, d))
+    size, spread = len(mixed.start(design)), pair(d, len(design.varying) or 1)
     node = pair(len(pooled_mixture.entries(design)[0]))
     proposal = Proposal(spread, node, node) if design.integrate else Proposal(None, None, None)
     return result, _Maximum(pair(size), spread, *search, proposal)
@@ -155,10 +155,10 @@ def _kernel(
     summaries: Summary, sigma: Any, design: Design, options: Options, **_: Any
 ) -> Kernel | None:
     d = leading(summaries._z).shape[1]
-    if max(d, len(mixed.start(design, d))) > _MAX_NATIVE_SIZE:
+    if max(d, len(mixed.start(design))) > _MAX_NATIVE_SIZE:
         return None
-    search = *_SCHEDULE, RIDGE, options.max_steps, options.tol, NOISE_FLOOR, mixed.MAX_NOISE_DOF
-    switches = design.diagonal, design.per_group, design.reml, design.integrate, design.marginal
+    search = *_SCHEDULE, RIDGE, options.max_steps, options.tol, NOISE_FLOOR
+    switches = design.diagonal, design.reml, design.integrate, design.marginal
     constants = *POOLING, *search, *pooled_mixture.CONSTANTS, *switches, *design.varying
     return Kernel("learn_pooled", constants)
 
@@ -185,7 +185,7 @@ def _search(
     The first climbs begin at fixed sizes of the covariance. The later ones begin at the peaks of a
     scan through the best maximum so far. One loop does both, so that the climb is compiled once.
     """
-    start, (d, q) = jnp.asarray(mixed.start(design, len(at.R))), at.spread.shape
+    start, (d, q) = jnp.asarray(mixed.start(design)), at.spread.shape
     spreads = jnp.stack([at.spread, 30 * at.spread, 0.1 * at.spread])
     if design.diagonal:
         # Collinear columns, such as 1 and a year, can need huge variances that nearly cancel.
@@ -195,20 +195,14 @@ def _search(
     spreads /= noise**0.5
     few = (data.n > 0).sum() < _SCHEDULE.many_groups
     fixed = jnp.where(few | design.diagonal, len(spreads), 1)
-    of_shape = np.arange(len(start)) < len(start) - design.per_group * (d + 2)
     rounding = lambda size: 1e-15 * data.n.sum() * (1 / noise + size)
 
-    def evaluate(at: Frame, x: Point) -> Local:
-        if not design.per_group:
-            return _local(*mixed.derivatives(x, data, at, design))
-        slope = jax.value_and_grad(lambda x: _evidence(design, x, data, at))
-        (value, gradient), change = jax.linearize(slope, x)
-        return _local(value, gradient, lax.map(lambda v: change(v)[1], jnp.eye(len(x))))
-
-    def climb(x: Point, own: Frame) -> Summit:
-        error, everything = rounding(((at.R @ own.spread) ** 2).sum()), jnp.ones(len(x), bool)
-        objective = Objective(partial(evaluate, own), start - jnp.inf, everything, error)
-        found = ascent.maximise(objective, x, options)
+    def climb(own: Frame) -> Summit:
+        evaluate = lambda x: _local(*mixed.derivatives(x, data, own, design))
+        error, everything = rounding(((at.R @ own.spread) ** 2).sum()), jnp.ones(len(start), bool)
+        found = ascent.maximise(
+            Objective(evaluate, start - jnp.inf, everything, error), start, options
+        )
         # A climb that did not converge must not win by a rounding error.
         return found._replace(value=found.value + found.converged * rounding(0))
 
@@ -218,8 +212,7 @@ def _search(
         own = at._replace(spread=jnp.where(early, spreads[i], peaks.spreads[highest]))
         em_steps = early * _SCHEDULE.em_steps
         own = lax.fori_loop(0, em_steps, lambda _, own: mixed.refined(data, own, design), own)
-        x = start.at[-1].mul(1 + i) if design.per_group else start  # ever heavier tails
-        found = climb(jnp.where(early | of_shape, x, best[0].x), own)
+        found = climb(own)
         better = (i == 0) | found.beats(best[0])
         best = ascent.choose(better, (found, own.spread), best)
         peaks = peaks._replace(values=peaks.values.at[highest].set(-jnp.inf))
@@ -254,7 +247,6 @@ def _scan(
     """
     (d, q), count = spread.shape, (data.n > 0).sum()
     root = mixed.root(top.x, at._replace(spread=spread), design)
-    rest = top.x[len(top.x) - design.per_group * (d + 2) :]  # the mean, the noise and the dof
     least, most = jnp.sqrt(0.1 / count), jnp.sqrt(10 * data.n.sum() / count / noise)
     ratio = (most / least) ** (1 / (_SCHEDULE.scan_sizes - 1))
     grid = least * ratio ** jnp.arange(_SCHEDULE.scan_sizes)
@@ -272,7 +264,7 @@ def _scan(
     spreads = axes * tried[:, :, None]
 
     def along(data: Groups, spreads: Float[Array, "K D Q"]) -> Float[Array, " K"]:
-        x = jnp.append(jnp.ones(spreads.shape[2]), rest)
+        x = jnp.ones(spreads.shape[2])
         evidence = partial(_evidence, design._replace(diagonal=True), x, data)
         return lax.map(lambda spread: evidence(at._replace(spread=spread)), spreads)
 
@@ -316,7 +308,7 @@ def _posterior(
     *own: Array,
 ) -> Posterior:
     (n, log_weight, log_det, rss, evidence, status), d = own, len(mean)
-    u, cov = mixed.group_moments(found, at, gram, n, rss)
+    u, cov = mixed.group_moments(found, at, gram)
     mean = mean[:, None] + at.unit * found.root @ u
     # A posterior stores a basis T and a factor R, and T R⁻¹ is a root of its covariance. R is the
     # multiple of I whose determinant gives the right evidence, and T holds the rest.
@@ -329,7 +321,7 @@ def _posterior(
         State(factor, mean, rss[None], magnitude[None], n, log_weight[None] / 2),
         Basis(jnp.linalg.norm(basis, axis=1), basis),
         at.unit * jnp.sqrt(found.noise),
-        found.dof,
+        None,
         evidence.reshape(outputs),
         status,
     )

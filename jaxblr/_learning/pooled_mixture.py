@@ -1,6 +1,6 @@
 """The groups' posteriors, integrated over the population's covariance by importance sampling.
 
-The mean and a shared noise have closed forms. The covariance over sigma² is L L' along the
+The mean and the noise have closed forms. The covariance over sigma² is L L' along the
 principal axes of the maximum, for a triangular L. A node holds the logarithms of L's diagonal and
 its other entries, scaled so that all are nearly independent. The nodes lie on a fixed lattice, so
 the result is deterministic. `cpp/pooled_mixture.h` is the same in C++.
@@ -17,7 +17,6 @@ from jaxtyping import Array, Float, Int
 
 from .._base.pair import Precise
 from .._linalg import triangular
-from .._model import student
 from .._model.posterior import Posterior
 from . import integrated, lattice, mixed
 from .mixed import Design, Frame, Groups, Population
@@ -49,15 +48,15 @@ def _level(data: Groups) -> Int[Array, ""]:
 
 
 def _population(
-    design: Design, data: Groups, at: Frame, rest: Array, axes: Array, node: Float[Array, " P"]
+    design: Design, data: Groups, at: Frame, axes: Array, node: Float[Array, " P"]
 ) -> tuple[Population, Float[Array, ""]]:
     """The population at a node, and the log of its posterior density."""
     (i, j), (d, q) = entries(design), axes.shape
     logs = node[np.flatnonzero(i == j)]
     widths = jnp.sqrt(1 + jnp.exp(2 * logs))[i]
     L = jnp.zeros((q, q)).at[i, j].set(jnp.where(i == j, jnp.exp(logs)[i], node * widths))
-    x, plain = jnp.append(jnp.ones(q), rest), design._replace(diagonal=True, reml=True)
-    found = mixed.population(x, data, at._replace(spread=axes @ L), plain)
+    plain = design._replace(diagonal=True, reml=True)
+    found = mixed.population(jnp.ones(q), data, at._replace(spread=axes @ L), plain)
 
     directions = at.R @ found.root
     ratios = directions.T @ data.gram[:d, :d].sum(-1) @ directions / data.n.sum()
@@ -87,7 +86,7 @@ def proposal(
         )
         variances, axes = variances[::-1], unit @ (turn * jnp.copysign(1, turn.sum(0)))[:, ::-1]
     count = jnp.maximum((data.n > 0).sum(), 1)
-    height = lambda node: _population(design, data, at, x[len(i) :], axes, node)[1]
+    height = lambda node: _population(design, data, at, axes, node)[1]
 
     def start(size: Array) -> tuple[Array, Array]:
         """The centre and the variances of the nodes, for a multiple of the maximum."""
@@ -118,19 +117,18 @@ def posteriors(
     Also returns the log integral of the density that `_population` gives.
     """
     (axes, *logistic), d = proposal, len(at.R)
-    population = partial(_population, design, data, at, x[len(proposal.centre) :], axes)
+    population = partial(_population, design, data, at, axes)
     height = lambda node: population(node)[1]
     nodes, weights, integral = lattice.weighted(height, lattice.Proposal(*logistic), _level(data))
 
     def moments(found: Population) -> tuple[Array, Array, Array]:
         """The means, scale matrices and noises of the groups, and last of the population's mean."""
         each = jax.vmap(partial(mixed.group_moments, found, at), -1)
-        u, scale = each(data.gram, data.n, found.squares)
-        ratio = student.noise_ratio(found.squares, data.n, found.dof)
+        u, scale = each(data.gram)
         root = triangular.solve(found.mean_factor, jnp.eye(d))
         means = found.mean + jnp.pad(u[..., 0] @ (at.R @ found.root).T, ((0, 1), (0, 0)))
-        scales = jnp.vstack([scale * ratio[:, None, None], (root @ root.T)[None]])
-        return means, scales, found.noise * ratio
+        scales = jnp.vstack([scale, (root @ root.T)[None]])
+        return means, scales, jnp.full(len(data.n), found.noise)
 
     # Squares about the means at the maximum do not cancel.
     top = mixed.population(x, data, at, design)
@@ -144,8 +142,6 @@ def posteriors(
     shift, squares, scales, noises = lattice.average(terms, nodes, weights)
 
     dof: Any = None if data.noise is not None else jnp.full(len(shift), data.n.sum() - d)
-    if top.dof is not None:  # the population's mean is then Gaussian, by Laplace's approximation
-        dof = jnp.append(top.dof + data.n, jnp.inf)
     deflation = jnp.broadcast_to(integrated.deflation(dof), len(shift))[:, None, None]
     scales += deflation * (squares - shift[:, None] * shift[..., None])
     outside = at.unit * triangular.solve(at.R, jnp.eye(d))

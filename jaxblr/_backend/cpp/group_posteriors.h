@@ -8,17 +8,15 @@ namespace jaxblr::INSTRUCTION_SET::pooling {
 // `mixed.group_moments`, for a block of groups.
 class Moments {
  public:
-  Widened plain;          // it holds the groups' own Gram matrices
-  Matrix<Vec> u, cov;     // only the upper triangle of `cov` is set
-  Vector<Vec> mean;       // in the frame
-  Vec ratio = Vec{} + 1;  // `student.noise_ratio`
+  Widened plain;       // it holds the groups' own Gram matrices
+  Matrix<Vec> u, cov;  // only the upper triangle of `cov` is set
+  Vector<Vec> mean;    // in the frame
 
   explicit Moments(const Model& model)
       : plain(model.data, none()),
         u(model.design.q, 1),
         cov(model.data.d, model.data.d),
         mean(model.data.d),
-        model_(model),
         d_(model.data.d),
         q_(model.design.q),
         DG_(q_, d_ + 1),
@@ -41,29 +39,24 @@ class Moments {
     cholesky(U_, q_, q_ + d_, reciprocals_.data());
     const View<Vec> V(U_, 0, q_);
     for (long c = 0; c <= d_; c++) row_[c] = found.times_residual(G[c]);
-    Vec rss = found.times_residual(row_.data());
     for (long i = 0; i < q_; i++) {
-      u[i][0] = Scores::dot(d_, V[i], row_.data()), rss -= u[i][0] * u[i][0];
+      u[i][0] = Scores::dot(d_, V[i], row_.data());
       for (long c = 0; c < d_; c++) VG_[i][c] = Scores::dot(d_, V[i], G[c]);
     }
     solve<Vec>(U_, reciprocals_.data(), q_, u, 1);
     for (long c = 0; c < d_; c++)
       mean[c] = sum_over(q_, [&](long i) { return D[i][c] * u[i][0]; }) - found.residual[c];
-    if (model_.design.per_group)
-      ratio = noise_ratio(rss / found.noise, model_.data.n[block], splat<Vec>(found.dof));
 
     // The uncertainty of the population mean adds unsure'unsure to V'V.
     auto inner = [](long rows, View<Vec> A, View<Vec> B, long i, long j) {
       return sum_over(rows, [&](long k) { return A[k][i] * B[k][j]; });
     };
-    const Vec share = 1 / ratio;
     for (long j = 0; j < d_; j++) {
       for (long i = 0; i < d_; i++) row_[i] = double(i == j) - inner(q_, VG_, V, i, j);
       for (long i = 0; i < d_; i++)
         unsure_[i][j] = sum_over(i + 1, [&](long k) { return found.V[k][i] * row_[k]; });
       for (long i = 0; i <= j; i++)
-        cov[i][j] =
-            found.noise * (inner(q_, V, V, i, j) + share * inner(d_, unsure_, unsure_, i, j));
+        cov[i][j] = found.noise * (inner(q_, V, V, i, j) + inner(d_, unsure_, unsure_, i, j));
     }
   }
 
@@ -73,7 +66,6 @@ class Moments {
     return empty;
   }
 
-  const Model& model_;
   const long d_, q_;
   long block_ = -1;
   Matrix<Vec> DG_, U_, VG_, unsure_;
@@ -106,7 +98,7 @@ class Posteriors {
           mean_[c][0] + unit_ * sum_over(q_, [&](long i) { return found_.root[c][i] * u[i][0]; });
     to.write(out.mean, 0, d_, row_.data());
 
-    const Vec n = data.n[block], rss = found_.squares(widened_.S), dof = splat<Vec>(found_.dof);
+    const Vec n = data.n[block], rss = found_.squares(widened_.S);
     const Vec log_det = widened_.log_det.value();
     cholesky(moments_.cov, d_, d_, row_.data());
     Vec size{};
@@ -121,13 +113,13 @@ class Posteriors {
     to.write(out.root, 0, d_, d_, basis_), to.write(out.scale, 0, d_, row_.data());
     packed_.write(to, out.factor, 0, factor_);
 
-    Vec evidence = model_.design.per_group ? density_(rss, n, dof) : found_.gaussian(rss, n);
+    Vec evidence = found_.gaussian(rss, n);
     evidence += found_.jacobian(data, data.log_weight[block], log_det, n) / 2;
     to.write(out.log_evidence, evidence * nan_unless<Vec>(status < kImproper));
     to.write(out.rss, rss), to.write(out.magnitude, sqrt(G[d_][d_] / found_.noise));
     to.write(out.count, n), to.write(out.offset, data.log_weight[block] / 2);
     to.write(out.sigma, splat<Vec>(unit_ * sqrt(found_.noise)));
-    to.write(out.noise_dof, dof), to.write(out.status, status);
+    to.write(out.status, status);
   }
 
  private:
@@ -141,7 +133,6 @@ class Posteriors {
   Matrix<Vec> basis_, factor_;
   Vector<Vec> row_;
   Packed<Vec> packed_;
-  StudentDensity density_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::pooling

@@ -2,7 +2,6 @@
 // A block holds consecutive groups, one in each lane of a vector.
 #pragma once
 
-#include <map>
 #include <optional>
 
 #include "dense.h"
@@ -17,7 +16,7 @@ struct PoolingLimits {
 
 // `mixed.Design`, and the entries (i, j) of the symmetric root that a point holds, in order.
 struct Design {
-  bool diagonal, per_group, reml, integrate;
+  bool diagonal, reml, integrate;
   std::vector<long> varying;
   long q;
   std::vector<std::pair<long, long>> entries;
@@ -105,7 +104,6 @@ class Groups {
   bool determined;
   Vector<Vec> n, log_weight;
   double rows, count, total_log_weight;  // `count` is the number of groups that have rows
-  std::map<double, double> sizes;        // with a noise per group: how many have each n
   std::optional<double> noise;           // the variance, if it is held
 
   Groups(const Summaries& summaries, const Design& design, const PoolingLimits& limits,
@@ -118,8 +116,6 @@ class Groups {
     find_frame(summaries, design, limits, noise_floor);
     while (ranges.blocks > 1 && !any(n[ranges.blocks - 1] != 0)) ranges.blocks--;
     form_grams(limits.min_noise);
-    for (long g = 0; design.per_group && g < ranges.blocks * kWidth; g++)
-      sizes[n[g / kWidth][g % kWidth]]++;
   }
 
   // The upper triangle of a block's Gram matrices of [X y], row by row.
@@ -159,7 +155,7 @@ class Groups {
     rows = totals[kRows], count = totals[kCount], total_log_weight = totals[kLogWeight];
 
     const Dense top = triangularized(std::move(stack));
-    determined = rows > d && (count > 1 + design.integrate || design.varying.empty());
+    determined = rows > d && (count > 1 || design.varying.empty());
     const Dense roots = transposed(solved(top, identity(d)));
     for (long j = 0; j < d; j++) {
       const double inflation = column_norm(top, j) * column_norm(roots, j);

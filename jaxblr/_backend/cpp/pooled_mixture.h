@@ -20,20 +20,19 @@ class Mixture {
   Vector<double> centre, width;
   double log_integral = 0;  // of the density that `evaluate` gives
 
-  // `pooled_mixture.proposal`, for the maximum `top`, which lies at x.
-  Mixture(const Model& model, const Effort& effort, const Dense& unit, const Population& top,
-          const std::vector<double>& x)
+  // `pooled_mixture.proposal`, for the maximum `top`.
+  Mixture(const Model& model, const Effort& effort, const Dense& unit, const Population& top)
       : centre(model.shape_size()),
         width(model.shape_size()),
         data_(model.data),
         effort_(effort),
         top_(top),
         design_(model.design),
-        model_{data_, design_, model.max_dof},
+        model_{data_, design_},
         d_(data_.d),
         q_(design_.q),
         size_(model.shape_size()),
-        x_(x) {
+        x_(size_) {
     design_.reml = true;
     for (long p = 0; p < size_; p++) x_[p] = design_.entries[p].first == design_.entries[p].second;
     const Vector<double> variances = find_axes(unit);
@@ -71,7 +70,7 @@ class Mixture {
       for (long block = first; block < last; block++) {
         // All the blocks beyond the last group with rows are alike.
         if (block == first || block <= data_.ranges.blocks) sum_up(block, moments, origin, sums);
-        const Vec dof = design_.per_group ? top_.dof + data_.n[block] : splat<Vec>(free);
+        const Vec dof = splat<Vec>(free);
         const Vec share = deflation(dof);
         for (long i = 0; i < d_; i++)
           for (long j = i; j < d_; j++)
@@ -97,7 +96,7 @@ class Mixture {
     });
 
     Dense second(d_, d_);
-    const double share = design_.per_group ? 1 : deflation(free);
+    const double share = deflation(free);
     for (long g = 0; g < nodes_.rows; g++) {
       if (!(weights_[g] > 0)) continue;
       const Population& found = populations_[g];
@@ -129,7 +128,7 @@ class Mixture {
     for (long g = 0; g < nodes_.rows; g++) {
       if (!(weights_[g] > 0)) continue;
       moments(populations_[g], block);
-      const Vec weight = weights_[g] * moments.ratio;
+      const double weight = weights_[g];
       sums.noise += weight * populations_[g].noise;
       for (long j = 0; j < d_; j++) {
         const Vec apart = weights_[g] * (moments.mean[j] -= origin[j]);
@@ -260,7 +259,7 @@ class Mixture {
   Design design_;
   const Model model_;
   const long d_, q_, size_;
-  std::vector<double> x_;  // the identity, and then what is held at the maximum
+  std::vector<double> x_;  // the identity
   Dense nodes_;
   Vector<double> weights_;
   std::vector<Population> populations_;

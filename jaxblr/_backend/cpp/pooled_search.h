@@ -27,20 +27,16 @@ class Search {
         q_(design_.q),
         noise_(data_.noise.value_or(data_.noise_guess)),
         unit_(unit_spread()),
-        ascent_(model.size()) {
+        ascent_(model.shape_size()) {
     const int climbs = design_.diagonal ? 4 : data_.count < schedule.many_groups ? 3 : 1;
-    for (int i = 0; i < climbs; i++) {
-      std::vector<double> from = start();
-      if (design_.per_group) from.back() *= 1 + i;
-      climb(refined(first_spread(i)), std::move(from));
-    }
+    for (int i = 0; i < climbs; i++) climb(refined(first_spread(i)));
     std::vector<Peak> peaks = scan();
     for (int i = 0; i < schedule.max_restarts && !peaks.empty(); i++) {
       const auto highest = std::max_element(peaks.begin(), peaks.end(),
                                             [](auto& a, auto& b) { return a.value < b.value; });
       Dense from = std::move(highest->spread);
       peaks.erase(highest);
-      if (climb(std::move(from), restart())) peaks = scan();
+      if (climb(std::move(from))) peaks = scan();
     }
     for (double& entry : x) entry = abs(entry) < 1e-8 ? 0 : entry;
   }
@@ -76,31 +72,24 @@ class Search {
 
   // `mixed.start`.
   std::vector<double> start() const {
-    std::vector<double> from(model_.size());
+    std::vector<double> from(model_.shape_size());
     for (long e = 0; auto [i, j] : design_.entries) from[e++] = i == j;
-    if (design_.per_group) from.back() = 0.3;
-    return from;
-  }
-
-  // The start, with the best point's mean, noise and dof.
-  std::vector<double> restart() const {
-    std::vector<double> from = start();
-    std::copy(x.begin() + model_.shape_size(), x.end(), from.begin() + model_.shape_size());
     return from;
   }
 
   Dense refined(Dense own) const {
     Design plain = design_;
-    plain.per_group = plain.reml = false;
-    const Model model{data_, plain, model_.max_dof};
+    plain.reml = false;
+    const Model model{data_, plain};
     for (int i = 0; i < schedule_.em_steps; i++)
       own = Derivatives(model, own).refined(start().data());
     return own;
   }
 
   // It returns whether the climb ended above the best so far.
-  bool climb(Dense own, std::vector<double> from) {
-    const long size = model_.size();
+  bool climb(Dense own) {
+    std::vector<double> from = start();
+    const long size = model_.shape_size();
     const Dense directions = data_.R * own;
     const double squares =
         sum_over(q_, [&](long j) { return std::pow(column_norm(directions, j), 2); });
@@ -108,12 +97,7 @@ class Search {
     const Derivatives derivatives(model_, own);
     auto evaluate = [&](const double* at, Local& local) {
       Dense hessian;
-      if (design_.per_group) {
-        local.value = derivatives.per_group(at, local.gradient.data());
-        hessian = differences(derivatives, at, local.gradient.data(), smaller(sqrt(error), 1e-2));
-      } else {
-        local.value = derivatives.shared(at, local.gradient.data(), hessian);
-      }
+      local.value = derivatives(at, local.gradient.data(), hessian);
       complete(local, hessian);
     };
     Summit found =
@@ -127,23 +111,9 @@ class Search {
 
   double rounding() const { return 1e-15 * data_.rows / noise_; }
 
-  // The Hessian, by forward differences of the gradient.
-  Dense differences(const Derivatives& derivatives, const double* at, const double* gradient,
-                    double step) const {
-    const long size = model_.size();
-    std::vector<double> moved(at, at + size);
-    Dense rows(size, size);
-    for (long i = 0; i < size; i++) {
-      moved[i] += step, derivatives.per_group(moved.data(), rows[i]), moved[i] = at[i];
-    }
-    return tabulate(size, size, [&](long i, long j) {
-      return ((rows[i][j] - gradient[j]) + (rows[j][i] - gradient[i])) / (2 * step);
-    });
-  }
-
   // `pooled._local`.
   void complete(Local& local, const Dense& hessian) const {
-    const long size = model_.size();
+    const long size = model_.shape_size();
     local.curvature = -1 * hessian;
     const Eigen eigen(tabulate(
         size, size, [&](long i, long j) { return is_finite(hessian[i][j]) ? -hessian[i][j] : 0; }));
@@ -182,7 +152,7 @@ class Search {
     for (long j = 0; j < q_; j++) lengths[j] = larger(column_norm(parts, j), least);
     const double longest = *std::max_element(lengths.begin(), lengths.end());
 
-    const std::vector<double> at = restart();
+    const std::vector<double> at = start();
     for (long ray = 0; ray < q_ + (q_ > 1); ray++) {
       const double now = ray < q_ ? lengths[ray] : longest;
       auto factor = [&](long k) { return least * std::pow(ratio, k) / now; };

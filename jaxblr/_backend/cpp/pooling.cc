@@ -10,9 +10,9 @@ namespace {
 struct Constants {
   PoolingLimits limits;
   Schedule schedule;
-  double noise_floor, max_dof;
+  double noise_floor;
   Effort effort;
-  double diagonal, per_group, reml, integrate, marginal;
+  double diagonal, reml, integrate, marginal;
 };
 
 struct PooledFields {
@@ -43,7 +43,7 @@ struct Arguments {
     design.varying.assign(call.constants.begin() + fixed, call.constants.end());
     call.constants = call.constants.first(fixed);
     constants = call.settings<Constants>();
-    design.diagonal = constants.diagonal, design.per_group = constants.per_group;
+    design.diagonal = constants.diagonal;
     design.integrate = constants.integrate;
     design.reml = constants.reml, design.q = std::max<long>(design.varying.size(), 1);
     for (long i = 0; i < design.q; i++)
@@ -60,7 +60,7 @@ void learn(const Arguments& a, const Threads& threads, long member) {
   Groups data(summaries, a.design, limits, a.constants.noise_floor, threads);
   const double sigma = a.sigma ? one.read(a.sigma) : 1;
   if (a.sigma) data.noise = std::pow(sigma / data.unit, 2);
-  const Model model{data, a.design, a.constants.max_dof};
+  const Model model{data, a.design};
   const Search best(model, a.constants.schedule);
   const Population found(model, best.spread, best.x.data());
 
@@ -83,7 +83,7 @@ void learn(const Arguments& a, const Threads& threads, long member) {
   one.write(out.mean, 0, d, 1, mean), one.write(out.root, 0, d, d, root);
   const Dense columns = transposed(root);
   for (long i = 0; i < d; i++) one.write(out.scale, column_norm(columns, i), i);
-  one.write(out.sigma, noise), one.write(out.noise_dof, found.dof);
+  one.write(out.sigma, noise);
   one.write(out.log_evidence, found.log_evidence * spoil);
   one.write(out.converged, best.top.converged && status < kImproper);
   one.write(out.steps, best.top.steps);
@@ -102,7 +102,7 @@ void learn(const Arguments& a, const Threads& threads, long member) {
   });
   if (!a.design.integrate) return;
 
-  const Mixture mixture(model, a.constants.effort, best.unit(), found, best.x);
+  const Mixture mixture(model, a.constants.effort, best.unit(), found);
   const Dense second = mixture.write(summaries, out.posterior, each, unit);
   one.write(out.mean_cov, 0, d, d, second * transposed(second));
   if (a.constants.marginal) one.write(out.log_evidence, mixture.log_integral * spoil);

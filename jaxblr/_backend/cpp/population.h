@@ -10,10 +10,8 @@ namespace jaxblr::INSTRUCTION_SET::pooling {
 struct Model {
   const Groups& data;
   const Design& design;
-  double max_dof;
 
   long shape_size() const { return design.entries.size(); }
-  long size() const { return shape_size() + design.per_group * (data.d + 2); }
   double residual_dof() const { return data.rows - data.d * design.reml; }
 
   // `mixed._shape`.
@@ -98,7 +96,7 @@ class Widened {
 // which is faster than storing them.
 class Population {
  public:
-  double log_evidence, noise, dof = kInf;
+  double log_evidence, noise;
   Dense root, directions;   // `directions` is (R root)'
   Dense top;                // the Cholesky factor of the sum of the groups' widened Gram matrices
   Vector<double> residual;  // (-mean, 1)
@@ -111,45 +109,33 @@ class Population {
     const Groups& data = model.data;
     const Design& design = model.design;
     const long d = data.d, size = (d + 1) * (d + 1);
-    const double* rest = x + model.shape_size();
-    if (design.per_group) dof = 1 / (rest[d + 1] * rest[d + 1] + 1 / model.max_dof);
 
     const double work = Widened::work(d, design.q);
-    const auto totals =
-        data.ranges.total(2 * size + 1, work, [&](long first, long last, Vec* sums) {
-          Widened widened(data, directions);
-          for (long block = first; block < last; block++) {
-            widened(block);
-            const Vec weight = design.per_group ? fisher_weight(data.n[block]) : Vec{};
-            for (long i = 0; i <= d; i++) {
-              const Vec* row = widened.S[i];
-              Vec* to = sums + i * (d + 1);
-              for (long j = i; j <= d; j++) to[j] += row[j];
-              for (long j = i; j < d && design.per_group; j++) to[size + j] += weight * row[j];
-            }
-          }
-          sums[2 * size] = widened.log_det.value();
-        });
-    auto factor = [&](long n, long from) {
-      return cholesky_factor(
-          tabulate(n, n, [&](long i, long j) { return totals[from + i * (d + 1) + j]; }));
-    };
-    top = factor(d + 1, 0);
-    const double rss = top[d][d] * top[d][d], shared = rss / model.residual_dof();
-    const Dense mean = solved(top, tabulate(d, 1, [&](long i, long) {
-                                return top[i][d] + (design.per_group ? rest[i] * sqrt(shared) : 0);
-                              }));
+    const auto totals = data.ranges.total(size + 1, work, [&](long first, long last, Vec* sums) {
+      Widened widened(data, directions);
+      for (long block = first; block < last; block++) {
+        widened(block);
+        for (long i = 0; i <= d; i++) {
+          const Vec* row = widened.S[i];
+          Vec* to = sums + i * (d + 1);
+          for (long j = i; j <= d; j++) to[j] += row[j];
+        }
+      }
+      sums[size] = widened.log_det.value();
+    });
+    top = cholesky_factor(
+        tabulate(d + 1, d + 1, [&](long i, long j) { return totals[i * (d + 1) + j]; }));
+    const double rss = top[d][d] * top[d][d];
+    const Dense mean = solved(top, tabulate(d, 1, [&](long i, long) { return top[i][d]; }));
     for (long i = 0; i <= d; i++) residual[i] = i < d ? -mean[i][0] : 1;
-    V = design.per_group ? solved(factor(d, size), identity(d)) : solved(top, identity(d));
-    noise = data.noise.value_or(design.per_group ? shared * exp(rest[d]) : shared);
+    V = solved(top, identity(d));
+    noise = data.noise.value_or(rss / model.residual_dof());
 
-    log_evidence = design.per_group ? student_terms(data, work) : gaussian(rss / noise, data.rows);
-    log_evidence += jacobian(data, data.total_log_weight, totals[2 * size], data.rows) / 2;
+    log_evidence = gaussian(rss / noise, data.rows);
+    log_evidence += jacobian(data, data.total_log_weight, totals[size], data.rows) / 2;
     for (long i = 0; i < d && design.reml; i++)
       log_evidence += kLogTwoPi / 2 + log(V[i][i] * sqrt(noise) * data.unit / data.R[i][i]);
   }
-
-  Vec fisher_weight(Vec n) const { return (dof + n) / (dof + n + 2); }
 
   // Each group's rss over sigma².
   Vec squares(const Matrix<Vec>& S) const {
@@ -169,20 +155,6 @@ class Population {
   template <class T>
   T jacobian(const Groups& data, T log_weight, T log_det, T n) const {
     return log_weight - log_det - n * log(noise * data.unit * data.unit);
-  }
-
- private:
-  // The sum of `student.log_density`, whose constant is found once for each size of group.
-  double student_terms(const Groups& data, double work) const {
-    double terms = data.ranges.total(1, work, [&](long first, long last, Vec* sums) {
-      Widened widened(data, directions);
-      for (long block = first; block < last; block++) {
-        widened(block);
-        *sums -= (dof + data.n[block]) / 2 * log1p(squares(widened.S) / dof);
-      }
-    })[0];
-    for (auto [n, groups] : data.sizes) terms += groups * StudentDensity()(0.0, n, dof);
-    return terms;
   }
 };
 

@@ -35,14 +35,10 @@ class Scores {
         SV[i][a] = sum_over(a + 1, [&](long k) { return Z[i][k] * at_.V[k][a]; });
       t[i] = at_.times_residual(Z[i]) * precision_;
     }
-    // A Student-t gives less weight to a group whose residuals are large.
-    const Vec n = model_.data.n[block], one = splat<Vec>(1);
-    const Vec u = design.per_group ? (at_.dof + n) / (at_.dof + at_.squares(widened.S)) : one;
-    const Vec w = design.per_group ? at_.fisher_weight(n) : one;
     for (long i = 0; i < design.q; i++)
       for (long j = i; j < design.q; j++) {
         S[i][j] = S[j][i] = dot(d, Z[i], along_[j]);
-        B[i][j] = B[j][i] = u * t[i] * t[j] + (design.reml ? w * dot(d, SV[i], SV[j]) : Vec{});
+        B[i][j] = B[j][i] = t[i] * t[j] + (design.reml ? dot(d, SV[i], SV[j]) : Vec{});
       }
   }
 
@@ -70,7 +66,7 @@ class Derivatives {
         spread_(spread),
         along_(transposed(data_.R * spread)) {}
 
-  // `mixed.refined`, at the start x of a model with a shared noise and without REML.
+  // `mixed.refined`, at the start x of a model without REML.
   Dense refined(const double* x) const {
     const Population at(model_, spread_, x);
     const long q = model_.design.q;
@@ -83,7 +79,7 @@ class Derivatives {
   }
 
   // `mixed.derivatives`. It returns the evidence.
-  double shared(const double* x, double* gradient, Dense& hessian) const {
+  double operator()(const double* x, double* gradient, Dense& hessian) const {
     const Population at(model_, spread_, x);
     const bool reml = model_.design.reml;
     // For each entry: the slope, then how the best noise, the best mean and its precision move.
@@ -121,59 +117,6 @@ class Derivatives {
                        [&](long e, long f, double trace) {
                          hessian[f][e] = hessian[e][f] += trace * share(e) * share(f);
                        });
-    return at.log_evidence;
-  }
-
-  // The evidence with a noise per group, and its gradient, which Python leaves to autodiff.
-  double per_group(const double* x, double* gradient) const {
-    const Population at(model_, spread_, x);
-    const double dof = at.dof, root_dof = sqrt(model_.residual_dof());
-    const bool reml = model_.design.reml;
-    // The derivatives in the mean, in the log of the noise variance and in the dof.
-    const auto by =
-        data_.ranges.total(d_ + 2, Scores::work(model_), [&](long first, long last, Vec* sums) {
-          Widened widened(data_, at.directions);
-          const Dense cov = at.V * transposed(at.V);
-          for (long block = first; block < last; block++) {
-            widened(block);
-            const Matrix<Vec>& S = widened.S;
-            const Vec n = data_.n[block], squares = at.squares(S), u = (dof + n) / (dof + squares);
-            for (long i = 0; i < d_; i++) sums[i] += u * at.times_residual(S[i]);
-            sums[d_] += (u * squares - n) / 2;
-            sums[d_ + 1] += (u * squares / dof - log1p(squares / dof)) / 2;
-            if (!reml) continue;
-            const Vec trace = sum_over(d_, [&](long i) { return Scores::dot(d_, S[i], cov[i]); });
-            sums[d_ + 1] -= trace / ((dof + n + 2) * (dof + n + 2));
-          }
-        });
-    const double by_noise = data_.noise ? 0 : by[d_] + reml * d_ / 2.0;
-    double by_dof = by[d_ + 1];
-    for (auto [n, groups] : data_.sizes) by_dof += groups * log_gamma_slope(dof / 2, n / 2) / 2;
-
-    // The mean and the noise are measured from those of a shared noise, which depend on the sum
-    // T = U'U of the widened Gram matrices. With residual = U⁻¹ e, the derivative of the Cholesky
-    // factorisation makes the evidence change by -tr(K dT) / 2.
-    const Dense inverse = solved(at.top, identity(d_ + 1));
-    const double norm = at.top[d_][d_];
-    const Dense h =
-        tabulate(1, d_ + 1, [&](long, long i) { return i < d_ ? by[i] / at.noise : 0; }) * inverse;
-    auto e = [&](long j) { return j < d_ ? -x[p_ + j] * norm / root_dof : norm; };
-    Dense Y = tabulate(d_ + 1, d_ + 1,
-                       [&](long i, long j) { return -h[0][std::min(i, j)] * e(std::max(i, j)); });
-    Y[d_][d_] += sum_over(d_ + 1, [&](long j) { return h[0][j] * e(j); }) - 2 * by_noise;
-    const Dense K = inverse * Y * transposed(inverse);
-
-    const auto slope = over_groups(at, p_ + d_ + 1, 0, [&](const Scores& s, Vec* sums) {
-      Vec* KZ = sums + p_;  // room for one row of Z K
-      long row = -1;
-      for (auto [i, j] : entries_) {
-        for (long c = 0; c <= d_ && i != row; c++) KZ[c] = Scores::dot(d_ + 1, s.Z[i], K[c]);
-        row = i, *sums++ += s.B[i][j] - s.S[i][j] + Scores::dot(d_ + 1, KZ, s.Z[j]);
-      }
-    });
-    chain(changes(x), slope.data(), gradient);
-    for (long i = 0; i < d_; i++) gradient[p_ + i] = h[0][i] * norm / root_dof;
-    gradient[p_ + d_] = by_noise, gradient[p_ + d_ + 1] = -2 * x[p_ + d_ + 1] * dof * dof * by_dof;
     return at.log_evidence;
   }
 
@@ -218,17 +161,6 @@ class Derivatives {
   void chain(const Dense& J, const double* slope, double* gradient) const {
     for (long e = 0; e < p_; e++)
       gradient[e] = sum_over(p_, [&](long f) { return J[e][f] * slope[f]; });
-  }
-
-  // The derivative of `log_gamma_ratio` in a, by the recurrence and the series of the digamma.
-  static double log_gamma_slope(double a, double h) {
-    double total = -h / a;
-    for (; a < 16; a++) total += 1 / a - 1 / (a + h);
-    auto series = [](double x) {
-      const double s = 1 / (x * x);
-      return 1 / (2 * x) + s * (1.0 / 12 - s * (1.0 / 120 - s * (1.0 / 252 - s / 240)));
-    };
-    return total + log1p(h / a) + (series(a) - series(a + h));
   }
 
   const Model& model_;
