@@ -1,7 +1,7 @@
-"""What the pickles and Flax checkpoints of jaxblr 0.1.0 need, and nothing else.
+"""What the results that jaxblr 0.1.0 stored need, and nothing else.
 
-Those pickles name private classes. Stand-ins for them translate the state that each had into the
-fields of format version 2, as `_host/fields.py` names them.
+The unversioned pickles name private classes. Stand-ins for them translate the state that each had
+into the fields of format version 2, as `_host/fields.py` names them.
 """
 
 import contextlib
@@ -60,6 +60,13 @@ def _summary(old: Fields) -> Fields:
 
 def _full(like: Any, value: float) -> Any:
     return _derived(lambda a: (jnp if isinstance(a, jax.Array) else np).full_like(a, value), like)
+
+
+def with_later_leaves(kind: str, fields: Fields) -> Fields:
+    """A result's fields, with the leaves that it lacks because it was stored without them."""
+    if kind == "Summary" and "copies" not in fields:
+        return fields | {"copies": _full(fields["status"], 1)}
+    return dict(fields)
 
 
 def _posterior(old: Fields) -> Fields:

@@ -63,6 +63,7 @@ class CollapsedLinear(Distribution):
     ) -> None:
         if not isinstance(prior, Prior):
             raise TypeError(f"prior must be a jaxblr.Prior, got {type(prior).__name__}.")
+        gaps = _masked_rows(X, trailing=1), _masked_rows(weights)
         X = inputs.array("X", X)
         if X.ndim < 2:
             raise ValueError(
@@ -76,7 +77,7 @@ class CollapsedLinear(Distribution):
             "sigma_y": inputs.array("sigma_y", sigma_y),
             "noise_dof": _noise_dof(noise_dof),
             "weights": None if weights is None else _per_row("weights", weights, n),
-            "mask": None if mask is None else _per_row("mask", mask, n),
+            "mask": inputs.without_rows(mask if mask is None else _per_row("mask", mask, n), *gaps),
         }
         super().__init__(_batch_shape(self._arguments), (n,), validate_args=validate_args)
 
@@ -106,7 +107,13 @@ class CollapsedLinear(Distribution):
         return _draws_first(draws, keys.ndim, len(sample_shape))
 
     def _given(self, y: Input) -> dict[str, Any]:
-        return self._arguments | {"y": _per_row("y", y, self.event_shape[0])}
+        targets = _per_row("y", y, self.event_shape[0])
+        mask = inputs.without_rows(self._arguments["mask"], _masked_rows(y))
+        return self._arguments | {"y": targets, "mask": mask}
+
+
+def _masked_rows(value: Input, trailing: int = 0) -> np.ndarray | None:
+    return inputs.masked_rows(value, value.ndim - trailing) if inputs.is_masked(value) else None
 
 
 def _noise_dof(value: Input | None) -> Any:

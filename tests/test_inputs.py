@@ -38,9 +38,6 @@ class Wrapper:
 @pytest.mark.parametrize(
     "gappy",
     [
-        np.ma.array(y, mask=GAP),
-        np.ma.array(y.astype(int), mask=GAP),
-        np.ma.array(y.astype(object), mask=GAP),
         list(np.ma.array(y, mask=GAP)),
         WITH_NONE,
         pd.Series(WITH_NONE, dtype="Int64"),
@@ -67,10 +64,61 @@ def test_gaps_inside_lists_and_frames():
         pa.table({"unit": WITH_NONE, "b": flags}),
     ):
         np.testing.assert_array_equal(inputs.array("X", frame).T, [expected, [1, np.nan] * 3])
-    with pytest.raises(ValueError, match="y is NaN or infinite at index 2"):
-        blr.summarize_stream([(X, masked)], chunk_size=16)
-    with pytest.warns(RuntimeWarning, match=r"INVALID_INPUT in 1 of 2 members \(first at 1"):
-        blr.fit_batch(np.stack([X, X]), [y, masked], PRIOR, 1.0)
+
+
+def of_summary(summary):
+    return blr.condition(summary, PRIOR, 1.0).mean
+
+
+def with_numpyro(X, y, **rows):
+    from jaxblr.numpyro import CollapsedLinear
+
+    return CollapsedLinear(X, PRIOR, 1.0, **rows).log_prob(y)
+
+
+def twice(stack):
+    batch = lambda X, y, **rows: blr.fit_batch(X, y, PRIOR, 1.0, **rows).mean
+    return lambda *data, **rows: batch(
+        *(stack([a, a]) for a in data), **{name: stack([a, a]) for name, a in rows.items()}
+    )
+
+
+TAKE_ROWS = {
+    "fit": lambda X, y, **rows: blr.fit(X, y, PRIOR, 1.0, **rows).mean,
+    "log_evidence": lambda X, y, **rows: blr.log_evidence(X, y, PRIOR, 1.0, **rows),
+    "update": lambda X, y, **rows: blr.update(blr.init(2, PRIOR, 1.0), X, y, **rows).mean,
+    "learn": lambda X, y, **rows: blr.learn(X, y, **rows).posterior.mean,
+    "loo": lambda X, y, **rows: blr.loo(blr.fit(X, y, PRIOR, 1.0, **rows), X, y, **rows).std,
+    "rolling": lambda X, y, **rows: blr.rolling(X, y, PRIOR, 1.0, **rows).posterior.mean,
+    "summarize": lambda X, y, **rows: of_summary(blr.summarize(X, y, **rows)),
+    "groups": lambda X, y, **rows: of_summary(blr.summarize_groups(X, y, [0] * 6, 1, **rows)[0]),
+    "stream": lambda X, y, weights, mask: of_summary(blr.summarize_stream([(X, y, weights, mask)])),
+    "batch": twice(np.ma.stack),
+    "ragged batch": twice(list),
+    "numpyro": with_numpyro,
+}
+
+
+@pytest.mark.parametrize("name", TAKE_ROWS)
+def test_a_masked_entry_drops_its_row(name):
+    plain, kept = {"X": X, "y": y, "weights": np.ones(6)}, np.arange(6) < 5
+    expected = TAKE_ROWS[name](X, y, weights=plain["weights"], mask=kept & ~GAP)
+    for argument, dtype in ("X", float), ("y", int), ("y", object), ("weights", float):
+        gaps = np.c_[0 * GAP, GAP] if argument == "X" else GAP
+        given = plain | {argument: np.ma.array(plain[argument].astype(dtype), mask=gaps)}
+        found = TAKE_ROWS[name](given["X"], given["y"], weights=given["weights"], mask=kept)
+        assert_allclose(found, expected, 1e-6)
+
+
+def test_a_mask_passes_through_features_and_scores():
+    x, targets = np.ma.array(X[:, 1], mask=GAP), np.ma.array(y, mask=GAP)
+    expected = blr.rolling(X, y, PRIOR, 1.0, mask=~GAP)
+    for build in blr.features.with_intercept, lambda x: blr.features.polynomial(x, 1):
+        assert_allclose(blr.rolling(build(x), y, PRIOR, 1.0).log_evidence, expected.log_evidence)
+    shared = blr.fit_batch(X, np.ma.stack([y, targets]), PRIOR, 1.0, in_axes=(None, 0, None, None))
+    assert_allclose(shared.mean[1], expected.posterior.mean[-1], 1e-6)
+    pred = blr.predict(shared[1], X)
+    assert_allclose(pred.log_prob(targets), np.where(GAP, 0, pred.log_prob(y)))
 
 
 def test_masks_and_group_ids_may_be_masked_arrays_without_gaps():

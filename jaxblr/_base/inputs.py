@@ -61,7 +61,7 @@ def _converted(name: str, value: Input) -> Any:
     else:
         _refuse_wrapped(name, value)
         traced = isinstance(value, jax.core.Tracer)
-    if isinstance(value, np.ma.MaskedArray) or hasattr(type(value), "unmasked"):
+    if is_masked(value):
         _refuse_wrapped(name, getattr(value, "unmasked", value.data))
         data, gaps = np.asarray(value), np.asarray(value.mask)
         data = array(name, np.where(gaps, np.nan, data) if data.dtype == object else data)
@@ -70,6 +70,27 @@ def _converted(name: str, value: Input) -> Any:
         return (jnp if traced else np).asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def is_masked(value: Input) -> bool:
+    """Whether it is a masked array of NumPy or of Astropy."""
+    return isinstance(value, np.ma.MaskedArray) or hasattr(type(value), "unmasked")
+
+
+def masked_rows(value: Input, row_axes: int = 1) -> np.ndarray | None:
+    """Which rows have a masked entry, if any has. The rows lie along the first `row_axes` axes."""
+    if not is_masked(value) or not np.any(value.mask):
+        return None
+    gaps = np.broadcast_to(value.mask, value.shape)
+    return gaps.any(tuple(range(row_axes, gaps.ndim)))
+
+
+def without_rows(mask: Any, *gaps: np.ndarray | None) -> Any:
+    """The mask, less the rows that `masked_rows` found."""
+    for rows in gaps:
+        if rows is not None:
+            mask = ~rows if mask is None else mask & ~rows
+    return mask
 
 
 def _refuse_wrapped(name: str, value: Input) -> None:
@@ -218,7 +239,8 @@ def without_gaps(name: str, value: Any) -> Any:
 def rows(
     X: Input, y: Input, weights: Input | None, mask: Input | None, n_features: int | None = None
 ) -> tuple[Rows, tuple[int, ...]]:
-    """The checked data, and the shape of one row of y."""
+    """The checked data, and the shape of one row of y. A masked entry drops its row."""
+    gaps = [masked_rows(a) for a in (X, y, weights)]
     X, y = design("X", X, n_features), array("y", y)
     n = len(X)
     if y.ndim not in (1, 2) or len(y) != n or 0 in y.shape[1:]:
@@ -235,7 +257,7 @@ def rows(
         if message := first_bad("mask", (mask != 0) & (mask != 1), "neither 0 nor 1{where}"):
             raise ValueError(f"{message} It must hold a boolean for each row, not row numbers.")
         mask = mask != 0
-    return Rows(X, y, per_row("weights", weights, n), mask), y.shape[1:]
+    return Rows(X, y, per_row("weights", weights, n), without_rows(mask, *gaps)), y.shape[1:]
 
 
 def first_bad(name: str, bad: Any, problem: str, first: int = 0) -> str | None:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Shaped
 
+# Padding may hold anything. Beyond this, its products would overflow.
+LARGEST_DORMANT = 1e60
+
 
 class Rows(NamedTuple):
     """Data as the user gave it, in any dtype. A float64 copy of it would triple its memory."""
@@ -45,6 +48,14 @@ class Rows(NamedTuple):
             return X, Y
         live, root = self.live()[:, None], jnp.sqrt(self.precisions())[:, None]
         return jnp.where(live, X, 0) * root, jnp.where(live, Y, 0) * root
+
+    def dormant(self) -> Bool[Array, " N"]:
+        """Which rows have the weight 0, but could be given more. They have a derivative in it."""
+        if self.weights is None:
+            return jnp.zeros(len(self.X), bool)
+        entries = jnp.hstack([self.X.astype(jnp.float64), self.Y.astype(jnp.float64)])
+        usable = (self.weights == 0) & (abs(entries) < LARGEST_DORMANT).all(1)
+        return usable if self.mask is None else usable & self.mask
 
     def tally(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The number of rows that exist, and the sum of their log weights."""

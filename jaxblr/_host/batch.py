@@ -180,8 +180,12 @@ def _run(
         arguments |= zip(_NAMES, [(X, in_axes[0]), (y, in_axes[1]), *per_row])
     each, same = _sorted(arguments)
     if not ragged and X.ndim > 1:
+        _drop_masked(
+            each, same, {name: (a, arguments[name][1]) for name, a in zip(_NAMES[:3], data)}
+        )
         n = (each | same)["X"].shape[-2]
-        masked = same | {"mask": np.ones(n, bool)} if mask is None else same
+        unmasked = (each | same)["mask"] is None
+        masked = same | {"mask": np.ones(n, bool)} if unmasked else same
         if _pad_rows(each, masked, n, {"X": (2,), "y": (1, 2), "weights": (1,), "mask": (1,)}):
             same = masked
     result = over_batch(functions[ragged], each, same, plan, **static)
@@ -190,6 +194,24 @@ def _run(
 
 
 _NAMES = "X", "y", "weights", "mask"
+
+
+def _drop_masked(each: dict, same: dict, given: dict[str, tuple[Input, int | None]]) -> None:
+    """Take the rows that masked arrays hide out of the mask, in place."""
+    for name, (value, axis) in given.items():
+        if isinstance(value, list | tuple) and any(map(inputs.is_masked, value)):
+            value = np.ma.stack(value)
+        if not inputs.is_masked(value):
+            continue
+        value = np.moveaxis(value, axis, 0) if axis else value
+        gaps, mask = inputs.masked_rows(value, 1 if axis is None else 2), (each | same)["mask"]
+        if gaps is None:
+            continue
+        if mask is not None and mask.shape[-1:] != gaps.shape[-1:]:
+            raise ValueError(f"mask must have the {gaps.shape[-1]} rows of {name}: {mask.shape}.")
+        mask = ~gaps if mask is None else np.where(gaps, False, mask)
+        same.pop("mask", None)
+        (each if mask.ndim > 1 else same)["mask"] = mask
 
 
 def _pad_rows(each: dict, same: dict, n: int, ndims: dict[str, tuple[int, ...]]) -> bool:

@@ -7,6 +7,7 @@ Nothing here computes, so the leaves may be anything. A `Pair` called x is the t
 import dataclasses
 from typing import Any
 
+from .. import _legacy
 from .._base.pair import Pair
 from .._learning.learned import Learned, Pooled
 from .._model.posterior import Posterior, State
@@ -63,7 +64,7 @@ def _parts(value: Any) -> Fields:
 
 def result(kind: str, fields: Fields) -> Any:
     """Undo `of`. A field that has a default may be absent."""
-    rest = dict(fields)
+    rest = _legacy.with_later_leaves(kind, fields)
 
     def take(name: str) -> Any:
         high = rest.pop(name)

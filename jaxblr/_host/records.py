@@ -54,7 +54,8 @@ def of(value: Any) -> Record:
         if (low := record.pop(f"{name}_low", None)) is not None:
             record[name] = np.asarray(record[name] + low)
     if kind == "Summary":
-        del record["cross"], record["rss"]
+        del record["cross"], record["rss"], record["copies"]
+        record["status"] = _plain(value.status)
     if kind == "Posterior":
         record["R"] = triangular.unpack(record.pop("packed_R"), np)
     if kind in _SCALES:

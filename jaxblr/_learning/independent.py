@@ -125,7 +125,7 @@ def _first_residuals(summaries: Summary) -> tuple[Residuals, Bool[Array, " G"]]:
     """
     squares = summaries._residual[:, 0] ** 2 + summaries._rss[:, 0]
     dof = summaries._count - (jnp.linalg.diagonal(summaries._R) != 0).sum(1)
-    spare, variance = (summaries.status < Status.IMPROPER) & (dof > 0), squares / dof
+    spare, variance = (summaries._status < Status.IMPROPER) & (dof > 0), squares / dof
     noisy = spare & (squares > accuracy.RANK_TOLERANCE**2 * (summaries._z**2).sum((1, 2)))
     typical = jnp.nanmedian(lax.stop_gradient(jnp.where(noisy, variance, jnp.nan)))
     noisy &= variance > _LEAST_VARIANCE * typical
@@ -155,7 +155,7 @@ def _learn(
         noises = state[0]._replace(variance=found.sigma_y.reshape(()) ** 2)
         return (_improved(noises, seen, sigma is not None), seen), None
 
-    size = jnp.where(summaries.status < Status.IMPROPER, (summaries._z**2).sum((1, 2)), 0).mean()
+    size = jnp.where(summaries._status < Status.IMPROPER, (summaries._z**2).sum((1, 2)), 0).mean()
     guess = jnp.where(
         seen.squares.sum() > 0, seen.squares.sum() / jnp.maximum(seen.dof.sum(), 1), size
     )

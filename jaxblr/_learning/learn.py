@@ -89,7 +89,7 @@ def learn_from_summary(
 ) -> Learned:
     """What `learn` gives on the rows behind `summary`."""
     require_one("summary", summary, Summary, "learn_from_summary")
-    data, search = (summary,), options(optimizer, max_steps, tol)
+    data, search = (summary._checked(),), options(optimizer, max_steps, tol)
     model = prior, sigma_y, scale_mode, noise_dof, blocks, integrate
     return _run("learn_from_summary", data, summary._outputs, *model, search)
 

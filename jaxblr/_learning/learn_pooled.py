@@ -65,7 +65,7 @@ def learn_pooled(
     model = design(d, cov, varying, noise, reml, integrate)
     # Empty groups change nothing, and let different numbers of groups share compiled code.
     length = padding.length(summaries._R.high, summaries)
-    longer, search = _resized(summaries, length), options(None, max_steps, tol or 1e-8)
+    longer, search = _resized(summaries._checked(), length), options(None, max_steps, tol or 1e-8)
     if noise == "independent":
         result = independent.run(longer, None, None, model, search)
     else:

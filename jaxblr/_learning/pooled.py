@@ -110,7 +110,7 @@ def _result(
 
     member = partial(_posterior, found, at, mean, summaries._outputs)
     each = data.gram, data.n, data.log_weight, found.log_det, found.squares, found.evidences
-    posteriors = jax.vmap(member, -1)(*each, jnp.maximum(status, summaries.status))
+    posteriors = jax.vmap(member, -1)(*each, jnp.maximum(status, summaries._status))
     evidence = found.log_evidence
     if design.integrate:
         mixture = top.x, top.proposal, posteriors

@@ -21,6 +21,28 @@ from .problem import Problem
 _REFINEMENTS = 2  # each one shrinks the rounding error by the factor eps * condition number
 
 
+def _awakened(rows: Rows) -> tuple[Rows, Float[Array, "N 1"] | None]:
+    """The rows with the weight 1 in place of 0, and the share of that weight which each row has.
+
+    Rows are scaled by the roots of their weights, and a root has no derivative at 0. So the rules
+    take a dormant row unscaled, and multiply its terms by its share, which is 0 but moves.
+    """
+    if rows.weights is None or not jnp.issubdtype(rows.weights.dtype, jnp.floating):
+        return rows, None
+    dormant = rows.dormant()
+    share = jnp.where(dormant, rows.weights.astype(jnp.float64), 1)[:, None]
+    return rows._replace(weights=jnp.where(dormant, 1, rows.weights)), share
+
+
+def _shared(share: Float[Array, "N 1"] | None, a: Float[Array, "N M"]) -> Float[Array, "N M"]:
+    return a if share is None else share * a
+
+
+def _change(share: Any, d_share: Any, a: Float[Array, "N M"], da: Array) -> Float[Array, "N M"]:
+    """The change of a that moves a' diag(share) a as much as those of a and of the shares do."""
+    return da if share is None else share * da + d_share * a / 2
+
+
 def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, Array, Array]:
     """Return a problem's solution, with its derivative in the problem."""
     rows = problem.rows
@@ -29,13 +51,16 @@ def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, A
     if jnp.issubdtype(rows.X.dtype, jnp.floating):
         defined = determined(R).all() | ~rows.live()[:, None]
         rows = rows._replace(X=differentiable_if(defined, rows.X))
+    rows, share = _awakened(rows)
+    if share is not None:  # the prior's rows follow those of the data
+        share = jnp.pad(share, ((0, len(R)), (0, 0)), constant_values=1)
     e = residuals(rows, problem.mean + problem.basis.apply(u))
     problem = problem._replace(rows=Rows(*rows.weighted()), P=problem.prior_factor())
-    return _solution(problem, R, u, rss, e)
+    return _solution(problem, share, R, u, rss, e)
 
 
 @jax.custom_jvp
-def _solution(problem: Problem, R: Array, u: Array, rss: Array, e: Array) -> Any:
+def _solution(problem: Problem, share: Any, R: Array, u: Array, rss: Array, e: Array) -> Any:
     return R, u, rss
 
 
@@ -45,7 +70,7 @@ def _solution_rule(primals: Any, tangents: Any) -> Any:
 
     So  dR = upper_half(M + M') R  with  M = (Z R⁻¹)'(dZ R⁻¹),  dZ'r + Z'dr = 0  and  drss = 2 r'dr.
     """
-    (problem, R, u, rss, e), change = primals, tangents[0]
+    (problem, share, R, u, rss, e), (change, d_share) = primals, tangents[:2]
 
     # Multiplying a column of T by c is equivalent to dividing that column of P by c. Differentiate
     # through P, because the terms through the data are huge and cancel. Pinned weights, those that
@@ -70,13 +95,14 @@ def _solution_rule(primals: Any, tangents: Any) -> Any:
     # would give the derivative a relative error of eps times the squared condition number.
     # So we factor Q'Q = U'U and whiten with U R instead of R, which makes Q orthonormal.
     Q = _whiten(R, Z.T, once=True)
-    U = cholesky(jax.lax.stop_gradient(Q @ Q.T) + jnp.diag(~determined(R)))
+    U = cholesky(jax.lax.stop_gradient(Q @ _shared(share, Q.T)) + jnp.diag(~determined(R)))
     Q = solve(U, Q, transposed=True).T
     whiten = lambda B: solve(U, _whiten(R, B), transposed=True)
 
-    r -= Q @ (Q.T @ r + whiten(cross))
+    r -= Q @ (Q.T @ _shared(share, r) + whiten(cross))
+    dZ, dr = _change(share, d_share, Z, dZ), _change(share, d_share, r, dr)
     step = Q.T @ dr + whiten(dZ.T @ r + d_cross)
-    du, dr = solve(invertible(R), solve(U, step)), dr - Q @ step
+    du, dr = solve(invertible(R), solve(U, step)), dr - _shared(share, Q @ step)
     M = Q.T @ whiten(dZ.T).T
     dR = upper_half(M + M.T) @ R + R * stretch
     d_rss = 2 * (r * dr).sum(0) + d_rest - 2 * (du * cross).sum(0)
@@ -101,12 +127,32 @@ def summary(dtype: Any, rows: Rows, R: Array, z: Array, ids: Array | None) -> An
     They move so that R'R = X'X, R'z + cross = X'Y and z'z + rss = diag(Y'Y) keep holding.
     """
     fitted = lambda R, z: solve(invertible(R), z)
+    if rows.weights is not None and jnp.issubdtype(rows.weights.dtype, jnp.floating):
+        # A row that would raise the rank moves R by the root of its weight, which has no tangent.
+        defined = ~rows.dormant() | _within_span(*jax.lax.stop_gradient((rows.X, R)), ids)
+        rows = rows._replace(weights=differentiable_if(defined, rows.weights))
+    rows, share = _awakened(rows)
     e = residuals(rows, (fitted if ids is None else jax.vmap(fitted))(R, z), ids)
-    return _summary(dtype, *rows.weighted(), R, z, e, ids)
+    return _summary(dtype, *rows.weighted(), share, R, z, e, ids)
+
+
+def _within_span(X: Float[Array, "N D"], R: Array, ids: Array | None) -> Bool[Array, " N"]:
+    """Whether each row is a combination of the rows of R, or of its group's R."""
+
+    def null_space(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
+        return solve(invertible(R), jnp.diag(1.0 * ~determined(R)))
+
+    N = null_space(R) if ids is None else jax.vmap(null_space)(R)
+    times = jnp.matmul if ids is None else partial(times_own, ids)
+    X, norms = X.astype(jnp.float64), jnp.linalg.norm(R, axis=-2)
+    sizes = times(abs(X), abs(N)) + (norms if ids is None else norms.at[ids].get(mode="clip"))
+    return (abs(times(X, N)) <= accuracy.OPEN_SHARE * sizes).all(1)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _summary(dtype: Any, X: Array, Y: Array, R: Array, z: Array, e: Array, ids: Any) -> Any:
+def _summary(
+    dtype: Any, X: Array, Y: Array, share: Any, R: Array, z: Array, e: Array, ids: Any
+) -> Any:
     return R, z, jnp.zeros_like(z), jnp.zeros_like(z[..., 0, :])
 
 
@@ -116,10 +162,11 @@ def _summary_rule(dtype: Any, primals: Any, tangents: Any) -> Any:
 
     That holds at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
     """
-    (X, Y, R, z, accurate, ids), (dX, dY) = primals, tangents[:2]
+    (X, Y, share, R, z, accurate, ids), (dX, dY, d_share) = primals, tangents[:3]
+    dX, dY = _change(share, d_share, X, dX), _change(share, d_share, Y, dY)
     if ids is None:
         Q = _whiten(R, X.T, once=True).T
-        Q = _orthonormal(Q, Q.T @ Q, determined(R), jnp.matmul)
+        Q = _orthonormal(Q, Q.T @ _shared(share, Q), determined(R), jnp.matmul)
         w = solve(invertible(R), z)
         e, smooth, products = Y - X @ w, accuracy.smooth(R, dtype), lambda A, B: A.T @ B
         times: Any = jnp.matmul
@@ -130,13 +177,13 @@ def _summary_rule(dtype: Any, primals: Any, tangents: Any) -> Any:
         products = lambda A, B: total(A[:, :, None] * B[:, None])
         inverse = jax.vmap(lambda R: _whiten(R, jnp.eye(len(R))).T)(R)
         Q = times(X, inverse)
-        Q = _orthonormal(Q, products(Q, Q), jax.vmap(determined)(R), times)
+        Q = _orthonormal(Q, products(Q, _shared(share, Q)), jax.vmap(determined)(R), times)
         e = Y - times(X, inverse @ z)
         smooth = jax.vmap(accuracy.smooth, (0, None))(R, dtype).at[ids].get(mode="clip")[:, None]
         d_rss = lambda e: total(2 * e * dY)
     e = _with_value(accurate, e)
     for _ in range(_REFINEMENTS):
-        e -= times(Q, jax.lax.stop_gradient(products(Q, e)))
+        e -= times(Q, jax.lax.stop_gradient(products(Q, _shared(share, e))))
     Q, e = differentiable_if(smooth, Q), differentiable_if(smooth, e)
     zeros = jnp.zeros_like(z), jnp.zeros_like(z[..., 0, :])
     return (R, z, *zeros), (products(Q, dX), products(Q, dY), products(dX, e), d_rss(e))

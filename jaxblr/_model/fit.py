@@ -74,7 +74,7 @@ def condition(
 ) -> Posterior:
     """The posterior that `fit` gives on the rows behind `summary`."""
     require_one("summary", summary, Summary, "condition")
-    data, outputs = (summary,), summary._outputs
+    data, outputs = (summary._checked(),), summary._outputs
     settings = _settings("condition", data, outputs, prior, sigma_y, noise_dof)
     return _reported(_posterior(data, settings, outputs), data, settings)
 
@@ -146,5 +146,5 @@ def _culprit(data: Data, settings: Settings) -> str | None:
             "sigma_y", ~((sigma > 0) & jnp.isfinite(sigma)), "not a positive, finite SD{where}"
         )
         or first_bad("noise_dof", ~(dof >= 0), "negative or NaN. Use None for known noise")
-        or (inputs.bad_rows(data) if isinstance(data, Rows) else None)
+        or (inputs.bad_rows(data) if isinstance(data, Rows) else "".join(s._cause for s in data))
     )

@@ -124,8 +124,8 @@ def discount(summary: Forgetful, factor: Input) -> Forgetful:
     else:
         problem = "negative or not finite. Use a number from 0 (forget all) to 1 (forget nothing)"
         culprit = lambda: inputs.first_bad("factor", ~((factor >= 0) & (factor < np.inf)), problem)
-        result = _discount_summary(summary, factor)
-        report(result.status, culprit)
+        result = _discount_summary(summary._checked(), factor)
+        report(result.status, lambda: summary._cause or culprit())
     return result
 
 

@@ -57,7 +57,8 @@ class Predictive(Batchable):
     def log_prob(self, y_new: Input) -> PerRow:
         """The log density of each entry of `y_new`, which has the shape of `mean`.
 
-        It may have more leading axes. A row of weight 0 gives 0, whatever it holds.
+        It may have more leading axes. A row of weight 0 gives 0, whatever it holds, and so does a
+        masked entry.
         """
         y = inputs.array("y_new", y_new)
         member = self.mean.shape[self.status.ndim :]
@@ -76,7 +77,8 @@ class Predictive(Batchable):
             return per_member(_log_prob, len(lead), (*whole, dof), dtype=dtype)
 
         parts = y, self.mean, self.scale
-        return density(*parts) if lead else self._by_row(density, *parts)
+        found = density(*parts) if lead else self._by_row(density, *parts)
+        return jnp.where(y_new.mask, 0, found) if inputs.is_masked(y_new) else found
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:

@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _backend
 from .._backend import Kernel, Operation
+from .._base.pair import joined
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, segments, triangular
@@ -17,9 +19,10 @@ from .._linalg.gram import gram, is_tiny
 from .._linalg.householder import Triangle
 from . import accuracy, derivatives
 from .accuracy import RANK_TOLERANCE
-from .summary import Data, Observations, Summary, observations, sizes, summary_type
+from .summary import Data, Observations, Summary, observations, sizes, stacked, summary_type
 
 Saved = tuple[Array, Array, Array]  # R, z and the status, from which the derivatives follow
+_ONE: Any = np.int32(1)
 
 
 def summary(data: Data, outputs: tuple[int, ...], dtype: Any) -> Summary:
@@ -36,6 +39,11 @@ def summaries(
     return _backend.run(_BY_GROUP, rows, ids, groups=groups, outputs=outputs, dtype=dtype)
 
 
+def merged(batch: Summary) -> Summary:
+    """The summary of all the members of a batch with one axis."""
+    return _backend.run(_MERGE_BATCH, batch, dtype=batch.count.dtype)
+
+
 def discounted(summary: Summary, factor: Float[Array, ""]) -> Summary:
     return _backend.run(_DISCOUNT, summary, factor, dtype=summary.count.dtype)
 
@@ -50,7 +58,7 @@ def _by_cholesky(data: Rows, outputs: tuple[int, ...], dtype: Any) -> tuple[Any,
     magnitude = YY + form.x_norms @ triangular.solve(R, z) ** 2
     how = accuracy.Sensitivity(form.x_norms * triangular.variances(R), magnitude, jnp.zeros(()))
     result = _stored(form, observations(data), outputs, dtype)
-    trusted = accuracy.well_conditioned(limits, how, error) & (result[0].status == Status.OK)
+    trusted = accuracy.well_conditioned(limits, how, error) & (result[0]._status == Status.OK)
     return result, trusted & (error * magnitude <= limits.cholesky_error * form.rss).all()
 
 
@@ -71,7 +79,9 @@ def _stored(form: Triangle, seen: Observations, outputs: Any, dtype: Any) -> tup
     R, z, residual, n = (a * spoil for a in (form.R, form.z, jnp.sqrt(form.rss), seen.n))
     error = jnp.sqrt(jnp.maximum(seen.error, limits.storage_error) ** 2 + form.dropped)
     zeros = jnp.zeros_like(z), jnp.zeros_like(residual)
-    result = Summary(R, z, residual, *zeros, n, seen.log_weight, error * spoil, status, outputs)
+    result = Summary(
+        R, z, residual, *zeros, n, seen.log_weight, error * spoil, status, _ONE, outputs
+    )
     return result, (R, z, status)
 
 
@@ -82,7 +92,7 @@ def _moving(saved: Saved, seen: Observations, ids: Any, outputs: Any, dtype: Any
     R, z, cross, rss = derivatives.summary(dtype, seen.rows, *saved[:2], ids)
     still = jnp.zeros_like(rss)
     parts = R, z, still, cross + seen.cross, rss + seen.rss, seen.n, seen.log_weight, still[..., 0]
-    return Summary(*parts, saved[2], outputs), (R, z, saved[2])
+    return Summary(*parts, saved[2], _ONE, outputs), (R, z, saved[2])
 
 
 def _resume(saved: Saved, data: Data, outputs: tuple[int, ...], dtype: Any) -> Any:
@@ -91,7 +101,7 @@ def _resume(saved: Saved, data: Data, outputs: tuple[int, ...], dtype: Any) -> A
 
 def _declared(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> tuple[Summary, Saved]:
     result = summary_type(d, outputs, dtype, *batch)
-    return result, (result._R, result._z, result.status)
+    return result, (result._R, result._z, result._status)
 
 
 def _kernel(data: Data, outputs: tuple[int, ...], dtype: Any) -> Kernel:
@@ -113,6 +123,29 @@ _MERGE = Operation(
 )
 _SUMMARIZE = dataclasses.replace(
     _MERGE, attempt=_by_cholesky, tiny=lambda data, **_: is_tiny(*sizes(data))
+)
+
+
+def _merge_batch(batch: Summary, dtype: Any) -> Summary:
+    """Summarise the members' rows as one data set, and add what they hold beside their rows."""
+    seen = stacked(batch)
+    rows = joined(_backend.run(_MERGE, seen.rows, outputs=batch._outputs, dtype=dtype))
+    status = jnp.maximum(rows._status, seen.status)
+    spoil, still = nan_unless(status != Status.INVALID_INPUT), lax.stop_gradient(seen.rss)
+    return dataclasses.replace(
+        rows,
+        _residual=lax.stop_gradient(jnp.sqrt(rows._residual**2 + still)) * spoil,
+        _cross=rows._cross + seen.cross,
+        _rss=rows._rss + (seen.rss - still),
+        _count=seen.n * spoil,
+        _log_weight=seen.log_weight,
+        _error=lax.stop_gradient(jnp.hypot(rows._error, seen.error)),
+        _status=status,
+    )
+
+
+_MERGE_BATCH = Operation(
+    _merge_batch, lambda batch, dtype: summary_type(batch._z.shape[1], batch._outputs, dtype)
 )
 
 
@@ -176,7 +209,8 @@ def _discount(summary: Summary, factor: Float[Array, ""], dtype: Any) -> Summary
         summary._count * factor,
         summary._log_weight * factor,
         summary._error,
-        worst(summary.status, valid=valid, accurate=storable),
+        worst(summary._status, valid=valid, accurate=storable),
+        _ONE,
         summary._outputs,
     )
 

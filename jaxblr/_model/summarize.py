@@ -1,5 +1,7 @@
 """Make and merge summaries."""
 
+import numbers
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -77,20 +79,72 @@ def prepared(rows: Rows, outputs: tuple[int, ...], *others: Any, mesh: Mesh | No
     return devices.by_device(of_data, rows, sharding, outputs)
 
 
-def merge(*summaries: Summary) -> Summary:
+def merge(*summaries: Summary, axis: int | None = None, axis_name: Hashable = None) -> Summary:
     """The summary of all the rows behind the given ones. Order and grouping do not matter.
 
-    To pool the members of a small batch, call `merge(*batch)`.
+    Args:
+        *summaries: One or more, with the same features and outputs.
+        axis: Merge the members along this axis of a batch. Any other batch axes stay.
+        axis_name: Merge across this axis of `jax.shard_map`, `jax.pmap` or `jax.vmap`, as
+            `jax.lax.psum` adds across it. Every instance gets the whole summary.
     """
     if not summaries:
         raise ValueError("merge needs at least one summary.")
+    if axis is not None:
+        if len(summaries) > 1:
+            raise ValueError("merge takes one batch with `axis`. Merge each, and then the results.")
+        merged = _along(summaries[0], axis)
+        if axis_name is not None:
+            return merge(merged, axis_name=axis_name)
+        if merged._batch_shape:
+            warn_once(merged)
+            return merged
+        return _reported(merged, lambda: summaries[0]._cause)
     for summary in summaries:
+        if isinstance(summary, Summary) and summary._batch_shape:
+            raise ValueError(
+                f"summary is a batch of shape {summary._batch_shape}. Pass axis=0 to merge its "
+                "members, or use jax.vmap(blr.merge) to merge batches member by member."
+            )
         require_one("summary", summary, Summary, "merge")
+    if axis_name is not None:
+        own = summaries[0]._checked() if len(summaries) == 1 else merge(*summaries)
+        return _along(_gathered(own, axis_name), 0)
     shapes = [(sizes((summary,))[1], summary._outputs) for summary in summaries]
     if len(set(shapes)) > 1:
         found = " and ".join(f"{d} features with rows of y of shape {k}" for d, k in set(shapes))
         raise ValueError(f"The summaries must have the same features and outputs, got {found}.")
-    return _reported(of_data(summaries, summaries[0]._outputs), lambda: None)
+    merged = of_data(tuple(summary._checked() for summary in summaries), summaries[0]._outputs)
+    return _reported(merged, lambda: max(summary._cause for summary in summaries))
+
+
+def _along(batch: Summary, axis: int) -> Summary:
+    if not isinstance(batch, Summary):
+        require_one("summary", batch, Summary, "merge")
+    shape = batch._batch_shape
+    if not isinstance(axis, numbers.Integral) or not -len(shape) <= axis < len(shape):
+        raise ValueError(
+            f"axis must be an axis of the batch, whose shape is {shape}, got {axis!r}."
+        )
+    if not shape[axis]:
+        raise ValueError("merge needs at least one summary, but the batch is empty.")
+    return _merged(batch._checked(), int(axis) % len(shape))
+
+
+@partial(jax.jit, static_argnames="axis")
+def _merged(batch: Summary, axis: int) -> Summary:
+    merge_last, last = reduction.merged, len(batch._batch_shape) - 1
+    for _ in range(last):
+        merge_last = jax.vmap(merge_last)
+    return merge_last(jax.tree.map(lambda a: jnp.moveaxis(a, axis, last), batch))
+
+
+def _gathered(summary: Summary, axis_name: Hashable) -> Summary:
+    """The batch of all the instances' summaries, known to be the same in each."""
+    varying = jax.typeof(summary._R.high).manual_axis_type.varying
+    if not varying:
+        return jax.lax.all_gather(summary, axis_name)
+    return jax.lax.all_gather(summary, axis_name, to="invarying")
 
 
 def summarize_groups(

@@ -1,5 +1,6 @@
 """Sufficient statistics of data, whose size does not depend on the number of rows."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,13 +16,17 @@ from .._base.rows import Rows
 from .._base.status import Status
 from . import accuracy
 
+ARITHMETIC = (
+    "This summary is a sum or an average of summaries, which means nothing. Combine them with "
+    "merge(a, b), merge(batch, axis=0) or merge(summary, axis_name=...)."
+)
+
 
 @pytree
 class Summary(Batchable):
     """All that a fit needs of some data. Made by `summarize` and `merge`, used by `condition`.
 
-    Attributes:
-        status: A `Status`.
+    It holds factors and not sums, so only `merge` can combine summaries.
     """
 
     # The weighted sum of squares at w is |z - R w|² + residual².
@@ -35,7 +40,9 @@ class Summary(Batchable):
     _log_weight: Precise  # the sum of the rows' log weights
     # The relative error of the columns: from storage, and from dropping nearly dependent ones.
     _error: Float[Array, "*batch"]
-    status: Int[Array, "*batch"]
+    _status: Int[Array, "*batch"]
+    # It is 1, so that adding summaries leaves a trace. Averaging them turns it into a float.
+    _copies: Int[Array, "*batch"]
     _outputs: tuple[int, ...] = static()  # the shape of a row of y
 
     @property
@@ -44,8 +51,34 @@ class Summary(Batchable):
         return self._count.high
 
     @property
+    def status(self) -> Int[Array, "*batch"]:
+        """A `Status`. The sum or the average of summaries is `INVALID_INPUT`."""
+        intact = self._intact()
+        if not isinstance(intact, jax.core.Tracer) and intact.all():
+            return self._status
+        return jnp.where(intact, self._status.astype(jnp.int32), Status.INVALID_INPUT)
+
+    def _intact(self) -> Any:
+        """Whether no arithmetic was done on the leaves. All zeros are the summary of no rows."""
+        copies, count = self._copies, leading(self._count)
+        if not np.issubdtype(copies.dtype, np.integer):
+            return np.zeros(copies.shape, bool)
+        if not isinstance(copies, jax.core.Tracer) and (np.asarray(copies) == 1).all():
+            return np.True_
+        return (copies == 1) | ((copies == 0) & (count == 0))
+
+    def _checked(self) -> "Summary":
+        """The summary with the stored status, which is all that a kernel reads, made true."""
+        return dataclasses.replace(self, _status=self.status)
+
+    @property
+    def _cause(self) -> str:
+        intact = self._intact()
+        return "" if isinstance(intact, jax.core.Tracer) or intact.all() else ARITHMETIC
+
+    @property
     def _batch_shape(self) -> tuple[int, ...]:
-        return self.status.shape
+        return self._status.shape
 
     @display.if_concrete
     def __repr__(self) -> str:
@@ -58,7 +91,7 @@ def summary_type(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> S
     k = outputs or (1,)
     pairs = (pair_type((*batch, *s), dtype) for s in [(d, d), (d, *k), k, (d, *k), k, (), ()])
     array: Any = partial(jax.ShapeDtypeStruct, batch)
-    fields: Any = *pairs, array(dtype), array(jnp.int32), outputs
+    fields: Any = *pairs, array(dtype), array(jnp.int32), array(jnp.int32), outputs
     return Summary(*fields)
 
 
@@ -89,7 +122,11 @@ def observations(data: Data) -> Observations:
     if isinstance(data, Rows):
         _, d, k = data.sizes
         return Observations(data, jnp.zeros(k), jnp.zeros((d, k)), *data.tally(), Status.OK, 0.0)
-    s = jax.tree.map(lambda *leaves: jnp.stack(leaves), *data)
+    return stacked(jax.tree.map(lambda *leaves: jnp.stack(leaves), *data))
+
+
+def stacked(s: Summary) -> Observations:
+    """Those behind all the members of a batch of summaries."""
     error = accuracy.summary_error(s._error.max().astype(float), s._count.sum())
     return Observations(
         Rows(jnp.concatenate(s._R), jnp.concatenate(s._z)),
@@ -97,6 +134,6 @@ def observations(data: Data) -> Observations:
         s._cross.sum(0),
         s._count.sum(),
         s._log_weight.sum(),
-        s.status.max(),
+        s._status.max(),
         jax.lax.stop_gradient(error),
     )

@@ -15,6 +15,8 @@
 
 namespace jaxblr::INSTRUCTION_SET {
 
+constexpr double kLargestDormant = 1e60;  // `rows.LARGEST_DORMANT`
+
 struct FitPullbackArguments : FitInputs {
   // Rows of data, or of one summary, and where their cotangents go.
   struct Source {
@@ -49,9 +51,9 @@ struct FitPullbackArguments : FitInputs {
 template <class V>
 struct RowBlock {
   Matrix<V> stored, X, Y, q, a, e, e_bar, X_bar, Y_bar;
-  Vector<V> weights, roots, sensitivity;  // the last is x'x_bar + y'y_bar
-  Matrix<V> unweighted_X, unweighted_Y;   // kept only if `exact`
-  bool exact = false;                     // whether the residuals get more than float64's digits
+  Vector<V> weights, weights_bar, roots, sensitivity;  // the last is x'x_bar + y'y_bar
+  Matrix<V> unweighted_X, unweighted_Y;                // kept only if `exact`
+  bool exact = false;  // whether the residuals get more than float64's digits
 
   RowBlock(long d, long k, long n)
       : stored(std::clamp<long>(n, 1,
@@ -69,11 +71,14 @@ struct RowBlock {
         X_bar(d, stored.rows),
         Y_bar(k, stored.rows),
         weights(stored.rows),
+        weights_bar(stored.rows),
         roots(stored.rows),
         sensitivity(stored.rows) {}
 
-  // A row that does not exist gets the weight 0, and zeros.
-  void read(const Members<V>& members, const RowFields& rows, long first, long count) {
+  // A row that does not exist gets the weight 0, and zeros. With `dormant`, the rows that are not
+  // masked but have the weight 0 get the weight 1, and all the others 0.
+  void read(const Members<V>& members, const RowFields& rows, long first, long count,
+            bool dormant = false) {
     const bool complete = !rows.weights && !rows.mask;
     if (!complete) {
       std::fill_n(weights.data(), count, splat<V>(1)),
@@ -81,7 +86,9 @@ struct RowBlock {
       if (rows.weights) members.read(rows.weights, first, count, weights.data());
       if (rows.mask) members.read(rows.mask, first, count, roots.data());
       for_vectors<V>(0, count, [&](long c) {
-        const Vec weight = load(&roots[c]) != 0 ? load(&weights[c]) : Vec{};
+        Vec weight = load(&weights[c]);
+        if (dormant) weight = weight == 0 ? splat<Vec>(1) : Vec{};
+        weight = load(&roots[c]) != 0 ? weight : Vec{};
         store(&weights[c], weight), store(&roots[c], rows.weights ? sqrt(weight) : weight);
       });
     }
@@ -529,13 +536,32 @@ class FitPullback {
         io.write(*field, first * values->rows, count, values->rows, b.stored);
       }
       if (!bar.weights) return;
-      for_vectors<V>(0, count, [&](long c) {
-        const Vec weight = load(&b.weights[c]);
-        store(&b.roots[c],
-              weight != 0 ? (load(&b.sensitivity[c]) / 2 + log_weight_bar_) / weight : Vec{});
-      });
-      io.write(bar.weights, first, count, 1, {b.roots.data(), 1});
+      Mask<V> zeros{};
+      for (long i = 0; i < count; i++) {
+        const V weight = b.weights[i];
+        b.weights_bar[i] = weight != 0 ? (b.sensitivity[i] / 2 + log_weight_bar_) / weight : V{};
+        zeros |= weight == 0;
+      }
+      if (any(zeros)) pull_dormant(members, rows, first, count, b);
+      io.write(bar.weights, first, count, 1, {b.weights_bar.data(), 1});
     });
+  }
+
+  // The one-sided derivative in each weight that is 0: see `derivatives._awakened`.
+  void pull_dormant(const Members<V>& members, const RowFields& rows, long first, long count,
+                    RowBlock<V>& b) const {
+    b.read(members, rows, first, count, true);
+    b.sensitivity.clear();
+    for (long factor = 0; factor < a_.factors; factor++) {
+      parts_[factor].whiten(b, count, factor * k_);
+      parts_[factor].pull_rows(b, count);
+    }
+    for (long i = 0; i < count; i++) {
+      Mask<V> dormant = b.weights[i] != 0;
+      for (const Matrix<V>* values : {&b.X, &b.Y})
+        for (long j = 0; j < values->rows; j++) dormant &= abs((*values)[j][i]) < kLargestDormant;
+      b.weights_bar[i] = dormant ? b.sensitivity[i] / 2 : b.weights_bar[i];
+    }
   }
 
   // Scaling all rows by a constant only scales R and rss, and so does stretching a column of T. So

@@ -94,6 +94,7 @@ class Summarize {
     members.write(out.cross, 0, d_ * k_, &zero, 0), members.write(out.rss, 0, k_, &zero, 0);
     members.write(out.count, tally.count * spoil), members.write(out.log_weight, tally.log_weight);
     members.write(out.error, sqrt(error * error + form_.dropped) * spoil);
+    members.write(out.copies, splat<V>(1));
     if (spoilt) form_.clear();  // the Cholesky route counts on zeros below the diagonal
     return status;
   }
@@ -151,9 +152,9 @@ inline void summarize_groups(const Call& call) {
   SummaryArguments a{call.settings<Limits>(), rows, call.argument<SummaryFields>(2),
                      call.argument<SavedSummary>(3)};
   const long groups = a.summary.status.size;
-  auto& [R, z, residual, cross, rss, count, log_weight, error, status] = a.summary;
+  auto& [R, z, residual, cross, rss, count, log_weight, error, status, copies] = a.summary;
   for (Field* field : {&R, &z, &residual, &cross, &rss, &count, &log_weight, &error, &status,
-                       &a.saved.R, &a.saved.z, &a.saved.status})
+                       &copies, &a.saved.R, &a.saved.z, &a.saved.status})
     *field = field->unstacked();
   std::vector<uint32_t> starts(groups + 2);
   const std::unique_ptr<uint32_t[]> order(new uint32_t[rows.total_rows() + 1]);
@@ -206,6 +207,7 @@ class Discount {
     members.write(out.count, members.read(in.count) * factor);
     members.write(out.log_weight, members.read(in.log_weight) * factor);
     members.write(out.error, members.read(in.error));
+    members.write(out.copies, splat<V>(1));
     members.write(out.status, worst(members.read(in.status), valid, yes<V>(), storable));
   }
 

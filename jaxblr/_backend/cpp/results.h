@@ -10,7 +10,7 @@ struct RowFields {
 };
 
 struct SummaryFields {
-  Field R, z, residual, cross, rss, count, log_weight, error, status;
+  Field R, z, residual, cross, rss, count, log_weight, error, status, copies;
 };
 
 struct SettingsFields {
