@@ -1,4 +1,4 @@
-"""The hierarchical models that `integrate=True` approximates, for NumPyro's NUTS."""
+"""The hierarchical models that learning integrates over, for NumPyro's NUTS."""
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,14 @@ def _noise(sigma):
 
 
 def _scale_and_noise(X, sigma, ard):
-    """Each root of a signal-to-noise ratio is half-Cauchy."""
+    """Each root r of a signal-to-noise ratio is half-Cauchy, or with spare rows has a flat tail."""
     (n, d), sigma = X.shape, _noise(sigma)
-    squares = d * (X * X).sum(0) if ard else (X * X).sum()
-    return sigma * numpyro.sample("ratio", dist.HalfCauchy(jnp.sqrt(n / squares))), sigma
+    squares = (d if n > d else d**0.5) * (X * X).sum(0) if ard else (X * X).sum()
+    log_r = _flat("log_r", *np.shape(squares))
+    root = jnp.exp(-jax.nn.softplus(2 * log_r) / 2)  # 1 / sqrt(1 + r²)
+    shape = root**2 if n <= d else root**2 + 0.02 * root if ard else root
+    numpyro.factor("r", (log_r + jnp.log(shape)).sum())
+    return sigma * jnp.exp(log_r) * jnp.sqrt(n / squares), sigma
 
 
 def one_data_set(X, y, sigma=None, ard=False):

@@ -1,4 +1,4 @@
-"""Time `integrate=True` against the plain call and NUTS, and compare its moments with NUTS's.
+"""Time the integrated posterior against `integrate=False` and NUTS, and compare it with NUTS's.
 
 python -m benchmarks.integrate
 """
@@ -17,11 +17,11 @@ from .scale import long_table
 from .timing import begin, race, table
 
 
-def pooled(X, y, ids, weights, sigma=None, integrate=True):
+def pooled(X, y, ids, weights, sigma=None):
     """The means and SDs of each group, a new group and the population's mean."""
     columns = {"g": ids, "y": y, "w": weights} | {f"x{j}": x for j, x in enumerate(X.T)}
     rows, x = pd.DataFrame(columns), list(columns)[3:]
-    options = {"intercept": False, "weights": "w", "sigma_y": sigma, "integrate": integrate}
+    options = {"intercept": False, "weights": "w", "sigma_y": sigma}
     fit = blr.fit_groups(rows, y="y", x=x, by="g", **options)
     post, population = fit._learned.posterior, fit.population()
     return [np.vstack([getattr(post, name), population[name]]) for name in ("mean", "std")]
@@ -29,7 +29,7 @@ def pooled(X, y, ids, weights, sigma=None, integrate=True):
 
 def alone(X, y, sigma=None, ard=False):
     mode = "ard" if ard else "shared"
-    post = blr.learn(X, y, sigma_y=sigma, scale_mode=mode, integrate=True).posterior
+    post = blr.learn(X, y, sigma_y=sigma, scale_mode=mode).posterior
     return post.mean, post.std
 
 
@@ -64,30 +64,23 @@ def against_nuts(name):
 
 
 def jobs():
-    """Each job as a function of an option, with that option and the most times it may cost."""
-    integrating = {"integrate": True}
+    """Each job, with the most times that integrating may multiply its cost."""
     for mode, most in ("shared", 3), ("ard", 10):
         for shape in (1, 200, 7), (1, 2000, 100), (20_000, 32, 4), (2000, 40, 12):
             X, y = map(np.array, data(Case(shape), "float64")[:2])
             learn = partial(blr.learn_batch, X, y) if len(X) > 1 else partial(blr.learn, X[0], y[0])
-            yield (
-                f"learn, {mode}, {Case(shape)}",
-                partial(learn, scale_mode=mode),
-                integrating,
-                most,
-            )
+            yield f"learn, {mode}, {Case(shape)}", partial(learn, scale_mode=mode), most
     for groups in 10, 200, 20_000:
         rows = long_table(groups, 10)
         X = np.column_stack([rows.x**0, rows.x])
         pool = partial(blr.learn_pooled, blr.summarize_groups(X, rows.y, rows.g, groups))
         fit = partial(blr.fit_groups, rows, y="y", x="x", by="g")
         for name, job in ("learn_pooled", pool), ("fit_groups", fit):
-            name = f"{name}, {groups:,} groups"
-            yield name, job, integrating, 10
+            yield f"{name}, {groups:,} groups", job, 10
 
 
-def cost(name, job, option, most):
-    calls = (partial(lambda o: jax.block_until_ready(job(**o)), o) for o in ({}, option))
+def cost(name, job, most):
+    calls = (partial(lambda o: jax.block_until_ready(job(integrate=o)), o) for o in (False, True))
     plain, ms = race(dict(enumerate(calls)), 5, settle=0.05).values()
     verdict = f"{most} {'met' if ms <= most * plain else 'MISSED'}"
     return {"job": name, "ms": f"{ms:.3g}", "÷ plain": f"{ms / plain:.1f}", "at most": verdict}

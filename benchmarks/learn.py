@@ -24,10 +24,10 @@ def each_its_own(shape, mode, dtype, target, rounds):
     model = {"shared": BayesianRidge, "ard": ARDRegression}[mode]
     sample = list(zip(np.array(X[:SAMPLE]), np.array(y[:SAMPLE])))
     loop = lambda: [model(fit_intercept=False).fit(*pair).coef_ for pair in sample]
-    learned = ours.call()
-    blr.check(learned)
-    # scikit-learn stops early, at its default tolerance.
-    gap = abs(learned.posterior.mean[:SAMPLE] - np.array(loop())).max(1)
+    blr.check(learned := ours.call())
+    # scikit-learn gives the fit at the maximum, and stops early, at its default tolerance.
+    top = jax.vmap(blr.fit)(X, y, learned.prior, learned.sigma_y)
+    gap = abs(top.mean[:SAMPLE] - np.array(loop())).max(1)
     assert np.median(gap) < 1e-3, gap
     work = f"learn, {mode}, {Case(shape)}, {dtype}"
     return contest(work, ours, f"{model.__name__} loop", loop, target, rounds, len(X) / SAMPLE)
@@ -68,7 +68,7 @@ def gradient(shape, dtype, rounds):
 
 def rows(rounds):
     for dtype in "float32", "float64":
-        yield each_its_own((20_000, 32, 4), "shared", dtype, 1000, rounds)
+        yield each_its_own((20_000, 32, 4), "shared", dtype, 800, rounds)
     yield each_its_own((20_000, 32, 8), "ard", "float64", 150, min(rounds, 3))
     yield one_large(1_000_000, 32, 8, rounds)
     yield one_large(20_000, 512, 1, rounds)

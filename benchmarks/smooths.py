@@ -67,9 +67,9 @@ def by_mgcv(n):
 if __name__ == "__main__":
     begin()
     X, y, penalties, blocks = additive_model(5000)
-    ours = first_call(
-        lambda: blr.learn(X, y, blr.Prior.from_precision(0.0, sum(penalties)), blocks=blocks)
-    )
+    prior = lambda: blr.Prior.from_precision(0.0, sum(penalties))
+    # mgcv takes the smoothing parameters as known.
+    ours = first_call(lambda: blr.learn(X, y, prior(), blocks=blocks, integrate=False))
     seconds, expected = by_mgcv(5000)
     np.testing.assert_allclose(figures(ours.call(), X), expected, 1e-3)
     found = row("three smooths, 5,000 rows", race({"": ours.call}, 7)[""], "mgcv", 1e3 * seconds, 1)

@@ -28,6 +28,7 @@ State = namedtuple("State", "factor mean totals")
 
 PAIRED_LEAVES = 10  # of a float32 layer, whose state has low parts; a float64 layer has 7
 _PAIR_ERROR = 2.0**-46
+_OPAQUE = 2  # `Origin.OPAQUE`
 _outermost = threading.local()
 
 
@@ -66,7 +67,14 @@ def with_later_leaves(kind: str, fields: Fields) -> Fields:
     """A result's fields, with the leaves that it lacks because it was stored without them."""
     if kind == "Summary" and "copies" not in fields:
         return fields | {"copies": _full(fields["status"], 1)}
-    return dict(fields)
+    rest = dict(fields)
+    if kind == "Posterior" and "origin" not in fields:
+        rest["origin"] = _full(fields["status"], _OPAQUE * rest.pop("integrated"))
+        if fields["noise_dof"] is None:
+            rest["noise_dof"] = _full(fields["count"], np.inf)
+    if kind == "Predictive":
+        rest.pop("gaussian", None)  # its dof says as much
+    return rest
 
 
 def _posterior(old: Fields) -> Fields:

@@ -1,11 +1,15 @@
 """Common ways to build the columns of X.
 
 Each is computed in float64 and rounded once. A row with NaN gives a row with NaN, and once masked
-out it leaves gradients alone.
+out it leaves gradients alone. A masked array gives a masked array.
+
+The columns of `with_intercept` and `polynomial` can hold huge offsets. So where JAX would round
+float64 data, an eager call of those two returns NumPy's float64, which `fit` reads whole.
 """
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from ._backend import in_float64
-from ._base import inputs
+from ._base import digits, inputs
 from ._base.inputs import Input
 
 __all__ = [
@@ -26,12 +30,38 @@ __all__ = [
     "with_intercept",
 ]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def _builder(keeps_offsets: bool = False) -> Callable[[Function], Function]:
+    """Let a function of rows keep their digits and their mask."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def build(*args: Input, **named: Input) -> Any:
+            rows = args[0] if args else named.get("x", named.get("X"))
+            if keeps_offsets and digits.would_be_rounded() and digits.is_wide(rows):
+                with jax.enable_x64(True):
+                    columns = np.array(function(*args, **named))
+            else:
+                with digits.kept_for(*args, *named.values()):
+                    columns = function(*args, **named)
+            if (gaps := inputs.masked_rows(rows)) is None or isinstance(columns, jax.core.Tracer):
+                return columns
+            return np.ma.array(columns, mask=np.broadcast_to(gaps[:, None], columns.shape))
+
+        return build
+
+    return decorate
+
+
+@_builder(keeps_offsets=True)
 def polynomial(x: Input, degree: int) -> Float[Array, "N degree+1"]:
     """The columns `1, x, ..., x**degree`, for `x` of shape `(N,)` or `(N, 1)`."""
     return _build(_powers, _column(x), size=inputs.integer("degree", degree, 0))
 
 
+@_builder(keeps_offsets=True)
 def with_intercept(X: Input) -> Float[Array, "N D+1"]:
     """A column of ones, then the columns of `X`, which is `(N, D)` or `(N,)`."""
     X = _matrix("X", X)
@@ -39,6 +69,7 @@ def with_intercept(X: Input) -> Float[Array, "N D+1"]:
     return jnp.pad(X, ((0, 0), (1, 0)), constant_values=1)
 
 
+@_builder()
 def rbf(X: Input, centers: Input, lengthscale: Input) -> Float[Array, "N C"]:
     """The columns `exp(-|(x - c) / lengthscale|² / 2)`, one for each centre `c`.
 
@@ -53,6 +84,7 @@ def rbf(X: Input, centers: Input, lengthscale: Input) -> Float[Array, "N C"]:
     return _build(_bumps, X, centers, lengthscale)
 
 
+@_builder()
 def fourier(x: Input, period: Input, order: int) -> Float[Array, "N 2*order"]:
     """The columns `sin(t), cos(t), ..., sin(order t), cos(order t)` of `t = 2 pi x / period`.
 
@@ -62,6 +94,7 @@ def fourier(x: Input, period: Input, order: int) -> Float[Array, "N 2*order"]:
     return _build(_waves, _column(x), period, size=inputs.integer("order", order, 1))
 
 
+@_builder()
 def bspline(x: Input, knots: Input, degree: int = 3) -> Float[Array, "N C+degree-1"]:
     """The `len(knots) + degree - 1` B-splines on the range from the first knot to the last.
 

@@ -4,7 +4,7 @@ import copy
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -14,9 +14,10 @@ from ._backend.padding import bucket, resized
 from ._base import inputs
 from ._base.inputs import Input
 from ._host import fields, pickles
-from ._host.training_data import Array, TrainingData, output, require_plain
+from ._host.training_data import Array, TrainingData, require_plain
 from ._learning.learn import ScaleMode, learn, learn_from_summary
 from ._learning.learned import Learned
+from ._model import outputs
 from ._model.predict import predict, predict_cov
 from ._model.predictive import Predictive
 from ._model.prior import Prior
@@ -32,6 +33,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["BayesianLinearRegressor"]
 
+_NO_DOF = 1e-9  # so few degrees of freedom that every interval is infinite
 _BLOCK = 2**16  # rows to predict at once
 
 
@@ -44,12 +46,13 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         fit_intercept: Whether to add an intercept, with a flat prior.
         scale_mode: `"shared"` learns one prior SD for all coefficients, `"ard"` one for each, and
             `"fixed"` keeps `prior_scale`.
-        prior_scale: The prior SDs, a scalar or one per feature. Unless fixed they are relative.
-            `inf` leaves a coefficient unpenalised.
+        prior_scale: The prior SDs, a scalar or one per feature. Unless fixed they are relative,
+            and with `standardize` per SD of each column. `inf` leaves a coefficient unpenalised.
         sigma_y: If given, the noise SD is held at this value.
         noise_dof: If given, the noise is integrated out, and intervals are Student-t.
         integrate: Whether the intervals count the uncertainty of the learned scale and noise.
-            Without it, those from few rows are too narrow.
+        standardize: Whether a learned scale applies to the columns divided by their SDs, so that
+            their units do not matter. The attributes are in the columns' own units either way.
         max_steps: As in `jaxblr.learn`.
         tol: As in `jaxblr.learn`.
 
@@ -59,7 +62,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         intercept_ (float): The posterior mean of the intercept.
         intercept_std_ (float): Its posterior SD.
         prior_scale_ (ndarray): The learned prior SD of each coefficient.
-        sigma_y_ (float): The learned noise SD.
+        sigma_y_ (float): The noise SD: the `sigma_y` of the posterior.
         log_evidence_ (float): The log marginal likelihood, summed over the outputs.
         converged_ (bool): Whether the search reached a maximum for every output.
         n_features_in_ (int): The number of features.
@@ -70,7 +73,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         >>> model = BayesianLinearRegressor().fit([[1], [2], [3], [4]], [3.1, 4.9, 7.0, 9.1])
         >>> mean, std = model.predict([[5]], return_std=True)
         >>> print(mean.round(1), std.round(1))
-        [11.] [0.2]
+        [11.] [0.3]
     """
 
     _seen: TrainingData
@@ -84,7 +87,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         prior_scale: Input = 1.0,
         sigma_y: Input | None = None,
         noise_dof: float | None = None,
-        integrate: bool = False,
+        integrate: bool = True,
+        standardize: bool = True,
         max_steps: int | None = None,
         tol: float | None = None,
     ) -> None:
@@ -94,6 +98,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.sigma_y = sigma_y
         self.noise_dof = noise_dof
         self.integrate = integrate
+        self.standardize = standardize
         self.max_steps = max_steps
         self.tol = tol
 
@@ -145,7 +150,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"integrate": False} | state  # earlier releases had no such option
+        # An estimator that was stored before these options existed goes on as it began.
+        state = {"integrate": False, "standardize": False} | state
         pickles.require_readable(state.pop("_version", 1))
         if "_seen" in state:
             state["_seen"] = TrainingData(*state["_seen"])
@@ -192,13 +198,16 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             message = (
                 f"ARD kept {kept} features for {self._seen.n:g} rows, so it fits their noise "
                 "and its intervals are too narrow. "
-                'Use integrate=True or scale_mode="shared", or give sigma_y.'
+                'Leave integrate=True, use scale_mode="shared", or give sigma_y.'
             )
             warnings.warn(message, stacklevel=4)
 
     def _learn(self, data: Any, k: int) -> Learned:
         d, noise = self.n_features_in_, self.sigma_y
         scale = inputs.shaped("prior_scale", self.prior_scale, f"a scalar or ({d},)", (), (d,))
+        inputs.switch("standardize", self.standardize)
+        if self.standardize and self.scale_mode != "fixed":
+            scale = np.asarray(scale) / self._seen.spreads()
         scale = np.append([np.inf] * bool(self.fit_intercept), np.broadcast_to(scale, d))
         prior = Prior.tree_unflatten(1, (np.zeros(len(scale)), scale, None))  # NumPy's are faster
         if noise is not None:
@@ -208,8 +217,13 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             noise = noise[k] if noise.ndim else noise
         names = "scale_mode", "noise_dof", "integrate", "max_steps", "tol"
         options = {name: getattr(self, name) for name in names}
+        # With no row to spare, nothing is known of the noise. The means still are.
+        lacking = np.isinf(scale).sum() - self._seen.n
+        if self.integrate and noise is None and lacking >= 0:
+            options |= {"integrate": False, "noise_dof": lacking + _NO_DOF}
         if isinstance(data, Summary):
-            return learn_from_summary(output(data, k), prior, noise, **options)
+            own = cast(Summary, outputs.of_data((data,), k)[0])
+            return learn_from_summary(own, prior, noise, **options)
         return learn(data[0], data[1][:, k], prior, noise, **options)
 
     def _keep(self, learned: list[Learned]) -> None:

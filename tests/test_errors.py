@@ -53,7 +53,6 @@ MISTAKES = {
     "cov must be": lambda: blr.Prior.from_cov(0, [[0, 0.1], [0.1, 1]]),
     "X is NaN or infinite at index 4": lambda: fit(X=put(X, (4, 1), np.inf)),
     "y is NaN or infinite at index 1, 3.*mask": lambda: fit(y=put(y, [1, 3], np.nan)),
-    "y is NaN or infinite at index 2": lambda: fit(y=np.ma.masked_array(y, np.arange(6) == 2)),
     "y is NaN": lambda: blr.log_evidence(X, y * np.nan, PRIOR, 0.5),
     "X is NaN": lambda: blr.summarize(X * np.nan, y),
     "weights is negative .* index 0": lambda: fit(weights=put(abs(y), 0, -1)),

@@ -34,7 +34,7 @@ def results():
         "posterior": blr.fit(X, Y, prior, [0.1, 0.2], noise_dof=3),
         "priors": jax.vmap(blr.Prior)(np.zeros(3), np.array([0, 1, np.inf])),
         "summaries": summaries,
-        "learned": blr.learn_from_summary(summaries[0], prior),
+        "learned": blr.learn_from_summary(summaries[0], prior, integrate=False),
     }
 
 
@@ -47,7 +47,7 @@ def table(library):
 
 
 def groups(library):
-    return blr.fit_groups(table(library), y="y", x="x", by=["day", "time", "name"])
+    return blr.fit_groups(table(library), y="y", x="x", by=["day", "time", "name"], integrate=False)
 
 
 @pytest.fixture(scope="module")
@@ -181,15 +181,15 @@ def test_what_a_later_release_adds_is_never_dropped(tmp_path):
     assert blr.load(edited(tmp_path, "learned", {"more": None})).converged
 
 
-def test_the_offset_and_the_integrated_mark_are_kept(made, tmp_path):
+def test_the_offset_and_the_origin_are_kept(made, tmp_path):
     moved = blr.load(edited(tmp_path, "posterior", offset=np.array([1.0, 2.0])))
     found, plain = (blr.update(post, X[:1], Y[:1]) for post in (moved, made["posterior"]))
     change = found.log_evidence_per_output - plain.log_evidence_per_output
     np.testing.assert_allclose(change, [1, 2], atol=1e-3)
-    marked = dataclasses.replace(moved, _integrated=True)
+    marked = dataclasses.replace(moved, _origin=np.int32(2))
     blr.save(tmp_path / "file", marked)
-    assert blr.load(tmp_path / "file")._integrated
-    assert pickle.loads(pickle.dumps(marked))._integrated
+    assert blr.load(tmp_path / "file")._origin == 2
+    assert pickle.loads(pickle.dumps(marked))._origin == 2
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

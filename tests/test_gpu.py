@@ -44,13 +44,17 @@ def test_a_platform_without_float64_is_refused():
 
 
 def test_a_gpu_gets_no_loop_of_svds(x64):
-    work = jax.jit(jax.vmap(lambda X, y: blr.learn(X, y, integrate=True).posterior.mean))
+    work = jax.jit(jax.vmap(lambda X, y: blr.learn(X, y).posterior.mean))
     text = work.trace(*ordinary(50, 40, batch=(3,))).lower(lowering_platforms=("cuda",)).as_text()
     assert "gesvd" not in text and "svd" not in "".join(re.findall(r"custom_call @\w+", text))
-    A = ordinary(35, 40, batch=(2,))[0]
-    A[:, -1] = A[:, 0]
-    agreement = rotation._by_rotations(A).mT @ rotation._by_svd(A)
-    assert_allclose(abs(agreement), np.broadcast_to(np.eye(35), agreement.shape), atol=1e-8)
+    A = ordinary(35, 41)[0]
+    A[-1] = A[0]
+    norms = np.linalg.norm(A[:, :40], axis=0)
+    sizes = [
+        np.sort(np.linalg.norm(f(A, norms)[0], axis=1))
+        for f in (rotation._by_jacobi, rotation._by_svd)
+    ]
+    assert_allclose(*sizes, atol=1e-8)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def truth(X, y, weights, mean, scale, sigma, dof):
         gradients = (
             W[:, None] * (rho * np.outer(e, w) - X @ cov) / noise,
             -rho * W * e / noise,
-            live * (1 / np.where(live, W, 1) - misfit) / 2,
+            (live / np.where(live, W, 1) - misfit) / 2,
             rho * (W * e) @ X / noise,
             regular * ((rho * (w - m) ** 2 + cov.diagonal()) / np.where(regular, s, 1) ** 2 - 1),
             np.array(W @ misfit - int(live.sum())),
@@ -71,6 +71,11 @@ def misses(found, problem):
     return [
         name for name, ok in zip(("X", "y", "weights", "mean", "scale", "noise"), good) if not ok
     ]
+
+
+def deficient(X):
+    X = X / np.maximum(np.linalg.norm(X.astype(float), axis=0), 1e-300)
+    return len(X) < X.shape[1] or np.linalg.cond(X) > 1e12
 
 
 def hangs_on_rounding(X, y, weights, mean, scale, sigma, dof):
@@ -180,6 +185,13 @@ def test_awkward_gradients_are_right_or_flagged(route, kind, count=100):
         found, status = jax.device_get(
             gradient(route)(*jax.tree.map(lambda *a: np.stack(a), *problems))
         )
+    found = [np.array(a) for a in found]
+    for i in np.flatnonzero(status == 0):
+        X, _, weights, *_ = problems[i]
+        # The documented limit: NaN for a weight of 0, through a summary of deficient rank.
+        if route is by_one_summary and deficient(X[weights > 0]):
+            undefined = (weights == 0) & np.isnan(found[2][i])
+            found[2][i, undefined] = truth(*problems[i])[2][undefined]
     wrong = {i: misses([a[i] for a in found], problems[i]) for i in np.flatnonzero(status == 0)}
     assert len(wrong) > 0.7 * count
     for i, names in wrong.items():

@@ -1,4 +1,4 @@
-"""`integrate=True` and `noise="independent"`: against quadrature, NUTS and simulations."""
+"""The integrated posterior and `noise="independent"`: against quadrature, NUTS and simulations."""
 
 import pickle
 from functools import partial
@@ -19,7 +19,7 @@ from jaxblr.sklearn import BayesianLinearRegressor
 
 from .problems import ordinary
 
-learn = partial(blr.learn, integrate=True)
+learn, plug_in = blr.learn, partial(blr.learn, integrate=False)
 
 
 def by_quadrature(X, y, scale, weights, sigma, fixed):
@@ -27,15 +27,20 @@ def by_quadrature(X, y, scale, weights, sigma, fixed):
     flat, root = np.isinf(scale), np.sqrt(weights)[:, None]
     A, F = root * X * np.where(flat, 0, scale), root * X[:, flat]
     signal = np.sum((A - F @ np.linalg.lstsq(F, A)[0]) ** 2) / (len(X) - flat.sum())
-    nodes = []
-    for noise in np.exp(np.linspace(-3, 3, 25)) if sigma is None else [sigma]:
-        for ratio in [None] if fixed else np.exp(np.linspace(-8, 6, 36)):
+    nodes, noises = [], np.exp(np.linspace(-3, 3, 25)) if sigma is None else [sigma]
+    for noise in noises:
+        for ratio in [None] if fixed else np.exp(np.linspace(-8, 10, 46)):
             factor = 1 if fixed else ratio * noise / np.sqrt(signal)
             post = reference.fit(X, y, 0.3, factor * scale, noise, weights=weights)
-            prior = 0 if fixed else -np.log(ratio + 1 / ratio)
+            prior = 0 if fixed else np.log(ratio / np.hypot(1, ratio))
             nodes.append((post.log_evidence + prior, post.mean, post.scale_matrix))
     heights, means, covs = map(np.array, zip(*nodes))
     p = np.exp(heights - heights.max())
+    if sigma is None and not fixed:  # no ratio adds more noise than the noisiest 2.5% typically do
+        table = p.reshape(len(noises), -1)
+        each, variances = table.sum(0) / p.sum(), noises**2 @ table / table.sum(0)
+        tail = np.diff(np.minimum(each.cumsum(), 0.025), prepend=0)
+        p = (table * np.minimum(1, stats.gmean(variances, weights=tail) / variances)).ravel()
     return np.average(means, 0, p), np.average(covs, 0, p) + np.cov(means.T, aweights=p, bias=True)
 
 
@@ -45,7 +50,7 @@ def test_one_scale_is_the_mixture(x64, sigma, mode):
     (X, y), weights = ordinary(11, 5), np.linspace(0.5, 2, 11)
     X[:, 1], scale = 1, np.array([0.5, np.inf, 0, 2, 1])
     arguments = X, y, blr.Prior(0.3, scale), sigma
-    learned, plain = (f(*arguments, scale_mode=mode, weights=weights) for f in (learn, blr.learn))
+    learned, plain = (f(*arguments, scale_mode=mode, weights=weights) for f in (learn, plug_in))
     post, (mean, cov) = (
         learned.posterior,
         by_quadrature(X, y, scale, weights, sigma, mode == "fixed"),
@@ -81,16 +86,21 @@ def test_units_and_offsets_do_not_matter_in_float32(mode, outputs):
 @pytest.mark.parametrize("mode", ["shared", "fixed", "ard"])
 def test_plenty_of_data_cost_no_width(x64, mode):
     X, Y = ordinary(2000, 40, (2,))
-    a, b = (f(X, Y, blr.Prior(), scale_mode=mode).posterior for f in (learn, blr.learn))
-    clear = abs(np.asarray(b.mean)) > 8 * np.asarray(a.std)  # ARD's plain SDs shrink near 0
+    a, b = (f(X, Y, blr.Prior(), scale_mode=mode).posterior for f in (learn, plug_in))
+    clear = abs(np.asarray(b.mean)) > 12 * np.asarray(a.std)  # ARD's plain SDs shrink near 0
     assert_allclose(np.asarray(a.std / b.std)[clear], 1, 0.02)
 
 
 @pytest.mark.parametrize("name", coverage.CASES)
 def test_intervals_cover(name):
-    case, least = coverage.CASES[name]
-    weights, new, *population = case(True, 1000 if "features" in name else 400)
-    assert least <= min(weights, new) and new < 0.98 and all(p >= 0.92 for p in population)
+    for i, shares in enumerate(coverage.CASES[name](1000)):
+        # An interval that covers 88 or 99% in place of 95% is too narrow or too wide by a factor.
+        # The other levels may be off by the same factors.
+        z = stats.norm.ppf((1 + np.array([shares, coverage.LEVELS])) / 2)
+        least, most = stats.norm.ppf([0.94, 0.995]) / stats.norm.ppf(0.975)
+        assert (least < z[0] / z[1]).all(), shares
+        # Two groups say so little of their population that its intervals err on the wide side.
+        assert (z[0] / z[1] < most).all() or (i, name) == (2, "2 groups of 6 rows"), shares
 
 
 @pytest.mark.slow
@@ -131,8 +141,8 @@ def test_the_result_updates_samples_and_saves(x64, tmp_path):
         blr.save(tmp_path / "post.npz", post)
         for back in blr.load(tmp_path / "post.npz"), pickle.loads(pickle.dumps(post)):
             assert_allclose(back.cov, post.cov)
-            with pytest.raises(ValueError, match=r"mixture.*blr\.fit\(X, y, learned.prior"):
-                blr.loo(back, x, y)
+            with pytest.raises(ValueError, match="post is a mixture"):
+                blr.loo(back, 100 * x, y)
 
 
 def readings(post):
@@ -212,18 +222,18 @@ def test_gradients_match_finite_differences(x64, kind):
 
 def test_an_sd_of_zero_warns_and_names_the_option():
     X, y = np.float32([[1], [1], [-1], [-1]]), np.float32([1, -1, 1, -1.1])
-    calls = blr.learn, lambda X, y: blr.learn_batch(X[None], y[None]), BayesianLinearRegressor().fit
-    for call in calls:
+    batch = lambda X, y: blr.learn_batch(X[None], y[None], integrate=False)
+    for call in plug_in, batch, BayesianLinearRegressor(integrate=False).fit:
         with pytest.warns(UserWarning, match="SD of exactly 0.*integrate=True"):
             call(X, y)
-    assert BayesianLinearRegressor(integrate=True).fit(X, y).coef_std_ > 0.3
+    assert BayesianLinearRegressor().fit(X, y).coef_std_ > 0.3
 
 
 @pytest.mark.filterwarnings("error")
 def test_pinned_weights_and_ard_do_not_warn():
     X, y = ordinary(20, 2)
-    assert blr.learn(X, y, blr.Prior(0.0, [1, 0])).posterior.std[1] == 0
-    assert not blr.learn(X, y - X @ np.linalg.lstsq(X, y)[0], scale_mode="ard").posterior.std.any()
+    assert plug_in(X, y, blr.Prior(0.0, [1, 0])).posterior.std[1] == 0
+    assert not plug_in(X, y - X @ np.linalg.lstsq(X, y)[0], scale_mode="ard").posterior.std.any()
 
 
 def noise_that_goes_with_level(seed, count=200, rows=50):

@@ -27,7 +27,7 @@ def test_it_agrees_with_bayesian_ridge(x64, n, d):
     y = y + np.cos(np.arange(n) ** 2) * (n < d)
     flat = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
     peer = BayesianRidge(fit_intercept=False, tol=1e-13, max_iter=10**4, **flat).fit(X, y)
-    learned = blr.learn(X, y)
+    learned = blr.learn(X, y, integrate=False)
     np.testing.assert_allclose(learned.posterior.mean, peer.coef_, atol=1e-6)
     np.testing.assert_allclose(learned.prior.scale, peer.lambda_**-0.5, rtol=1e-6)
     np.testing.assert_allclose(learned.sigma_y, peer.alpha_**-0.5, rtol=1e-6, atol=1e-6)
@@ -37,8 +37,8 @@ ROOT = np.array([[1, 0, 0], [0.8, 0.6, 0], [0, 0, np.inf]])
 CASES = {
     "held noise": (y, 1.0, {"sigma_y": 0.2, "noise_dof": 3.0}),
     "fixed scale": (Y, [0.1, 1, 2], {"scale_mode": "fixed", "noise_dof": 4.0}),
-    "outputs": (Y * [1, 30], ROOT, {"weights": np.arange(20.0) % 4}),
-    "ard": (Y * [1, 3], [np.inf, 1, 0], {"scale_mode": "ard", "noise_dof": 5.0}),
+    "correlations": (30 * y, ROOT, {"weights": np.arange(20.0) % 4}),
+    "ard": (y, [np.inf, 1, 0], {"scale_mode": "ard", "noise_dof": 5.0}),
 }
 
 
@@ -117,7 +117,7 @@ def test_boundaries_and_bad_members(x64, mode):
     cases = [(noise, everything), (A @ [1, 2, 3], everything), (0 * y + 7, everything)]
     cases += [(0 * y, everything), (y, np.arange(20) < 1), (y, ~everything), (bad, everything)]
     prior = blr.Prior(0.0, [np.inf, 2.0, 2.0])
-    one = lambda y, mask: blr.learn(A, y, prior, mask=mask, scale_mode=mode)
+    one = lambda y, mask: blr.learn(A, y, prior, mask=mask, scale_mode=mode, integrate=False)
     learned = jax.vmap(one)(*map(np.stack, zip(*cases)))
     pure, exact, constant, zero, one_row = (learned[i] for i in range(5))
 
@@ -184,7 +184,10 @@ def test_both_paths_reach_the_same_maxima(x64, n, d, outputs, full, options):
 
 
 def test_a_summary_of_no_rows_keeps_the_prior(x64):
-    learned = blr.learn_from_summary(blr.summarize(X, y, mask=np.zeros(20, bool)))
+    empty = blr.summarize(X, y, mask=np.zeros(20, bool))
+    with pytest.warns(RuntimeWarning, match="IMPROPER"):
+        blr.learn_from_summary(empty)
+    learned = blr.learn_from_summary(empty, integrate=False)
     assert learned.prior.scale == learned.sigma_y == 1 and learned.log_evidence == 0
     again = blr.learn_from_summary(blr.summarize(X, y, mask=np.ones(20, bool)))
     np.testing.assert_allclose(again.posterior.mean, blr.learn(X, y).posterior.mean)
@@ -205,7 +208,8 @@ def test_a_validation_loss_reaches_the_data(x64):
 
     @jax.jit
     def loss(X, y):
-        learned = blr.learn(X[:14], jnp.stack([y, 2 * y + Y[:, 1] / 9], 1)[:14], scale_mode="ard")
+        outputs = jnp.stack([y, 2 * y + Y[:, 1] / 9], 1)
+        learned = blr.learn(X[:14], outputs[:14], scale_mode="ard", integrate=False)
         return jnp.sum((A[14:] @ learned.posterior.mean[:, 0] - SPARSE[14:]) ** 2)
 
     gradients, rng = jax.grad(loss, (0, 1))(A, SPARSE), np.random.default_rng(0)

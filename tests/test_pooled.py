@@ -89,7 +89,7 @@ def test_a_bad_row_spoils_only_its_group(x64):
 @pytest.mark.parametrize("options", [{}, {"varying": [True, False], "cov": "diagonal"}])
 def test_it_equals_one_regression_on_all_the_weights(x64, options):
     X, y, ids, *_ = simulated(1, groups=12)
-    learned = blr.learn_pooled(summaries(X, y, ids), **options)
+    learned = blr.learn_pooled(summaries(X, y, ids), integrate=False, **options)
     # The population mean, which is flat, and each of 13 groups' deviation. The last has no rows.
     values, vectors = np.linalg.eigh(learned.prior.cov)
     to_weights = np.hstack(

@@ -113,15 +113,7 @@ def test_float64_keeps_its_values_without_x64(name):
         check("float64", name, value)
 
 
-def test_a_float64_result_warns_outside_its_scope():
-    with jax.enable_x64(True):
-        post = blr.fit(np.ones((1, 1)), [5400000.2], blr.Prior(0.0, np.inf), 1.0)
-    assert post.mean[0] == 5400000.2
-    with ROUNDED():
-        blr.predict(post, np.ones((1, 1)))
-
-
-def test_using_float64_in_float32_warns():
+def test_a_float64_result_stays_float64_or_warns():
     post, summary, prior, priors, pred = (
         opened("float64", name)
         for name in ("known noise", "summary", "scalar prior", "priors", "predictive")
@@ -135,8 +127,12 @@ def test_using_float64_in_float32_warns():
         lambda: blr.predict(post, X[:3]).mean,
         lambda: blr.update(post, X[:2], y[:2]).mean,
         lambda: blr.merge(summary, summary).count,
-        lambda: blr.fit(X, y, again(prior), 0.7).mean,
-        lambda: blr.fit(X, y, priors[1], 0.7).mean,
+    ]:
+        assert use().dtype == np.float64 and np.isfinite(use()).all()
+    for given in again(prior), priors[1]:
+        assert blr.fit(X, y, given, 0.7).mean.dtype == np.float32
+    for use in [
+        lambda: jax.jit(lambda X: blr.predict(post, X).mean)(X[:3]),
         lambda: jax.jit(pred.log_prob)(Y[:3]),
     ]:
         with ROUNDED():

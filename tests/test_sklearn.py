@@ -160,7 +160,7 @@ def test_bad_targets_and_weights():
 
 def test_overconfidence_is_warned_of():
     with pytest.warns(UserWarning, match="fits their noise"):
-        BayesianLinearRegressor(scale_mode="ard").fit(X[:4], X[:4] @ [1, 2, 3])
+        BayesianLinearRegressor(scale_mode="ard", integrate=False).fit(X[:4], X[:4] @ [1, 2, 3])
     with pytest.warns(UserWarning, match="counts rows"):
         BayesianLinearRegressor().fit(X, y, np.full(41, 1 / 41))
 

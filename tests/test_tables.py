@@ -48,7 +48,7 @@ def test_grunfeld_is_at_least_as_good_as_statsmodels(reml):
 
 
 def test_an_intercept_alone_is_the_analysis_of_variance():
-    groups, means = fit(x=[]), DATA.groupby("firm").invest.mean()
+    groups, means = fit(x=[], integrate=False), DATA.groupby("firm").invest.mean()
     within = DATA.groupby("firm").invest.var().mean()
     np.testing.assert_allclose(groups.sigma_y**2, within)
     np.testing.assert_allclose(groups.prior.cov, [[means.var() - within / 20]], rtol=1e-8)
@@ -74,7 +74,7 @@ def test_every_kind_of_key_gives_the_same_fit(kind):
 
 
 def test_predictions_are_row_for_row():
-    groups = fit()
+    groups = fit(integrate=False)
     new = pd.DataFrame({"firm": ["IBM", "new", "IBM"], "value": 9, "capital": [0, 4, 2]}, [7, 7, 1])
     pred, X = groups.predict(new), np.column_stack([np.ones(3), new.value, new.capital])
     own = groups.coefficients().query("firm == 'IBM'")["mean"]

@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from .._base import digits
 from . import native, partition, schedule
 from .operation import Kernel, Operation
 from .program import Layout, Program, Source, Tangent, Transposed, group, select
@@ -87,6 +88,7 @@ def _scope() -> Iterator[None]:
     """Trace operations the same way whatever the caller has switched on."""
     with (
         jax.enable_x64(True),
+        digits.narrow(False),
         jax.disable_jit(False),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
+from . import digits
 from .rows import Rows
 
 MAX_FEATURES = 16_384
@@ -82,7 +83,7 @@ def masked_rows(value: Input, row_axes: int = 1) -> np.ndarray | None:
     if not is_masked(value) or not np.any(value.mask):
         return None
     gaps = np.broadcast_to(value.mask, value.shape)
-    return gaps.any(tuple(range(row_axes, gaps.ndim)))
+    return np.asarray(gaps.any(tuple(range(row_axes, gaps.ndim))))
 
 
 def without_rows(mask: Any, *gaps: np.ndarray | None) -> Any:
@@ -194,6 +195,8 @@ def one_of(name: str, value: Any, *choices: str) -> None:
 
 def result_dtype(*trees: Any) -> np.dtype:
     """The float dtype that JAX gives these arrays, and at least float32."""
+    if digits.narrow.value:
+        return np.dtype(np.float32)
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(jnp.result_type(*jax.tree.leaves(trees), float), jnp.float32)
 
@@ -258,6 +261,11 @@ def rows(
             raise ValueError(f"{message} It must hold a boolean for each row, not row numbers.")
         mask = mask != 0
     return Rows(X, y, per_row("weights", weights, n), without_rows(mask, *gaps)), y.shape[1:]
+
+
+def surely(a: Any, value: float) -> bool:
+    """Whether every entry is known to have this value, which can spare an eager call some work."""
+    return not isinstance(a, jax.core.Tracer) and bool((np.asarray(a) == value).all())
 
 
 def first_bad(name: str, bad: Any, problem: str, first: int = 0) -> str | None:

@@ -2,20 +2,19 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Self, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from . import columns
+from .status import warn
+
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-# The attribute that marks a float64 result which was unpickled without x64.
-UNPICKLED_FLOAT64 = "_unpickled_float64"
 
 # Shapes follow y: there is an axis K if y has one.
 PerOutput = Float[Array, "*batch"] | Float[Array, "*batch K"]
@@ -37,6 +36,8 @@ def pytree(cls: type[T]) -> type[T]:
 class Batchable:
     """A pytree whose leaves all begin with the same batch axes."""
 
+    _names: ClassVar[columns.Names] = {}  # an instance made from a frame has its own
+
     @property
     def _batch_shape(self) -> tuple[int, ...]:
         raise NotImplementedError
@@ -50,10 +51,8 @@ class Batchable:
         index = tuple(np.asarray(i) if isinstance(i, list) else i for i in index)
         if not any(isinstance(i, jax.core.Tracer) for i in index):
             np.broadcast_to(False, shape)[index]  # raises where JAX would clamp the index
-        found = jax.tree.map(lambda a: a[index + (slice(None),) * (a.ndim - len(shape))], self)
-        if UNPICKLED_FLOAT64 in vars(self):
-            vars(found)[UNPICKLED_FLOAT64] = True
-        return found
+        picked = jax.tree.map(lambda a: a[index + (slice(None),) * (a.ndim - len(shape))], self)
+        return columns.attach(picked, self._names)
 
     # Without these two, a copy would go through the pickled record, and so through the host.
     def __copy__(self) -> Self:
@@ -67,25 +66,24 @@ class Batchable:
         return twin
 
 
+def holds_float64(result: Any) -> bool:
+    """Whether a result is in float64. A prior does not count, since the data set the dtype."""
+    has_status = "status" in vars(result) or hasattr(type(result), "status")
+    return has_status and getattr(jax.tree.leaves(result)[0], "dtype", None) == np.float64
+
+
 def _would_round(value: Any) -> bool:
     """Whether a result holds float64 values, and JAX would round them to float32."""
-    if jax.enable_x64.value:
-        return False
-    # A prior has no status, and may be on the host by design, so only its mark counts.
-    status = vars(value).get("status")
-    if status is None or isinstance(status, jax.core.Tracer):
-        return UNPICKLED_FLOAT64 in vars(value)
-    return any(getattr(a, "dtype", None) == np.float64 for a in jax.tree.leaves(value))
+    return not jax.enable_x64.value and holds_float64(value)
 
 
 def warn_if_rounded(name: str, value: Any) -> None:
-    if value is not None and _would_round(value):
-        message = (
-            f"{name} is a float64 {type(value).__name__}, but without jax_enable_x64 it is "
-            "rounded to float32. Switch that on, or narrow it on purpose with save and "
-            'load(path, dtype="float32").'
+    if _would_round(value):
+        warn(
+            f"{name} is a float64 {type(value).__name__}, but without jax_enable_x64 a "
+            "transformation rounds it to float32. Switch that on, or narrow it on purpose with "
+            'save and load(path, dtype="float32").'
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def keeps_float64(method: Method) -> Method:

@@ -1,6 +1,7 @@
 """What can go wrong with the values of a result, and how the user hears of it."""
 
 import enum
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+
+_PACKAGE = __name__.partition(".")[0] + "."
 
 
 class Status(enum.IntEnum):
@@ -78,21 +81,29 @@ def failures(result: Any) -> list[str]:
     return lines + [cause] * bool(lines and cause)
 
 
-def warn_once(result: Any, stacklevel: int = 3) -> None:
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the line that called into the library, however deep inside it this is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_once(result: Any) -> None:
     """In an eager call, warn of all that went wrong in a batch. No member spoils the others."""
     if not isinstance(result.status, jax.core.Tracer) and (lines := failures(result)):
-        warnings.warn("\n".join(lines), RuntimeWarning, stacklevel=stacklevel)
+        warn("\n".join(lines))
 
 
-def report(status: Int[Array, ""], culprit: Callable[[], str | None], warn: bool = True) -> None:
+def report(status: Int[Array, ""], culprit: Callable[[], str | None], quiet: bool = False) -> None:
     """In an eager call, raise or warn as the status demands. `culprit` describes a bad input."""
     if isinstance(status, jax.core.Tracer):
         return
     code = Status(np.asarray(status).item())
     if code == Status.INVALID_INPUT:
         raise ValueError(f"{code.name}: {culprit() or _ADVICE[code]}")
-    if code != Status.OK and warn:
-        warnings.warn(f"{code.name}: {_ADVICE[code]}", RuntimeWarning, stacklevel=4)
+    if code != Status.OK and not quiet:
+        warn(f"{code.name}: {_ADVICE[code]}")
 
 
 def worst(

@@ -18,9 +18,11 @@ from .table import Frame
 Columns = dict[str, Any]
 
 
-def population(terms: Sequence[str], found: Float[np.ndarray, "3 D"], level: float) -> Columns:
-    mean, std, between = found
-    ends = Student(mean, std, np.full(len(mean), np.inf)).ends(level)
+def population(terms: Sequence[str], found: Float[np.ndarray, "4 D"], level: float) -> Columns:
+    mean, std, between, dof = found
+    # Where no variance exists, `std` holds the scale.
+    scale = std * np.sqrt(1 - 2 / np.where(dof > 2, dof, np.inf))
+    ends = Student(mean, scale, dof).ends(level)
     return {"term": list(terms), "mean": mean, "std": std, **ends, "between_std": between}
 
 

@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 from .._backend import padding
 from .._base import inputs
 from .._base.inputs import Input
-from .._base.pytree import require_one, warn_if_rounded
+from .._base.pytree import require_one
 from .._base.status import warn_once
 from .._learning.learn import ScaleMode, learn, learn_from_summary, warn_if_certain
 from .._learning.learned import Learned
+from .._model.eager import entry_point
 from .._model.fit import condition, fit
 from .._model.posterior import Posterior
 from .._model.predict import predict
@@ -29,6 +30,7 @@ Axes = Sequence[int | None]
 _MAX_COPY = 2**22
 
 
+@entry_point
 def fit_batch(
     X: Input,
     y: Input,
@@ -64,6 +66,7 @@ def fit_batch(
     return _run((fit, condition), data, prior, sigma_y, noise_dof, in_axes, plan)
 
 
+@entry_point
 def learn_batch(
     X: Input,
     y: Input,
@@ -76,7 +79,7 @@ def learn_batch(
     weights: Input | None = None,
     mask: Input | None = None,
     blocks: Any = None,
-    integrate: bool = False,
+    integrate: bool = True,
     optimizer: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
@@ -92,10 +95,11 @@ def learn_batch(
     search["blocks"] = None if blocks is None else tuple(np.ravel(blocks).tolist())
     learned = _run(functions, data, *model, in_axes, plan, integrate=integrate, **search)
     if scale_mode == "shared" and not integrate:
-        warn_if_certain(learned, prior, stacklevel=3)
+        warn_if_certain(learned, prior)
     return learned
 
 
+@entry_point
 def predict_batch(
     post: Posterior,
     X_new: Input,
@@ -111,7 +115,6 @@ def predict_batch(
     """
     if not isinstance(post, Posterior):
         require_one("post", post, Posterior, "predict_batch")
-    warn_if_rounded("post", post)
     if len(post._batch_shape) != 1:
         raise ValueError(
             f"post must be a batch of shape (B,), got {post._batch_shape}. For one, use predict."
@@ -153,8 +156,6 @@ def _run(
         )
     if not isinstance(prior, Prior | None) or isinstance(noise_dof, bool):
         raise TypeError("prior must be a jaxblr.Prior, and noise_dof a number or None.")
-    if prior is not None:
-        warn_if_rounded("prior", prior)
     if prior is not None and bool(prior._batch_shape) != (in_axes[2] is not None):
         raise ValueError(
             f"prior has the batch shape {prior._batch_shape}, but in_axes[2] is {in_axes[2]}. "
@@ -189,7 +190,7 @@ def _run(
         if _pad_rows(each, masked, n, {"X": (2,), "y": (1, 2), "weights": (1,), "mask": (1,)}):
             same = masked
     result = over_batch(functions[ragged], each, same, plan, **static)
-    warn_once(result, stacklevel=4)
+    warn_once(result)
     return result
 
 

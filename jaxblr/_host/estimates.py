@@ -138,11 +138,9 @@ def of(post: Posterior, partial: bool = False) -> Estimates:
     unseen, eye = np.linalg.diagonal(R) == 0, np.eye(R.shape[1])
     R = np.where(np.isfinite(R).all((1, 2), keepdims=True), R, eye)
     inverse, units = np.linalg.inv(R + eye * unseen[:, None]), np.linalg.norm(R, axis=1)
-    spread, dof = np.ones(len(R)), np.full(len(R), np.inf)
+    dof = post._noise_dof + count - (scale == np.inf).sum(1) + unseen.sum(1)
     with np.errstate(all="ignore"):
-        if post._noise_dof is not None:
-            dof = post._noise_dof + count - (scale == np.inf).sum(1) + unseen.sum(1)
-            spread = np.sqrt((post._noise_dof + rss) / dof)
+        spread = np.where(dof == np.inf, 1, np.sqrt((post._noise_dof + rss) / dof))
         if partial and unseen.any():
             condition = np.linalg.norm(units[..., None] * inverse * ~unseen[:, None], axis=(1, 2))
             usable = (status == Status.IMPROPER) & unseen.any(1) & (dof > 0)
@@ -169,18 +167,18 @@ def warn_if_open(status: Int[np.ndarray, " M"], fitted: Int[np.ndarray, "#M"]) -
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def population(learned: Pooled) -> Float[np.ndarray, "3 D"]:
-    """The mean of each weight in the population, the SD of that mean, and the SD between groups.
+def population(learned: Pooled) -> Float[np.ndarray, "4 D"]:
+    """Each weight's population mean, its SD, the SD between groups, and the mean's dof.
 
     The last posterior must be that of a new group.
     """
-    prior, variance, post = (
-        jax.device_get(learned.prior),
-        np.diag(learned.mean_cov),
-        learned.posterior,
-    )
+    prior, post = jax.device_get(learned.prior), learned.posterior
+    variance = np.diag(learned.mean_cov)
     mean, between = (np.broadcast_to(a, len(variance)) for a in (prior.mean, prior.scale))
-    if post._integrated and variance.any():  # a new group is centred on the population's mean
+    if (
+        np.asarray(post._origin).any() and variance.any()
+    ):  # a new group is centred on the population's mean
         shift = np.asarray(post._state.mean.high)[-1, :, 0] - mean
         mean, variance = mean + shift, variance - shift**2
-    return np.array([mean, np.sqrt(variance), between], float)
+    dof = np.full(len(mean), np.inf) if learned.mean_dof is None else learned.mean_dof
+    return np.array([mean, np.sqrt(variance), between, dof], float)

@@ -57,7 +57,7 @@ def _parts(value: Any) -> Fields:
             "noise_dof": value._noise_dof,
             "log_evidence": value.log_evidence_per_output,
             "status": value.status,
-            "integrated": value._integrated,
+            "origin": value._origin,
         }
     return {f.name.lstrip("_"): getattr(value, f.name) for f in dataclasses.fields(value)}
 
@@ -78,7 +78,7 @@ def result(kind: str, fields: Fields) -> Any:
         )
     elif kind == "Posterior":
         state, basis = State(*map(take, _STATE)), Basis(take("prior_scale"), take("basis"))
-        others = map(take, ("sigma_y", "noise_dof", "log_evidence", "status", "integrated"))
+        others = map(take, ("sigma_y", "noise_dof", "log_evidence", "status", "origin"))
         found = Posterior(state, basis, *others)
     else:
         names = {f.name: f.name.lstrip("_") for f in dataclasses.fields(CLASSES[kind])}

@@ -41,7 +41,7 @@ def fit_groups(
     varying: str | Sequence[str] | None = None,
     noise: Noise = "shared",
     reml: bool = True,
-    integrate: bool = False,
+    integrate: bool = True,
 ) -> GroupFit:
     """Fit a regression to each group of rows, under a prior learned from all of them.
 

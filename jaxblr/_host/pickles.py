@@ -9,7 +9,7 @@ import narwhals as nw
 import numpy as np
 
 from .. import _legacy
-from .._base.pytree import UNPICKLED_FLOAT64
+from .._base import columns
 from .._base.status import Status
 from . import fields, records, table_records
 from .group_fit import GroupFit
@@ -35,16 +35,13 @@ def _unpickle(record: Record) -> Any:
             return records.group_fit(record, jax.device_put(record["learned"]), frame)
 
     parts, arrays = dict(record["fields"]), record["jax_arrays"]
-    wide = record.get("float64") or any(parts[name].dtype == np.float64 for name in arrays)
-    on_host = wide and not jax.enable_x64.value  # JAX would round the values
-    if not on_host:
+    wide = any(parts[name].dtype == np.float64 for name in arrays)
+    if not wide or jax.enable_x64.value:  # otherwise JAX would round the values
         parts |= {name: _to_jax(parts[name], weak) for name, weak in arrays.items()}
     result = fields.result(record["kind"], parts)
-    if on_host:
-        vars(result)[UNPICKLED_FLOAT64] = True
     if record.get("given"):
         vars(result)["_given"] = record["given"]
-    return result
+    return columns.attach(result, record.get("names"))
 
 
 def require_readable(version: int) -> None:
@@ -99,8 +96,8 @@ def _reduce(value: Any) -> tuple[Any, tuple[Record]]:
         record = table_records.of_rolling(value)
     else:
         record = _record(type(value).__name__, fields.of(value))
-        record["float64"] = UNPICKLED_FLOAT64 in vars(value)
         record["given"] = vars(value).get("_given")  # a prior's arguments, before JAX rounded them
+        record["names"] = columns.of(value)
     return _unpickle, ({"version": fields.VERSION, **record},)
 
 

@@ -6,10 +6,12 @@ import jax
 import narwhals as nw
 import numpy as np
 
+from .._base import columns as named
 from .._base.inputs import MAX_FEATURES
 from .._base.status import Status
 from .._linalg import triangular
 from .._model import accuracy
+from .._model.posterior import Origin
 from . import fields, keys
 from .group_fit import GroupFit
 from .table import Columns
@@ -30,7 +32,8 @@ _CLASSES = tuple(fields.CLASSES[kind] for kind in _PAIRS)
 # The field that is infinite where a column of the basis is flat.
 _SCALES = {"Prior": "scale", "Posterior": "prior_scale"}
 _DTYPES = {"float32": np.float32, "float64": np.float64}
-_NOT_REAL = {"status": "i", "steps": "i", "flat": "b", "converged": "b"}  # by NumPy's kinds
+# By NumPy's kinds.
+_NOT_REAL = {"status": "i", "steps": "i", "origin": "i", "flat": "b", "converged": "b"}
 
 
 class Float64Needed(ValueError):
@@ -62,7 +65,9 @@ def of(value: Any) -> Record:
         record["flat"] = np.asarray(record[_SCALES[kind]] == np.inf)
     if kind == "Prior":
         record["scale"] = _plain(value.scale)
-        del record["per_output"]
+        record["per_output"] = value._per_output or None
+    if names := named.of(value):
+        record["names"] = names
     return {"kind": kind, "dtype": "float64" if wide else "float32", **record}
 
 
@@ -95,7 +100,7 @@ def result(record: Record, wanted: Any) -> Any:
             return group_fit(record, result(record["learned"], "float64"), key_frame(record))
     parts = dict(record)
     kind, stored = parts.pop("kind"), _DTYPES[parts.pop("dtype")]
-    dtype = np.dtype(wanted or stored)
+    dtype, names = np.dtype(wanted or stored), parts.pop("names", None) or {}
     _check(kind, parts)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise Float64Needed(
@@ -111,7 +116,7 @@ def result(record: Record, wanted: Any) -> Any:
             raise ValueError(f"the flat columns of its {kind} do not match its scales")
         parts[_SCALES[kind]] = np.where(flat, np.inf, np.where(scale == np.inf, 1, scale))
     if kind == "Prior":
-        parts["per_output"] = parts["mean"].ndim > parts["scale"].ndim
+        parts["per_output"] = parts.get("per_output") or parts["mean"].ndim > parts["scale"].ndim
     if kind == "Summary":
         parts["cross"], parts["rss"] = np.zeros_like(parts["z"]), np.zeros_like(parts["residual"])
         parts["outputs"] = tuple(parts["outputs"])
@@ -125,7 +130,8 @@ def result(record: Record, wanted: Any) -> Any:
             if name in _PAIRS[kind]:
                 with np.errstate(invalid="ignore"):
                     parts[f"{name}_low"] = (a - high).astype(dtype) if dtype == np.float32 else None
-    return jax.device_put(fields.result(kind, parts))
+    names = {role: list(map(str, own)) for role, own in names.items()}
+    return named.attach(jax.device_put(fields.result(kind, parts)), names)
 
 
 def _prepare_to_narrow(kind: str, parts: Record) -> None:
@@ -149,6 +155,8 @@ def _check(kind: str, parts: Record) -> None:
             raise ValueError(f"the {name} of its {kind} has the dtype {a.dtype}")
     if "status" in parts and not np.isin(parts["status"], list(Status)).all():
         raise ValueError(f"its {kind} has an unknown status")
+    if "origin" in parts and not np.isin(parts["origin"], list(Origin)).all():
+        raise ValueError(f"its {kind} has an unknown origin")
 
 
 def _shapes(kind: str, parts: Record) -> dict[str, list[Any]]:
@@ -157,6 +165,9 @@ def _shapes(kind: str, parts: Record) -> dict[str, list[Any]]:
         shape = parts["scale"].shape
         mean = [shape] if parts["scalar"] else [shape, (*shape, *parts["mean"].shape[-1:])]
         root = [None] if parts["scalar"] else [None, (*shape, shape[-1])]
+        if parts.get("per_output"):
+            *batch, d, k = shape
+            mean, root = [shape], [None, (*batch, k, d, d)]
         return {"mean": mean, "scale": [shape], "flat": [shape], "root": root}
     if kind == "Predictive":
         batch, rows = parts["status"].shape, parts["mean"].shape
@@ -181,7 +192,10 @@ def _shapes(kind: str, parts: Record) -> dict[str, list[Any]]:
         d, k = parts["posterior"]["mean"].shape[-2:]
         shapes |= {"sigma_y": [batch, (*batch, k)], "noise_dof": [None, batch]}
         if parts.get("block_scales") is not None:
-            shapes["block_scales"] = [(*batch, *parts["block_scales"].shape[-1:])]
+            blocks = parts["block_scales"].shape[len(batch) :][:1]
+            shapes["block_scales"] = [(*batch, *blocks), (*batch, *blocks, k)]
+        if parts.get("mean_dof") is not None:
+            shapes["mean_dof"] = [(*batch, d)]
         return shapes | ({"mean_cov": [(*batch, d, d)]} if kind == "Pooled" else {})
 
     *axes, d, k = parts[{"Summary": "z", "Posterior": "mean"}[kind]].shape
@@ -195,13 +209,16 @@ def _shapes(kind: str, parts: Record) -> dict[str, list[Any]]:
         shapes |= {"R": [square], "z": [(*axes, d, k)], "residual": [per_output]}
         return shapes | {"log_weight": [one], "error": [one]}
     shapes |= {name: [per_output] for name in ("rss", "magnitude", "offset")}
+    if "origin" in parts:
+        shapes["origin"] = [one]
+    own_bases = parts["prior_scale"].ndim == len(axes) + 2
     return shapes | {
         "mean": [(*axes, d, k)],
-        "sigma_y": [one, per_output],
+        "sigma_y": [per_output] if own_bases else [one, per_output],
         "R": [(*parts["sigma_y"].shape, d, d)],
-        "prior_scale": [one, (*axes, d)],
+        "prior_scale": [one, (*axes, d), (*axes, k, d)],
         "flat": [parts["prior_scale"].shape],
-        "basis": [None, square],
+        "basis": [None, (*axes, k, d, d) if own_bases else square],
         "noise_dof": [None, one],
         "log_evidence": [per_output] + [one] * (k == 1),
     }

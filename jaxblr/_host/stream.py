@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from .._backend import devices
 from .._backend.padding import bucket
-from .._base import inputs
+from .._base import columns, digits, inputs
 from .._base.rows import Rows
 from .._base.status import Status, report
 from .._model import summarize
@@ -34,9 +34,11 @@ def summarize_stream(
         mesh: The devices to spread the rows over.
     """
     plan, total, done = Plan(chunk_size, progress, mesh), None, 0
+    names: columns.Names = {}
     with plan.bar(None, "rows") as bar:
-        for block, count in _blocks(_checked(chunks, "chunk"), plan):
-            total = _extended(total, block, mesh)
+        for block, count in _blocks(_checked(chunks, "chunk", names), plan):
+            with digits.kept_for(*block):  # but not while the caller's generator runs
+                total = _extended(total, block, mesh)
             if int(total.status) == Status.INVALID_INPUT:
                 found = inputs.bad_rows(block, first=done) or "the values are too large."
                 raise ValueError(f"INVALID_INPUT: counting all the rows of the stream, {found}")
@@ -45,12 +47,12 @@ def summarize_stream(
     if total is None:
         raise ValueError("chunks is empty. A generator can be read only once.")
     report(total.status, lambda: None)
-    return jax.device_put(devices.gather(total))
+    return columns.attach(jax.device_put(devices.gather(total)), names)
 
 
-def _checked(pieces: Iterable[Sequence[Any]], noun: str) -> Iterator[Rows]:
-    """Rows on the host, with errors that say whose they are."""
-    first, order = None, None
+def _checked(pieces: Iterable[Sequence[Any]], noun: str, names: columns.Names) -> Iterator[Rows]:
+    """Rows on the host, with errors that say whose they are. Frames fill in `names`."""
+    first = None
     for i, piece in enumerate(pieces):
         if not isinstance(piece, tuple | list) or not 2 <= len(piece) <= 4:
             raise TypeError(
@@ -58,15 +60,13 @@ def _checked(pieces: Iterable[Sequence[Any]], noun: str) -> Iterator[Rows]:
                 "For one pair of arrays, pass [(X, y)]."
             )
         try:
-            rows = inputs.rows(*(*piece, None, None)[:4])[0]
+            X, y = (columns.in_order(name, value, names) for name, value in zip("Xy", piece))
+            rows = inputs.rows(X, y, *(*piece, None, None)[2:4])[0]
         except (TypeError, ValueError) as error:
             raise type(error)(f"In {noun} {i}: {error}") from None
         found = rows.X.shape[1:], rows.y.shape[1:]
         if found != (first := first or found):
             raise ValueError(f"In {noun} {i}: rows of X and y have shapes {found}, not {first}.")
-        names = [name for name in getattr(piece[0], "columns", ()) if isinstance(name, str)]
-        if names and names != (order := order or names):
-            raise ValueError(f"In {noun} {i}: X has the columns {names}, not {order}.")
         yield Rows._make(a if a is None else np.asarray(a) for a in rows)
 
 
@@ -120,7 +120,7 @@ def _extended(total: Summary | None, block: Rows, mesh: Mesh | None) -> Summary:
 
 def summarize_ragged(members: Sequence[Sequence[Any]], plan: Plan) -> Summary:
     """A summary for each `(X, y, weights, mask)`, in memory that does not depend on the longest."""
-    sets = list(_checked(members, "data set"))
+    sets = list(_checked(members, "data set", {}))
     plan, outputs = Plan(None, plan.progress, None), sets[0].y.shape[1:]
     dtype, d = inputs.result_dtype([np.zeros((), t) for t in _dtypes(sets)]), sets[0].X.shape[1]
     lengths = np.array([len(rows.X) for rows in sets])

@@ -34,6 +34,9 @@ def _frame(record: Record) -> Frame:
 
 def of(model: TableFit, frame: Callable[[Frame], Record] = of_frame) -> Record:
     design, solution = model._design, model._solution
+    answers = solution._asdict() | {"estimates": solution.estimates._asdict()}
+    if solution.population is not None:
+        answers |= {"population": solution.population[:3], "mean_dof": solution.population[3]}
     return {
         "kind": "TableFit",
         "formula": design.formula.text,
@@ -46,7 +49,7 @@ def of(model: TableFit, frame: Callable[[Frame], Record] = of_frame) -> Record:
         "summaries": records.of(model._data.summaries),
         "checksum": model._data.checksum,
         "prior": model._prior._asdict(),
-        "solution": solution._asdict() | {"estimates": solution.estimates._asdict()},
+        "solution": answers,
     }
 
 
@@ -62,14 +65,19 @@ def table_fit(record: Record) -> TableFit:
         summaries = jax.tree.map(np.asarray, records.result(record["summaries"], "float64"))
     data = Data(_frame(record["keys"]), summaries, int(record["checksum"]))
     found, prior = Estimates(**record["solution"]["estimates"]), TablePrior(**record["prior"])
-    solution = Solution(**record["solution"] | {"estimates": found})
+    answers = record["solution"] | {"estimates": found}
+    dof = answers.pop("mean_dof", None)
+    if (population := answers["population"]) is not None:
+        dof = np.full(np.shape(population)[1:], np.inf) if dof is None else dof
+        answers["population"] = np.vstack([population, dof])
+    solution = Solution(**answers)
 
     g, d = len(data.keys) if options.by else 1, len(record["terms"])
     m = g + bool(options.by)
     expected = [(m, d), (m, d, d), (m,), (m,), (m,), (m, d), (m, d), (d,), (d,), (g, d, d), (d,)]
     shapes = [np.shape(a) for a in (*found, *prior[:2], data.R, options.varying)]
     each = (g,) if options.by and not options.pool else ()
-    expected += [() if prior.root is None else (d, d), (3, d) if options.pool else ()]
+    expected += [() if prior.root is None else (d, d), (4, d) if options.pool else ()]
     expected += [each or (1,), each]
     rest: Any = prior.root, solution.population, solution.log_evidence, solution.sigma_y
     shapes += map(np.shape, rest)

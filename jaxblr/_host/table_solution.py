@@ -38,7 +38,7 @@ class Solution(NamedTuple):
     sigma_y: Float[np.ndarray, "*G"]
     log_evidence: Float[np.ndarray, " G"]  # of each group alone, or one for all if they are pooled
     converged: bool
-    population: Float[np.ndarray, "3 D"] | None
+    population: Float[np.ndarray, "4 D"] | None
     cause: str  # the sentences that name dependent columns
 
 
@@ -78,7 +78,7 @@ def solve(
         sigma_y = None if options.sigma_y is None else np.float64(options.sigma_y)
         learned = marginal.pooled(summaries, sigma_y, model, options.noise)
         own = widened(estimates.of(first(learned.posterior)))
-        population = np.full((3, len(found.kept)), np.nan)
+        population = np.full((4, len(found.kept)), np.nan)
         population[:, found.kept] = estimates.population(learned)
     population[:, own.of([-1]).weights()[1][0] >= Status.IMPROPER] = np.nan
     rest = bool(learned.converged), population, cause

@@ -18,6 +18,7 @@ from .stream import summarize_stream
 Array = Float[np.ndarray, "..."]
 
 _TIMES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
+_CONSTANT = 2.0**-50  # a column that varies by less than this fraction does so by rounding alone
 _NUMBERS = {bool, int, float, np.float32, np.float64, np.int32, np.int64}
 
 
@@ -38,6 +39,20 @@ class TrainingData(NamedTuple):
     @property
     def n(self) -> float:
         return float(self.data.count) if isinstance(self.data, Summary) else len(self.data[0])
+
+    def spreads(self) -> Array:
+        """Each column's SD, or without an intercept its root mean square.
+
+        A constant column has its size instead, or 1 if that is 0.
+        """
+        X = np.asarray(self.data._R.high) if isinstance(self.data, Summary) else self.data[0]
+        if self.origin is None:
+            sizes = np.linalg.norm(X, axis=0) / np.sqrt(self.n)
+            return np.where(sizes > 0, sizes, 1)
+        ones, X, sizes = X[:, 0], X[:, 1:], abs(self.origin)
+        centred = X - np.outer(ones, ones @ X / (ones @ ones))
+        spreads = np.linalg.norm(centred, axis=0) / np.sqrt(self.n)
+        return np.where(spreads > _CONSTANT * sizes, spreads, np.where(sizes > 0, sizes, 1))
 
     def added(self, X: Array, Y: Array, counts: Array | None) -> "TrainingData":
         i, weight = (0, 1.0) if counts is None else (counts.argmax(), counts.max())
@@ -71,13 +86,6 @@ class TrainingData(NamedTuple):
         elif data is not None:
             data = shifted(data[0]), data[1]
         return TrainingData(data, origin, weight)
-
-
-def output(summary: Summary, k: int) -> Summary:
-    """The summary of one column of y."""
-    own = lambda tree: jax.tree.map(lambda a: a[..., k : k + 1], tree)
-    parts = {name: own(getattr(summary, name)) for name in ("_z", "_residual", "_cross", "_rss")}
-    return dataclasses.replace(summary, **parts, _outputs=())
 
 
 def require_plain(name: str, value: Any, declared: str = "") -> None:

@@ -80,7 +80,7 @@ def _newton(objective: Objective, start: Point, options: Options) -> Summit:
         rise = local.value - best.value
         better = (rise >= 0.1 * length * gain - noise) & jnp.isfinite(new_gain)
         # If the objective rose as if it had no curvature, the next step is twice as long.
-        straight = (rise > 1.6 * length * gain + noise) & (new_gain > gain / 2)
+        straight = (best.steps >= 0) & (rise > 1.6 * length * gain + noise) & (new_gain > gain / 2)
         here = Summit(x, local.value, new_gain <= options.tol, best.steps + 1)
         onward = here, new_step, new_gain, jnp.where(straight, 2 * length, 1.0)
         return choose(better, onward, (best._replace(steps=here.steps), step, gain, length / 3))

@@ -1,9 +1,8 @@
-"""The posterior of one data set, integrated over the scales of its blocks by importance sampling.
+"""The posterior of one output, integrated over the scales of its blocks by importance sampling.
 
 A node holds the logarithm of each block's prior variance over the noise.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -19,11 +18,12 @@ from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.summary import Data, sizes
 from . import blocks, integrated, lattice
-from .components import or_one
-from .integrated import Moments, Plain
+from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
 from .single import Found, Task
+from .spectrum import or_one
 
 _FEATURES_PER_LEVEL = 64, 400  # beyond each of these, a node costs so much that there are fewer
+_RANK_RIDGE = 1e-10  # relative to a column's square, for counting the directions that rows see
 
 
 def run(data: Data, given: Settings, top: Found, plain: Plain, task: Task) -> Posterior:
@@ -31,84 +31,86 @@ def run(data: Data, given: Settings, top: Found, plain: Plain, task: Task) -> Po
     return _backend.run(_OPERATION, data, given, top, plain, task=task, dtype=given.sigma.dtype)
 
 
+def _ranks(G: Float[Array, "D D"], member: Float[Array, "D P"]) -> Float[Array, " P"]:
+    """How many directions each block adds to the others' span, with shared ones split."""
+    ridge = _RANK_RIDGE * or_one(G.diagonal())
+    root = triangular.solve(triangular.cholesky(G + jnp.diag(ridge)), jnp.eye(len(G)))
+    return (1 - (root * root).sum(1) * ridge) @ member
+
+
 def _integrate(
     data: Data, given: Settings, top: Found, plain: Plain, task: Task, dtype: Any
 ) -> Posterior:
     assert task.blocks is not None and top.block_scales is not None
     given, top, plain = _backend.cast((given, top, plain), jnp.float64)
-    at, (member, _) = (
-        integrated.regression(data, given),
-        blocks.membership(given.prior._basis, task.blocks),
-    )
-    (d, k), flat = at.cross.shape, given.prior._basis.flat(len(at.T))
+    at = integrated.regression(data, given)
+    member = blocks.membership(given.prior._basis, task.blocks)[0]
+    (d, p), n, flat = member.shape, at.n - plain.repeats, given.prior._basis.flat(len(at.W))
     W, norms = integrated.apart_from_flat(at.A, flat)
     unit = jnp.sqrt(norms**2 @ member)
-    at = at.changed(W / or_one(jnp.where(flat, norms, member @ unit)))
-    A, eye = at.A * (norms > 0), jnp.eye(d)
-    G, slope = A.T @ A, (A.T @ at.Z + at.cross).T
-    n, p = jnp.maximum(at.n, 1), member.shape[1]
+    units = or_one(jnp.where(flat, norms, member @ unit))
+    at = at.changed(W / units)
+    at, eye = at._replace(A=at.A * (norms > 0)), jnp.eye(d)
+    G, slope = at.A.T @ at.A, at.A.T @ at.z + at.cross
     signal = jnp.where(unit > 0, integrated.signal(G, flat) @ member, 1)
-    centre = jnp.log(n / jnp.maximum((unit > 0).sum(), 1) / signal)
-    sigma = jnp.broadcast_to(given.sigma, k)
-    dof: Any = 0.0 if task.learn_noise else given.noise_dof
+    centre = jnp.log(jnp.maximum(n, 1) / jnp.maximum((unit > 0).sum(), 1) / signal)
+    known = jnp.inf if given.noise_dof is None else given.noise_dof
+    sigma, prior_dof = given.sigma, jnp.float64(0 if task.learn_noise else known)
 
-    def output(x: Float[Array, " P"], c: Array) -> tuple[Array, ...]:
+    # Under a flat tail, a direction that no row sees has a variance only beside three that some do.
+    ranks, columns = _ranks(lax.stop_gradient(G), member), (norms > 0) @ member
+    spare = n > ranks.sum() + 0.5
+    finite = (ranks > 2.5) | ((ranks > columns - 0.5) & (columns > 0))
+    power = jnp.where(spare & finite, FLAT_TAIL, HALF_CAUCHY)
+
+    def fit(x: Float[Array, " P"]) -> tuple[Array, ...]:
         """The factor, the mean, rss, and the evidence's log determinant, at the log ratios x."""
         ridge = ~flat * jnp.exp(-member @ x)
         R = triangular.cholesky(G + jnp.diag(ridge))
-        mean = triangular.solve(R, triangular.solve(R, slope[c][:, None], transposed=True))[:, 0]
-        e = at.Z[:, c] - A @ mean
-        rss = e @ e + at.rss[c] + mean @ (ridge * mean - 2 * at.cross[:, c])
-        rss += accuracy.RANK_TOLERANCE**2 * or_one(at.size[c])
+        mean = triangular.solve(R, triangular.solve(R, slope[:, None], transposed=True))[:, 0]
+        rss = at.squares(mean) + ridge @ mean**2 + accuracy.RANK_TOLERANCE**2 * or_one(at.size)
         return R, mean, rss, 2 * jnp.log(R.diagonal()).sum() + (member @ x).sum()
 
-    # Start from the maximum, off its bounds, unless so few rows are spare that it fits the noise.
-    learned = (top.block_scales * unit) ** 2 / jnp.exp(2 * jnp.log(top.settings.sigma).mean())
-    start = jnp.log(jnp.fmin(learned, 1e30) + jnp.sqrt(member.sum(0) + 1))
-    start = lax.stop_gradient(
-        jnp.where((at.n >= (norms > 0).sum() + 3) & (unit > 0), start, centre)
-    )
-    R, _, rss, _ = jax.vmap(partial(output, start))(jnp.arange(k))
-    logs = jnp.log(rss if task.learn_noise else sigma**2)
-
-    def outputs(x: Array) -> tuple[Array, ...]:
-        return jax.vmap(output)(x + (logs.mean() - logs)[:, None], jnp.arange(k))
-
     def height(x: Array) -> Array:
-        _, _, rss, log_det = outputs(x)
-        evidence = student.log_density(rss / sigma**2, at.n, dof) - log_det / 2
-        return evidence.sum() + integrated.half_cauchy(x - centre).sum()
+        _, _, rss, log_det = fit(x)
+        evidence = student.log_density(rss / sigma**2, n, prior_dof) - log_det / 2
+        return evidence + integrated.hyperprior(x - centre, power).sum()
 
+    # Start from the maximum, off its bounds, unless no rows are spare and it fits the noise.
+    learned = (top.block_scales * unit / top.settings.sigma) ** 2
+    start = jnp.log(jnp.fmin(learned, 1e30) + jnp.sqrt(member.sum(0) + 1))
+    start = lax.stop_gradient(jnp.where(spare & (unit > 0), start, centre))
     # The information on a block's log variance is half the sum of its squared shares of precision.
-    root = lax.stop_gradient(triangular.solve(R[0], eye))
+    root = lax.stop_gradient(triangular.solve(fit(start)[0], eye))
     shares = 1 - (root * root).sum(1) * jnp.exp(-member @ start)
-    sd = jnp.minimum(jnp.sqrt(2 / (k * shares**2 @ member)), 2)
+    sd = jnp.minimum(jnp.sqrt(2 / (shares**2 @ member)), 2)
     level = sum(d > most for most in _FEATURES_PER_LEVEL) + (p == 1)
     # The closure is evaluated with its tangents cut, since only the final weights need them.
     still, constants = jax.closure_convert(height, start)
     frozen = lambda x: still(x, *lax.stop_gradient(constants))
     nodes, weights = lattice.weighted(height, lattice.adapted(frozen, start, sd, level), level)[:2]
-    origin = lax.stop_gradient(outputs(weights @ nodes)[1])
+    origin = lax.stop_gradient(fit(weights @ nodes)[1])
 
     def moments(x: Array) -> Any:
-        R, mean, rss, _ = outputs(x)
-        noise = sigma**2 * student.noise_ratio(rss / sigma**2, at.n, dof)
-        root, apart = jax.vmap(triangular.solve, (0, None))(R, eye), mean - origin
-        variance = (root * root).sum(2)
-        scale = noise[:, None, None] * root @ root.mT
-        return apart, apart[:, None] * apart[..., None], scale, noise, variance @ G.diagonal()
+        R, mean, rss, _ = fit(x)
+        noise = sigma**2 * student.noise_ratio(rss / sigma**2, n, prior_dof)
+        root, apart = triangular.solve(R, eye), mean - origin
+        condition = (root * root).sum(1) @ G.diagonal()
+        return apart, jnp.outer(apart, apart), noise * root @ root.T, noise, condition
 
     shift, squares, scale, noise, condition = lattice.average(moments, nodes, weights)
-    dof = None if dof is None else dof + at.n
-    scale += integrated.deflation(dof) * (squares - shift[:, None] * shift[..., None])
-    accurate = accuracy.rounding(d) * condition.max() < accuracy.limits(dtype, d).variance_error
-    found = Moments(origin + shift, scale, noise)
-    return integrated.of_moments(at, found, dof, plain, accurate, dtype)
+    scale += integrated.deflation(prior_dof + n) * (squares - jnp.outer(shift, shift))
+    R = integrated.inverse_factor(triangular.cholesky(scale) @ at.W.T)
+    ratios = jnp.exp(jnp.where(weights[:, None] > 0, nodes, 0))
+    ratio = member @ integrated.central(weights[:, None], ratios, 1 / jnp.maximum(ranks, 1))
+    found = Mixture(at.W @ (origin + shift), R, noise, prior_dof + n, or_one(ratio) / units**2)
+    accurate = accuracy.rounding(d) * condition < accuracy.limits(dtype, d).variance_error
+    return integrated.of_mixture(found, given, n, at.size, plain, accurate, dtype)
 
 
 def _declare(data: Data, given: Settings, *_: Any, task: Task, dtype: Any) -> Posterior:
-    unknown = task.learn_noise or given.noise_dof is not None
-    return integrated.stored_type(sizes(data)[1], task.outputs, unknown, dtype)
+    d = sizes(data)[1]
+    return integrated.stored_type(d, (d,), given.prior._root is not None, dtype)
 
 
 _OPERATION = Operation(_integrate, _declare)

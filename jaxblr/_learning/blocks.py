@@ -16,10 +16,11 @@ from .._linalg import triangular
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.conditioning import Settings
 from .._model.problem import Basis
-from .._model.summary import Data
-from . import ascent, components, integrated
+from .._model.summary import Data, observations
+from . import ascent, components, integrated, spectrum
 from .ascent import Objective, Options, Summit
-from .components import Problem, Terms, or_one
+from .components import Terms
+from .spectrum import Problem, or_one
 
 # A variance of 0 is evaluated at this signal-to-noise ratio, where its derivative has digits left.
 _LEAST_SIGNAL = 1e-7
@@ -53,23 +54,33 @@ class Blocks(NamedTuple):
 def reduce(data: Data, given: Settings, blocks: tuple[int, ...]) -> Blocks:
     at, (member, valid) = integrated.regression(data, given), membership(given.prior._basis, blocks)
     d, flat = len(blocks), given.prior._basis.flat(len(blocks))
-    rows = components.without(flat, jnp.hstack([at.A, at.Z]))
-    A, Z = rows[:, :d], rows[:, d:].T
+    rows = spectrum.without(flat, jnp.column_stack([at.A, at.z]))[0]
+    A, z = rows[:, :d], rows[:, d]
     A *= ~flat & (jnp.linalg.norm(A, axis=0) > RANK_TOLERANCE * jnp.linalg.norm(at.A, axis=0))
-    x_unit, size = jnp.sqrt((A * A).sum(0) @ member), (Z * Z).sum(1) + at.rss
+    x_unit, size = jnp.sqrt((A * A).sum(0) @ member), z @ z + at.rss
     member *= x_unit > 0
-    x_unit, y_unit = or_one(x_unit), jnp.sqrt(or_one(size.max()))
+    x_unit, y_unit = or_one(x_unit), jnp.sqrt(or_one(size))
     A, rss = A * (member @ (1 / x_unit)), at.rss / y_unit**2
     exact, n = at.rss <= RANK_TOLERANCE**2 * at.size, jnp.maximum(at.n, 1)
-    floor = jnp.where(exact, _NOISE_FLOOR * or_one(size / y_unit**2), 1e-20 * rss) / n
+    floor = jnp.where(exact, _NOISE_FLOOR, 1e-20 * rss) / n
     rest = floor, x_unit, y_unit, jnp.bool(True), jnp.ones(len(A)), jnp.float64(len(A))
-    return Blocks(Problem(A, Z / y_unit, rss, at.n, given.noise_dof, *rest), A.T @ A, member, valid)
+    return Blocks(Problem(A, z / y_unit, rss, at.n, given.noise_dof, *rest), A.T @ A, member, valid)
 
 
-def _form(blocks: Blocks, problem: Problem, v: Float[Array, " P"], noise: Array, z: Array) -> Terms:
+def repeats(blocks: Blocks, data: Data, given: Settings, tolerance: float) -> Float[Array, ""]:
+    """As `spectrum.repeats`. The rows are rotated for it only if y may be fitted exactly."""
+
+    def count() -> Float[Array, ""]:
+        problem = spectrum.reduce(observations(data), given.prior, None, True)[0]
+        return spectrum.repeats(problem, tolerance)
+
+    return lax.cond(blocks.problem.rss < spectrum.LIMITS.gap**2, count, lambda: jnp.float64(0))
+
+
+def _form(blocks: Blocks, problem: Problem, v: Float[Array, " P"], noise: Array) -> Terms:
     """In the whitened weights u, of whose precision the data give the share H."""
     v, eye, member = v + _LEAST_SIGNAL * noise, jnp.eye(len(blocks.G)), blocks.member
-    spread = jnp.sqrt(or_one(member @ v) / noise)
+    z, spread = problem.z, jnp.sqrt(or_one(member @ v) / noise)
     R = triangular.cholesky(eye + spread * blocks.G * spread[:, None])
     root = triangular.solve(R, eye)
     H, u = eye - root @ root.T, root @ (spread * (z @ problem.A) @ root)
@@ -88,11 +99,11 @@ def form(blocks: Blocks) -> components.Form:
 def search(blocks: Blocks, objective: Objective, as_given: Array, options: Options) -> Summit:
     """The best of several climbs. What cannot move keeps its value in `as_given`."""
     problem, p = blocks.problem, blocks.member.shape[1]
-    size = problem.rss + (problem.Z**2).sum(1)
+    size = problem.rss + problem.z @ problem.z
     noise = jnp.maximum((problem.rss + 0.1 * size) / jnp.maximum(problem.n, 1), problem.floor)
 
     def climb(best: Summit, share: Array) -> tuple[Summit, Any]:
-        x = jnp.append(jnp.full(p, share * size.mean() / p), noise)
+        x = jnp.append(jnp.full(p, share * size / p), noise)
         found = ascent.maximise(objective, jnp.where(objective.movable, x, as_given), options)
         return ascent.choose((best.steps < 0) | found.beats(best), found, best), None
 

@@ -21,8 +21,9 @@ from .._base.status import Status, worst
 from .._linalg import triangular
 from .._model import accuracy, conditioning, student
 from .._model.conditioning import Settings
-from .._model.posterior import Posterior, factored
+from .._model.posterior import Origin, Posterior, factored
 from .._model.prior import Prior
+from .._model.problem import Basis
 from .._model.summary import Summary, observations
 from . import integrated, pooled
 from .ascent import Options
@@ -103,8 +104,9 @@ def _student(post: Posterior, share: Array, noise: Array, dof: Float[Array, ""])
     b, eye = factored(post), jnp.eye(len(share))
     kept = 1 / (1 + 1.21 / dof + 1.44 / dof**2 + 2.8 / dof**3) ** 2
     basis = b.root()[0] @ triangular.cholesky(kept * eye + (1 - kept) * share).T
-    plain = integrated.Plain(post.log_evidence_per_output, post.status)
-    return integrated.stored(b.mean, basis, eye, noise, dof, post._state.magnitude, plain)
+    own = Basis(jnp.ones(len(eye)), basis)
+    rest = post._state.magnitude, post.log_evidence_per_output, post.status
+    return integrated.stored(b.mean[:, 0], own, eye, noise, dof, 0.0, *rest, Origin.OPAQUE)
 
 
 def _under(prior: Prior, summaries: Summary, sigma: Float[Array, ""]) -> Pooled:
@@ -179,7 +181,8 @@ def _learn(
 def _declare(
     summaries: Summary, sigma: Any, prior: Any, design: Design, options: Options, dtype: Any
 ) -> Pooled:
-    result = pooled.declare(summaries, None, design._replace(integrate=True), dtype)[0]
+    design = design._replace(integrate=design.integrate and prior is None)
+    result = pooled.declare(summaries, None, design, dtype)[0]
     result = dataclasses.replace(result, noise_dof=result.log_evidence)  # both are one number
     if prior is None:
         return result
@@ -213,7 +216,7 @@ def _shared(summaries: Summary, post: Posterior) -> Posterior:
 
 
 def _declare_shared(summaries: Summary, post: Posterior) -> Posterior:
-    design = Design(True, (), True, integrate=True)
+    design = Design(True, (), True)
     return pooled.declare(summaries, None, design, jnp.float64)[0].posterior
 
 

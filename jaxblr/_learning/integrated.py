@@ -1,4 +1,4 @@
-"""What the integrals over hyperparameters share: their coordinates, and the form of the result."""
+"""What the integrals over hyperparameters share: the hyperprior, and the form of the result."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,52 +10,57 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._base.pair import pair_type
 from .._base.status import Status, nan_unless, worst
-from .._linalg import triangular
-from .._model import accuracy, student
+from .._linalg import householder, triangular
+from .._model import accuracy, formulas, student
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.conditioning import Settings
-from .._model.posterior import Posterior, State
+from .._model.posterior import Origin, Posterior, State
 from .._model.problem import Basis
 from .._model.summary import Data, observations
-from .components import or_one
+from .spectrum import or_one
 
-MAX_NATIVE_FEATURES = 319  # beyond that, the JAX path's LAPACK is faster than the kernels
+# The power of 1 + r² in the hyperprior's density: see `hyperprior`.
+HALF_CAUCHY, FLAT_TAIL = 1.0, 0.5
 
 
 class Plain(NamedTuple):
-    """What an integrated posterior takes over from the one at the maximum."""
+    """What an integrated posterior takes over from the search and the fit at its maximum."""
 
-    log_evidence: Float[Array, "*K"]
+    log_evidence: Float[Array, ""]
     status: Int[Array, ""]
+    repeats: Float[Array, ""]  # see `spectrum.repeats`
 
 
 class Regression(NamedTuple):
-    """With w = mean + T v, the sum of squares is |Z - A v|² + rss - 2 v'cross."""
+    """With w = mean + T W v, the sum of squares is |z - A v|² + rss - 2 v'cross."""
 
-    mean: Float[Array, "D K"]
-    T: Float[Array, "D D"]
+    W: Float[Array, "D D"]
     A: Float[Array, "R D"]
-    Z: Float[Array, "R K"]
-    rss: Float[Array, " K"]
-    cross: Float[Array, "D K"]
+    z: Float[Array, " R"]
+    rss: Float[Array, ""]
+    cross: Float[Array, " D"]
     n: Float[Array, ""]  # rows less flat weights
-    size: Float[Array, " K"]  # of the squares that cancel in the residuals
+    size: Float[Array, ""]  # of the squares that cancel in the residuals
 
     def changed(self, W: Float[Array, "D D"]) -> "Regression":
         """The same regression in new coordinates, of which the old ones are W times."""
-        return self._replace(T=self.T @ W, A=self.A @ W, cross=W.T @ self.cross)
+        return self._replace(W=self.W @ W, A=self.A @ W, cross=W.T @ self.cross)
+
+    def squares(self, v: Float[Array, " D"]) -> Float[Array, ""]:
+        e = self.z - self.A @ v
+        return e @ e + self.rss - 2 * v @ self.cross
 
 
 def regression(data: Data, given: Settings) -> Regression:
-    """In the prior's basis."""
+    """In the prior's basis T."""
     seen, basis = observations(data), given.prior._basis
     X, Y = seen.rows.weighted()
-    (d, k), T = seen.cross.shape, basis.apply(jnp.eye(X.shape[1]))
-    mean = jnp.broadcast_to(given.prior.mean.T, (k, d)).T
-    Z, rss = Y - X @ mean, seen.rss - 2 * (mean * seen.cross).sum(0)
-    size = lax.stop_gradient(jnp.maximum((Y * Y).sum(0), (Z * Z).sum(0)) + rss)
+    d, y = X.shape[1], Y[:, 0]
+    mean = jnp.broadcast_to(given.prior.mean, d)
+    z, rss = y - X @ mean, seen.rss[0] - 2 * mean @ seen.cross[:, 0]
+    size = lax.stop_gradient(jnp.maximum(y @ y, z @ z) + rss)
     A, n = basis.adjoint(X.T).T, seen.n - basis.flat(d).sum()
-    return Regression(mean, T, A, Z, rss, basis.adjoint(seen.cross), n, size)
+    return Regression(jnp.eye(d), A, z, rss, basis.adjoint(seen.cross)[:, 0], n, size)
 
 
 def apart_from_flat(A: Float[Array, "R D"], flat: Bool[Array, " D"]) -> tuple[Array, Array]:
@@ -85,69 +90,108 @@ def signal(G: Float[Array, "D D"], flat: Bool[Array, " D"]) -> Float[Array, " D"
     return jnp.where(flat, 0, G.diagonal() - (explained**2).sum(0))
 
 
-def half_cauchy(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """The log density of x = log r² for a standard half-Cauchy r, up to a constant."""
-    return -jnp.logaddexp(x / 2, -x / 2)
+def hyperprior(x: Float[Array, "..."], power: Any) -> Float[Array, "..."]:
+    """The log of r / (1 + r²)^power: the density of x = log r², up to a constant.
+
+    The half-Cauchy charges a factor of r for a strong signal, which a few spare rows cannot repay.
+    So wherever there are spare rows, the density is flat on the right instead.
+    """
+    return x / 2 - power * jax.nn.softplus(x)
 
 
-def deflation(dof: Float[Array, ""] | None) -> Float[Array, ""] | float:
+def deflation(dof: Float[Array, "..."]) -> Float[Array, "..."]:
     """A Student-t's squared scale over its variance, or 1 if it has no variance."""
-    return 1.0 if dof is None else jnp.where(dof > 2, 1 - 2 / student.finite(jnp.fmax(dof, 2)), 1)
+    return jnp.where(dof > 2, 1 - 2 / student.finite(jnp.fmax(dof, 2)), 1)
 
 
-class Moments(NamedTuple):
-    """Of a mixture, for each output. `scale` is the scale matrix of the Student-t."""
+def central(
+    weights: Float[Array, "M *P"], ratios: Float[Array, "M *P"], precision: Float[Array, "*P"]
+) -> Float[Array, "*P"]:
+    """The ratio of variances that shrinks an estimate as much as a mixture of ratios does."""
+    left = weights / (1 + precision * ratios)
+    return (left * ratios).sum(0) / left.sum(0)
 
-    mean: Float[Array, "K D"]
-    scale: Float[Array, "K D D"]
-    noise: Float[Array, " K"]  # the squared scale of the noise
+
+class Mixture(NamedTuple):
+    """The Student-t with a mixture's moments, for the u of w = m + T u."""
+
+    mean: Float[Array, " D"]
+    R: Float[Array, "D D"]  # the inverse of the scale matrix is R'R
+    noise: Float[Array, ""]  # the squared scale of the noise
+    dof: Float[Array, ""]
+    ratio: Float[Array, "*D"]  # the `central` prior variance of u, over the noise
 
 
-def of_moments(
-    at: Regression, found: Moments, dof: Any, plain: Plain, accurate: Array, dtype: Any
+def inverse_factor(root: Float[Array, "M D"]) -> Float[Array, "D D"]:
+    """The upper triangular R for which R'R is the inverse of root'root."""
+    upper = householder.full_rank(root[:, ::-1])[::-1, ::-1].T
+    return triangular.solve(upper, jnp.eye(len(upper)))
+
+
+def of_mixture(
+    found: Mixture,
+    given: Settings,
+    n: Float[Array, ""],
+    size: Float[Array, ""],
+    plain: Plain,
+    accurate: Bool[Array, ""],
+    dtype: Any,
 ) -> Posterior:
-    # The inverse of a lower triangular root is upper triangular once its coordinates are reversed.
-    eye, basis = jnp.eye(len(at.T)), at.T[:, ::-1]
-    inverse = jax.vmap(lambda M: triangular.solve(triangular.cholesky(M), eye, transposed=True))
-    R, sigma = inverse(found.scale)[:, ::-1, ::-1], jnp.sqrt(found.noise)
-    largest = accuracy.limits(dtype, 1).largest
-    accurate &= (abs(R) < largest).all() & (abs(basis) < largest).all()
-    status = worst(plain.status, proper=dof is None or dof > 0, accurate=accurate)
-    mean, magnitude = at.mean + at.T @ found.mean.T, jnp.sqrt(at.size) / lax.stop_gradient(sigma)
-    if not plain.log_evidence.ndim:
-        R, sigma = R[0], sigma[0]
-    return stored(mean, basis, R, sigma, dof, magnitude, Plain(plain.log_evidence, status))
+    """Store it as a fit is stored, in the basis of the central prior.
+
+    `n` counts the rows less the flat weights and the repeats. `size` is as in `Regression`.
+    """
+    prior, d = given.prior, len(found.mean)
+    mean = prior.mean + prior._basis.apply(found.mean[:, None])[:, 0]
+    # A row and its repeats have one noise between them, so each holds only a share of it.
+    sigma = jnp.sqrt(found.noise * jnp.where(plain.repeats > 0, n / (n + plain.repeats), 1))
+    flat, stretch = prior._scale == jnp.inf, sigma * jnp.sqrt(found.ratio)
+    unit = jnp.where(flat | (prior._scale == 0), 1, prior._scale)
+    # The scales are not stored as pairs, so the rest must suit them as they will be rounded.
+    exact, bits = unit * stretch, jnp.finfo(dtype).nmant
+    rounded = exact + lax.stop_gradient(lax.reduce_precision(exact, 11, bits) - exact)
+    largest = accuracy.limits(dtype, d).largest
+    # A scale that underflows pins its weight, which needs a row of R all the same.
+    stretch = jnp.where(flat, 1, jnp.where(rounded > 1 / largest, rounded / unit, stretch))
+    scale = jnp.where(flat, jnp.inf, jnp.where(prior._scale == 0, 0, rounded))
+    basis = Basis(scale, None if prior._root is None else prior._root * stretch)
+
+    R = found.R * stretch
+    accurate &= (abs(R) < largest).all() & (abs(mean) < largest).all()
+    accurate &= (flat | (rounded < largest)).all()
+    status = worst(plain.status, proper=found.dof > 0, accurate=accurate)
+    noise, magnitude = (sigma, found.dof, n), jnp.sqrt(size) / lax.stop_gradient(sigma)
+    return stored(mean, basis, R, *noise, magnitude, plain.log_evidence, status, Origin.MIXTURE)
 
 
 def stored(
-    mean: Float[Array, "D K"],
-    basis: Float[Array, "D D"],
-    R: Float[Array, "*K D D"],
-    sigma: Float[Array, "*K"],
-    dof: Float[Array, ""] | None,
-    magnitude: Float[Array, " K"],
-    plain: Plain,
+    mean: Float[Array, " D"],
+    basis: Basis,
+    R: Float[Array, "D D"],
+    sigma: Float[Array, ""],
+    dof: Float[Array, ""],
+    n: Float[Array, ""] | float,
+    magnitude: Float[Array, ""],
+    log_evidence: Float[Array, "*K"],
+    status: Int[Array, ""],
+    origin: Origin,
 ) -> Posterior:
-    """The posterior whose scale matrix has the root `basis` R⁻¹.
+    """The posterior whose scale matrix has the root `basis` R⁻¹, as if it had fitted n free rows.
 
-    It is stored as a prior that has seen no rows, which is how `update` should take it.
+    Their rss is n, so that the noise scale stays `sigma`.
     """
-    evidence = plain.log_evidence * nan_unless(plain.status < Status.IMPROPER)
-    offset = evidence.ravel() + jnp.log(jnp.linalg.diagonal(R)).sum(-1)
-    state = State(
-        triangular.pack(R), mean, jnp.zeros_like(offset), magnitude, jnp.zeros(()), offset
-    )
-    return Posterior(
-        state, Basis(jnp.ones(len(mean)), basis), sigma, dof, evidence, plain.status, True
-    )
+    flat, rss, noise_dof = basis.flat(len(mean)).sum(), jnp.full(1, n, float), dof - n
+    evidence = log_evidence * nan_unless(status < Status.IMPROPER)
+    offset = evidence.ravel() - formulas.log_evidence(R, rss, n + flat, flat, sigma, noise_dof)
+    state = State(triangular.pack(R), mean[:, None], rss, magnitude.reshape(1), n + flat, offset)
+    return Posterior(state, basis, sigma, noise_dof, evidence, status, jnp.int32(origin))
 
 
-def stored_type(d: int, outputs: tuple[int, ...], unknown: bool, dtype: Any) -> Posterior:
-    """The declaration of such a posterior. `unknown` says whether it is a Student-t."""
+def stored_type(d: int, scales: tuple[int, ...], full: bool, dtype: Any) -> Posterior:
+    """The declaration of such a posterior, whose basis has a root if it is `full`."""
     array: Any = partial(jax.ShapeDtypeStruct, dtype=dtype)
-    pair, k = partial(pair_type, dtype=dtype), outputs or (1,)
-    factor = pair((*outputs, *triangular.packed_shape(d)))
-    state = State(factor, pair((d, *k)), pair(k), array(k), pair(()), pair(k))
-    noise = array(outputs), array(()) if unknown else None
-    status = array((), dtype=jnp.int32)
-    return Posterior(state, Basis(array((d,)), pair((d, d))), *noise, array(outputs), status, True)
+    pair = partial(pair_type, dtype=dtype)
+    factor, code = pair(triangular.packed_shape(d)), array((), dtype=jnp.int32)
+    state = State(factor, pair((d, 1)), pair((1,)), array((1,)), pair(()), pair((1,)))
+    basis = Basis(array(scales), pair((d, d)) if full else None)
+    return Posterior(state, basis, array(()), array(()), array(()), code, code)

@@ -1,7 +1,6 @@
 """Learn the prior scale and the noise of one data set from its evidence."""
 
 import numbers
-import warnings
 from functools import partial
 from typing import Any, Literal
 
@@ -14,9 +13,11 @@ from .._base.inputs import Input
 from .._base.pair import Pair, leading
 from .._base.pytree import require_one
 from .._base.rows import Rows
-from .._base.status import NOT_CONVERGED, Status, report
-from .._model import fit, summarize
+from .._base.status import NOT_CONVERGED, Status, report, warn
+from .._model import conditioning, fit, summarize
+from .._model import outputs as by_output
 from .._model.conditioning import Settings
+from .._model.eager import entry_point
 from .._model.prior import Prior
 from .._model.summary import Data, Summary, sizes
 from . import block_mixture, relevance_mixture, scale_mixture, single
@@ -29,6 +30,7 @@ from .single import Task
 ScaleMode = Literal["shared", "ard", "fixed"]
 
 
+@entry_point
 def learn(
     X: Input,
     y: Input,
@@ -40,16 +42,16 @@ def learn(
     weights: Input | None = None,
     mask: Input | None = None,
     blocks: Any = None,
-    integrate: bool = False,
+    integrate: bool = True,
     optimizer: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
 ) -> Learned:
-    """Fit with the prior scale and the noise that maximise the evidence.
+    """Learn the prior scale and the noise from the evidence, and fit allowing for doubt in both.
 
     Args:
         X: The features, `(N, D)`. No intercept is added.
-        y: The targets, `(N,)` or `(N, K)`. The outputs share the prior; each has its own noise.
+        y: The targets, `(N,)` or `(N, K)`. Each output is learned alone.
         prior: Gives the mean, the flat and pinned weights, and the relative scales. By default
             the mean is 0 and the scales are equal.
         sigma_y: If given, the noise is held at this value.
@@ -60,8 +62,8 @@ def learn(
         mask: Which rows exist, as in `fit`.
         blocks: An integer from 0 for each column of X. The columns with the same one share a
             multiplier of their prior scales, which is in the result's `block_scales`.
-        integrate: Whether `posterior` counts the uncertainty of what was learned. Without it,
-            intervals from few rows are too narrow. The other attributes stay those of the maximum.
+        integrate: Whether `posterior` counts the uncertainty of what was learned. Otherwise it
+            is the fit at the maximum. The other attributes are those of the maximum either way.
         optimizer: An optax transformation to use in place of Newton's method.
         max_steps: The most steps to take: by default 200, or 5,000 with an `optimizer`.
         tol: Stop once a Newton step would add less than this to the log evidence: by default
@@ -74,6 +76,7 @@ def learn(
     )
 
 
+@entry_point
 def learn_from_summary(
     summary: Summary,
     prior: Prior | None = None,
@@ -82,7 +85,7 @@ def learn_from_summary(
     scale_mode: ScaleMode = "shared",
     noise_dof: Input | None = None,
     blocks: Any = None,
-    integrate: bool = False,
+    integrate: bool = True,
     optimizer: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
@@ -133,17 +136,16 @@ def _run(
     task = Task(
         scale_mode,
         sigma_y is None,
-        outputs,
         search,
         _blocks(blocks, given.prior, sizes(data)[1], scale_mode),
     )
-    learned = _learn(_shortened(data, given, outputs), given, task, bool(integrate))
+    learned = _learn(_shortened(data, given, outputs), given, task, outputs, bool(integrate))
     report(learned.status, lambda: fit._culprit(data, given))
     traced = isinstance(learned.converged, jax.core.Tracer)
     if not traced and not learned.converged and int(learned.status) < Status.IMPROPER:
-        warnings.warn(f"NOT_CONVERGED: {NOT_CONVERGED}", RuntimeWarning, stacklevel=3)
-    if not traced and not integrate and scale_mode == "shared":
-        warn_if_certain(learned, given.prior, stacklevel=4)
+        warn(f"NOT_CONVERGED: {NOT_CONVERGED}")
+    if not integrate and scale_mode == "shared":
+        warn_if_certain(learned, given.prior)
     return learned
 
 
@@ -152,9 +154,8 @@ def _independent(prior: Prior) -> Prior:
     if prior._root is None:
         return prior
     root = leading(prior._root)
-    if isinstance(root, jax.core.Tracer) or np.any(
-        np.asarray(root)[~np.eye(len(root), dtype=bool)]
-    ):
+    off_diagonal = ~np.eye(root.shape[-1], dtype=bool)
+    if isinstance(root, jax.core.Tracer) or np.asarray(root)[..., off_diagonal].any():
         raise ValueError(
             'scale_mode="ard" learns independent weights, but the prior has correlations, or a '
             'matrix that is being traced. Pass Prior(mean, scale), or use scale_mode="shared".'
@@ -191,22 +192,26 @@ def _blocks(blocks: Any, prior: Prior, d: int, scale_mode: str) -> tuple[int, ..
 
 @partial(jax.jit, static_argnames="numbers")
 def _separate(prior: Prior, numbers: tuple[int, ...]) -> Any:
-    return membership(
-        jax.tree.map(leading, prior._basis, is_leaf=lambda a: isinstance(a, Pair)), numbers
-    )[1]
+    basis = by_output.of_prior(prior, 0)._basis
+    return membership(jax.tree.map(leading, basis, is_leaf=lambda a: isinstance(a, Pair)), numbers)[
+        1
+    ]
 
 
-def warn_if_certain(learned: Learned, given: Prior | None, stacklevel: int) -> None:
+def warn_if_certain(learned: Learned, given: Prior | None) -> None:
     """Warn if a shared scale was learned as 0, which gives an SD of 0 to weights not pinned."""
-    vanished = np.asarray(learned.prior._scale) == 0
-    if given is not None and vanished.any():
-        vanished &= np.asarray(given._scale) != 0
-    if vanished.any():
+    scales = learned.prior._basis.scale, 1 if given is None else given._basis.scale
+    if any(isinstance(scale, jax.core.Tracer) for scale in scales):
+        return
+    found, before = map(np.asarray, scales)
+    if learned.prior._per_output and given is not None and not given._per_output:
+        before = before[..., None, :] if given._ndim else before[..., None, None]
+    if ((found == 0) & (before != 0)).any():
         message = (
             "The evidence is highest at a prior scale of 0, so weights get an SD of exactly 0, "
-            "which overstates what the data show. Pass integrate=True for honest intervals."
+            "which overstates what the data show. Leave integrate=True for honest intervals."
         )
-        warnings.warn(message, UserWarning, stacklevel=stacklevel)
+        warn(message, UserWarning)
 
 
 def _standard(number: Any) -> Prior:
@@ -230,31 +235,59 @@ def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
     return (summarize.in_blocks(data, outputs, inputs.result_dtype(data, given)),)
 
 
-@partial(jax.jit, static_argnames=("task", "integrate"))
-def _learn(data: Data, given: Settings, task: Task, integrate: bool) -> Learned:
+@partial(jax.jit, static_argnames=("task", "outputs", "integrate"))
+def _learn(
+    data: Data, given: Settings, task: Task, outputs: tuple[int, ...], integrate: bool
+) -> Learned:
     given = fit._rounded(data, given)
+    if not outputs:
+        return _one_output(data, given, task, integrate)
+
+    def alone(k: by_output.Index) -> Learned:
+        return _one_output(by_output.of_data(data, k), given.of_output(k), task, integrate)
+
+    each = by_output.each(alone, *outputs)
+    own = task.scale_mode != "fixed" or given.prior._per_output
+    post = by_output.joined_posteriors(each.posterior, own)
+    return Learned(
+        by_output.joined_priors(each.prior, sizes(data)[1]) if own else _first(each.prior, given),
+        each.sigma_y,
+        given.noise_dof,
+        post,
+        post.log_evidence,
+        each.converged.all(),
+        each.steps.max(),
+        block_scales=None if each.block_scales is None else each.block_scales.T,
+    )
+
+
+def _first(priors: Prior, given: Settings) -> Prior:
+    """The prior that was kept for every output, with any mean that each has."""
+    return given.prior._with(given.prior.mean.astype(given.sigma.dtype), *priors[0]._basis)
+
+
+def _one_output(data: Data, given: Settings, task: Task, integrate: bool) -> Learned:
     found = single.run(data, given, task)
-    prior, _, noise_dof = found.settings
-    post = fit._posterior(data, found.settings, task.outputs)
-    plain = Plain(post.log_evidence_per_output, post.status)
-    if integrate and task.blocks:
-        post = block_mixture.run(data, given, found, plain, task)
-    elif integrate and task.scale_mode == "ard":
-        post = relevance_mixture.run(data, given, found.settings, plain, task)
-    elif integrate and (task.learn_noise or task.scale_mode == "shared"):
-        post = scale_mixture.run(data, given, plain, task)
-    scale, sigma, converged = single.reported(found, post.status, task.outputs)
+    prior, sigma, noise_dof = found.settings
+    # The search returns the prior's mean rounded.
+    mean = given.prior.mean if given.prior.mean.shape == prior.mean.shape else prior.mean
+    top = Settings(prior._with(mean, prior._scale, prior._root), sigma, noise_dof)
+    if integrate and (task.learn_noise or task.scale_mode != "fixed"):
+        plain = Plain(*conditioning.evidence(top, data, sigma.dtype), found.repeats)
+        if task.blocks:
+            post = block_mixture.run(data, given, found, plain, task)
+        elif task.scale_mode == "ard":
+            post = relevance_mixture.run(data, given, top, plain, task)
+        else:
+            post = scale_mixture.run(data, given, plain, task)
+    else:
+        post = conditioning.posterior(top, data, (), sigma.dtype)
+    scale, sigma, converged = single.reported(found, post.status)
     multipliers = found.block_scales
     if multipliers is not None:
         multipliers = jnp.where(post.status < Status.IMPROPER, multipliers, jnp.nan)
     prior = prior._with(prior.mean, scale, prior._root)
+    evidence, steps = post.log_evidence, found.steps
     return Learned(
-        prior,
-        sigma,
-        noise_dof,
-        post,
-        post.log_evidence,
-        converged,
-        found.steps,
-        block_scales=multipliers,
+        prior, sigma, noise_dof, post, evidence, converged, steps, block_scales=multipliers
     )

@@ -9,6 +9,7 @@ import numpy as np
 from .._backend import padding
 from .._base import inputs
 from .._base.status import warn_once
+from .._model.eager import entry_point
 from .._model.summary import Summary
 from . import independent, pooled
 from .learn import options
@@ -19,6 +20,7 @@ Cov = Literal["full", "diagonal"]
 Noise = Literal["shared", "independent"]
 
 
+@entry_point
 def learn_pooled(
     summaries: Summary,
     *,
@@ -26,7 +28,7 @@ def learn_pooled(
     varying: Any = None,
     noise: Noise = "shared",
     reml: bool = True,
-    integrate: bool = False,
+    integrate: bool = True,
     max_steps: int | None = None,
     tol: float | None = None,
 ) -> Pooled:

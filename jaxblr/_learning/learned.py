@@ -14,13 +14,13 @@ from .._model.prior import Prior
 
 @pytree
 class Learned(Batchable):
-    """The prior and the noise that maximise the evidence, and the posterior under them.
+    """The prior and the noise that maximise the evidence, and the posterior.
 
     Attributes:
-        prior: The learned `Prior`.
+        prior: The learned `Prior`. With K outputs, its `mean` and `scale` are `(D, K)`.
         sigma_y: The learned noise SD, or the one that was held.
         noise_dof: The degrees of freedom of an unknown noise, or None.
-        posterior: The `Posterior` under those three.
+        posterior: The `Posterior`, integrated over what was learned unless `integrate=False`.
         log_evidence: The maximum that was reached.
         converged: Whether one more Newton step would gain less than the tolerance.
         steps: How many steps the search took.
@@ -34,7 +34,7 @@ class Learned(Batchable):
     log_evidence: Float[Array, "*batch"]
     converged: Bool[Array, "*batch"]
     steps: Int[Array, "*batch"]
-    block_scales: Float[Array, "*batch P"] | None = field(default=None, kw_only=True)
+    block_scales: Float[Array, "..."] | None = field(default=None, kw_only=True)
 
     @property
     def status(self) -> Int[Array, "..."]:
@@ -56,7 +56,7 @@ class Learned(Batchable):
 
     def _columns(self) -> dict[str, Any]:
         mean, std = np.asarray(self.posterior.mean), self.posterior.std
-        scale = np.broadcast_to(self.prior.scale, mean.T.shape).T
+        scale = np.broadcast_to(np.transpose(self.prior.scale), mean.T.shape).T
         return {"mean": mean, "std": std, "prior scale": scale}
 
 
@@ -66,9 +66,12 @@ class Pooled(Learned):
 
     Attributes:
         mean_cov: The covariance of the estimate `prior.mean`, `(D, D)`.
+        mean_dof: For each weight, the degrees of freedom of the Student-t that the error of that
+            estimate follows. With `integrate=False` it is None, and the error Gaussian.
     """
 
     mean_cov: Float[Array, "*batch D D"]
+    mean_dof: Float[Array, "*batch D"] | None = field(default=None, kw_only=True)
 
     def _columns(self) -> dict[str, Any]:
         std = np.sqrt(np.diag(self.mean_cov))

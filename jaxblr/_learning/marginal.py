@@ -19,7 +19,7 @@ from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.prior import Prior
 from .._model.summary import Summary
-from . import independent, learn_pooled, scale_mixture
+from . import independent, learn_pooled, scale_mixture, single
 from .integrated import Plain
 from .learn import _learn, options
 from .learned import Pooled
@@ -44,8 +44,14 @@ def each(
         post = conditioning.posterior(given, (summary,), (), jnp.float64)
         if scale_mode is None or (scale_mode == "fixed" and not learn_noise):
             return post
-        task = Task(scale_mode, learn_noise, (), _SEARCH, marginal=True)
-        return scale_mixture.run((summary,), given, Plain(post.log_evidence, post.status), task)
+        task = Task(scale_mode, learn_noise, _SEARCH)
+        plain = Plain(post.log_evidence, post.status, jnp.zeros(()))
+        post = scale_mixture.run((summary,), given, plain, task._replace(marginal=True))
+        if scale_mode == "fixed":
+            return post
+        # The posterior's hyperprior may be improper, and so is not that of the evidence.
+        plain = Plain(post.log_evidence, post.status, single.run((summary,), given, task).repeats)
+        return scale_mixture.run((summary,), given, plain, task)
 
     return jax.vmap(one)(summaries, sigma)
 
@@ -54,8 +60,8 @@ def each(
 def each_at_maximum(
     summaries: Summary, prior: Prior, sigma: Any, scale_mode: str, learn_noise: bool
 ) -> Posterior:
-    task = Task(scale_mode, learn_noise, (), _SEARCH)
-    one = lambda summary, sigma: _learn((summary,), Settings(prior, sigma, None), task, False)
+    task = Task(scale_mode, learn_noise, _SEARCH)
+    one = lambda summary, sigma: _learn((summary,), Settings(prior, sigma, None), task, (), False)
     return jax.vmap(one)(summaries, sigma).posterior
 
 

@@ -23,7 +23,7 @@ from .._model import student
 from .._model.accuracy import POOLING
 from .._model.summary import Summary, observations
 from .ascent import Point
-from .components import NOISE_FLOOR
+from .spectrum import NOISE_FLOOR
 
 
 class Design(NamedTuple):

@@ -18,16 +18,16 @@ from .._base.pair import leading, pair_type
 from .._base.status import Status, nan_unless, worst
 from .._linalg import lapack, triangular
 from .._model.accuracy import POOLING
-from .._model.posterior import Posterior, State, safe_sqrt
+from .._model.posterior import Origin, Posterior, State, safe_sqrt
 from .._model.prior import Prior
 from .._model.problem import Basis
 from .._model.summary import Summary
 from . import ascent, implicit, mixed, pooled_mixture
 from .ascent import RIDGE, Local, Objective, Options, Point, Summit
-from .components import NOISE_FLOOR
 from .learned import Pooled
 from .mixed import Design, Frame, Groups, Population
 from .pooled_mixture import Proposal
+from .spectrum import NOISE_FLOOR
 
 
 class _Schedule(NamedTuple):
@@ -111,10 +111,12 @@ def _result(
     member = partial(_posterior, found, at, mean, summaries._outputs)
     each = data.gram, data.n, data.log_weight, found.log_det, found.squares, found.evidences
     posteriors = jax.vmap(member, -1)(*each, jnp.maximum(status, summaries._status))
-    evidence = found.log_evidence
+    evidence, mean_dof = found.log_evidence, None
     if design.integrate:
         mixture = top.x, top.proposal, posteriors
-        posteriors, mean_root, integral = pooled_mixture.posteriors(design, data, at, *mixture)
+        posteriors, mean_root, mean_dof, integral = pooled_mixture.posteriors(
+            design, data, at, *mixture
+        )
         evidence = integral if design.marginal else evidence
     return Pooled(
         Prior.tree_unflatten(1, leaves),
@@ -125,6 +127,7 @@ def _result(
         top.converged & good,
         jnp.maximum(top.steps, 0),
         mean_root @ mean_root.T,
+        mean_dof=mean_dof,
     )
 
 
@@ -137,14 +140,15 @@ def declare(summaries: Summary, sigma: Any, design: Design, dtype: Any, **_: Any
         State(factor, pair(g, d, 1), pair(g, 1), array(g, 1), pair(g), pair(g, 1)),
         Basis(array(g, d), pair(g, d, d)),
         array(g),
-        array(g) if design.integrate and sigma is None else None,
+        array(g),
         array(g, *outputs),
         array(g, dtype=jnp.int32),
-        design.integrate,
+        array(g, dtype=jnp.int32),
     )
     prior = Prior.tree_unflatten(1, (array(d), array(d), None if design.diagonal else pair(d, d)))
     search = array(dtype=bool), array(dtype=jnp.int32)
-    result = Pooled(prior, array(*outputs), None, posteriors, array(), *search, array(d, d))
+    fields = prior, array(*outputs), None, posteriors, array(), *search, array(d, d)
+    result = Pooled(*fields, mean_dof=array(d) if design.integrate else None)
     size, spread = len(mixed.start(design)), pair(d, len(design.varying) or 1)
     node = pair(len(pooled_mixture.entries(design)[0]))
     proposal = Proposal(spread, node, node) if design.integrate else Proposal(None, None, None)
@@ -321,7 +325,8 @@ def _posterior(
         State(factor, mean, rss[None], magnitude[None], n, log_weight[None] / 2),
         Basis(jnp.linalg.norm(basis, axis=1), basis),
         at.unit * jnp.sqrt(found.noise),
-        None,
+        jnp.float64(jnp.inf),
         evidence.reshape(outputs),
         status,
+        jnp.int32(Origin.FIT),
     )

@@ -16,8 +16,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._base.pair import Precise
-from .._linalg import triangular
-from .._model.posterior import Posterior
+from .._linalg import householder, triangular
+from .._model.posterior import Origin, Posterior
+from .._model.problem import Basis
 from . import integrated, lattice, mixed
 from .mixed import Design, Frame, Groups, Population
 
@@ -26,7 +27,8 @@ _GROUPS_PER_LEVEL = 100, 3000
 # With fewer spare rows than this, the maximum may have almost no noise, and be far from the bulk of
 # the posterior. So many smaller covariances are then tried as a start.
 _FEW_SPARE_ROWS, _STARTS = 10, 12
-CONSTANTS = *_GROUPS_PER_LEVEL, _FEW_SPARE_ROWS, _STARTS, *lattice.CONSTANTS
+_LEAST_EXCESS = 1e-8  # of a variance over the Gaussian's. Less is rounding error
+CONSTANTS = *_GROUPS_PER_LEVEL, _FEW_SPARE_ROWS, _STARTS, _LEAST_EXCESS, *lattice.CONSTANTS
 
 
 class Proposal(NamedTuple):
@@ -111,46 +113,54 @@ def proposal(
 
 def posteriors(
     design: Design, data: Groups, at: Frame, x: Array, proposal: Proposal, plain: Posterior
-) -> tuple[Posterior, Float[Array, "D D+1"], Float[Array, ""]]:
+) -> tuple[Posterior, Float[Array, "D D+1"], Float[Array, " D"], Float[Array, ""]]:
     """Each group's mixture, and a root of the population mean's second moments about its best.
 
-    Also returns the log integral of the density that `_population` gives.
+    Also returns that mean's dof, and the log integral of the density that `_population` gives.
     """
     (axes, *logistic), d = proposal, len(at.R)
     population = partial(_population, design, data, at, axes)
     height = lambda node: population(node)[1]
     nodes, weights, integral = lattice.weighted(height, lattice.Proposal(*logistic), _level(data))
+    outside = at.unit * triangular.solve(at.R, jnp.eye(d))
+    mean_root = lambda found: triangular.solve(found.mean_factor, jnp.eye(d))
 
-    def moments(found: Population) -> tuple[Array, Array, Array]:
-        """The means, scale matrices and noises of the groups, and last of the population's mean."""
-        each = jax.vmap(partial(mixed.group_moments, found, at), -1)
-        u, scale = each(data.gram)
-        root = triangular.solve(found.mean_factor, jnp.eye(d))
+    def moments(found: Population) -> tuple[Array, Array]:
+        """The means and scale matrices of the groups, and last of the population's mean."""
+        u, scale = jax.vmap(partial(mixed.group_moments, found, at), -1)(data.gram)
         means = found.mean + jnp.pad(u[..., 0] @ (at.R @ found.root).T, ((0, 1), (0, 0)))
-        scales = jnp.vstack([scale, (root @ root.T)[None]])
-        return means, scales, jnp.full(len(data.n), found.noise)
+        return means, jnp.vstack([scale, (mean_root(found) @ mean_root(found).T)[None]])
 
     # Squares about the means at the maximum do not cancel.
-    top = mixed.population(x, data, at, design)
-    origin = lax.stop_gradient(moments(top)[0])
+    origin = lax.stop_gradient(moments(mixed.population(x, data, at, design))[0])
 
     def terms(node: Array) -> Any:
-        means, scales, noises = moments(population(node)[0])
-        apart = means - origin
-        return apart, apart[:, None] * apart[..., None], scales, noises
+        found = population(node)[0]
+        means, scales = moments(found)
+        apart, spread = means - origin, ((outside @ mean_root(found)) ** 2).sum(1)
+        return apart, apart[:, None] * apart[..., None], scales, found.noise, spread, 1 / spread
 
-    shift, squares, scales, noises = lattice.average(terms, nodes, weights)
-
-    dof: Any = None if data.noise is not None else jnp.full(len(shift), data.n.sum() - d)
-    deflation = jnp.broadcast_to(integrated.deflation(dof), len(shift))[:, None, None]
+    shift, squares, scales, noise, spread, precision = lattice.average(terms, nodes, weights)
+    dof = data.n.sum() - d if data.noise is None else jnp.float64(jnp.inf)
+    deflation = integrated.deflation(dof)
     scales += deflation * (squares - shift[:, None] * shift[..., None])
-    outside = at.unit * triangular.solve(at.R, jnp.eye(d))
-    means = at.centre + (origin + shift) @ outside.T
-    roots = outside @ jax.vmap(triangular.cholesky)(scales).mT
+    means, factors = at.centre + (origin + shift) @ outside.T, jax.vmap(triangular.cholesky)(scales)
 
-    stored = jax.vmap(integrated.stored, (0, 0, None, 0, 0, 0, 0))
-    noise = at.unit * jnp.sqrt(noises), None if dof is None else dof[:-1]
-    kept = plain._state.magnitude, integrated.Plain(plain.log_evidence_per_output, plain.status)
-    each = stored(means[:-1, :, None], roots[:-1], jnp.eye(d), *noise, *kept)
-    second = jnp.column_stack([roots[-1] / jnp.sqrt(deflation[-1]), outside @ shift[-1]])
-    return each, second, integral
+    # The basis is the distribution of a new group at the centre of the nodes.
+    centre = population(weights @ nodes)[0]
+    parts = [(at.R @ centre.root).T, mean_root(centre).T / jnp.sqrt(centre.noise)]
+    prior_root = jnp.sqrt(noise) * householder.full_rank(jnp.vstack(parts)).T
+    basis = Basis(jnp.ones(d), outside @ prior_root[:, ::-1])
+
+    def store(mean: Array, factor: Array, n: Array, plain: Posterior) -> Posterior:
+        # A lower triangle becomes an upper one when its coordinates are reversed.
+        R = triangular.solve(factor, prior_root, transposed=True)[::-1, ::-1]
+        noises = at.unit * jnp.sqrt(noise), dof, jnp.minimum(n, dof)
+        kept = plain._state.magnitude, plain.log_evidence_per_output, plain.status
+        return integrated.stored(mean, basis, R, *noises, *kept, Origin.MIXTURE)
+
+    each = jax.vmap(store)(means[:-1], factors[:-1], data.n, plain)
+    second = outside @ jnp.column_stack([factors[-1].T / jnp.sqrt(deflation), shift[-1]])
+    # A Student-t's variance times its mean precision is dof / (dof - 2).
+    excess = jnp.maximum(spread * precision / deflation - 1, _LEAST_EXCESS)
+    return each, second, jnp.minimum(2 + 2 / excess, dof), integral

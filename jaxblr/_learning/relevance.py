@@ -11,7 +11,8 @@ from .._linalg import lapack, triangular
 from .._linalg.tiny import inverse, total
 from . import ascent, components
 from .ascent import Objective, Options, Point, Summit
-from .components import Problem, Terms
+from .components import Terms
+from .spectrum import Problem
 
 RESTARTS = 16
 WARM_UP = 12  # fixed-point steps before each restart's Newton steps
@@ -19,12 +20,13 @@ WARM_UP = 12  # fixed-point steps before each restart's Newton steps
 DISTINCT_EIGENVALUE, DISTINCT_ROWS = 0.04, 3
 
 
-def form(problem: Problem, v: Float[Array, " D"], noise: Array, z: Float[Array, " R"]) -> Terms:
+def form(problem: Problem, v: Float[Array, " D"], noise: Float[Array, ""]) -> Terms:
     live = problem.spectrum > 0
     # C = R'R, by QR since the noise may be 16 orders below the rest.
     ridge = jnp.diag(jnp.where(live, jnp.sqrt(noise), 1.0))
     R = lapack.triangularize(jnp.vstack([(problem.A * jnp.sqrt(v)).T, ridge]))
-    whitened = triangular.solve(R, jnp.column_stack([problem.A, jnp.diag(live * 1.0), z]), True)
+    columns = jnp.column_stack([problem.A, jnp.diag(live * 1.0), problem.z])
+    whitened = triangular.solve(R, columns, transposed=True)
     # Each variance multiplies the outer products of some columns: one of A, or all those of I.
     products = whitened.T @ whitened
     S, q, d = products[:-1, :-1], products[-1, :-1], len(v)
@@ -55,8 +57,8 @@ def distinct_form(problem: Problem) -> components.Form:
     P = jnp.where(problem.spectrum > 0, problem.A.T / problem.spectrum, 0)
     H = P @ P.T
 
-    def form(problem: Problem, v: Array, noise: Array, z: Array) -> Terms:
-        w = total(P * z)
+    def form(problem: Problem, v: Array, noise: Array) -> Terms:
+        w = total(P * problem.z)
         S, pivots = inverse(noise * H + jnp.eye(len(v)) * jnp.where(useful, v, 1))
         S = jnp.where(useful, S, 0)
         q = total(S * w)
@@ -78,18 +80,18 @@ def search(problem: Problem, objective: Objective, start: Point, options: Option
     """The best of several climbs, or one climb from `start` if the columns are distinct."""
     d, once = problem.A.shape[1], distinct(problem)
     useful, draws = (problem.A != 0).any(0), jnp.asarray(restarts(d))
-    size = problem.rss + total(problem.Z**2)
-    typical = size.mean() / jnp.maximum(useful.sum(), 1)
+    size = problem.rss + total(problem.z**2)
+    typical = size / jnp.maximum(useful.sum(), 1)
 
     def settle(_: Array, x: Point) -> Point:
-        factors = components.growth(problem, components.terms(form, problem, x[:d], x[d:]))
-        grown = jnp.maximum(x * jnp.concatenate(factors), objective.lower)
+        factors = components.growth(problem, components.terms(form, problem, x))
+        grown = jnp.maximum(x * factors, objective.lower)
         return jnp.where(objective.movable, grown, x)
 
     def climb(state: Any) -> Any:
         i, best = state
         v = useful * draws[i, :d] * jnp.where(i % 4 == 1, problem.least_squares, typical)
-        x = jnp.concatenate([v, jnp.maximum(draws[i, d] * size / problem.n, problem.floor)])
+        x = jnp.append(v, jnp.maximum(draws[i, d] * size / problem.n, problem.floor))
         x = jnp.where((i > 0) & objective.movable, x, start)
         # Newton's method drops a weight in one step, often too early. The fixed-point steps
         # shrink weights gradually, so that similar columns can compete first.

@@ -1,17 +1,16 @@
 """The posterior of ARD, integrated over each weight's scale while the others are held.
 
 Each scale is held at the value that shrinks its weight as much as its integral does on average.
-The law of total variance then adds the variance of that shrinkage to the covariance.
+The law of total variance then adds the variance of that shrinkage to the covariance. Columns that
+could take each other's place add the variance of that choice too.
 `cpp/relevance_mixture.cc` is the same in C++.
 """
 
-import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float
+from jax import lax, nn
+from jaxtyping import Array, Bool, Float
 
 from .. import _backend
 from .._backend import Kernel, Operation
@@ -21,10 +20,14 @@ from .._model import accuracy, student
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.summary import Data, sizes
-from . import integrated
-from .components import NOISE_FLOOR, or_one
-from .integrated import Moments, Plain
+from . import integrated, rotation, spectrum
+from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
 from .single import Task
+from .spectrum import NOISE_FLOOR, or_one
+
+Weights = Float[Array, " D"]
+
+_MAX_NATIVE_FEATURES = 319  # beyond that, the JAX path's LAPACK is faster than the kernel
 
 
 class _Schedule(NamedTuple):
@@ -32,18 +35,14 @@ class _Schedule(NamedTuple):
 
     rounds: int = 12
     damping: float = 0.8
+    nodes: int = 32
     below: float = 9  # how far the grid of a log variance reaches beyond its problem's scales
-    above: float = 7
-    least_precision: float = 1e-9  # of the data on a weight, relative to the hyperprior's centre
-    spare_rows: int = 3  # with fewer, the maximum tends to fit the noise, and is a poor start
+    above: float = 10
+    least_precision: float = 1e-14  # of the data on a weight, relative to the hyperprior's centre
+    flat_share: float = 0.02  # of the flat tail beside the half-Cauchy: see `_hyperprior`
 
 
 _SCHEDULE = _Schedule()
-
-
-def _nodes(outputs: int) -> int:
-    """More outputs make the integrand sharper."""
-    return 24 * min(4, math.ceil(math.sqrt(outputs)))
 
 
 def run(data: Data, given: Settings, top: Settings, plain: Plain, task: Task) -> Posterior:
@@ -51,38 +50,69 @@ def run(data: Data, given: Settings, top: Settings, plain: Plain, task: Task) ->
     return _backend.run(_OPERATION, data, given, top, plain, task=task, dtype=given.sigma.dtype)
 
 
-class _Shrinkage(NamedTuple):
-    """For each output and weight."""
+class _Fit(NamedTuple):
+    mean: Weights
+    cov: Float[Array, "D D"]  # over the noise
+    noise: Float[Array, ""]
 
-    ratio: Float[Array, "K D"]  # the prior variance over the noise that gives the average shrinkage
-    excess: Float[Array, "K D"]  # the variance of the weight's mean over its scale
+
+def _hyperprior(x: Float[Array, "M D"], spare: Bool[Array, ""]) -> Float[Array, "M D"]:
+    """A half-Cauchy whose tail turns flat far out, if there are spare rows.
+
+    A flat tail for every weight would let them fit the noise of a few spare rows at no cost.
+    """
+    flat = integrated.hyperprior(x, FLAT_TAIL) + jnp.log(_SCHEDULE.flat_share * spare)
+    return jnp.logaddexp(integrated.hyperprior(x, HALF_CAUCHY), flat)
 
 
-def _shrinkage(
-    precision: Float[Array, "K D"],
-    estimate: Float[Array, "K D"],
-    noise: Float[Array, " K"],
-    relative: Float[Array, " K"],
-    centre: Float[Array, " D"],
-) -> _Shrinkage:
+def _shrinkage(fit: _Fit, ridge: Weights, centre: Weights, spare: Array) -> tuple[Weights, Weights]:
     """Integrate each weight's scale, given what the data and the other priors say of that weight.
 
-    They say `estimate`, with the variance `noise / precision`. An output's ratio is `relative`
-    times the shared one, whose hyperprior is centred on `centre`.
+    Returns the `central` ratios, and the variance of each weight's mean over its scale.
     """
-    relative, noise = relative[:, None], noise[:, None]
-    low = jnp.minimum(centre, (1 / (precision * relative)).min(0))
-    high = jnp.maximum(centre, ((1 / precision + estimate**2 / noise) / relative).max(0))
-    x = jnp.linspace(
-        jnp.log(low) - _SCHEDULE.below, jnp.log(high) + _SCHEDULE.above, _nodes(len(noise))
-    )
-    ratios = jnp.exp(x)[:, None] * relative
-    left = 1 / (1 + precision * ratios)  # the share of the estimate that shrinkage takes away
-    heights = (jnp.log(left) - estimate**2 * precision / noise * left).sum(1) / 2
-    weights = jax.nn.softmax(heights + integrated.half_cauchy(x - jnp.log(centre)), 0)[:, None]
-    average = (weights * left).sum(0)
-    excess = (weights * (estimate * (left - average)) ** 2).sum(0)
-    return _Shrinkage((weights * ratios * left).sum(0) / average, excess)
+    variance = fit.cov.diagonal()
+    precision = jnp.maximum(1 / variance - ridge, _SCHEDULE.least_precision / centre)
+    estimate = fit.mean / variance / precision  # its variance is the noise over `precision`
+    low = jnp.log(jnp.minimum(centre, 1 / precision)) - _SCHEDULE.below
+    high = jnp.log(jnp.maximum(centre, 1 / precision + estimate**2 / fit.noise)) + _SCHEDULE.above
+    x = jnp.linspace(low, high, _SCHEDULE.nodes)
+    left = 1 / (1 + precision * jnp.exp(x))  # the share of the estimate that shrinkage takes away
+    heights = (jnp.log(left) - estimate**2 * precision / fit.noise * left) / 2
+    weights = nn.softmax(heights + _hyperprior(x - jnp.log(centre), spare), 0)
+    excess = (weights * (estimate * (left - (weights * left).sum(0))) ** 2).sum(0)
+    return integrated.central(weights, jnp.exp(x), precision), excess
+
+
+def _rivalry(fit: _Fit, ridge: Weights, useful: Bool[Array, " D"]) -> tuple[Weights, Array]:
+    """The chance that a weight has swapped scales with one that is shrunk more, and its effect.
+
+    A swap leaves the hyperprior as it is, and changes the precision in two entries. What it gains
+    beyond those two changes alone is what holding the other scales has missed. Returns a and B,
+    such that the swaps move the mean by cov a, with the covariance cov B cov.
+    """
+    C, change = fit.cov, ridge - ridge[:, None]  # of weight i's ridge, if it takes that of j
+    pair = useful & useful[:, None] & (change > 0)
+    change = jnp.where(pair, change, 0)
+    mi, mj, Ci, Cj = fit.mean[:, None], fit.mean, C.diagonal()[:, None], C.diagonal()
+    own, other = 1 + change * Ci, jnp.maximum(1 - change * Cj, accuracy.EPS)
+    det = own * other + (change * C) ** 2
+    ai = -change * (other * mi + change * C * mj) / det
+    aj = change * (own * mj - change * C * mi) / det
+    together = ((ai * mi + aj * mj) / fit.noise - jnp.log(det)) / 2
+    alone = (change * (mj**2 / other - mi**2 / own) / fit.noise - jnp.log(own * other)) / 2
+    together = jnp.minimum(together, 0)  # a better swap has equal odds, since it is only a sign
+    odds = jnp.where(pair, jnp.exp(together) - jnp.exp(jnp.minimum(alone, together)), 0)
+    p = odds / (1 + odds.sum(1, keepdims=True))
+
+    moves = p * aj + jnp.diag((p * ai).sum(1))  # row i holds the expected a of weight i's choice
+    squares = jnp.diag((p * ai**2).sum(1) + (p * aj**2).sum(0)) + p * ai * aj + (p * ai * aj).T
+    return moves.sum(0), squares - moves.T @ moves
+
+
+def _log_inflation(dof: Float[Array, ""]) -> Float[Array, ""]:
+    """The log of a Student-t's variance over its squared scale, as a series that stays finite."""
+    inverse = 1 / jnp.maximum(dof, 1)
+    return 2 * inverse + 4 / 3 * inverse**2
 
 
 def _integrate(
@@ -90,75 +120,75 @@ def _integrate(
 ) -> Posterior:
     given, top, plain = _backend.cast((given, top, plain), jnp.float64)
     at = integrated.regression(data, given)
-    (d, k), flat = at.cross.shape, given.prior._basis.flat(len(at.T))
+    d, n, flat = len(at.W), at.n - plain.repeats, given.prior._basis.flat(len(at.W))
     W, norms = integrated.apart_from_flat(at.A, flat)
-    useful, units = (norms > 0) & ~flat, jnp.where(norms > 0, norms, or_one(norms.max()))
+    useful, units = (norms > 0) & ~flat, jnp.where(norms > 0, norms, or_one((norms * ~flat).max()))
     at = at.changed(W / units)
-    A = at.A * (norms > 0)
-    G, slope = A.T @ A, (A.T @ at.Z + at.cross).T
+    at = at._replace(A=at.A * (norms > 0))
+    G, slope = at.A.T @ at.A, at.A.T @ at.z + at.cross
     signal = jnp.where(useful, integrated.signal(G, flat), 1)
-    centre = jnp.maximum(at.n, 1) / jnp.maximum(useful.sum(), 1) / signal
-    sigma = jnp.broadcast_to(given.sigma, k)
-    dof: Any = 0.0 if task.learn_noise else given.noise_dof
+    spare, count = n > useful.sum(), jnp.maximum(useful.sum(), 1)
+    # Without spare rows the data cannot overrule a narrow hyperprior, so it is wider there.
+    centre = jnp.maximum(n, 1) / jnp.where(spare, count, jnp.sqrt(count)) / signal
+    known = jnp.inf if given.noise_dof is None else given.noise_dof
+    prior_dof = jnp.float64(0 if task.learn_noise else known)
 
-    def posterior(ratio: Float[Array, "K D"]) -> tuple[Moments, _Shrinkage]:
-        ridge, eye = ~flat / ratio, jnp.eye(d)
-        root = jax.vmap(lambda p: triangular.solve(triangular.cholesky(G + jnp.diag(p)), eye))(
-            ridge
-        )
-        cov = root @ root.mT
-        mean, variance = (cov * slope[:, None]).sum(2), jnp.linalg.diagonal(cov)
-        rss = ((at.Z - A @ mean.T) ** 2).sum(0) + at.rss + (ridge * mean**2).sum(1)
-        rss -= 2 * (mean * at.cross.T).sum(1)
-        noise = sigma**2 * student.noise_ratio(rss / sigma**2, at.n, dof)
-        exact = rss <= accuracy.RANK_TOLERANCE**2 * or_one(at.size)
-        noise += task.learn_noise * exact * NOISE_FLOOR**2 * or_one(at.size)
+    def fit(ridge: Weights) -> _Fit:
+        root = triangular.solve(triangular.cholesky(G + jnp.diag(ridge)), jnp.eye(d))
+        cov = root @ root.T
+        mean = cov @ slope
+        rss = at.squares(mean) + ridge @ mean**2
+        noise = given.sigma**2 * student.noise_ratio(rss / given.sigma**2, n, prior_dof)
+        exact = task.learn_noise & (rss <= accuracy.RANK_TOLERANCE**2 * or_one(at.size))
+        return _Fit(mean, cov, noise + jnp.where(exact, NOISE_FLOOR**2 * or_one(at.size), 0))
 
-        logs = jnp.log(noise if task.learn_noise else sigma**2)
-        precision = jnp.maximum(1 / variance - ridge, _SCHEDULE.least_precision / centre)
-        estimate = mean / variance / precision
-        found = _shrinkage(precision, estimate, noise, jnp.exp(logs.mean() - logs), centre)
-        return Moments(mean, cov, noise), found
-
-    def advance(ratio: Array, _: None) -> tuple[Array, None]:
-        new = jnp.where(useful, posterior(ratio)[1].ratio, centre)
+    def advance(ratio: Weights, _: None) -> tuple[Weights, None]:
+        ridge = ~flat / ratio
+        new = jnp.where(useful, _shrinkage(fit(ridge), ridge, centre, spare)[0], centre)
         return ratio * (new / ratio) ** _SCHEDULE.damping, None
 
-    trusted = useful & (at.n >= useful.sum() + _SCHEDULE.spare_rows)
-    learned = top.prior.scale / or_one(given.prior.scale) * units / top.sigma.reshape(-1, 1)
-    start = jnp.where(trusted, jnp.fmax(learned**2, centre), centre)
-    start = lax.stop_gradient(jnp.broadcast_to(start, (k, d)))
-    (mean, cov, noise), found = posterior(lax.scan(advance, start, length=_SCHEDULE.rounds)[0])
+    # Without spare rows the maximum tends to fit the noise, and is a poor start.
+    learned = top.prior.scale / or_one(given.prior.scale) * units / top.sigma
+    start = lax.stop_gradient(jnp.where(useful & spare, jnp.fmax(learned**2, centre), centre))
+    ratio = lax.scan(advance, start, length=_SCHEDULE.rounds)[0]
 
-    dof = None if dof is None else dof + at.n
-    variance = jnp.linalg.diagonal(cov)
-    slopes = cov / variance[:, None]  # how each weight follows a change of another
-    between = slopes * jnp.where(useful, found.excess, 0)[:, None] @ slopes.mT
-    scale = noise[:, None, None] * cov + integrated.deflation(dof) * between
-    error = accuracy.rounding(d) * variance.sum(1).max()
+    ridge, dof = ~flat / ratio, prior_dof + n
+    found = fit(ridge)
+    cov, variance = found.cov, found.cov.diagonal()
+    excess = jnp.where(useful, _shrinkage(found, ridge, centre, spare)[1], 0)
+    move, swaps = _rivalry(found, ridge, useful)
+    between = cov @ (jnp.diag(excess / variance**2) + swaps) @ cov
+    # The rounds hold the noise still. It is less certain by the rows that the weights take, which
+    # by Stein's count is how far the fitted values follow y. Where spare rows measure the noise,
+    # that includes following it through the scales.
+    taken = jnp.where(useful, 1 - ridge * variance, 0).sum()
+    taken += jnp.where(spare, (G * between).sum() / found.noise, 0)
+    taken = jnp.minimum(taken, useful.sum())
+    noise = found.noise * jnp.exp(_log_inflation(dof - taken) - _log_inflation(dof))
+    scale = noise * cov + integrated.deflation(dof) * between
+    R = integrated.inverse_factor(triangular.cholesky(scale) @ at.W.T)
+    mixture = Mixture(at.W @ (found.mean + cov @ move), R, noise, dof, ratio / units**2)
+    error = accuracy.rounding(d) * variance.sum()
     accurate = error < accuracy.limits(dtype, d).variance_error
-    return integrated.of_moments(at, Moments(mean, scale, noise), dof, plain, accurate, dtype)
+    return integrated.of_mixture(mixture, given, n, at.size, plain, accurate, dtype)
 
 
-def _declare(data: Data, given: Settings, *_: Any, task: Task, dtype: Any) -> Posterior:
-    unknown = task.learn_noise or given.noise_dof is not None
-    return integrated.stored_type(sizes(data)[1], task.outputs, unknown, dtype)
+def _declare(data: Data, *_: Any, task: Task, dtype: Any) -> Posterior:
+    d = sizes(data)[1]
+    return integrated.stored_type(d, (d,), False, dtype)
 
 
 def _kernel(data: Data, *_: Any, task: Task, dtype: Any) -> Kernel | None:
-    _n, d, k = sizes(data)
-    constants = *accuracy.limits(dtype, d), NOISE_FLOOR, *_SCHEDULE, _nodes(k)
+    if (d := sizes(data)[1]) > _MAX_NATIVE_FEATURES:
+        return None
+    limits = *accuracy.limits(dtype, d), *rotation.CONSTANTS, *spectrum.LIMITS
     switches = not isinstance(data, Rows), task.learn_noise
-    return (
-        None
-        if d > integrated.MAX_NATIVE_FEATURES
-        else Kernel("relevance_mixture", (*constants, *switches))
-    )
+    return Kernel("relevance_mixture", (*limits, *_SCHEDULE, *switches))
 
 
 def _chunk(room: int, data: Data, *_: Any, **__: Any) -> int:
-    d, k = sizes(data)[1:]
-    return room // (8 * k * d * (d + _nodes(k)))
+    d = sizes(data)[1]
+    return room // (8 * d * (d + _SCHEDULE.nodes))
 
 
 _OPERATION = Operation(_integrate, _declare, _kernel, chunk=_chunk)

@@ -1,6 +1,7 @@
 """Rotate the rows of [A Z] until those of A are orthogonal: the left half of an SVD."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,41 +29,40 @@ CONSTANTS = MAX_JACOBI_ROWS, _MAX_SWEEPS, _SETTLED_COSINE, RESOLVED_RANGE
 def orthogonalise(
     rows: Float[Array, "R D+K"], norms: Float[Array, " D"]
 ) -> tuple[Float[Array, "R D+K"], Bool[Array, ""]]:
-    """The rotated rows, and whether nothing but rounding error was lost.
+    """The rotated rows, and whether the rotations settled.
 
     A row of A that is rounding error, for columns of these original `norms`, becomes exactly 0.
     """
     if len(rows) <= MAX_JACOBI_ROWS:
         return _by_jacobi(rows, norms)
-    U = left_vectors(jnp.nan_to_num(rows[:, : len(norms)]))
-    resolved = ((norms == 0) | (norms > RESOLVED_RANGE * norms.max())).all()
-    return _cleaned(U.T @ rows, jnp.full_like(norms, norms.max() / 8)), resolved
+    return _of_many_rows(rows, norms)
 
 
-def _by_svd(A: Float[Array, "*batch R D"]) -> Float[Array, "*batch R R"]:
-    return jnp.linalg.svd(A, full_matrices=False)[0]
-
-
-def _by_rotations(A: Float[Array, "*batch R D"]) -> Float[Array, "*batch R R"]:
-    if A.ndim > 2:
-        return jax.vmap(_by_rotations)(A)
-    d = A.shape[1]
-    rows = _by_jacobi(jnp.hstack([A, jnp.eye(len(A))]), jnp.linalg.norm(A, axis=0))[0]
-    return rows[jnp.argsort(-jnp.linalg.norm(rows[:, :d], axis=1)), d:].T
+def _by_svd(rows: Float[Array, "R D+K"], norms: Float[Array, " D"]) -> tuple[Array, Array]:
+    U = jnp.linalg.svd(jnp.nan_to_num(rows[:, : len(norms)]), full_matrices=False)[0]
+    return _cleaned(U.T @ rows, jnp.full_like(norms, norms.max() / 8)), jnp.bool(True)
 
 
 @custom_vmap
-def left_vectors(A: Float[Array, "*batch R D"]) -> Float[Array, "*batch R R"]:
-    """The left singular vectors of R <= D rows, from the largest singular value down.
+def _of_many_rows(rows: Float[Array, "*batch R D+K"], norms: Array) -> tuple[Array, Array]:
+    """By an ordinary SVD, unless that would lose the small columns of some member.
 
-    A GPU takes the SVDs of larger matrices one at a time, so a batch of those uses Jacobi's method.
+    A GPU takes the SVDs of such matrices one at a time, so a batch there uses Jacobi's method.
     """
-    if math.prod(A.shape[:-2]) == 1 or A.shape[-1] <= MAX_JACOBI_ROWS:
-        return _by_svd(A)
-    return lax.platform_dependent(A, cpu=_by_svd, default=_by_rotations)
+    by_jacobi, by_svd = _by_jacobi, _by_svd
+    for _ in norms.shape[:-1]:
+        by_jacobi, by_svd = jax.vmap(by_jacobi), jax.vmap(by_svd)
+    graded = ((norms > 0) & (norms <= RESOLVED_RANGE * norms.max(-1, keepdims=True))).any()
+    either = partial(lax.cond, graded, by_jacobi, by_svd)
+    if math.prod(norms.shape[:-1]) == 1:
+        return either(rows, norms)
+    return lax.platform_dependent(rows, norms, cpu=either, default=by_jacobi)
 
 
-left_vectors.def_vmap(lambda size, batched, A: (left_vectors(A), True))
+@_of_many_rows.def_vmap
+def _of_a_batch(size: int, batched: list[bool], *args: Array) -> Any:
+    whole = (a if b else lax.broadcast(a, [size]) for a, b in zip(args, batched))
+    return _of_many_rows(*whole), (True, True)
 
 
 def _cleaned(rows: Float[Array, "R D+K *batch"], norms: Float[Array, "D *batch"]) -> Array:

@@ -77,6 +77,14 @@ def _full_rank_jvp(primals: Any, tangents: Any) -> Any:
     return R, upper_half(Q @ dQ.T + dQ @ Q.T) @ R
 
 
+def widening(P: Float[Array, "D M"]) -> Float[Array, "D D"]:
+    """The upper triangular U with U U' = I + P P'. Reversed, it is a QR's factor.
+
+    If R is the factor of a precision and P = R B, then U⁻¹R is that of the covariance plus B B'.
+    """
+    return full_rank(jnp.vstack([jnp.eye(len(P)), P[::-1].T])).T[::-1, ::-1]
+
+
 def _absorb(form: Triangle, block: Float[Array, "N D+K"], tolerance: float) -> Triangle:
     """Reflect a block of rows into the triangle, and add the squares that remain to rss."""
     d, top, columns = len(form.R), jnp.hstack([form.R, form.z]), block.T

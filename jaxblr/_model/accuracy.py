@@ -22,6 +22,7 @@ RANK_TOLERANCE = 2.0**-43
 # Leave-one-out predictions divide by 1 - leverage. They may lose this fraction of a variance and
 # this many SDs of a mean. A leverage further above 1 than the last figure is not from the fit.
 LOO_VARIANCE, LOO_MEAN, LOO_EXCESS_LEVERAGE = 2e-3, 0.02, 1e-3
+LOO_MIXTURE_LEVERAGE = 0.5  # up to this, a mixture's own covariance may stand for a fit's
 
 # A table's fit under a flat prior reports what its rows determine, even if they leave some weights
 # open. The rest must have a condition number below the first figure, and residuals above the second
@@ -247,6 +248,13 @@ def undetermined(how: Sensitivity, R: Float[Array, "D D"], flat: Bool[Array, " D
 def in_range(limits: Limits, norms: Float[Array, " C"]) -> Bool[Array, ""]:
     """Whether columns with these squared norms can be stored."""
     return ((norms == 0) | ((norms > limits.largest**-2) & (norms < limits.largest**2))).all()
+
+
+def rank_is_clear(R: Float[Array, "D D"]) -> Bool[Array, ""]:
+    """Whether no direction of a summary is only rounding error, which a small pivot can hide."""
+    kept = triangular.determined(R)
+    R = jnp.where(kept & kept[:, None], R, jnp.eye(len(R)))
+    return (R * R).sum(0) @ triangular.variances(R) < RANK_TOLERANCE**-2
 
 
 def smooth(R: Float[Array, "D D"], dtype: Any) -> Bool[Array, ""]:

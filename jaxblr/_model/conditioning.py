@@ -20,7 +20,8 @@ from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
 from .._linalg.gram import is_tiny
 from . import accuracy, derivatives, formulas, student
-from .posterior import Posterior, State
+from . import outputs as by_output
+from .posterior import Origin, Posterior, State
 from .prior import Prior
 from .problem import Basis, Problem, Solution, for_each_noise
 from .summary import Data, Observations, observations, sizes
@@ -39,6 +40,10 @@ class Settings(NamedTuple):
         prior = jnp.isfinite(self.prior.mean).all() & (self.prior._scale >= 0)
         sigma = jnp.isfinite(self.sigma) & (self.sigma > 0)
         return prior.all() & sigma.all() & (self.noise_dof is None or self.noise_dof >= 0)
+
+    def of_output(self, output: by_output.Index) -> "Settings":
+        sigma = self.sigma[output] if self.sigma.ndim else self.sigma
+        return Settings(by_output.of_prior(self.prior, output), sigma, self.noise_dof)
 
 
 Start = Settings | Posterior  # what is known before the data
@@ -59,11 +64,33 @@ class _Saved(NamedTuple):
 
 
 def posterior(start: Start, data: Data, outputs: tuple[int, ...], dtype: Any) -> Posterior:
-    return _backend.run(_operation(start, data), start, data, outputs=outputs, dtype=dtype)
+    if not _per_output(start):
+        return _backend.run(_operation(start, data), start, data, outputs=outputs, dtype=dtype)
+
+    def alone(k: by_output.Index) -> Posterior:
+        own = (
+            start.of_output(k) if isinstance(start, Settings) else by_output.of_posterior(start, k)
+        )
+        return posterior(own, by_output.of_data(data, k), (), dtype)
+
+    return by_output.joined_posteriors(by_output.each(alone, *outputs))
 
 
 def evidence(start: Settings, data: Data, dtype: Any) -> Evidence:
+    if _per_output(start):
+        post = posterior(start, data, sizes(data)[2:], dtype)
+        return Evidence(post.log_evidence, post.status)
     return _backend.run(_operation(start, data), start, data, outputs=None, dtype=dtype)
+
+
+def solution(settings: Settings, data: Data) -> tuple[Array, Array, Array]:
+    """R, u and rss, with their derivatives, for use inside an operation."""
+    problem = _pose(settings, data, jnp.float64)[0]
+    return derivatives.solution(problem, *_by_householder(jax.lax.stop_gradient(problem))[:3])
+
+
+def _per_output(start: Start) -> bool:
+    return (start.prior if isinstance(start, Settings) else start)._per_output
 
 
 def _tries_cholesky(start: Start, data: Data) -> bool:
@@ -224,29 +251,30 @@ def _result(
         return Evidence(evidence.sum(), status), saved
     offset = at.offset + at.data.log_weight / 2
     state = State(factor, fit.mean, fit.rss, at.magnitude, fit.n, offset)
-    parts = problem.basis, problem.sigma, at.noise_dof, evidence.reshape(outputs), status
-    return Posterior(state, *parts, isinstance(start, Posterior) and start._integrated), saved
+    dof = jnp.float64(jnp.inf) if at.noise_dof is None else at.noise_dof
+    origin = start._origin if isinstance(start, Posterior) else jnp.int32(Origin.FIT)
+    parts = problem.basis, problem.sigma, dof, evidence.reshape(outputs), status, origin
+    return Posterior(state, *parts), saved
 
 
 def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: Any) -> Posterior:
     """The declaration of a posterior with the prior and the noise of `start`."""
-    fresh = isinstance(start, Settings)
-    (scale, root), sigma, dof = (
-        (start.prior._basis, *start[1:])
-        if isinstance(start, Settings)
-        else (start._basis, start._sigma, start._noise_dof)
-    )
+    if isinstance(start, Settings):
+        scale, root, sigma = start.prior._scale, start.prior._root, start.sigma
+    else:
+        (scale, root), sigma = start._basis, start._sigma
+    scales, noises = ((*outputs, d), outputs) if _per_output(start) else (scale.shape, sigma.shape)
     array: Any = partial(jax.ShapeDtypeStruct, dtype=dtype)
     pair, k = partial(pair_type, dtype=dtype), outputs or (1,)
-    factor = pair((*sigma.shape, *triangular.packed_shape(d)))
+    factor = pair((*noises, *triangular.packed_shape(d)))
     return Posterior(
         State(factor, pair((d, *k)), pair(k), array(k), pair(()), pair(k)),
-        Basis(array(scale.shape), None if root is None else pair(leading(root).shape)),
-        array(sigma.shape),
-        None if dof is None else array(()),
+        Basis(array(scales), None if root is None else pair(leading(root).shape)),
+        array(noises),
+        array(()),
         array(outputs),
         array((), dtype=jnp.int32),
-        not fresh and start._integrated,  # type: ignore[union-attr]
+        array((), dtype=jnp.int32),
     )
 
 
@@ -263,10 +291,17 @@ def _kernel(start: Start, data: Data, outputs: Any, dtype: Any) -> Kernel:
     constants = *_limits(start, data, dtype), *switches, _tries_cholesky(start, data)
     # With two routes, the second must read the earlier posterior after the first has written.
     in_place = isinstance(start, Posterior) and not _tries_cholesky(start, data)
-    # A loop that also draws from the posterior would have to copy the factor, the mean, the scales
-    # and the status before they are overwritten. At small D that costs more than new arrays do.
-    spared = (0, 1, 6, len(jax.tree.leaves(start)) - 1) if sizes(data)[1] <= 16 else ()
+    # A loop that also draws from the posterior would have to copy what a draw reads before it is
+    # overwritten. At small D that costs more than new arrays do.
+    spared = _read_by_a_draw(start) if isinstance(start, Posterior) and sizes(data)[1] <= 16 else ()
     return Kernel("condition", constants, pullback=True, in_place=in_place, spared=spared)
+
+
+def _read_by_a_draw(post: Posterior) -> tuple[int, ...]:
+    """The positions of those fields among the leaves."""
+    names = "factor", "mean", "rss", "count", "scale", "_noise_dof", "status"
+    paths = (path[-1].name for path, _ in jax.tree.leaves_with_path(post))
+    return tuple(i for i, name in enumerate(paths) if name in names)
 
 
 def _chunk(room: int, start: Start, data: Data, **_: Any) -> int:

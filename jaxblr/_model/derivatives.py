@@ -137,16 +137,17 @@ def summary(dtype: Any, rows: Rows, R: Array, z: Array, ids: Array | None) -> An
 
 
 def _within_span(X: Float[Array, "N D"], R: Array, ids: Array | None) -> Bool[Array, " N"]:
-    """Whether each row is a combination of the rows of R, or of its group's R."""
+    """Whether each row is surely a combination of the rows of R, or of its group's R."""
 
     def null_space(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
-        return solve(invertible(R), jnp.diag(1.0 * ~determined(R)))
+        N = solve(invertible(R), jnp.diag(1.0 * ~determined(R)))
+        return N * nan_unless(accuracy.rank_is_clear(R))
 
     N = null_space(R) if ids is None else jax.vmap(null_space)(R)
     times = jnp.matmul if ids is None else partial(times_own, ids)
     X, norms = X.astype(jnp.float64), jnp.linalg.norm(R, axis=-2)
     sizes = times(abs(X), abs(N)) + (norms if ids is None else norms.at[ids].get(mode="clip"))
-    return (abs(times(X, N)) <= accuracy.OPEN_SHARE * sizes).all(1)
+    return (abs(times(X, N)) <= accuracy.RANK_TOLERANCE * sizes).all(1)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

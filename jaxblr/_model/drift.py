@@ -17,7 +17,7 @@ from .._backend import Kernel, Operation
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
-from . import accuracy
+from . import accuracy, outputs
 from .conditioning import posterior_type
 from .posterior import Posterior
 from .prior import Prior
@@ -25,10 +25,16 @@ from .problem import Basis
 
 
 def moved(post: Posterior, step: Prior) -> Posterior:
+    if post._per_output:
+        alone = lambda k: moved(outputs.of_posterior(post, k), outputs.of_prior(step, k))
+        return outputs.joined_posteriors(outputs.each(alone, *post._outputs))
     return _backend.run(_DRIFT, post, step, dtype=post._dtype)
 
 
 def discounted(post: Posterior, factor: Float[Array, ""]) -> Posterior:
+    if post._per_output:
+        alone = lambda k: discounted(outputs.of_posterior(post, k), factor)
+        return outputs.joined_posteriors(outputs.each(alone, *post._outputs))
     return _backend.run(_DISCOUNT, post, factor, dtype=post._dtype)
 
 
@@ -65,11 +71,7 @@ def _drift(post: Posterior, step: Prior, dtype: Any) -> Posterior:
     post, step = _backend.cast((post, step), jnp.float64)
     d = post._n_features
     B, valid = _in_basis(post._basis, step, d, dtype)
-
-    def widening(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
-        """The upper triangular U with U U' = I + (R B)(R B)'. Reversed, it is a QR's factor."""
-        return householder.full_rank(jnp.vstack([jnp.eye(d), (R @ B)[::-1].T])).T[::-1, ::-1]
-
+    widening = lambda R: householder.widening(R @ B)
     shift = step.mean[:, None] if step.mean.ndim == 1 else step.mean
     return _widened(post, widening, shift, valid, accuracy.DRIFT_MARGIN, dtype)
 

@@ -28,7 +28,7 @@ def suits(settings: Settings, data: Data) -> bool:
     if not isinstance(data, Rows) or settings.prior._root is not None or settings.sigma.ndim:
         return False
     n, d, _ = data.sizes
-    return n > 0 and d >= max(_MIN_FEATURES, 3 * n)
+    return settings.prior._ndim < 2 and n > 0 and d >= max(_MIN_FEATURES, 3 * n)
 
 
 def evidence(settings: Settings, rows: Rows, dtype: Any) -> Evidence:
@@ -36,26 +36,36 @@ def evidence(settings: Settings, rows: Rows, dtype: Any) -> Evidence:
 
 
 def _by_rows(settings: Settings, rows: Rows, dtype: Any) -> tuple[Evidence, Bool[Array, ""]]:
-    (prior, sigma, dof), (X, Y) = _backend.cast(settings, jnp.float64), rows.weighted()
+    prior, sigma, dof = _backend.cast(settings, jnp.float64)
+    live, dormant = rows.live(), rows.dormant()
+    X, Y = rows._replace(weights=rows.precisions(), mask=live | dormant).weighted()
     (n, d), flat = X.shape, prior._basis.flat(X.shape[1])
     mean = jnp.broadcast_to(prior.mean, (d,))
     A, b = X * (jnp.where(flat, 0, prior.scale) / sigma), (Y - (X @ mean)[:, None]) / sigma
-    C = jnp.eye(n) + _outer(A)
+    K = _outer(A)
+    C = jnp.eye(n) + jnp.where(live & live[:, None], K, 0)
     R = triangular.cholesky(C)
 
     (picked,) = jnp.nonzero(flat, size=MAX_FLAT)
-    columns = triangular.solve(R, jnp.hstack([X[:, picked] / sigma, b]), transposed=True)
+    given = jnp.hstack([X[:, picked] / sigma, b])
+    columns = triangular.solve(R, jnp.where(live[:, None], given, 0), transposed=True)
+    weights, log_det = live * 1.0, 2 * jnp.log(R.diagonal()).sum()
+    if rows.weights is not None:
+        # A row of weight 0 counts only in the derivative, by what the others leave of it.
+        V = triangular.solve(R, jnp.where(live[:, None] & dormant, K, 0), transposed=True)
+        columns = jnp.where(dormant[:, None], given - V.T @ columns, columns)
+        weights = jnp.where(dormant, rows.weights, weights)
+        log_det += jnp.where(dormant, weights * (K.diagonal() - (V * V).sum(0)), 0).sum()
     scale = jnp.where(jnp.arange(MAX_FLAT) < flat.sum(), jnp.inf, 0)
     rest = Settings(Prior.tree_unflatten(1, (jnp.zeros(MAX_FLAT), scale, None)), jnp.ones(()), dof)
-    reduced = Rows(columns[:, :MAX_FLAT], columns[:, MAX_FLAT:], None, rows.live())
+    reduced = Rows(columns[:, :MAX_FLAT], columns[:, MAX_FLAT:], weights)
     post = conditioning.posterior(rest, reduced, Y.shape[1:], jnp.float64)
     count, log_weight = rows.tally()
-    each = post.log_evidence_per_output + log_weight / 2 - count * jnp.log(sigma)
-    each -= jnp.log(R.diagonal()).sum()
+    each = post.log_evidence_per_output + (log_weight - log_det) / 2 - count * jnp.log(sigma)
 
     rss = post._state.rss.high
     noise = student.noise_ratio(rss, count - flat.sum(), dof)
-    size = ((Y * Y).sum(0) + (X * X).sum(0) @ mean**2) / sigma**2
+    size = (live @ (Y * Y) + live @ (X * X) @ mean**2) / sigma**2
     fit = accuracy.Outcome(jnp.zeros_like(b), rss, noise, each, count)
     trusted = accuracy.row_space_suffices(
         accuracy.limits(dtype, n), C, R, d, post._state.magnitude**2, size, fit

@@ -114,11 +114,11 @@ def _forecast(post: Posterior, row: Rows) -> tuple[Predictive, Float[Array, ""]]
     usable = jnp.isfinite(row.X).all() & jnp.isfinite(weight) & (weight >= 0)
     pred = predict.compiled(post, row.X, jnp.where(live | usable, weight, 0))
     rows = (a[0] for a in (pred.mean, pred.scale, pred.latent_scale))
-    pred = Predictive(*rows, pred.dof, pred.status, pred._gaussian)  # type: ignore[call-arg]
+    pred = Predictive(*rows, pred.dof, pred.status)  # type: ignore[call-arg]
 
     known = live & (pred.status < Status.IMPROPER) & jnp.isfinite(row.y).all()
     error, scale = jnp.where(known, row.y[0] - pred.mean, 0), jnp.where(known, pred.scale, 1)
-    dof = None if pred._gaussian else jnp.where(known, pred.dof, 1)
+    dof = jnp.where(known, pred.dof, 1)
     density = (student.log_density((error / scale) ** 2, 1.0, dof) - jnp.log(scale)).sum()
     return pred, jnp.where(known, density, jnp.where(live, jnp.nan, 0))
 
@@ -129,7 +129,7 @@ def _declare(settings: Settings, rows: Rows, *_: Any, dtype: Any, **__: Any) -> 
     post = jax.tree.map(lambda a: array((n, *a.shape), a.dtype), post)
     like_y: Any = array(rows.y.shape, dtype)
     per_row: Any = array((n,), dtype)
-    forecast = Predictive(like_y, like_y, like_y, per_row, post.status, settings.noise_dof is None)
+    forecast = Predictive(like_y, like_y, like_y, per_row, post.status)
     return post, forecast, array((), dtype), per_row
 
 
@@ -137,7 +137,7 @@ def _kernel(
     settings: Settings, rows: Rows, *_: Any, window: int | None, dtype: Any
 ) -> Kernel | None:
     n, d, _k = rows.sizes
-    if settings.sigma.size > 1 or not n:
+    if settings.sigma.size > 1 or settings.prior._per_output or not n:
         return None
     fit = *accuracy.limits(dtype, d), False, False, True, False  # as for `conditioning`
     return Kernel("filter", (*fit, *drift.constants(dtype), window or 0))

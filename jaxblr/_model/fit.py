@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._base import inputs
+from .._base import digits, inputs
 from .._base.inputs import Input, first_bad
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import report
 from . import conditioning, few_rows
 from .conditioning import Evidence, Settings
+from .eager import entry_point
 from .posterior import Posterior
 from .prior import Prior
 from .summarize import prepared
@@ -22,6 +23,7 @@ from .summary import Data, Summary, sizes
 Result = TypeVar("Result", Posterior, Evidence)
 
 
+@entry_point
 def fit(
     X: Input,
     y: Input,
@@ -51,6 +53,7 @@ def fit(
     )
 
 
+@entry_point
 def log_evidence(
     X: Input,
     y: Input,
@@ -69,6 +72,7 @@ def log_evidence(
     ).log_evidence
 
 
+@entry_point
 def condition(
     summary: Summary, prior: Prior, sigma_y: Input, *, noise_dof: Input | None = None
 ) -> Posterior:
@@ -85,6 +89,8 @@ def require_prior(name: str, prior: Prior, caller: str, d: int, outputs: tuple[i
         raise ValueError(
             f"{name} must be scalar or have the {d} features of the data, got {len(prior.mean)}."
         )
+    if prior._per_output and name != "prior":
+        raise ValueError(f"{name} must have one set of scales, but has one for each output.")
     if prior.mean.shape[1:] not in ((), outputs):
         raise ValueError(
             f"{name} has a mean for each of {prior.mean.shape[1]} outputs, but a row of y has the "
@@ -111,8 +117,16 @@ def _settings(
 
 def _rounded(data: Data, settings: Settings) -> Settings:
     """In the result's dtype, so that a posterior stores the very values it was fitted with."""
-    dtype = inputs.result_dtype(data, settings)
-    return jax.tree.map(lambda a: jnp.asarray(a, dtype), settings)
+    return in_dtype(settings, inputs.result_dtype(data, settings))
+
+
+def in_dtype(settings: Settings, dtype: Any) -> Settings:
+    """The prior's mean is not stored, and so keeps any further digits that it has."""
+    rounded = jax.tree.map(lambda a: jnp.asarray(a, dtype), settings)
+    prior, mean = rounded.prior, settings.prior.mean
+    if digits.narrow.value and mean.dtype == jnp.float64:
+        prior = prior._with(mean, prior._scale, prior._root)
+    return rounded._replace(prior=prior)
 
 
 @partial(jax.jit, static_argnames="outputs")

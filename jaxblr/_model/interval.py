@@ -16,7 +16,7 @@ from . import student
 def central_interval(
     mean: Float[Array, "*entries"],
     scale: Float[Array, "*entries"],
-    dof: Float[Array, "*batch"] | None,
+    dof: Float[Array, "*batch"],
     depth: int,
     level: Input,
 ) -> tuple[Array, Array]:
@@ -32,8 +32,16 @@ def _declare(member: Any, tail: Any, dtype: Any) -> tuple[jax.ShapeDtypeStruct, 
     return (jax.ShapeDtypeStruct(member[0].shape, dtype),) * 2
 
 
+def _by_student(member: Any, tail: Any, dtype: Any) -> tuple[Array, Array]:
+    return student.interval(*cast((*member, tail), jnp.float64))
+
+
+def _by_gaussian(member: Any, tail: Any, dtype: Any) -> tuple[tuple[Array, Array], Array]:
+    """This quantile costs far less, and is right if the noise is known."""
+    mean, scale, dof = member
+    return _by_student((mean, scale, None), tail, dtype), dof == jnp.inf
+
+
 _INTERVAL = Operation(
-    lambda member, tail, dtype: student.interval(*cast((member, tail), jnp.float64)),
-    _declare,
-    lambda member, tail, dtype: Kernel("interval"),
+    _by_student, _declare, lambda member, tail, dtype: Kernel("interval"), attempt=_by_gaussian
 )

@@ -1,25 +1,46 @@
 """Leave-one-out predictions in closed form."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._backend import in_float64, padding
 from .._base import inputs
 from .._base.inputs import Input
+from .._base.pair import joined
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
 from .._linalg import triangular
-from . import accuracy, student
-from .posterior import Factored, Posterior, factored, like_y
+from . import accuracy, conditioning, student
+from .conditioning import Settings
+from .eager import entry_point
+from .posterior import Factored, Origin, Posterior, factored, like_y
 from .predict import first_rows, predictive
 from .predictive import Predictive
+from .prior import Prior
+from .problem import Basis
+
+_REFUSALS = {
+    Origin.FIT: (
+        "these rows cannot have been in the fit. Give loo the X, y, weights and mask of fit."
+    ),
+    Origin.MIXTURE: (
+        "post is a mixture over learned values, and needs all of its rows to take these out. "
+        "Give loo the X, y, weights and mask that it was learned from."
+    ),
+    Origin.OPAQUE: (
+        "post is a mixture from which no row can be taken out: its groups have independent noises, "
+        "or jaxblr 0.1.0 stored it. Give loo blr.fit(X, y, learned.prior, learned.sigma_y)."
+    ),
+}
 
 
+@entry_point
 def loo(
     post: Posterior, X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
 ) -> Predictive:
@@ -27,41 +48,71 @@ def loo(
 
     Pass the data of the fit, or some of its rows. `loo(...).log_prob(y).sum()` is the leave-one-out
     score. A row that does not exist gets mean 0, infinite SDs and log density 0.
+
+    A posterior from `learn` or `learn_pooled` is not learned again without each row. Give it all
+    of its rows, since it takes a part of them only if none has a leverage above 1/2.
     """
     require_one("post", post, Posterior, "loo")
-    if post._integrated:
-        raise ValueError(
-            "post is a mixture over learned values, so no row can be taken out of it. Give loo "
-            "the posterior at the maximum: blr.fit(X, y, learned.prior, learned.sigma_y)."
-        )
     rows, outputs = inputs.rows(X, y, weights, mask, post._n_features)
     if outputs != post._outputs:
         raise ValueError(
             f"y must have shape {(len(rows.X), *post._outputs)} to match the fit, "
             f"got {(len(rows.X), *outputs)}."
         )
-    return first_rows(
-        _reported(_compiled(post, padding.padded(rows, post)), post, rows), len(rows.X)
-    )
+    pred = _compiled(post, padding.padded(rows, post), inputs.surely(post._origin, Origin.FIT))
+    return first_rows(_reported(pred, post, rows), len(rows.X))
 
 
 def _reported(pred: Predictive, post: Posterior, rows: Rows) -> Predictive:
     def culprit() -> str | None:
-        foreign = (
-            "these rows cannot have been in the fit. Give loo the X, y, weights and mask of fit."
-        )
-        return inputs.bad_rows(rows) or (foreign if post.status < pred.status else None)
+        cause = _REFUSALS[Origin(int(post._origin))] if post.status < pred.status else None
+        return inputs.bad_rows(rows) or cause
 
     report(pred.status, culprit)
     return pred
 
 
-@jax.jit
-def _compiled(post: Posterior, rows: Rows) -> Predictive:
-    return in_float64(_loo, inputs.result_dtype(post, rows), post, rows, stored=post._dtype)
+@partial(jax.jit, static_argnames="surely_a_fit")
+def _compiled(post: Posterior, rows: Rows, surely_a_fit: bool) -> Predictive:
+    dtype = inputs.result_dtype(post, rows)
+    return in_float64(_loo, dtype, post, rows, stored=post._dtype, surely_a_fit=surely_a_fit)
 
 
-def _loo(post: Posterior, rows: Rows, stored: Any) -> Predictive:
+def _refitted(post: Posterior, rows: Rows, wanted: Bool[Array, ""]) -> Posterior:
+    """If `wanted`, the fit that stands for a mixture: under its basis, and with its mean.
+
+    A mixture's own covariance would not do. It is not that of a prior and these rows, and near a
+    leverage of 1 the difference outweighs what is left of a row.
+    """
+    b, (scale, root) = factored(post), post._basis
+    X, Y = rows.weighted()
+    # The prior's mean is the one from which the residuals pull the weights to where they are.
+    pull = X.T @ (Y - X @ b.mean) / b.sigma**2
+
+    def shift(T: Basis, pull: Float[Array, "D K"]) -> Float[Array, "D K"]:
+        return T.apply(jnp.where(T.flat(len(pull))[:, None], 0, T.adjoint(pull)))
+
+    if post._per_output:
+        shifts, scale = jax.vmap(shift)(b.basis, pull.T[..., None])[..., 0].T, scale.T
+    else:
+        shifts, scale = shift(b.basis, pull), jnp.broadcast_to(scale, len(pull))
+    # Where it is not wanted, the fit must stay proper, or its NaN would spoil the derivative.
+    mean, scale = jnp.where(wanted, b.mean - shifts, 0), jnp.where(wanted, scale, 1)
+    settings = Settings(Prior.tree_unflatten(2, (mean, scale, root)), post._sigma, None)
+    fit = joined(conditioning.posterior(settings, rows, post._outputs, jnp.float64))
+    # Its rss replaces that of the rows, and whatever else the noise has seen stays.
+    state = post._state._replace(factor=fit._state.factor, rss=fit._state.rss)
+    basis = fit._basis._replace(
+        scale=fit._basis.scale if post._basis.scale.ndim else fit._basis.scale[0]
+    )
+    found = dataclasses.replace(post, _state=state, _basis=basis)
+    return jax.tree.map(partial(jnp.where, wanted), found, post)
+
+
+def _loo(post: Posterior, rows: Rows, stored: Any, surely_a_fit: bool) -> Predictive:
+    mixture, whole = post._origin == Origin.MIXTURE, rows.tally()[0] >= post._state.count
+    if not surely_a_fit:
+        post = _refitted(post, rows, mixture & whole)
     b, live, precision = factored(post), rows.live()[:, None], rows.precisions()[:, None]
     X, Y = rows.weighted()
     V = b.whiten(X) / post._sigma[..., None, None]
@@ -71,20 +122,20 @@ def _loo(post: Posterior, rows: Rows, stored: Any) -> Predictive:
 
     valid = (jnp.isfinite(X).all(1) & jnp.isfinite(Y).all(1))[:, None]
     valid &= ~(complement < -accuracy.LOO_EXCESS_LEVERAGE - 100 * error.leverage)
+    valid &= ~(mixture & ~whole & (leverage > accuracy.LOO_MIXTURE_LEVERAGE))
+    valid &= post._origin != Origin.OPAQUE
     proper = ~((complement <= 4 * error.leverage) & jnp.isinf(post._basis.scale).any())
     # The error of the held-out mean, in SDs of the observation at unit spread.
     mean_error = (error.residual + abs(residual) * error.leverage / complement) / jnp.sqrt(
         complement
     )
-    accurate, spread, dof = error.leverage <= accuracy.LOO_VARIANCE * complement, b.spread, b.dof
-    if dof is not None:
-        dof, rest = dof - 1, spread**2 * student.finite(dof) - residual**2 / complement
-        proper &= ~(live & (dof <= 0))
-        accurate &= (
-            error.rss + 2 * mean_error * abs(residual) / jnp.sqrt(complement)
-            <= accuracy.LOO_VARIANCE * rest
-        )
-        spread = jnp.sqrt(rest / student.finite(dof))
+    accurate = error.leverage <= accuracy.LOO_VARIANCE * complement
+    dof, known = b.dof - 1, b.dof == jnp.inf
+    rest = b.spread**2 * student.finite(b.dof) - jnp.where(known, 0, residual**2 / complement)
+    proper &= ~(live & (dof <= 0))
+    rest_error = error.rss + 2 * mean_error * abs(residual) / jnp.sqrt(complement)
+    accurate &= known | (rest_error <= accuracy.LOO_VARIANCE * rest)
+    spread = jnp.sqrt(rest / student.finite(dof))
     accurate &= mean_error <= accuracy.LOO_MEAN * spread
 
     spoil = nan_unless(valid & proper)

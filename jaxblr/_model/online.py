@@ -16,7 +16,8 @@ from .._base.status import Status, report
 from . import conditioning, reduction
 from .conditioning import Settings
 from .drift import discounted, moved
-from .fit import _culprit, _settings, require_prior
+from .eager import entry_point
+from .fit import _culprit, _settings, in_dtype, require_prior
 from .posterior import Posterior
 from .prior import Prior
 from .summary import Summary
@@ -65,6 +66,7 @@ def init(
     return _reported(post, lambda: _culprit(rows, settings))
 
 
+@entry_point
 def update(
     post: Posterior, X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
 ) -> Posterior:
@@ -84,6 +86,7 @@ def update(
     return _reported(_update(post, padding.padded(rows, post)), lambda: inputs.bad_rows(rows))
 
 
+@entry_point
 def drift(post: Posterior, step: Prior) -> Posterior:
     """The posterior of `w + d`, where the change `d` is drawn from `step`.
 
@@ -102,6 +105,7 @@ def drift(post: Posterior, step: Prior) -> Posterior:
     )
 
 
+@entry_point
 def discount(summary: Forgetful, factor: Input) -> Forgetful:
     """Forget some of a `Summary` or a `Posterior`. The result keeps its dtype.
 
@@ -138,7 +142,7 @@ def _reported(post: Posterior, culprit: Callable[[], str | None]) -> Posterior:
 
 @partial(jax.jit, static_argnames="dtype")
 def _init(rows: Rows, settings: Settings, dtype: Any) -> Posterior:
-    settings = jax.tree.map(lambda a: jax.numpy.asarray(a, dtype), settings)
+    settings = in_dtype(settings, dtype)
     return conditioning.posterior(settings, rows, rows.y.shape[1:], dtype)
 
 

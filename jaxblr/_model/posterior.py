@@ -1,5 +1,7 @@
 """The posterior over the weights: what is stored, and what is computed from it."""
 
+import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,7 @@ from .._backend import Kernel, Operation, cast, per_member
 from .._base import display
 from .._base.inputs import Input
 from .._base.pair import Precise, leading
-from .._base.pytree import Batchable, PerOutput, PerWeight, keeps_float64, pytree, static
+from .._base.pytree import Batchable, PerOutput, PerWeight, keeps_float64, pytree
 from .._base.status import Status, nan_unless
 from .._linalg import triangular
 from . import student
@@ -33,6 +35,15 @@ class State(NamedTuple):
     offset: Precise  # (K,): the log evidence less `formulas.log_evidence`, such as Σ log weight / 2
 
 
+class Origin(enum.IntEnum):
+    """What a posterior is, which decides how `loo` takes a row out of it."""
+
+    FIT = 0  # a prior times the likelihood of its rows
+    # The moments of a mixture of fits. Its basis is the prior that shrinks as much as they do.
+    MIXTURE = 1
+    OPAQUE = 2  # such moments, with a basis that says nothing of the priors
+
+
 @pytree
 class Posterior(Batchable):
     """The posterior over the weights: Gaussian, or Student-t if the noise is unknown.
@@ -45,14 +56,15 @@ class Posterior(Batchable):
         status: A `Status`.
     """
 
+    # Nothing is static, and only `root` may be None. So a learned posterior has the structure of a
+    # fit under its prior, and `lax.cond` or a `scan` can choose between them.
     _state: State
-    _basis: Basis
+    _basis: Basis  # with a leading axis K if each output has its own
     _sigma: Float[Array, "..."]
-    _noise_dof: Float[Array, "*batch"] | None
+    _noise_dof: Float[Array, "*batch"]  # infinite if the noise is known
     log_evidence_per_output: PerOutput
     status: Int[Array, "*batch"]
-    # Whether it is a mixture over hyperparameters, and so not a prior times a likelihood.
-    _integrated: bool = static(default=False)
+    _origin: Int[Array, "*batch"]
 
     @property
     @keeps_float64
@@ -94,8 +106,7 @@ class Posterior(Batchable):
     @keeps_float64
     def interval(self, level: Input = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of each weight's central credible interval."""
-        dof = None if self._noise_dof is None else self.dof
-        return central_interval(self.mean, self.scale, dof, self.status.ndim, level)
+        return central_interval(self.mean, self.scale, self.dof, self.status.ndim, level)
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -105,6 +116,11 @@ class Posterior(Batchable):
     def _outputs(self) -> tuple[int, ...]:
         """The shape of a row of y."""
         return self.log_evidence_per_output.shape[self.status.ndim :]
+
+    @property
+    def _per_output(self) -> bool:
+        """Whether each output has its own basis."""
+        return self._basis.scale.ndim == self.status.ndim + 2
 
     @property
     def _n_features(self) -> int:
@@ -146,16 +162,23 @@ class Factored(NamedTuple):
     n: Float[Array, ""]
     spread: Float[Array, " K"]
     sigma: Float[Array, " K"]  # as given; the posterior's is sigma * spread
-    dof: Float[Array, ""] | None
+    dof: Float[Array, ""]
+
+    def map(self, function: Callable[..., Any], *per_factor: Array, out_axes: Any = 0) -> Any:
+        """`function(basis, R, *per_factor)` for each factor."""
+        axes = 0 if self.basis.scale.ndim == 2 else None, *[0] * (1 + len(per_factor))
+        return jax.vmap(function, axes, out_axes)(self.basis, self.R, *per_factor)
 
     def whiten(self, X: Float[Array, "M D"]) -> Float[Array, "#K D M"]:
         """V with V'V = X cov X' at unit spread."""
-        return jax.vmap(lambda R: triangular.solve(R, self.basis.adjoint(X.T), True))(self.R)
+        return self.map(lambda T, R: triangular.solve(R, T.adjoint(X.T), True))
 
     def colour(self, t: Float[Array, "#K D M"]) -> Float[Array, "#K D M"]:
         """T R⁻¹ t."""
-        R, axis = (self.R, 0) if len(self.R) > 1 else (self.R[0], None)
-        return self.basis.apply(jax.vmap(triangular.solve, (axis, 0))(R, t))
+        colour = lambda T, R, t: T.apply(triangular.solve(R, t))
+        if len(self.R) == len(t):
+            return self.map(colour, t)
+        return jax.vmap(colour, (None, None, 0))(self.basis, self.R[0], t)
 
     def root(self) -> Float[Array, "#K D D"]:
         """S with S S' = cov at unit spread."""
@@ -169,7 +192,7 @@ def factored(post: Posterior) -> Factored:
     R, flat = triangular.unpack(factor if post._sigma.ndim else factor[None]), basis.flat(d)
     good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
     spread = jnp.sqrt(student.noise_ratio(rss, free, post._noise_dof)) * good
-    dof = None if post._noise_dof is None else (post._noise_dof + free) * good
+    dof = (post._noise_dof + free) * good
     sigma = jnp.broadcast_to(post._sigma, (k,))
     return Factored(mean * good, basis, R, rss, magnitude**2, count, spread, sigma, dof)
 
@@ -189,10 +212,6 @@ def covariance(post: Posterior, unit: Float[Array, "#K M M"]) -> Float[Array, "*
     b = factored(post)
     cov = student.inflate(unit * b.spread[:, None, None] ** 2, b.dof, 1)
     return cov.reshape(post._outputs + cov.shape[1:])
-
-
-def dof_or_inf(dof: Float[Array, ""] | None) -> Float[Array, ""]:
-    return jnp.float64(jnp.inf) if dof is None else dof
 
 
 def _mean(post: Posterior) -> Array:
@@ -219,7 +238,7 @@ def _sigma_y(post: Posterior) -> Array:
 
 
 def _dof(post: Posterior) -> Array:
-    return dof_or_inf(factored(post).dof)
+    return factored(post).dof
 
 
 # In the order of `cpp/posterior.h`.

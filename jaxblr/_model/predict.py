@@ -16,12 +16,14 @@ from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
 from . import formulas
-from .posterior import Posterior, covariance, dof_or_inf, factored, like_y, safe_sqrt
+from .eager import entry_point
+from .posterior import Posterior, covariance, factored, like_y, safe_sqrt
 from .predictive import Predictive
 
 MAX_COV_ROWS = 32_768
 
 
+@entry_point
 def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> Predictive:
     """The predictive distribution at each row of `X_new`, `(M, D)`, in O(M) memory.
 
@@ -41,6 +43,7 @@ def first_rows(pred: Predictive, n: int) -> Predictive:
     return dataclasses.replace(pred, **{k: padding.resized(getattr(pred, k), n) for k in names})
 
 
+@entry_point
 def predict_cov(post: Posterior, X_new: Input, *, latent: bool = False) -> Float[Array, "*K M M"]:
     """The covariance of observations at the rows of `X_new`, or with `latent` of `X_new w`."""
     X = new_rows("predict_cov", post, X_new)
@@ -67,7 +70,7 @@ def report_rows(status: Array, X: Shaped[Array, "M D"], weights: Input | None = 
         rows = Rows(X, X[:, :0], inputs.per_row("weights", weights, len(X)))
         return inputs.bad_rows(rows, "X_new")
 
-    report(status, culprit, warn=False)
+    report(status, culprit, quiet=True)
 
 
 def screened(post: Posterior, X: Shaped[Array, "M D"]) -> tuple[Float[Array, "M D"], Array]:
@@ -82,14 +85,14 @@ def predictive(
     variance: Float[Array, "M #K"],
     spread: Float[Array, "#M K"],
     rows: Rows,
-    dof: Float[Array, ""] | None,
+    dof: Float[Array, ""],
     status: Array,
 ) -> Predictive:
     """Add the noise of `rows` to the variance of `x'w` at unit spread."""
     noise = post._sigma**2 / rows.precisions()[:, None]
     scale = jnp.where(rows.live()[:, None], jnp.sqrt(variance + noise) * spread, jnp.inf + 0 * mean)
     mean, scale, latent = (like_y(post, a) for a in (mean, scale, safe_sqrt(variance) * spread))
-    return Predictive(mean, scale, latent, dof_or_inf(dof), status, dof is None)
+    return Predictive(mean, scale, latent, dof, status)
 
 
 def _marginals(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> Predictive:
@@ -98,17 +101,19 @@ def _marginals(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> 
         X = jnp.where((weights == 0)[:, None] & ~jnp.isfinite(X), 0, X)
         X = X * nan_unless((weights >= 0) & jnp.isfinite(weights))[:, None]
     b, (X, status) = factored(post), screened(post, X)
-    each = jax.vmap(partial(formulas.prediction, X, b.mean, b.basis), out_axes=(None, 1))
-    return predictive(post, *each(b.R), b.spread, Rows(X, X, weights), b.dof, status)
+    mean, variance = b.map(partial(formulas.prediction, X, b.mean), out_axes=(None, 1))
+    return predictive(post, mean, variance, b.spread, Rows(X, X, weights), b.dof, status)
 
 
 def _declare(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> Predictive:
     array: Any = jax.ShapeDtypeStruct
-    rows, known = array((X.shape[0], *post._outputs), dtype), post._noise_dof is None
-    return Predictive(rows, rows, rows, array((), dtype), array((), jnp.int32), known)
+    rows = array((X.shape[0], *post._outputs), dtype)
+    return Predictive(rows, rows, rows, array((), dtype), array((), jnp.int32))
 
 
-_PREDICT = Operation(_marginals, _declare, lambda *_, dtype: Kernel("predict", pullback=True))
+_PREDICT = Operation(
+    _marginals, _declare, lambda post, *_, dtype: Kernel("predict", pullback=not post._per_output)
+)
 
 
 def _joint(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:

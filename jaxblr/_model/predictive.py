@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from .._backend import padding, per_member
 from .._base import display, inputs
-from .._base.inputs import Input
-from .._base.pytree import Batchable, PerRow, keeps_float64, pytree, static
+from .._base.inputs import Input, surely
+from .._base.pytree import Batchable, PerRow, keeps_float64, pytree
 from . import student
 from .interval import central_interval
 
@@ -34,7 +34,6 @@ class Predictive(Batchable):
     latent_scale: PerRow
     dof: Float[Array, "*batch"]
     status: Int[Array, "*batch"]
-    _gaussian: bool = static()
 
     @property
     def std(self) -> PerRow:
@@ -50,7 +49,7 @@ class Predictive(Batchable):
     def interval(self, level: Input = 0.95, latent: bool = False) -> tuple[Array, Array]:
         """The lower and upper ends of central intervals: of observations, or of `x'w`."""
         scale = self.latent_scale if latent else self.scale
-        ends = lambda mean, scale: central_interval(mean, scale, self._dof, self.status.ndim, level)
+        ends = lambda mean, scale: central_interval(mean, scale, self.dof, self.status.ndim, level)
         return self._by_row(ends, self.mean, scale, others=level)
 
     @keeps_float64
@@ -73,7 +72,7 @@ class Predictive(Batchable):
 
         def density(*parts: Array) -> Array:
             whole = (jnp.broadcast_to(a, lead + a.shape[a.ndim - len(member) :]) for a in parts)
-            dof = None if self._gaussian else jnp.broadcast_to(self.dof, lead)
+            dof = jnp.broadcast_to(self.dof, lead)
             return per_member(_log_prob, len(lead), (*whole, dof), dtype=dtype)
 
         parts = y, self.mean, self.scale
@@ -84,13 +83,9 @@ class Predictive(Batchable):
     def _batch_shape(self) -> tuple[int, ...]:
         return self.status.shape
 
-    @property
-    def _dof(self) -> Float[Array, "*batch"] | None:
-        return None if self._gaussian else self.dof
-
     @keeps_float64
     def _sd(self, scale: Array) -> Array:
-        if self._gaussian:
+        if surely(self.dof, np.inf):
             return scale
         inflate = lambda a: per_member(_inflate, self.status.ndim, (a, self.dof), dtype=a.dtype)
         return self._by_row(inflate, scale)
@@ -115,7 +110,14 @@ def _inflate(member: tuple[Array, Array]) -> Array:
     return student.inflate(*member, 0.5)
 
 
-def _log_prob(member: tuple[Array, Array, Array, Array | None]) -> Array:
+def _log_prob(
+    member: tuple[
+        Array,
+        Array,
+        Array,
+        Array,
+    ],
+) -> Array:
     y, mean, scale, dof = member
     # A missing target gives NaN, but leaves the other rows' gradients alone.
     absent, missing = scale == jnp.inf, jnp.isnan(y)

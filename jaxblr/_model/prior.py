@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._backend import per_member
-from .._base import display, inputs
+from .._base import digits, display, inputs
 from .._base.inputs import Input
 from .._base.pair import Precise, leading
 from .._base.pytree import Batchable
@@ -30,7 +30,8 @@ class Prior(Batchable):
 
     mean: Float[Array, "*D"] | Float[Array, "D K"]
     # These two are the `Basis`. A flat column of the root may move other weights than its own.
-    _scale: Float[Array, "*D"]
+    # `learn` gives each output its own: the scale is then (D, K), and the root (K, D, D).
+    _scale: Float[Array, "*D"] | Float[Array, "D K"]
     _root: Precise | None
     _ndim: int  # of `mean`, before any vmap
     # If JAX rounded the arguments: the constructor's name, and the arguments as they were given.
@@ -95,7 +96,8 @@ class Prior(Batchable):
                 f"mean must be a scalar or of shape ({d},) to match {constructor[5:]}, or "
                 f"({d}, outputs), got shape {mean.shape}."
             )
-        scale, root = basis(matrix, dtype)
+        with digits.kept_for(matrix):
+            scale, root = basis(matrix, dtype)
         if not isinstance(scale, jax.core.Tracer) and np.isnan(np.asarray(scale)).any():
             raise ValueError(fault(matrix, dtype))
         whole = jnp.broadcast_to(_floats(mean), mean.shape or (d,))
@@ -138,12 +140,12 @@ class Prior(Batchable):
         if not traced and not np.isinf(np.asarray(scale)).any():
             return scale
         xp: Any = np if isinstance(scale, np.ndarray) else jnp
-        moved = ((leading(self._root) != 0) & xp.isinf(scale)[..., None, :]).any(-1)
-        return xp.where(moved, xp.inf, scale)
+        moved = ((leading(self._root) != 0) & xp.isinf(self._basis.scale)[..., None, :]).any(-1)
+        return xp.where(moved.mT if self._per_output else moved, xp.inf, scale)
 
     @property
     def cov(self) -> Float[Array, "..."]:
-        """The covariance matrix, or the variance if the prior is a scalar one."""
+        """The covariance matrix, or a scalar prior's variance. For learned outputs, `(K, D, D)`."""
         if isinstance(self.mean, np.ndarray):  # it lives on the host, and keeps its dtype there
             with jax.enable_x64(True):
                 return jax.device_get(jax.device_put(self).cov)
@@ -151,7 +153,12 @@ class Prior(Batchable):
 
     @property
     def _basis(self) -> Basis:
-        return Basis(self._scale, self._root)
+        return Basis(self._scale.mT if self._per_output else self._scale, self._root)
+
+    @property
+    def _per_output(self) -> bool:
+        """Whether each output has its own scales."""
+        return self._ndim == 2 and self._scale.ndim == self.mean.ndim
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -199,6 +206,8 @@ def _floats(a: Any) -> Float[Array, "..."]:
 
 
 def _cov(prior: Prior) -> Float[Array, "..."]:
+    if prior._per_output:
+        return jax.vmap(_cov)(Prior.tree_unflatten(1, (prior.mean.T, *prior._basis)))
     if prior._root is None:
         return jnp.diag(prior.scale**2) if prior._ndim else prior.scale**2
     root, flat = prior._root, prior._root * jnp.isinf(prior._scale)

@@ -23,7 +23,9 @@ class Basis(NamedTuple):
     root: Precise | None  # (D, D)
 
     def flat(self, d: int) -> Bool[Array, " D"]:
-        return jnp.broadcast_to(self.scale == jnp.inf, (d,))
+        """Outputs that have their own bases still have the same flat entries."""
+        flat = self.scale == jnp.inf
+        return flat.any(0) if flat.ndim == 2 else jnp.broadcast_to(flat, (d,))
 
     def apply(self, u: Float[Array, "... D M"]) -> Float[Array, "... D M"]:
         """T u."""

@@ -1,12 +1,10 @@
 """A regression that moves through time: a posterior and a one-step forecast for every row."""
 
 import dataclasses
-import warnings
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -15,9 +13,10 @@ from .._base import display, inputs
 from .._base.inputs import Input
 from .._base.pytree import Batchable, pytree
 from .._base.rows import Rows
-from .._base.status import Status, report
+from .._base.status import Status, report, warn
 from . import filtering, fit, online
 from .conditioning import Settings
+from .eager import entry_point
 from .posterior import Posterior
 from .predictive import Predictive
 from .prior import Prior
@@ -58,6 +57,7 @@ class RollingFit(Batchable):
         return display.title(self, f"{self.status.shape[-1]:,} rows", *evidence)
 
 
+@entry_point
 def rolling(
     X: Input,
     y: Input,
@@ -116,7 +116,7 @@ def rolling(
         _report(np.asarray(path.status), rows, settings, drift)
         if n > rows.sizes[1] + 1 and (np.asarray(path.forecast.status) >= Status.IMPROPER).all():
             message = "No row has a forecast, so log_evidence is an empty sum. See blr.check."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
     return path
 
 
@@ -136,5 +136,5 @@ def _rolling(
     rows: Rows, settings: Settings, discount: Any, step: Prior | None, window: int | None
 ) -> RollingFit:
     dtype = inputs.result_dtype(rows, settings, discount, step)
-    settings = jax.tree.map(lambda a: jnp.asarray(a, dtype), settings)
+    settings = fit.in_dtype(settings, dtype)
     return RollingFit(*filtering.run(settings, rows, discount, None, step, window))

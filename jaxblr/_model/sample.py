@@ -15,17 +15,21 @@ from .._base import inputs
 from .._base.inputs import Input
 from .._base.pytree import PerRow, PerWeight, require_one
 from .._base.status import report
+from .eager import entry_point
 from .posterior import Posterior, factored, like_y
 from .predict import new_rows, report_rows, screened
+from .problem import Basis
 
 
+@entry_point
 def sample(key: PRNGKeyArray, post: Posterior, shape: int | Sequence[int] = ()) -> PerWeight:
     """Draw weights from the posterior. The result has shape `shape + post.mean.shape`."""
     require_one("post", post, Posterior, "sample")
-    report(post.status, lambda: None, warn=False)
-    return _draw(key, post, None, _shape(shape), latent=True)
+    report(post.status, lambda: None, quiet=True)
+    return _draw(key, post, None, _shape(shape), True, _surely_gaussian(post))
 
 
+@entry_point
 def sample_predictive(
     key: PRNGKeyArray,
     post: Posterior,
@@ -39,9 +43,13 @@ def sample_predictive(
     The weights beneath are those that `sample` draws with the same key and shape.
     """
     X = new_rows("sample_predictive", post, X_new)
-    draws, status = _draw(key, post, X, _shape(shape), bool(latent))
+    draws, status = _draw(key, post, X, _shape(shape), bool(latent), _surely_gaussian(post))
     report_rows(status, X)
     return draws
+
+
+def _surely_gaussian(post: Posterior) -> bool:
+    return inputs.surely(post._noise_dof, np.inf)
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
@@ -49,19 +57,27 @@ def _shape(shape: Any) -> tuple[int, ...]:
     return tuple(inputs.integer("Each length in shape", n, 0) for n in lengths)
 
 
-@partial(jax.jit, static_argnames=("shape", "latent"))
+@partial(jax.jit, static_argnames=("shape", "latent", "gaussian"))
 def _draw(
-    key: PRNGKeyArray, post: Posterior, X: Array | None, shape: tuple[int, ...], latent: bool
+    key: PRNGKeyArray,
+    post: Posterior,
+    X: Array | None,
+    shape: tuple[int, ...],
+    latent: bool,
+    gaussian: bool,
 ) -> Any:
     """Draws of the weights, or if X is given, of the observations and their status."""
-    d, k = post._state.mean.high.shape
+    (d, k), dtype = post._state.mean.high.shape, post._dtype
     # The weights take the key itself, since in a scan a split costs as much as their draw.
-    keys, dtype = jax.random.split(jax.random.fold_in(key, 2**32 - 1)), post._dtype
     normal = jax.random.normal(key, (k, d, *shape), dtype)
-    log_ratio = None if post._noise_dof is None else _log_ratio(keys[1], post.dof, (*shape, 1, k))
+    log_ratio = None
+    if not gaussian:
+        parts = post._noise_dof, post._state.count.high, post._basis.scale
+        static = {"impl": jax.random.key_impl(key), "shape": (*shape, 1, k), "d": d, "dtype": dtype}
+        log_ratio = run(_LOG_RATIO, jax.random.key_data(key), *parts, **static)
     if X is None:
         return run(_WEIGHTS, _only_what_is_read(post), normal, log_ratio, dtype=dtype)
-    noise = None if latent else jax.random.normal(keys[0], (*shape, len(X), k), dtype)
+    noise = None if latent else jax.random.normal(_other_keys(key)[0], (*shape, len(X), k), dtype)
     return in_float64(
         _observations, inputs.result_dtype(post, X), post, X, normal, noise, log_ratio
     )
@@ -72,21 +88,46 @@ def _only_what_is_read(post: Posterior) -> Posterior:
     draws from and updates, and those copies cost more than the draw.
     """
     blank = partial(jax.tree.map, lambda a: np.ones(a.shape, a.dtype))
-    ignored = ["magnitude", "offset", *["rss", "count"] * (post._noise_dof is None)]
-    state = post._state._replace(**{name: blank(getattr(post._state, name)) for name in ignored})
-    sigma, evidence = blank((post._sigma, post.log_evidence_per_output))
-    return dataclasses.replace(post, _state=state, _sigma=sigma, log_evidence_per_output=evidence)
+    blanked = lambda tree, *names: {name: blank(getattr(tree, name)) for name in names}
+    state = post._state._replace(**blanked(post._state, "magnitude", "offset"))
+    others = blanked(post, "_sigma", "log_evidence_per_output", "_origin")
+    return dataclasses.replace(post, _state=state, **others)
 
 
-def _log_ratio(key: PRNGKeyArray, dof: Float[Array, ""], shape: tuple[int, ...]) -> Array:
+def _other_keys(key: PRNGKeyArray) -> PRNGKeyArray:
+    """Those for the noise of observations, and for the noise's variance."""
+    return jax.random.split(jax.random.fold_in(key, 2**32 - 1))
+
+
+def _log_ratio(
+    bits: Array,
+    noise_dof: Array,
+    count: Array,
+    scale: Array,
+    *,
+    impl: Any,
+    shape: Any,
+    d: int,
+    **_: Any,
+) -> Array:
     """Draws of log(chi² / dof)."""
+    key = _other_keys(jax.random.wrap_key_data(bits, impl=impl))[1]
+    dof = noise_dof + count - Basis(scale, None).flat(d).sum(dtype=count.dtype)
     # The gamma sampler's rejection loop never ends for a NaN, and its derivative is a series that
     # is too slow for a huge dof. Above the limit, Wilson and Hilferty's cube is off by under 1e-7.
     dof, limit = jnp.broadcast_to(jnp.where(dof > 0, dof, 1), shape), 2e5
     half, width = jnp.minimum(dof, limit) / 2, (2 / 9) ** 0.5 * jnp.clip(dof, limit, 1e37) ** -0.5
     exact = jax.random.loggamma(key, half, shape, dof.dtype) - jnp.log(half)
     cube = 3 * jnp.log1p(width * (jax.random.normal(key, shape, dof.dtype) - width))
-    return jnp.where(dof < limit, exact, cube)
+    return jnp.where(dof < limit, exact, jnp.where(dof < jnp.inf, cube, 0))
+
+
+# A known noise needs no such draws, and an operation can skip them even under `vmap`.
+_LOG_RATIO = Operation(
+    _log_ratio,
+    lambda *_, shape, dtype, **__: jax.ShapeDtypeStruct(shape, dtype),
+    attempt=lambda _, dof, *__, shape, **___: (jnp.zeros(shape, dof.dtype), dof == jnp.inf),
+)
 
 
 def _weights(

@@ -1,4 +1,7 @@
-"""The Student-t formulas that JAX lacks. All take float64, and `dof=None` means Gaussian."""
+"""The Student-t formulas that JAX lacks. All take float64, and `dof=None` means Gaussian.
+
+So does `dof=inf`, but None spares the work where that is known while tracing.
+"""
 
 import math
 
@@ -44,6 +47,7 @@ def log_density(squares: Number, n: Number | float, dof: Number | None) -> Numbe
     nu = jnp.where(zero, 1.0, finite(dof))
     proper = _log_gamma_ratio(nu / 2, n / 2) - (nu + n) / 2 * jnp.log1p(squares / nu)
     half, total = jnp.where(zero, n / 2, 1.0), jnp.where(zero, squares / 2, 1.0)
+    proper = jnp.where(dof == jnp.inf, -squares / 2, proper)
     return constant + jnp.where(zero, gammaln(half) - half * jnp.log(total), proper)
 
 
@@ -51,13 +55,11 @@ def noise_ratio(rss: Number, n: Number, prior_dof: Number | None) -> Number:
     """The posterior's squared noise scale over sigma_y², given n free residuals."""
     if prior_dof is None:
         return jnp.ones_like(rss)
-    return (finite(prior_dof) + rss) / (finite(prior_dof) + n)
+    return jnp.where(prior_dof == jnp.inf, 1, (finite(prior_dof) + rss) / (finite(prior_dof) + n))
 
 
-def inflate(value: Number, dof: Number | None, power: float) -> Number:
+def inflate(value: Number, dof: Number, power: float) -> Number:
     """Turn a scale into an SD (power 1/2), or a scale matrix into a covariance (power 1)."""
-    if dof is None:
-        return value
     heavy = dof <= 2
     ratio = 1 + 2 / (jnp.where(heavy, 3.0, finite(dof)) - 2)
     return jnp.where(heavy & (abs(value) > 0), jnp.copysign(jnp.inf, value), value * ratio**power)
@@ -91,10 +93,9 @@ def upper_quantile(tail: Float[Array, ""], dof: Float[Array, ""] | None) -> Floa
 
 
 def interval(
-    member: tuple[Number, Number, Float[Array, ""] | None], tail: Float[Array, ""]
+    mean: Number, scale: Number, dof: Float[Array, ""] | None, tail: Float[Array, ""]
 ) -> tuple[Number, Number]:
     """The central interval around a mean, given its scale and degrees of freedom."""
-    mean, scale, dof = member
     quantile = upper_quantile(jnp.where((tail > 0) & (tail <= 0.5), tail, jnp.nan), dof)
     half = jnp.where((scale == 0) & jnp.isinf(quantile), 0, quantile * scale)
     return mean - half, mean + half

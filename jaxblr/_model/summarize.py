@@ -17,12 +17,14 @@ from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import Status, report, warn_once
 from . import reduction
+from .eager import entry_point
 from .summary import Data, Summary, sizes
 
 _BLOCK = 2**19  # how many numbers of a NumPy X are copied at once
 MERGE_COST = 64  # a merge costs about as much as summarising this many rows per feature
 
 
+@entry_point
 def summarize(
     X: Input,
     y: Input,
@@ -79,6 +81,7 @@ def prepared(rows: Rows, outputs: tuple[int, ...], *others: Any, mesh: Mesh | No
     return devices.by_device(of_data, rows, sharding, outputs)
 
 
+@entry_point
 def merge(*summaries: Summary, axis: int | None = None, axis_name: Hashable = None) -> Summary:
     """The summary of all the rows behind the given ones. Order and grouping do not matter.
 
@@ -147,6 +150,7 @@ def _gathered(summary: Summary, axis_name: Hashable) -> Summary:
     return jax.lax.all_gather(summary, axis_name, to="invarying")
 
 
+@entry_point
 def summarize_groups(
     X: Input,
     y: Input,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._base import display
+from .._base.inputs import surely
 from .._base.pair import Precise, leading, pair_type
 from .._base.pytree import Batchable, pytree, static
 from .._base.rows import Rows
@@ -63,7 +64,7 @@ class Summary(Batchable):
         copies, count = self._copies, leading(self._count)
         if not np.issubdtype(copies.dtype, np.integer):
             return np.zeros(copies.shape, bool)
-        if not isinstance(copies, jax.core.Tracer) and (np.asarray(copies) == 1).all():
+        if surely(copies, 1):
             return np.True_
         return (copies == 1) | ((copies == 0) & (count == 0))
 

@@ -66,7 +66,8 @@ class Ascent {
       const double rise = local_.value - best.value;
       const double next_gain = rise >= 0.1 * length * gain - noise ? plan_step() : kNaN;
       if (is_finite(next_gain)) {
-        const bool straight = rise > 1.6 * length * gain + noise && next_gain > gain / 2;
+        const bool straight =
+            best.steps > 0 && rise > 1.6 * length * gain + noise && next_gain > gain / 2;
         best.value = local_.value, best.converged = next_gain <= tol;
         gain = next_gain, length = straight ? 2 * length : 1;
         std::swap(x_, trial_), std::swap(step_, next_step_);

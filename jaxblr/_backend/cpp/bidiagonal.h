@@ -24,14 +24,12 @@ class BidiagonalSvd {
   bool operator()(Matrix<double>& rows, long count, const double* norms, double tolerance,
                   double* spectrum) {
     bidiagonalize(rows, count, spectrum);
-    bool resolved = diagonalize(rows, count, spectrum);
+    const bool settled = diagonalize(rows, count, spectrum);
     const double largest = *std::max_element(norms, norms + d_);
-    for (long j = 0; j < d_; j++)
-      resolved &= norms[j] == 0 || norms[j] > constants_.resolved_range * largest;
     // The definition judges each entry of a row. Rounding error is spread over all D of them.
     const double least = tolerance * largest / 8 * sqrt(d_) / 2;
     for (long i = 0; i < count; i++) spectrum[i] *= abs(spectrum[i]) > least ? spectrum[i] : 0;
-    return resolved;
+    return settled;
   }
 
  private:

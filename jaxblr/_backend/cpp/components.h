@@ -1,12 +1,46 @@
-// The evidence as a function of variances. `_learning/components.py` defines it. A point x holds
-// the variances v of the weights, and then the noise of each output.
+// The evidence as a function of a variance for each weight. `_learning/components.py` defines it.
+// A point x holds those variances, and then the noise.
 #pragma once
+
+#include <numeric>
 
 #include "ascent.h"
 #include "spectrum.h"
 #include "student.h"
 
 namespace jaxblr::INSTRUCTION_SET::single {
+
+// One member's `spectrum.Problem`, with only the `rank` rows in which A is not zero.
+struct Problem {
+  long d, rank = 0;
+  Matrix<double> A;
+  Vector<double> z, spectrum;
+  std::vector<char> useful;  // whether a column of A is not zero
+  double n = 0, rss = 0, floor = 0, dof = kInf;
+  double explained = 0, least_squares = 0;
+
+  Problem(long rows, long d) : d(d), A(rows, d), z(rows), spectrum(rows), useful(d) {}
+
+  double spare() const { return n - rank; }
+
+  // Take the member in lane l.
+  template <class V>
+  void extract(const Reduction<V>& from, int l) {
+    rank = 0;
+    for (long i = 0; i < from.count; i++) {
+      if (!(lane(from.spectrum[i], l) > 0)) continue;
+      for (long j = 0; j < d; j++) A[rank][j] = lane(from.rows[i][j], l);
+      z[rank] = lane(from.rows[i][from.z], l);
+      spectrum[rank++] = lane(from.spectrum[i], l);
+    }
+    for (long j = 0; j < d; j++) useful[j] = lane(count_if<V>(from.useful(j)), l);
+    n = lane(from.n, l);
+    rss = lane(from.rss, l);
+    floor = lane(from.floor, l);
+    explained = lane(from.explained(), l);
+    least_squares = lane(from.least_squares(), l);
+  }
+};
 
 // `components.Terms`, which explains them.
 struct Terms {
@@ -18,85 +52,53 @@ struct Terms {
       : traces(size), fits(size), trace_pairs(size, size), fit_pairs(size, size) {}
 };
 
-// A form is a function (v, noise, z, terms) that sets one output's terms within the rows of A.
+// A form is a function (v, noise, z, terms) that sets the terms within the rows of A.
 class Evidence {
  public:
-  explicit Evidence(const Problem& problem)
-      : problem_(problem), terms_(problem.p + 1), fits_(problem.p), traces_(problem.p) {}
+  explicit Evidence(const Problem& problem) : problem_(problem), d_(problem.d), terms_(d_ + 1) {}
 
-  // One output's log evidence, up to a constant: `components.values`.
-  template <class V>
-  V value(V log_det, V squares) {
-    const V n = splat<V>(problem_.n);
-    if (problem_.dof) return density_(squares, n, splat<V>(*problem_.dof)) - log_det / 2;
-    return -(n * kLogTwoPi + squares + log_det) / 2;
-  }
-
+  // `components.evaluate`, but for a constant in the value.
   void evaluate(auto&& form, const double* x, Local& local) {
-    const long p = problem_.p;
-    local.value = 0, local.gradient.clear(), local.curvature.clear(), local.information.clear();
-    for (long c = 0; c < problem_.k; c++) {
-      form(x, x[p + c], problem_.Z[c], terms_);
-      add_spare(c, x[p + c]), add_output(c, x[p + c], local);
+    const Terms& t = terms(form, x);
+    const double w = weight(), mixing = 0.5 / (problem_.dof + problem_.n);
+    local.value = -(t.log_det + misfit(t.squares, problem_.n, problem_.dof)) / 2;
+    for (long i = 0; i <= d_; i++) {
+      const double fit = mixing * w * w * t.fits[i], trace = mixing * (1 - 1e-6) * t.traces[i];
+      for_vectors<double>(0, d_ + 1, [&](long c) {
+        const Vec half = load(t.trace_pairs[i] + c) / 2;
+        store(local.curvature[i] + c, w * load(t.fit_pairs[i] + c) - half - fit * load(&t.fits[c]));
+        store(local.information[i] + c, half - trace * load(&t.traces[c]));
+      });
+      local.gradient[i] = (w * t.fits[i] - t.traces[i]) / 2;
     }
+    if (problem_.spare() < 0) local.information[d_][d_] -= problem_.spare() / (x[d_] * x[d_]);
   }
 
   // One step of MacKay's fixed-point iteration: `components.growth`. The form may omit the pairs.
   void grow(auto&& form, const double* x, double* grown) {
-    const long p = problem_.p;
-    const Terms& t = terms_;
-    fits_.clear(), traces_.clear();
-    for (long c = 0; c < problem_.k; c++) {
-      form(x, x[p + c], problem_.Z[c], terms_);
-      add_spare(c, x[p + c]);
-      const double w = weight(t.squares);
-      for (long i = 0; i < p; i++) fits_[i] += w * t.fits[i], traces_[i] += t.traces[i];
-      grown[p + c] = x[p + c] * (w * t.fits[p] / t.traces[p]);
-    }
-    for (long i = 0; i < p; i++) grown[i] = x[i] * (fits_[i] / or_one(traces_[i]));
+    const Terms& t = terms(form, x);
+    for (long i = 0; i <= d_; i++) grown[i] = x[i] * (weight() * t.fits[i] / or_one(t.traces[i]));
   }
 
  private:
-  double weight(double squares) const {
-    return problem_.dof ? 1 / noise_ratio(squares, problem_.n, *problem_.dof) : 1;
-  }
+  double weight() const { return 1 / noise_ratio(terms_.squares, problem_.n, problem_.dof); }
 
-  // Add the dimensions that hold only noise: `components.terms`.
-  void add_spare(long output, double noise) {
-    const long p = problem_.p;
-    const double once = 1 / noise, m = problem_.spare(), q = problem_.rss[output] * once;
-    terms_.log_det += m * log(noise), terms_.squares += q;
-    terms_.traces[p] += m * once, terms_.fits[p] += q * once;
-    terms_.trace_pairs[p][p] += m * once * once, terms_.fit_pairs[p][p] += q * once * once;
-  }
-
-  // One output's part of `components.evaluate`.
-  void add_output(long output, double noise, Local& local) {
-    const long p = problem_.p, own = p + output;
-    const Terms& t = terms_;
-    const double w = weight(t.squares);
-    const double mixing = problem_.dof ? 0.5 / (finite_dof(*problem_.dof) + problem_.n) : 0;
-    local.value += value(t.log_det, t.squares);
-    for (long i = 0; i <= p; i++) {
-      const long row = i < p ? i : own;
-      const double fit = mixing * w * w * t.fits[i], trace = mixing * (1 - 1e-6) * t.traces[i];
-      const double *trace_pairs = t.trace_pairs[i], *fit_pairs = t.fit_pairs[i];
-      double *curvature = local.curvature[row], *information = local.information[row];
-      auto add = [&](long j, long column) {
-        curvature[column] += w * fit_pairs[j] - trace_pairs[j] / 2 - fit * t.fits[j];
-        information[column] += trace_pairs[j] / 2 - trace * t.traces[j];
-      };
-      for (long j = 0; j < p; j++) add(j, j);
-      add(p, own);
-      local.gradient[row] += (w * t.fits[i] - t.traces[i]) / 2;
-    }
-    if (problem_.spare() < 0) local.information[own][own] -= problem_.spare() / (noise * noise);
+  // `components.terms`.
+  const Terms& terms(auto&& form, const double* x) {
+    form(x, x[d_], problem_.z.data(), terms_);
+    const double once = 1 / x[d_], m = problem_.spare(), q = problem_.rss * once;
+    terms_.log_det += m * log(x[d_]);
+    terms_.squares += q;
+    terms_.traces[d_] += m * once;
+    terms_.fits[d_] += q * once;
+    terms_.trace_pairs[d_][d_] += m * once * once;
+    terms_.fit_pairs[d_][d_] += q * once * once;
+    return terms_;
   }
 
   const Problem& problem_;
+  const long d_;
   Terms terms_;
-  Vector<double> fits_, traces_;
-  StudentDensity density_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::single

@@ -183,7 +183,7 @@ class Fit {
       proper &= (R[j][j] != 0) & !(start_.T.flat(j) & (share * tolerance > 1));
     }
     const V n = start_.count + tally_.count, free = n - start_.T.flat_count;
-    if (start.noise_dof) proper &= start_.dof + free > 0;
+    proper &= start_.dof + free > 0;
     const V rounding = splat<V>(rounding_);
     V error = larger(larger(rounding, splat<V>(limits_.storage_error)), tally_.error);
     if (a_.constants.update) error += limits_.update_error * sqrt(n);
@@ -205,9 +205,7 @@ class Fit {
         rss += members.read(start.rss, output), offset += members.read(start.offset, output);
       }
       const V noise = start.noise_dof ? noise_ratio(rss, free, start_.dof) : splat<V>(1);
-      const V evidence = evidences_[output] =
-          constant + offset +
-          (start.noise_dof ? density_(rss, free, start_.dof) : -(free * kLogTwoPi + rss) / 2);
+      const V evidence = evidences_[output] = constant + offset + density_(rss, free, start_.dof);
 
       const double big = limits_.largest;
       accurate &=
@@ -260,6 +258,7 @@ class Fit {
         members.write(post.status, status);
     members.write(post.count, start_.count + tally_.count),
         members.write(post.noise_dof, start_.dof);
+    members.write(post.origin, a_.start.origin ? members.read(a_.start.origin) : splat<V>(kFit));
     members.write(post.scale, 0, post.scale.size, start_.T.scale.data());
     if (post.root) members.write(post.root, 0, d_, d_, start_.T.root);
   }

@@ -162,9 +162,9 @@ class Drift {
             [&](long i, long c) { return load(mean_[i] + c) + load(step_.mean[i] + c); });
     members.write(out.mean, 0, d_, k_, mean_);
     members.write(out.status, worst(members.read(in.status), valid, yes<V>(), accurate));
-    for (auto field :
-         {&PosteriorFields::rss, &PosteriorFields::count, &PosteriorFields::scale,
-          &PosteriorFields::root, &PosteriorFields::sigma, &PosteriorFields::noise_dof})
+    for (auto field : {&PosteriorFields::rss, &PosteriorFields::count, &PosteriorFields::scale,
+                       &PosteriorFields::root, &PosteriorFields::sigma, &PosteriorFields::noise_dof,
+                       &PosteriorFields::origin})
       for (long i = 0; i < (in.*field).size; i++)
         members.write(out.*field, members.read(in.*field, i), i);
   }

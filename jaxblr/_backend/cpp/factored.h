@@ -37,16 +37,18 @@ class Factored {
     T.read(members, post_.scale, post_.root);
     members.read(post_.mean, 0, d, k, mean), members.read_broadcast(post_.sigma, k, sigma.data());
     for (long i = 0; i < d; i++) scale_row(mean[i], 0, k, good);
-    std::fill_n(spread.data(), k, good), dof = splat<V>(kInf);
-    if (!post_.noise_dof) return;
-    const V prior_dof = members.read(post_.noise_dof),
-            free = members.read(post_.count) - T.flat_count;
+    std::fill_n(spread.data(), k, good);
+    const V prior_dof = members.read(post_.noise_dof);
+    dof = prior_dof * good;
+    if (!any(prior_dof != kInf)) return;
+    const V free = members.read(post_.count) - T.flat_count;
     for (long c = 0; c < k; c++)
       spread[c] *= sqrt(noise_ratio(members.read(post_.rss, c), free, prior_dof));
     dof = (prior_dof + free) * good;
   }
 
   void read_factor(const Members<V>& members, long factor) {
+    if (factor && post_.scale.shape.size() == 2) T.read(members, post_.scale, post_.root, factor);
     packed_.read(members, post_.factor, factor, R);
     invert_diagonal(R, d, reciprocals.data());
   }

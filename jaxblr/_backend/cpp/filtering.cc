@@ -219,20 +219,17 @@ class Filter : Fit<V> {
 
     const V status = worst(status_, valid, yes<V>(), yes<V>()),
             spoil = nan_unless<V>(status < kImproper);
-    const bool student = bool(a_.start.noise_dof);
     const V free = tally_.count - start_.T.flat_count;
-    const V dof =
-        student ? (start_.dof + free) * nan_unless<V>(status_ < kImproper) : splat<V>(kInf);
+    const V dof = (start_.dof + free) * nan_unless<V>(status_ < kImproper);
     const Members<V> places = at(t);
     for (long c = 0; c < k_; c++) {
-      V mean{}, noise = student ? noise_ratio(form_.rss[c], free, start_.dof) * spoil : spoil;
+      V mean{}, noise = noise_ratio(form_.rss[c], free, start_.dof) * spoil;
       for (long j = 0; j < d_; j++) mean += x_[j][0] * mean_[j][c];
       const V square = (variance + start_.sigma * start_.sigma / weight) * noise;
       places.write(a_.result.mean, mean * spoil, c), places.write(a_.result.scale, sqrt(square), c);
       places.write(a_.result.latent_scale, sqrt(variance * noise), c);
       const V y = row_[0][c] + 0 * row_[0][c], t2 = (y - mean) * (y - mean) / square;
-      density +=
-          (student ? density_(t2, splat<V>(1), dof) : -(kLogTwoPi + t2) / 2) - log(square) / 2;
+      density += density_(t2, splat<V>(1), dof) - log(square) / 2;
     }
     density = live ? density : V{};
     places.write(a_.result.dof, dof), places.write(a_.result.status, status);

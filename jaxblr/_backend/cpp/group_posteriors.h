@@ -119,7 +119,9 @@ class Posteriors {
     to.write(out.rss, rss), to.write(out.magnitude, sqrt(G[d_][d_] / found_.noise));
     to.write(out.count, n), to.write(out.offset, data.log_weight[block] / 2);
     to.write(out.sigma, splat<Vec>(unit_ * sqrt(found_.noise)));
+    to.write(out.noise_dof, splat<Vec>(kInf));
     to.write(out.status, status);
+    to.write(out.origin, splat<Vec>(kFit));
   }
 
  private:

@@ -1,4 +1,4 @@
-// What the integrals over one data set's hyperparameters share: `_learning/integrated.py`.
+// What the integrals over one output's hyperparameters share: `_learning/integrated.py`.
 #pragma once
 
 #include "spectrum.h"
@@ -11,7 +11,7 @@ struct IntegralFields {
   Data data;
   SettingsFields given;
   struct Plain {
-    Field log_evidence, status;
+    Field log_evidence, status, repeats;
   } plain;
   PosteriorFields result;
 
@@ -20,160 +20,141 @@ struct IntegralFields {
       : data(call, 0, summarized),
         given(call.argument<SettingsFields>(1)),
         plain(call.argument<Plain>(last)),
-        result(call.argument<PosteriorFields>(last + 1)) {
-    if (data.total_rows() > data.d) Call::mismatch();
-  }
+        result(call.argument<PosteriorFields>(last + 1)) {}
 };
 
-// One member. What the definition has in columns is held in rows here, along which the loops run.
-class Integral {
- protected:
-  Integral(const IntegralFields& fields, const Limits& limits)
-      : fields_(fields),
+// Builds an `integrated.Mixture` as a fit to made-up rows, and stores it.
+template <class V>
+class Mixture {
+ public:
+  Triangle<V> form;  // its first column of targets gives the mean, and the others widen it
+  Matrix<V> rows;    // the made-up rows, with those targets
+  Vector<V> ratio;   // of each weight
+
+  Mixture(const IntegralFields& fields, const Limits& limits, const Reduction<V>& problem,
+          long most_rows, long most_spreads)
+      : form(problem.d, 1 + most_spreads),
+        rows(std::max(most_rows, 1L), form.top.columns),
+        ratio(problem.d),
+        fields_(fields),
         limits_(limits),
-        d_(fields.data.d),
-        k_(fields.data.k),
-        w_(Matrix<double>::padded(d_)),
-        T_(d_, fields.given.root),
-        loaded_(d_, d_ + k_),
-        A_(d_, d_),
-        B_(d_, d_),
-        Z_(k_, d_),
-        columns_(d_, 2 * w_),
-        factor_(d_, 2 * w_),
-        square_(d_, d_),
-        means_(k_, d_),
-        prior_mean_(d_, k_),
-        norms_(d_),
-        left_(d_),
-        row_(d_),
-        rss_(k_),
-        size_(k_),
-        sigma_(k_),
-        noise_(k_),
+        at_(problem),
+        d_(problem.d),
+        flat_row_(1, form.top.columns),
+        u_(d_, 1),
+        mean_(d_, 1),
+        root_(at_.T.full ? d_ : 0, d_),
+        scale_(d_),
+        stretch_(d_),
+        sums_(form.top.columns),
+        reflector_(form.top.columns),
         packed_(d_) {}
 
-  double inner(const double* a, const double* b) const { return dot(a, b, 0, d_); }
-
-  // `regression`.
-  void read(const Members<double>& one) {
-    const SettingsFields& given = fields_.given;
-    T_.read(one, given.scale, given.root), read_mean(one, given.mean, 0, prior_mean_);
-    one.read_broadcast(given.sigma, k_, sigma_.data());
-    dof_ = given.noise_dof ? one.read(given.noise_dof) : kInf, accurate_ = true;
-    Tally<double> tally;
-    const long count =
-        fields_.data.load(one.index[0], 0, fields_.data.total_rows(), loaded_, tally);
-    fields_.data.complete(one, limits_, tally, rss_.data());
-    n_ = tally.count - T_.flat_count;
-    row_.clear();  // a NaN in its padding would spoil the next member's products
-    B_.clear(), Z_.clear(), transpose<double>(count, d_, loaded_, B_), T_.adjoint(B_, d_, A_);
-    for (long c = 0; c < k_; c++) {
-      for (long i = 0; i < count; i++) Z_[c][i] = loaded_[i][d_ + c];
-      const double squares = inner(Z_[c], Z_[c]);
-      for (long j = 0; j < d_; j++) add_multiple(-prior_mean_[j][c], B_[j], 0, d_, Z_[c]);
-      size_[c] = larger(squares, inner(Z_[c], Z_[c])) + rss_[c];
+  // Begin with this precision's root on every weight that is not flat, and with the rows that
+  // determine the flat ones. `noise` is in the problem's units, like all that follows.
+  void begin(V ridge, V noise, long spreads) {
+    form.clear();
+    form.k = 1 + spreads;
+    for (long j = 0; j < d_; j++) form.top[j][j] = at_.T.flat(j) ? V{} : ridge;
+    const V inverse = 1 / (at_.y_unit * sqrt(noise));
+    for (long f = 0; f < at_.flat_count; f++) {
+      const Vector<V>& taken = at_.flat_rows[f];
+      flat_row_.clear();
+      for (long j = 0; j < d_; j++) flat_row_[0][j] = taken[j] * inverse;
+      flat_row_[0][d_] = taken[at_.z] * inverse;
+      reflector_.absorb(form, flat_row_, 1, 0);
     }
   }
 
-  // `apart_from_flat`. `columns_` gets A W in its left half and W in its right, and `left_` the
-  // norms.
-  void separate() {
-    columns_.clear();
-    for (long j = 0; j < d_; j++) {
-      std::copy_n(A_[j], d_, columns_[j]);
-      columns_[j][w_ + j] = 1, norms_[j] = sqrt(inner(A_[j], A_[j]));
-    }
-    for (long j = 0; j < d_; j++) {
-      if (!T_.flat(j)) continue;
-      const double square = or_one(inner(columns_[j], columns_[j]));
-      for (long i = 0; i < d_; i++) {
-        const double share = i == j ? 0 : inner(columns_[i], columns_[j]) / square;
-        add_multiple(-share, columns_[j], 0, 2 * w_, columns_[i]);
-      }
-    }
-    for (long j = 0; j < d_; j++) {
-      left_[j] = sqrt(inner(columns_[j], columns_[j]));
-      if (!(left_[j] > limits_.rank_tolerance * norms_[j]))
-        left_[j] = 0, std::fill_n(columns_[j], d_, 0.0);
-    }
+  // Add the first so many of `rows`.
+  void add_rows(long count) {
+    constexpr long kBlock = 64;
+    for (long first = 0; first < count; first += kBlock)
+      reflector_.absorb(form, {rows, first}, std::min(kBlock, count - first), 0);
   }
 
-  // From a matrix M in the left half of `factor_`, to the inverse of its lower Cholesky factor in
-  // the right half.
-  void invert() {
-    for (long j = 0; j < d_; j++) factor_[j][w_ + j] = 1;
-    cholesky(factor_, d_, w_ + d_, row_.data());
-  }
+  // `of_mixture`. `gain` is added to the log evidence.
+  void write(const Members<V>& members, V noise, V dof, V repeats, Mask<V> accurate, V gain = V{}) {
+    const Basis<V>& T = at_.T;
+    Matrix<V>& R = form.top;
+    for (long j = 0; j < d_; j++) {
+      u_[j][0] = R[j][d_];
+      mean_[j][0] = at_.mean[j][0];
+    }
+    invert_diagonal(R, d_, form.reciprocals.data());
+    solve<V>(R, form.reciprocals.data(), d_, u_, 1);
+    T.add_applied(u_, 1, mean_);
+    for (long c = d_ + 1; c < d_ + form.k; c++) widen(c);
 
-  // The part of `of_moments` for one output, whose scale matrix is in `factor_`.
-  void write_output(const Members<double>& one, long c, double dof) {
-    invert();
-    LogSum<double> log_det;
+    const PosteriorFields& out = fields_.result;
+    const V n = at_.n, share = repeats > 0 ? n / (n + repeats) : splat<V>(1);
+    const V relative_sigma = sqrt(noise * share), sigma = relative_sigma * at_.y_unit;
+    const double big = limits_.largest;
+    for (long j = 0; j < d_; j++) {
+      const Mask<V> flat = T.flat(j), pinned = T.scale[j] == 0;
+      const V unit = (flat | pinned) ? splat<V>(1) : T.scale[j], stretch = sigma * sqrt(ratio[j]),
+              exact = unit * stretch;
+      const V rounded = out.scale.type == Type::f32 ? members.rounded(exact) : exact;
+      stretch_[j] = flat ? splat<V>(1) : rounded > 1 / big ? rounded / unit : stretch;
+      scale_[j] = (flat | pinned) ? T.scale[j] : rounded;
+      accurate &= (abs(mean_[j][0]) < big) & (flat | (rounded < big));
+    }
+    LogSum<V> log_det;
     for (long i = 0; i < d_; i++) {
-      log_det.add(row_[i]);
-      for (long j = 0; j <= i; j++) {
-        square_[d_ - 1 - i][d_ - 1 - j] = factor_[i][w_ + j];
-        accurate_ &= abs(factor_[i][w_ + j]) < limits_.largest;
-      }
+      for (long j = i; j < d_; j++) accurate &= abs(R[i][j] *= stretch_[j]) < big;
+      log_det.add(R[i][i]);
     }
-    const PosteriorFields& out = fields_.result;
-    const double sigma = sqrt(noise_[c]);
-    const double evidence = dof > 0 ? one.read(fields_.plain.log_evidence, c) + gain_ : kNaN;
-    one.write(out.log_evidence, evidence, c), one.write(out.offset, evidence + log_det.value(), c);
-    packed_.write(one, out.factor, c, square_), one.write(out.rss, 0.0, c);
-    one.write(out.sigma, sigma, c), one.write(out.magnitude, sqrt(size_[c]) / sigma, c);
+    fill<V>(root_.rows, d_, root_,
+            [&](long i, long c) { return load(T.root[i] + c) * load(&stretch_[c]); });
+
+    const V status = worst(members.read(fields_.plain.status), yes<V>(), dof > 0, accurate);
+    const V evidence =
+        (members.read(fields_.plain.log_evidence) + gain) * nan_unless<V>(status < kImproper);
+    const V count = n + T.flat_count;
+    const V own = density_(n, n, dof - n) - count * log(sigma) - log_det.value();
+    packed_.write(members, out.factor, 0, R);
+    members.write(out.mean, 0, d_, 1, mean_);
+    members.write(out.rss, n);
+    members.write(out.magnitude, 1 / relative_sigma);
+    members.write(out.count, count);
+    members.write(out.offset, evidence - own);
+    members.write(out.scale, 0, out.scale.size, scale_.data());
+    members.write(out.root, 0, d_, d_, root_);
+    members.write(out.sigma, sigma);
+    members.write(out.noise_dof, dof - n);
+    members.write(out.log_evidence, evidence);
+    members.write(out.status, status);
+    members.write(out.origin, splat<V>(kMixture));
   }
 
-  // The rest of it, for the W in the right half of `axes`. It leaves W in `square_`.
-  void write_rest(const Members<double>& one, const Matrix<double>& axes, double dof) {
-    const PosteriorFields& out = fields_.result;
-    transpose<double>(d_, d_, {axes, 0, w_}, square_);
-    B_.clear(), T_.add_applied(square_, d_, B_);
-    for (long c = 0; c < k_; c++) {
-      for (long j = 0; j < d_; j++) row_[j] = prior_mean_[j][c] + inner(B_[j], means_[c]);
-      one.write_column(out.mean, c, k_, d_, row_.data());
+ private:
+  // Replace the triangle and its targets by U⁻¹ times them, where U U' = I + p p' and p is the
+  // given column: see `householder.widening`. With t_i = 1 + p_i² + ... + p_D², row i of U is
+  // sqrt(t_i / t_i+1) on the diagonal, and p_i p_j / sqrt(t_j t_j+1) beyond it.
+  void widen(long column) {
+    V below = splat<V>(1), *sums = sums_.data();
+    sums_.clear();
+    for (long i = d_ - 1; i >= 0; i--) {
+      V* row = form.top[i];
+      const V p = row[column], total = below + p * p, inverse = 1 / sqrt(total * below);
+      for_vectors<V>(i, d_ + form.k, [&](long c) {
+        const Vec found = (load(row + c) - p * load(sums + c)) * (below * inverse);
+        store(row + c, found);
+        store(sums + c, load(sums + c) + (p * inverse) * found);
+      });
+      below = total;
     }
-    for (long j = 0; j < d_; j++) {
-      std::reverse(B_[j], B_[j] + d_), row_[j] = 1;
-      for (long i = 0; i < d_; i++) accurate_ &= abs(B_[j][i]) < limits_.largest;
-    }
-    one.write(out.scale, 0, d_, row_.data()), one.write(out.root, 0, d_, d_, B_);
-    one.write(out.count, 0.0), one.write(out.noise_dof, dof);
-    one.write(out.status, worst(one.read(fields_.plain.status), true, dof > 0, accurate_));
   }
 
   const IntegralFields& fields_;
   const Limits& limits_;
-  const long d_, k_, w_;  // the right half of a wide matrix begins at column w_
-  double n_ = 0, dof_ = 0;
-  double gain_ = 0;  // of the log evidence, over that of `plain`
-  bool accurate_ = true;
-  Basis<double> T_;
-  Matrix<double> loaded_, A_, B_, Z_, columns_, factor_, square_, means_, prior_mean_;
-  Vector<double> norms_, left_, row_, rss_, size_, sigma_, noise_;
-  Packed<double> packed_;
+  const Reduction<V>& at_;
+  const long d_;
+  Matrix<V> flat_row_, u_, mean_, root_;
+  Vector<V> scale_, stretch_, sums_;
+  Reflector<V> reflector_;
+  Packed<V> packed_;
+  StudentDensity density_;
 };
-
-// `half_cauchy` at x, where `ratio` is exp(x).
-inline Vec half_cauchy(Vec x, Vec ratio) { return x / 2 - log(1 + ratio); }
-
-// Turn log weights into weights that sum to 1. Their count fills whole vectors.
-inline void softmax(double* weights, long count) {
-  const double top = *std::max_element(weights, weights + count);
-  Vec total{};
-  for (long g = 0; g < count; g += kWidth)
-    store(weights + g, exp(load(weights + g) - top)), total += load(weights + g);
-  scale_row(weights, 0, count, 1 / sum(total));
-}
-
-template <class Mixture>
-void for_each_member(const Call& call, const auto& arguments, double work) {
-  for_ranges(call.threads, call.members, work, 1, [&] {
-    return [mixture = Mixture(arguments)](long first, long last) mutable {
-      for (; first < last; first++) mixture(Members<double>(first, first + 1));
-    };
-  });
-}
 
 }  // namespace jaxblr::INSTRUCTION_SET::single

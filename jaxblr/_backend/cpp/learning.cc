@@ -1,5 +1,6 @@
 // The operations behind `learn`, which `_learning/single.py` defines. This file is compiled once
 // for each instruction set.
+#include "one_scale.h"
 #include "search.h"
 
 namespace jaxblr::INSTRUCTION_SET {
@@ -15,10 +16,10 @@ struct Arguments {
   SettingsFields given;
   struct Found {
     SettingsFields settings;
-    Field converged, steps, block_scales;
+    Field converged, steps, block_scales, repeats;
   } found;
   struct Maximum {
-    Field factors, free;
+    Field factors, free, repeats, share;
   } saved;
 
   explicit Arguments(const Call& call)
@@ -28,7 +29,7 @@ struct Arguments {
         given(call.argument<SettingsFields>(1)),
         found(call.argument<Found>(2)),
         saved(call.argument<Maximum>(3)) {
-    if (restarts.size() % (data.d + 1) || data.total_rows() > data.d) Call::mismatch();
+    if (restarts.size() % (data.d + 1)) Call::mismatch();
   }
 
   static Task task_of(Call call) {
@@ -37,86 +38,114 @@ struct Arguments {
   }
 };
 
-// The members share every step but the search itself, whose course differs between them.
+// `single._learn`. The members share every step but the search of ARD.
 template <class V>
 class Learn {
  public:
   explicit Learn(const Arguments& a)
       : a_(a),
+        task_(a.task),
         d_(a.data.d),
-        k_(a.data.k),
-        p_(a.task.ard ? d_ : 1),
-        T_(d_, a.given.root),
-        reduction_(a.task.reduction, a.data, a.task.ard),
-        search_(std::make_unique<Search>(a.task, a.restarts, a.data)),
-        mean_(d_, k_),
-        sigma_(k_),
-        factors_(p_ + k_),
-        free_(p_ + k_) {}
+        p_(task_.ard ? d_ : 1),
+        problem_(task_.reduction, a.data, a.given, task_.ard, task_.ard),
+        x_(p_ + 1),
+        factors_(p_ + 1),
+        free_(p_ + 1) {
+    if (task_.ard) relevance_ = std::make_unique<RelevanceSearch>(task_, a.restarts, a.data);
+  }
 
   void operator()(const Members<V>& members) {
-    const SettingsFields& in = a_.given;
-    T_.read(members, in.scale, in.root), dof_ = members.read(in.noise_dof);
-    read_mean(members, in.mean, 0, mean_);
-    members.read_broadcast(in.sigma, k_, sigma_.data());
-    reduction_(members, T_, mean_);
+    Reduction<V>& at = problem_;
+    at.project(members);
+    at.rotate();
+    const V repeats = task_.learn_noise ? at.repeats(task_.rounding) : V{};
+    const V share = repeats > 0 ? 1 - repeats / at.n : splat<V>(1);
+    at.n -= repeats;
+    const V sigma = members.read(a_.given.sigma), given_dof = members.read(a_.given.noise_dof);
+    const V dof = task_.student ? given_dof : splat<V>(kInf);
+    const V floor = task_.learn_noise ? at.floor : V{};
+    auto as_given = [&](long i) {
+      const V unit = (i < p_ ? at.x_unit[i] : sigma) / at.y_unit;
+      return unit * unit;
+    };
 
-    Search& search = *search_;
-    const V resolved = reduction_.resolved ? splat<V>(1) : V{};
+    const OneScale<V> one_scale(at, dof, task_.grid_step, task_.learn_scale, task_.learn_noise);
+    const auto start = one_scale.start({as_given(0), as_given(p_)});
     V converged{}, steps{};
+    if (task_.ard) {
+      search_each(members, start, dof, converged, steps);
+    } else {
+      const auto top =
+          one_scale.climb(start, {V{}, floor}, task_.ridge, task_.max_steps, task_.tol);
+      std::copy_n(top.x.begin(), 2, x_.data());
+      converged = count_if<V>(top.converged);
+      steps = top.steps;
+    }
+
+    const Mask<V> informed = at.n > 0;
+    for (long i = 0; i <= p_; i++) {
+      const Mask<V> moved = (i < p_ ? task_.learn_scale : task_.learn_noise) ? informed : Mask<V>{};
+      factors_[i] = moved ? sqrt(x_[i] / as_given(i)) : splat<V>(1);
+      free_[i] = count_if<V>(moved & (x_[i] > (i < p_ ? V{} : floor)));
+    }
+    const Mask<V> done = ((converged != 0) & at.resolved) | !informed;
+    members.write(a_.found.converged, count_if<V>(done));
+    members.write(a_.found.steps, informed ? steps : V{});
+    members.write(a_.found.repeats, repeats);
+    members.write(a_.saved.factors, 0, p_ + 1, factors_.data());
+    members.write(a_.saved.free, 0, p_ + 1, free_.data());
+    members.write(a_.saved.repeats, repeats);
+    members.write(a_.saved.share, share);
+    write_settings(members, sigma, sqrt(share), given_dof);
+  }
+
+ private:
+  void search_each(const Members<V>& members, const std::array<V, 2>& start, V dof, V& converged,
+                   V& steps) {
+    RelevanceSearch& search = *relevance_;
     for (int l = 0; l < members.count; l++) {
-      reduction_.extract(l, search.problem);
-      if (a_.task.student) search.problem.dof = lane(dof_, l);
-      const Summit top = search([&](long output) { return lane(sigma_[output], l); });
-      for (long i = 0; i < p_ + k_; i++)
-        set_lane(factors_[i], l, search.growth(i)), set_lane(free_[i], l, search.free(i));
-      set_lane(converged, l, !search.informed() || (top.converged && lane(resolved, l)));
-      set_lane(steps, l, std::max(top.steps, 0L));
+      search.problem.extract(problem_, l);
+      search.problem.dof = lane(dof, l);
+      if (!(search.problem.n > 0)) continue;
+      const Summit top = search(lane(start[0], l), lane(start[1], l));
+      for (long i = 0; i <= p_; i++) set_lane(x_[i], l, search.x[i]);
+      set_lane(converged, l, top.converged);
+      set_lane(steps, l, top.steps);
     }
     // Spare lanes repeat the first member, and must hold its results.
     auto repeat = [&](V& x) {
       for (int l = members.count; l < kLanes<V>; l++) set_lane(x, l, lane(x, 0));
     };
-    repeat(converged), repeat(steps);
-    for (long i = 0; i < p_ + k_; i++)
-      repeat(factors_[i]), repeat(free_[i]), factors_[i] = sqrt(factors_[i]);
-
-    members.write(a_.found.converged, converged), members.write(a_.found.steps, steps);
-    members.write(a_.saved.factors, 0, a_.saved.free.size, factors_.data());
-    members.write(a_.saved.free, 0, a_.saved.free.size, free_.data());
-    write_settings(members);
+    for (long i = 0; i <= p_; i++) repeat(x_[i]);
+    repeat(converged);
+    repeat(steps);
   }
 
- private:
-  // `single._scaled` and `single._storable`.
-  void write_settings(const Members<V>& members) {
+  // `single._found`.
+  void write_settings(const Members<V>& members, V sigma, V root_share, V dof) {
     const SettingsFields& out = a_.found.settings;
-    Mask<V> good = dof_ >= 0;
+    Basis<V>& T = problem_.T;
+    Mask<V> good = (dof >= 0) & is_finite(sigma) & (sigma > 0);
     for (long j = 0; j < out.scale.size; j++) {
-      const V factor = T_.flat(j) ? splat<V>(1) : factors_[a_.task.ard ? j : 0];
-      for (long c = 0; c < k_; c++) good &= is_finite(mean_[j][c]);
-      good &= T_.scale[j] >= 0;
-      const V scale = T_.scale[j] *= factor;
-      good &= (scale == 0) | (scale == kInf) | ((scale > a_.task.tiny) & (scale < a_.task.huge));
-      for (long i = 0; i < T_.root.rows; i++) T_.root[i][j] *= factor;
+      const V factor = T.flat(j) ? splat<V>(1) : factors_[task_.ard ? j : 0];
+      good &= is_finite(problem_.mean[j][0]) & (T.scale[j] >= 0);
+      const V scale = T.scale[j] *= factor;
+      good &= (scale == 0) | (scale == kInf) | ((scale > task_.tiny) & (scale < task_.huge));
+      for (long i = 0; i < T.root.rows; i++) T.root[i][j] *= factor;
     }
-    for (long c = 0; c < k_; c++) good &= is_finite(sigma_[c]), good &= sigma_[c] > 0;
-    for (long c = 0; c < k_; c++) sigma_[c] *= factors_[p_ + c] * nan_unless<V>(good);
-    members.write(out.mean, 0, out.scale.size, out.mean.size / out.scale.size, mean_);
-    members.write(out.scale, 0, out.scale.size, T_.scale.data());
-    if (T_.full) members.write(out.root, 0, d_, d_, T_.root);
-    members.write(out.sigma, 0, out.sigma.size, sigma_.data());
-    members.write(out.noise_dof, dof_);
+    members.write(out.mean, 0, out.scale.size, 1, problem_.mean);
+    members.write(out.scale, 0, out.scale.size, T.scale.data());
+    members.write(out.root, 0, d_, d_, T.root);
+    members.write(out.sigma, sigma * factors_[p_] * root_share * nan_unless<V>(good));
+    members.write(out.noise_dof, dof);
   }
 
   const Arguments& a_;
-  const long d_, k_, p_;
-  Basis<V> T_;
-  Reduction<V> reduction_;
-  std::unique_ptr<Search> search_;
-  Matrix<V> mean_;
-  Vector<V> sigma_, factors_, free_;
-  V dof_{};
+  const Task& task_;
+  const long d_, p_;
+  Reduction<V> problem_;
+  std::unique_ptr<RelevanceSearch> relevance_;
+  Vector<V> x_, factors_, free_;
 };
 
 struct Reported {
@@ -139,8 +168,7 @@ struct Report {
     const Mask<V> good = members.read(a.status) < kImproper;
     auto copy = [&](const Field& from, const Field& to, double otherwise) {
       for (long i = 0; i < to.size; i++)
-        members.write(to, good ? members.read(from, from.size > 1 ? i : 0) : splat<V>(otherwise),
-                      i);
+        members.write(to, good ? members.read(from, i) : splat<V>(otherwise), i);
     };
     copy(a.found.scale, a.result.scale, kNaN), copy(a.found.sigma, a.result.sigma, kNaN);
     copy(a.found.converged, a.result.converged, false);
@@ -152,8 +180,8 @@ struct Report {
 
 void learn(const Call& call) {
   const single::Arguments a(call);
-  const double d = a.data.d, work = (a.task.ard ? 4 : 1) * a.data.k * (2e3 + d * d * (d + 30));
-  for_members<single::Learn>(call, a, a.data.d, work, a.task.reduction.by_jacobi(a.data));
+  const double d = a.data.d, work = (a.task.ard ? 8 : 1) * (1e3 + d * d * (d + 30));
+  for_members<single::Learn>(call, a, a.data.d, work, a.task.reduction.few_rows(a.data));
 }
 
 void report_learned(const Call& call) {

@@ -1,189 +1,240 @@
-// One variance for all weights, and the scan of its whole range. `_learning/shared.py` defines it.
+// One variance for all weights: `_learning/one_scale.py`, and the climb from its start.
 #pragma once
 
-#include "components.h"
+#include <array>
+
+#include "spectrum.h"
+#include "student.h"
 
 namespace jaxblr::INSTRUCTION_SET::single {
 
-// A logarithm costs more than all the rest, and products of four variances stay in range.
+// The members of a vector take their steps together, so nothing here branches on one of them.
 template <class V>
-class LogDeterminant {
- public:
-  void add(V c) {
-    if (count_ && count_ % 4 == 0) logs_.add(std::exchange(product_, splat<V>(1)));
-    product_ *= c, count_++;
-  }
-  V value() { return count_ <= 4 ? log(product_) : (logs_.add(product_), logs_.value()); }
-
- private:
-  LogSum<V> logs_;
-  V product_ = splat<V>(1);
-  long count_ = 0;
-};
-
 class OneScale {
  public:
-  struct Constants {
-    double grid_step;
+  using Point = std::array<V, 2>;  // v and the noise
+
+  struct Top {
+    Point x;
+    V value, steps;
+    Mask<V> converged;
   };
 
-  OneScale(const Constants& constants, const Problem& problem, Evidence& evidence)
-      : step_(constants.grid_step),
-        problem_(problem),
-        evidence_(evidence),
-        least_(problem.k),
-        most_(problem.k),
-        trial_(problem.k) {}
+  // `dof` is infinite for a Gaussian.
+  OneScale(const Reduction<V>& problem, V dof, double grid_step, bool learn_scale, bool learn_noise)
+      : at_(problem), dof_(dof), step_(grid_step), learned_{learn_scale, learn_noise} {}
 
-  // `shared.form`.
-  void operator()(const double* v, double noise, const double* z, Terms& t) const {
-    LogDeterminant<double> log_det;
-    double squares = 0, traces[2] = {}, fits[2] = {}, trace_pairs[3] = {}, fit_pairs[3] = {};
-    for (long i = 0; i < problem_.rank; i++) {
-      const double e = problem_.spectrum[i], c = v[0] * e + noise, b = 1 / c, a = e * b;
-      const double q = z[i] * z[i] * b, slopes[] = {a, b}, pairs[] = {a * a, a * b, b * b};
-      log_det.add(c), squares += q;
-      for (int j = 0; j < 2; j++) traces[j] += slopes[j], fits[j] += q * slopes[j];
-#pragma GCC unroll 3
-      for (int j = 0; j < 3; j++) trace_pairs[j] += pairs[j], fit_pairs[j] += q * pairs[j];
+  // `one_scale.start`.
+  Point start(Point given) const {
+    const auto [learn_scale, learn_noise] = learned_;
+    if (!learn_scale && !learn_noise) return given;
+    const auto [v, noise] = given;
+    const V least = larger(at_.floor, at_.rss / larger(at_.spare(), splat<V>(1)));
+    const V most = larger(at_.floor, (at_.rss + at_.explained()) / at_.n);
+    const V widest = at_.least_squares();
+    V largest{}, smallest = splat<V>(kInf);
+    for (long i = 0; i < at_.count; i++) {
+      largest = larger(largest, at_.spectrum[i]);
+      smallest = at_.spectrum[i] > 0 ? smaller(smallest, at_.spectrum[i]) : smallest;
     }
-    t.log_det = log_det.value(), t.squares = squares;
-    for (int i = 0; i < 2; i++) {
-      t.traces[i] = traces[i], t.fits[i] = fits[i];
-      for (int j = 0; j < 2; j++)
-        t.trace_pairs[i][j] = trace_pairs[i + j], t.fit_pairs[i][j] = fit_pairs[i + j];
+    V low = 0.05 / largest, high = 20 / smallest;
+    std::array<Point, 3> points{Point{V{}, most}, Point{widest, least}};
+    if (!learn_noise) {
+      low *= noise;
+      high *= noise;
+      points = {Point{V{}, noise}, Point{widest, noise}};
+    } else if (!learn_scale) {
+      const V share = ((dof_ < kInf) & (v > 0)) ? smaller(v / widest, splat<V>(1)) : splat<V>(1);
+      low = larger(at_.floor, share * least);
+      high = most;
+      points = {Point{v, most}, Point{v, low}};
     }
-  }
+    points[2] = place(scan(low, high, given), given);
 
-  // `shared.start`: move v and the noises near the highest maximum, unless they are held.
-  void start(double& v, double* noise, bool learn_scale, bool learn_noise) {
-    const Problem& at = problem_;
-    for (long c = 0; c < at.k; c++) {
-      const double least = at.rss[c] / std::max(at.spare(), 1.0);
-      least_[c] = learn_noise ? larger(at.floor[c], least) : noise[c];
-      most_[c] = learn_noise ? larger(at.floor[c], (at.rss[c] + at.explained(c)) / at.n) : noise[c];
+    Point best = points[0];
+    V highest = height(best);
+    for (const Point& x : {points[1], points[2]}) {
+      const V found = height(x);
+      const Mask<V> better = (found > highest) | (highest != highest);
+      best = choose(better, x, best);
+      highest = better ? found : highest;
     }
-    if (!learn_scale) return learn_noise ? void(best_noise(v, noise)) : void();
-    const auto [smallest, largest] =
-        std::minmax_element(&at.spectrum[0], &at.spectrum[0] + at.rank);
-    double low = at.rank ? 0.05 / *largest : kNaN, high = at.rank ? 20 / *smallest : kNaN;
-    double candidates[3 + kWidth] = {0, at.least_squares()}, heights[3 + kWidth];
-
-    if (learn_noise && at.k == 1) {
-      auto noise_at = [&](auto ratio) {
-        auto left = at.rss[0] + 0 * ratio;
-        for (long i = 0; i < at.rank; i++)
-          left += at.Z[0][i] * at.Z[0][i] / (1 + ratio * at.spectrum[i]);
-        return larger(at.floor[0] + 0 * ratio, left / at.n);
-      };
-      const double ratio = scan(low, high, [&](Vec ratio, long) {
-        const Vec noise = noise_at(ratio);
-        return height(0, ratio * noise, noise);
-      });
-      const double noises[3 + kWidth] = {most_[0], least_[0], noise_at(ratio)};
-      candidates[2] = ratio * noises[2];
-      for (long i = 0; i < 3; i += kWidth)
-        store(heights + i, height(0, load(candidates + i), load(noises + i)));
-      const long best = highest(heights, 3);
-      v = candidates[best], noise[0] = noises[best];
-      return;
-    }
-    auto profile = [&](Vec v, long count) {
-      Vec total{};
-      for (long c = 0; c < at.k && !learn_noise; c++) total += height(c, v, splat<Vec>(noise[c]));
-      for (long l = 0; l < count && learn_noise; l++)
-        set_lane(total, l, best_noise(v[l], trial_.data()));
-      return total;
-    };
-    low *= *std::min_element(&least_[0], &least_[0] + at.k);
-    high *= *std::max_element(&most_[0], &most_[0] + at.k);
-    candidates[2] = scan(low, high, profile);
-    for (long i = 0; i < 3; i += kWidth)
-      store(heights + i, profile(load(candidates + i), std::min<long>(kWidth, 3 - i)));
-    v = candidates[highest(heights, 3)];
-    if (learn_noise) best_noise(v, noise);
-  }
-
- private:
-  static constexpr long kStarts = 16;
-
-  // The first of the highest, ignoring NaN.
-  static long highest(const double* heights, long count) {
-    long best = 0;
-    for (long i = 1; i < count; i++)
-      if (heights[i] > heights[best] || heights[best] != heights[best]) best = i;
     return best;
   }
 
-  // One output's log evidence at several points.
-  Vec height(long output, Vec v, Vec noise) const {
-    const double* z = problem_.Z[output];
-    LogDeterminant<Vec> log_det;
-    Vec squares = problem_.rss[output] / noise;
-    for (long i = 0; i < problem_.rank; i++) {
-      const Vec c = v * problem_.spectrum[i] + noise;
-      log_det.add(c), squares += z[i] * z[i] / c;
+  // `ascent._newton`.
+  Top climb(Point x, Point lower, double ridge, double max_steps, double tol) const {
+    Top best{x, splat<V>(-kInf), splat<V>(-1), {}};
+    Point step{};
+    V gain{}, length = splat<V>(1);
+    auto moved = [&](V length) {
+      return Point{larger(lower[0], best.x[0] + length * step[0]),
+                   larger(lower[1], best.x[1] + length * step[1])};
+    };
+    for (Mask<V> climbing = yes<V>(); any(climbing);) {
+      x = moved(length);
+      const Local local = evaluate(x);
+      const auto [next_step, next_gain] = plan_step(x, lower, local, ridge);
+      const V noise = 1e-13 * abs(local.value) + (gain < 1e-5 ? splat<V>(1e-6) : V{});
+      const V rise = local.value - best.value;
+      const Mask<V> better =
+          climbing & (rise >= 0.1 * length * gain - noise) & is_finite(next_gain);
+      const Mask<V> straight =
+          (best.steps >= 0) & (rise > 1.6 * length * gain + noise) & (next_gain > gain / 2);
+      best.x = choose(better, x, best.x);
+      best.value = better ? local.value : best.value;
+      best.converged |= better & (next_gain <= tol);
+      best.steps += count_if<V>(climbing);
+      step = choose(better, next_step, step);
+      gain = better ? next_gain : gain;
+      length = better ? (straight ? 2 * length : splat<V>(1)) : length / 3;
+      climbing &= is_finite(best.value) & (length > 1e-12) & (best.steps < max_steps);
+      climbing &= !best.converged;
     }
-    return evidence_.value(log_det.value() + problem_.spare() * log(noise), squares);
+    best.x = moved(count_if<V>(best.converged));
+    return best;
   }
 
-  // `shared._improved`.
-  Vec improved(long output, double v, Vec noise) const {
-    const Problem& at = problem_;
-    Vec fit = at.rss[output] / (noise * noise), trace = at.spare() / noise, squares{}, count{};
-    for (long i = 0; i < at.rank; i++) {
-      const Vec slope = 1 / (v * at.spectrum[i] + noise), share = v * at.spectrum[i] * slope;
-      const Vec q = at.Z[output][i] * at.Z[output][i] * slope;
-      fit += q * slope, trace += slope, squares += q * share, count += share;
-    }
-    const Vec ratio = at.dof ? noise_ratio(squares, count, splat<Vec>(*at.dof)) : splat<Vec>(1);
-    return larger(splat<Vec>(at.floor[output]), noise * fit / (ratio > 0 ? trace * ratio : trace));
+ private:
+  // A symmetric 2 × 2 matrix has its entry (i, j) at i + j.
+  using Symmetric = std::array<V, 3>;
+
+  struct Local {
+    V value;
+    Point gradient;
+    Symmetric curvature, information;
+  };
+
+  static Point choose(Mask<V> first, const Point& a, const Point& b) {
+    return {first ? a[0] : b[0], first ? a[1] : b[1]};
   }
 
-  // `shared._best_noise`. It returns the log evidence there.
-  double best_noise(double v, double* best) const {
-    const Problem& at = problem_;
-    double total = 0, noises[kStarts], heights[kStarts];
-    const double share = at.dof && v > 0 ? smaller(v / at.least_squares(), 1.0) : 1;
-    for (long c = 0; c < at.k; c++) {
-      const double least = larger(at.floor[c], share * least_[c]);
-      const double spacing = std::pow(most_[c] / least, 1.0 / (kStarts - 1));
-      for (long i = 0; i < kStarts; i++) noises[i] = i ? noises[i - 1] * spacing : least;
-      for (long first = 0; first < kStarts; first += kWidth) {
-        Vec noise = load(noises + first);
-        for (int iteration = 0; iteration < 6; iteration++) noise = improved(c, v, noise);
-        store(noises + first, noise), store(heights + first, height(c, splat<Vec>(v), noise));
+  // `at`, inside `one_scale.start`.
+  Point place(V t, const Point& given) const {
+    if (!learned_[0]) return {given[0], t};
+    if (!learned_[1]) return {t, given[1]};
+    V left = at_.rss;
+    for (long i = 0; i < at_.count; i++) left += at_.squares[i] / (1 + t * at_.spectrum[i]);
+    const V noise = larger(at_.floor, left / at_.n);
+    return {t * noise, noise};
+  }
+
+  V variance(const Point& x, long i) const {
+    return at_.spectrum[i] > 0 ? x[0] * at_.spectrum[i] + x[1] : splat<V>(1);
+  }
+
+  // `components.value`, but for a constant.
+  V value(const Point& x, V squares) const {
+    const auto each = [&](long i) { return variance(x, i); };
+    const V log_det = misfit_of(at_.count, at_.squares.data(), splat<V>(1), each).log_det;
+    return -(log_det + at_.spare() * log(x[1]) + misfit(squares, at_.n, dof_)) / 2;
+  }
+
+  V height(const Point& x) const {
+    V squares = at_.rss / x[1];
+    for (long i = 0; i < at_.count; i++) squares += at_.squares[i] / variance(x, i);
+    return value(x, squares);
+  }
+
+  // `one_scale._scan`.
+  V scan(V low, V high, const Point& given) const {
+    V before = splat<V>(-kInf), middle = before, best = before, found = low, shift{};
+    const double growth = exp(step_);
+    for (V t = low; any((t > 0) & (t < high)); t *= growth) {
+      const V after = height(place(t, given));
+      const V bend = 2 * middle - before - after, slope = (after - before) / 2;
+      const Mask<V> peak = (middle >= before) & (middle >= after) & (bend > 0) & (bend < kInf);
+      const V offset = slope / bend, top = peak ? middle + slope * offset / 2 : after;
+      const Mask<V> better = (t < high) & (top > best);
+      best = better ? top : best;
+      found = better ? t : found;
+      shift = better ? (peak ? offset - 1 : V{}) : shift;
+      before = std::exchange(middle, after);
+    }
+    return found * exp(step_ * shift);
+  }
+
+  // `components.evaluate` of `one_scale.form`.
+  Local evaluate(const Point& x) const {
+    const V once = 1 / x[1], m = at_.spare();
+    V squares = at_.rss * once;
+    Point traces{V{}, m * once}, fits{V{}, squares * once};
+    Symmetric trace_pairs{V{}, V{}, traces[1] * once}, fit_pairs{V{}, V{}, fits[1] * once};
+    for (long i = 0; i < at_.count; i++) {
+      const V b = at_.spectrum[i] > 0 ? 1 / variance(x, i) : V{}, a = at_.spectrum[i] * b;
+      const V q = at_.squares[i] * b, slopes[] = {a, b}, pairs[] = {a * a, a * b, b * b};
+      squares += q;
+      for (int j = 0; j < 2; j++) {
+        traces[j] += slopes[j];
+        fits[j] += q * slopes[j];
       }
-      const long i = highest(heights, kStarts);
-      best[c] = noises[i], total += heights[i];
-    }
-    return total;
-  }
-
-  // `shared._scan`. `heights(points, count)` needs to be right only for the first `count` points.
-  double scan(double low, double high, auto heights) const {
-    double before = -kInf, middle = -kInf, best = -kInf, place = low, shift = 0;
-    for (double x = low; x > 0 && x < high;) {
-      double points[kWidth];
-      long count = 0;
-      for (long l = 0; l < kWidth; l++, x *= growth_) points[l] = x, count += x < high;
-      const Vec found = heights(load(points), count);
-      for (long l = 0; l < count; l++) {
-        const double after = found[l], bend = 2 * middle - before - after;
-        const double slope = (after - before) / 2;
-        const bool peak = middle >= before && middle >= after && bend > 0 && bend < kInf;
-        const double top = peak ? middle + slope * slope / (2 * bend) : after;
-        if (top > best) best = top, place = points[l], shift = peak ? slope / bend - 1 : 0;
-        before = middle, middle = after;
+      for (int j = 0; j < 3; j++) {
+        trace_pairs[j] += pairs[j];
+        fit_pairs[j] += q * pairs[j];
       }
     }
-    return place * exp(step_ * shift);
+    const V w = 1 / noise_ratio(squares, at_.n, dof_), mixing = 0.5 / (dof_ + at_.n);
+    Local local{value(x, squares), {}, {}, {}};
+    for (int i = 0; i < 2; i++) {
+      local.gradient[i] = (w * fits[i] - traces[i]) / 2;
+      for (int j = i; j < 2; j++) {
+        const V half = trace_pairs[i + j] / 2;
+        local.curvature[i + j] = w * fit_pairs[i + j] - half - mixing * w * w * fits[i] * fits[j];
+        local.information[i + j] = half - mixing * (1 - 1e-6) * traces[i] * traces[j];
+      }
+    }
+    local.information[2] += larger(-m, V{}) * once * once;
+    return local;
   }
 
-  const double step_, growth_ = exp(step_);
-  const Problem& problem_;
-  Evidence& evidence_;
-  Vector<double> least_, most_, trial_;
+  // `ascent._step`.
+  std::pair<Point, V> plan_step(const Point& x, const Point& lower, const Local& local,
+                                double ridge) const {
+    Point unit, gradient, room, step;
+    Mask<V> free[2];
+    for (int i = 0; i < 2; i++) {
+      const V size = local.information[2 * i], root = sqrt(abs(size));
+      free[i] = (size != 0) & !((x[i] <= lower[i]) & (local.gradient[i] <= 0));
+      if (!learned_[i]) free[i] = Mask<V>{};
+      unit[i] = free[i] ? 1 / root : V{};
+      gradient[i] = free[i] ? unit[i] * local.gradient[i] : V{};
+      room[i] = free[i] ? (lower[i] - x[i]) * root : splat<V>(-kInf);
+    }
+    auto scaled = [&](const Symmetric& M) {
+      auto diagonal = [&](int i) {
+        return free[i] ? unit[i] * M[2 * i] * unit[i] + ridge : V{} + 1;
+      };
+      return Symmetric{diagonal(0), (free[0] & free[1]) ? unit[0] * M[1] * unit[1] : V{},
+                       diagonal(1)};
+    };
+    Symmetric M = scaled(local.curvature);
+    const Symmetric scoring = scaled(local.information);
+    const Mask<V> near = (M[0] > 0) & (M[0] * M[2] > M[1] * M[1]) & (abs(gradient[0]) < 0.5) &
+                         (abs(gradient[1]) < 0.5);
+    for (int j = 0; j < 3; j++) M[j] = near ? M[j] : scoring[j];
+
+    // The variable that meets its bound first stays there, and the other goes on alone.
+    const V inverse = 1 / (M[0] * M[2] - M[1] * M[1]);
+    Point target, share;
+    for (int i = 0; i < 2; i++) {
+      target[i] = (M[2 - 2 * i] * gradient[i] - M[1] * gradient[1 - i]) * inverse;
+      share[i] = target[i] < room[i] ? room[i] / target[i] : splat<V>(kInf);
+    }
+    V gain{};
+    for (int i = 0; i < 2; i++) {
+      const Mask<V> second = i ? share[0] <= share[1] : share[1] < share[0];
+      const V alone = (gradient[i] - M[1] * room[1 - i]) / M[2 * i];
+      const V end = larger(room[i], (second & (share[1 - i] < kInf)) ? alone : target[i]);
+      step[i] = end <= room[i] ? lower[i] - x[i] : unit[i] * end;
+      gain += gradient[i] * end / 2;
+    }
+    return {step, gain};
+  }
+
+  const Reduction<V>& at_;
+  const V dof_;
+  const double step_;
+  const std::array<bool, 2> learned_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::single

@@ -10,7 +10,7 @@ namespace jaxblr::INSTRUCTION_SET::pooling {
 
 // `pooled_mixture.CONSTANTS`.
 struct Effort {
-  double some_groups, many_groups, few_spare_rows, starts;
+  double some_groups, many_groups, few_spare_rows, starts, least_excess;
   double nodes_per_entry, adaptations, least_share, lattices[3][2];
 };
 
@@ -50,6 +50,26 @@ class Mixture {
       }
     }
     weigh(0);
+    find_prior_root();
+  }
+
+  // The dof of each entry of the population's mean.
+  Vector<double> mean_dof() const {
+    Vector<double> spread(d_), precision(d_), found(d_);
+    for (long g = 0; g < nodes_.rows; g++) {
+      if (!(weights_[g] > 0)) continue;
+      const Dense root = data_.inverse * populations_[g].V;
+      for (long j = 0; j < d_; j++) {
+        const double square = populations_[g].noise * inner(d_, root[j], root[j]);
+        spread[j] += weights_[g] * square;
+        precision[j] += weights_[g] / square;
+      }
+    }
+    for (long j = 0; j < d_; j++) {
+      const double excess = spread[j] * precision[j] / deflation(dof()) - 1;
+      found[j] = smaller(dof(), 2 + 2 / larger(effort_.least_excess, excess));
+    }
+    return found;
   }
 
   // `pooled_mixture.posteriors`. It overwrites those at the maximum, but for their evidence, status
@@ -57,46 +77,60 @@ class Mixture {
   Dense write(const Summaries& summaries, const PosteriorFields& whole, const PosteriorFields& out,
               double unit) const {
     const Dense outside = unit * data_.inverse;
-    const double free = data_.noise ? kInf : data_.rows - d_;
+    const Dense reversed =
+        tabulate(d_, d_, [&](long i, long j) { return prior_root_[i][d_ - 1 - j]; });
+    const Dense prior_basis = outside * reversed;
     // Each range of groups goes through all the nodes, so that its sums stay in the cache.
     const Ranges all{data_.ranges.threads, summaries.blocks()};
     all.run(nodes_.rows * (1000 + 4 * Widened::work(d_, d_)), [&](long, long first, long last) {
       Moments moments(model_);
       Sums sums(d_);
       Packed<Vec> packed(d_);
-      Matrix<Vec> scale(d_, d_), basis(d_, d_), factor(d_, d_);
+      Matrix<Vec> scale(d_, d_), basis(d_, d_), lower(d_, d_), factor(d_, d_);
       Vector<Vec> origin(d_), row(d_), ones(d_);
-      for (long i = 0; i < d_; i++) factor[i][i] = ones[i] = splat<Vec>(1);
+      StudentDensity density;
+      for (long i = 0; i < d_; i++) {
+        ones[i] = splat<Vec>(1);
+        for (long j = 0; j < d_; j++) basis[i][j] = splat<Vec>(prior_basis[i][j]);
+      }
       for (long block = first; block < last; block++) {
         // All the blocks beyond the last group with rows are alike.
         if (block == first || block <= data_.ranges.blocks) sum_up(block, moments, origin, sums);
-        const Vec dof = splat<Vec>(free);
-        const Vec share = deflation(dof);
+        const double share = deflation(dof());
         for (long i = 0; i < d_; i++)
           for (long j = i; j < d_; j++)
             scale[i][j] =
                 sums.scale[i][j] + share * (sums.squares[i][j] - sums.shift[i] * sums.shift[j]);
         cholesky(scale, d_, d_, row.data());
+        fill<Vec>(d_, d_, lower, [&](long i, long j) { return splat<Vec>(prior_root_[i][j]); });
+        solve_transposed<Vec>(scale, row.data(), d_, lower, d_);
+        LogSum<Vec> log_det;
         for (long i = 0; i < d_; i++) {
-          for (long j = 0; j < d_; j++) {
-            const long k = std::max(i, j);
-            basis[i][j] = Scores::dot(d_ - k, scale[j] + k, outside[i] + k);
-          }
+          for (long j = i; j < d_; j++) factor[i][j] = lower[d_ - 1 - i][d_ - 1 - j];
+          log_det.add(factor[i][i]);
           row[i] = data_.centre[i][0] + sum_over(d_, [&](long j) {
                      return outside[i][j] * (origin[j] + sums.shift[j]);
                    });
         }
+        // `integrated.stored`.
         const Members<Vec> to = summaries.lanes(whole.status, block);
-        to.write(out.mean, 0, d_, row.data()), to.write(out.root, 0, d_, d_, basis);
-        to.write(out.scale, 0, d_, ones.data()), packed.write(to, out.factor, 0, factor);
-        to.write(out.rss, Vec{}), to.write(out.count, Vec{});
-        to.write(out.offset, to.read(out.log_evidence));
-        to.write(out.sigma, unit * sqrt(sums.noise)), to.write(out.noise_dof, dof);
+        const Vec n = smaller(data_.n[block], splat<Vec>(dof())), sigma = unit * sqrt(sums.noise);
+        const Vec own = density(n, n, dof() - n) - n * log(sigma) - log_det.value();
+        packed.write(to, out.factor, 0, factor);
+        to.write(out.mean, 0, d_, row.data());
+        to.write(out.rss, n);
+        to.write(out.count, n);
+        to.write(out.offset, to.read(out.log_evidence) - own);
+        to.write(out.scale, 0, d_, ones.data());
+        to.write(out.root, 0, d_, d_, basis);
+        to.write(out.sigma, sigma);
+        to.write(out.noise_dof, dof() - n);
+        to.write(out.origin, splat<Vec>(kMixture));
       }
     });
 
     Dense second(d_, d_);
-    const double share = deflation(free);
+    const double share = deflation(dof());
     for (long g = 0; g < nodes_.rows; g++) {
       if (!(weights_[g] > 0)) continue;
       const Population& found = populations_[g];
@@ -110,6 +144,25 @@ class Mixture {
   }
 
  private:
+  double dof() const { return data_.noise ? kInf : data_.rows - d_; }
+
+  // The lower triangular root of a new group's scale matrix at the centre of the nodes.
+  void find_prior_root() {
+    auto average = [&](auto f) {
+      return sum_over(nodes_.rows,
+                      [&](long g) { return weights_[g] > 0 ? weights_[g] * f(g) : 0; });
+    };
+    const double noise = average([&](long g) { return populations_[g].noise; });
+    Vector<double> node(size_);
+    for (long p = 0; p < size_; p++) node[p] = average([&](long g) { return nodes_[g][p]; });
+    evaluate(node.data());
+    const Population& found = populations_.back();
+    const Dense upper = triangularized(tabulate(q_ + d_, d_, [&](long i, long j) {
+      return i < q_ ? found.directions[i][j] : found.V[j][i - q_];
+    }));
+    prior_root_ = sqrt(noise) * transposed(upper);
+  }
+
   static double inner(long n, const double* a, const double* b) {
     return sum_over(n, [&](long i) { return a[i] * b[i]; });
   }
@@ -260,7 +313,7 @@ class Mixture {
   const Model model_;
   const long d_, q_, size_;
   std::vector<double> x_;  // the identity
-  Dense nodes_;
+  Dense nodes_, prior_root_;
   Vector<double> weights_;
   std::vector<Population> populations_;
 };

@@ -18,7 +18,7 @@ struct Constants {
 struct PooledFields {
   Field mean, scale, root, sigma, noise_dof;
   PosteriorFields posterior;
-  Field log_evidence, converged, steps, block_scales, mean_cov;
+  Field log_evidence, converged, steps, block_scales, mean_cov, mean_dof;
 };
 
 struct MaximumFields {
@@ -105,6 +105,7 @@ void learn(const Arguments& a, const Threads& threads, long member) {
   const Mixture mixture(model, a.constants.effort, best.unit(), found);
   const Dense second = mixture.write(summaries, out.posterior, each, unit);
   one.write(out.mean_cov, 0, d, d, second * transposed(second));
+  one.write(out.mean_dof, 0, d, mixture.mean_dof().data());
   if (a.constants.marginal) one.write(out.log_evidence, mixture.log_integral * spoil);
   one.write(a.saved.axes, 0, d, q, mixture.axes);
   one.write(a.saved.centre, 0, model.shape_size(), mixture.centre.data());

@@ -39,8 +39,7 @@ class Describe {
         const bool cov = a_.quantity == a_.kCov;
         for (long j = 0; j < d; j++) {
           row_[j] = cov ? cov_[i][j] * spread * spread : sqrt(cov_[0][j]) * spread;
-          if (a_.post.noise_dof && a_.quantity != a_.kScale)
-            row_[j] = inflate(row_[j], post_.dof, !cov);
+          if (a_.quantity != a_.kScale) row_[j] = inflate(row_[j], post_.dof, !cov);
         }
         members.write_column(a_.result, cov ? (c * d + i) * d : c, cov ? 1 : k, d, row_.data());
       }
@@ -108,7 +107,7 @@ class Sample {
           V spread = post_.spread[c];
           if (a_.log_ratio) {
             const V log_ratio = members.read(a_.log_ratio, (first + i) * k + c);
-            for (int l = 0; l < kLanes<V>; l++)
+            for (int l = 0; l < kLanes<V> && any(log_ratio != 0); l++)
               set_lane(spread, l, lane(spread, l) * exp(-lane(log_ratio, l) / 2));
           }
           for (long j = 0; j < d; j++) w_[j] = post_.mean[j][c] + spread * offsets_[j][i];
@@ -150,12 +149,13 @@ inline void interval(const Call& call) {
                                                                                 long last) mutable {
       for (; first < last; first++) {
         const Members<double> member(first, last);
-        const double tail = member.read(tails), dof = in.dof ? member.read(in.dof) : kInf;
+        const double tail = member.read(tails), dof = member.read(in.dof);
         if (tail != known_tail || known.size() > 4096) known.clear(), known_tail = tail;
         double quantile = kNaN;
         if (tail > 0 && tail <= 0.5 && dof == dof) {
           auto [entry, fresh] = known.try_emplace(dof);
-          if (fresh) entry->second = in.dof ? student_quantile(tail, dof) : normal_quantile(tail);
+          if (fresh)
+            entry->second = dof < kInf ? student_quantile(tail, dof) : normal_quantile(tail);
           quantile = entry->second;
         }
         constexpr long kBlock = 256;

@@ -70,12 +70,13 @@ class PredictPullback {
         io.write_broadcast(out.sigma, k_, sigma_bar_.data());
 
     // spread² = (noise_dof + rss) / dof, and dof = noise_dof + count - flat weights.
-    const bool student = bool(a_.post.noise_dof);
-    V count_bar = student ? io.read(a_.given.dof) * good : V{}, rss_total{};
+    const Mask<V> known = members.read(a_.post.noise_dof) == kInf;
+    V count_bar = known ? V{} : io.read(a_.given.dof) * good, rss_total{};
     for (long c = 0; c < k_; c++) {
-      const V spread = post_.spread[c],
-              rss_bar = student ? spread_bar_[c] / (2 * spread * post_.dof) : V{};
-      count_bar -= student ? rss_bar * spread * spread : V{}, rss_total += rss_bar;
+      const V spread = post_.spread[c];
+      const V rss_bar = known ? V{} : spread_bar_[c] / (2 * spread * post_.dof);
+      count_bar -= known ? V{} : rss_bar * spread * spread;
+      rss_total += rss_bar;
       io.write(out.rss, rss_bar, c);
       for (const Field* unused : {&out.magnitude, &out.offset, &out.log_evidence})
         io.write(*unused, V{}, c);

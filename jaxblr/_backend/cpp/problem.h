@@ -65,7 +65,10 @@ class Start {
     if (std::exchange(ready_, fixed_)) return;
     const PosteriorFields& s = in_.start;
     const long d = T.d, k = in_.outputs;
-    if (factor == 0 || afresh) T.read(members, s.scale, s.root), dof = members.read(s.noise_dof);
+    if (factor == 0 || afresh) {
+      T.read(members, s.scale, s.root);
+      dof = s.noise_dof ? members.read(s.noise_dof) : splat<V>(kInf);
+    }
     sigma = members.read(s.sigma, factor), log_sigma = log(sigma), precision = 1 / (sigma * sigma);
     if (in_.constants.update) {
       if (in_.factors == 1)

@@ -19,14 +19,14 @@ struct SettingsFields {
 
 struct PosteriorFields {
   Field factor, mean, rss, magnitude, count, offset, scale, root, sigma, noise_dof, log_evidence,
-      status;
+      status, origin;
 
   // A batch of posteriors within each member, whose axis is taken as one more batch axis.
   PosteriorFields unstacked() const {
     PosteriorFields each = *this;
-    for (Field* field :
-         {&each.factor, &each.mean, &each.rss, &each.magnitude, &each.count, &each.offset,
-          &each.scale, &each.root, &each.sigma, &each.noise_dof, &each.log_evidence, &each.status})
+    for (Field* field : {&each.factor, &each.mean, &each.rss, &each.magnitude, &each.count,
+                         &each.offset, &each.scale, &each.root, &each.sigma, &each.noise_dof,
+                         &each.log_evidence, &each.status, &each.origin})
       *field = field->unstacked();
     return each;
   }
@@ -46,6 +46,7 @@ void read_mean(const Members<V>& members, const Field& mean, long first, Matrix<
 }
 
 constexpr double kOk = 0, kIllConditioned = 1, kImproper = 2, kInvalid = 3;
+constexpr double kFit = 0, kMixture = 1;  // `posterior.Origin`
 
 // See `status.worst`.
 template <class V>
@@ -101,9 +102,14 @@ struct Basis {
 
   Mask<V> flat(long j) const { return scale[j] == kInf; }
 
-  void read(const Members<V>& members, const Field& stored_scale, const Field& stored_root) {
-    members.read_broadcast(stored_scale, d, scale.data());
-    if (full) members.read(stored_root, 0, d, d, root);
+  // If each output has its own basis, this reads that of `output`.
+  void read(const Members<V>& members, const Field& stored_scale, const Field& stored_root,
+            long output = 0) {
+    if (stored_scale.shape.size() == 2)
+      members.read(stored_scale, output * d, d, scale.data());
+    else
+      members.read_broadcast(stored_scale, d, scale.data());
+    if (full) members.read(stored_root, output * d * d, d, d, root);
     flat_count = V{};
     for (long j = 0; j < d; j++) {
       diagonal[j] = flat(j) ? splat<V>(1) : scale[j];

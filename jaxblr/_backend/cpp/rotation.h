@@ -63,7 +63,7 @@ class Jacobi {
   }
 
   // Set the squared norm of each rotated row of A, with 0 for one that is rounding error for
-  // columns of these original `norms`. Returns whether nothing else was lost.
+  // columns of these original `norms`. Returns whether the rotations settled.
   template <class V>
   Mask<V> operator()(Matrix<V>& rows, long count, const V* norms, double tolerance,
                      V* spectrum) const {

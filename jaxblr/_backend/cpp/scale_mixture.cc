@@ -1,233 +1,300 @@
-// The operation of `_learning/scale_mixture.py`, which explains it. It takes one member at a time,
-// with the nodes of the grid in the lanes of a vector.
+// The operation of `_learning/scale_mixture.py`, which explains it.
 #include "integrated.h"
 
 namespace jaxblr::INSTRUCTION_SET {
 namespace single {
 namespace {
 
-enum Unknown { kScale, kNoise, kBoth };
-
 struct Arguments {
   struct Constants {
     ReductionConstants reduction;
-    double nodes, depth, margin, max_zooms, summarized, learn_scale, learn_noise, marginal;
+    double nodes, depth, margin, max_zooms, tail, summarized, learn_scale, learn_noise, marginal;
   } constants;
   IntegralFields fields;
-  struct Axes {
-    Field W, flat, unit;
+  struct Saved {
+    Field low, high, log_floor, rank;
   } saved;
 
   explicit Arguments(const Call& call)
       : constants(call.settings<Constants>()),
         fields(call, constants.summarized, 2),
-        saved(call.argument<Axes>(4)) {
-    if (long(constants.nodes) % kWidth) Call::mismatch();
-  }
+        saved(call.argument<Saved>(4)) {}
 };
 
-class Mixture : Integral {
- public:
-  explicit Mixture(const Arguments& a)
-      : Integral(a.fields, a.constants.reduction.limits),
-        a_(a),
-        nodes_(a.constants.nodes),
-        rotated_(d_, 2 * w_),
-        best_(k_, d_),
-        apart_(nodes_, d_),
-        grid_(5, nodes_),
-        G_(d_),
-        jacobi_(a.constants.reduction.rotation, by_jacobi() ? d_ : 0, d_) {
-    if (!by_jacobi()) svd_.emplace(a.constants.reduction.rotation, rotated_, d_, false);
-  }
+// The spread of the nodes' means has few directions that matter. Smaller ones are dropped.
+constexpr double kLeastSpread = 1e-5;
 
-  void operator()(const Members<double>& one) {
-    read(one), find_axes(), pose();
-    const double dof = a_.constants.learn_noise ? n_ : dof_ + n_;
-    Unknown unknown = kScale;
-    if (a_.constants.learn_noise) unknown = a_.constants.learn_scale ? kBoth : kNoise;
-    if (unknown == kBoth && k_ > 1) {
-      for (long c = 0; c < k_; c++)
-        locate(kBoth, c, c + 1), mix(kBoth, c), sigma_[c] = sqrt(noise_[c]);
-      unknown = kScale, dof_ = kInf;
-    }
-    typical_ = 0;
-    for (long c = 0; c < k_; c++) typical_ += 2 * log(sigma_[c]) / k_;
-    typical_ = exp(typical_);
-    if (unknown == kScale) locate(kScale, 0, k_);
-    for (long c = 0; c < k_; c++) {
-      if (unknown != kScale) locate(unknown, c, c + 1);
-      mix(unknown, c), write_output(one, c, dof);
-    }
-    write_rest(one, rotated_, dof);
-    for (long j = 0; j < d_; j++) row_[j] = j >= free_;
-    one.write(a_.saved.W, 0, d_, d_, square_), one.write(a_.saved.unit, unit_);
-    one.write(a_.saved.flat, 0, d_, row_.data());
+template <class V>
+class ScaleMixture {
+ public:
+  explicit ScaleMixture(const Arguments& a)
+      : a_(a),
+        c_(a.constants),
+        nodes_(c_.nodes),
+        at_(std::make_unique<Reduction<V>>(c_.reduction, a.fields.data, a.fields.given, false,
+                                           true)),
+        most_rows_(at_->rows.rows),
+        mixture_(a.fields, c_.reduction.limits, *at_, most_rows_, std::min(most_rows_, nodes_)),
+        spread_(most_rows_, 0),
+        reflector_(most_rows_),
+        gains_(nodes_, most_rows_),
+        ratios_(nodes_),
+        heights_(nodes_),
+        weights_(nodes_),
+        noises_(nodes_),
+        gain_(most_rows_),
+        within_(most_rows_),
+        precision_(most_rows_) {}
+
+  void operator()(const Members<V>& members) {
+    Reduction<V>& at = *at_;
+    at.project(members);
+    at.rotate();
+    const V repeats = members.read(a_.fields.plain.repeats);
+    at.n -= repeats;
+    const double least = c_.reduction.limits.rank_tolerance, noise_floor = c_.reduction.noise_floor;
+    const Mask<V> exact = (at.rss == 0) & (at.n > at.rank);
+    const V floor = exact ? at.n * noise_floor * noise_floor : splat<V>(least * least);
+    at.rss += floor;
+    read_model(members);
+
+    find_grid();
+    const V gain = c_.marginal ? evidence_gain() : V{};
+    const V dof = c_.learn_noise ? at.n : dof_ + at.n;
+    weigh(dof);
+    const V noise = mix(deflation(dof));
+    mixture_.write(members, noise, dof, repeats, at.resolved, gain);
+
+    if (!a_.saved.low) return;
+    const V shift = 2 * log(at.x_unit[0]);
+    members.write(a_.saved.low, low_ - shift);
+    members.write(a_.saved.high, high_ - shift);
+    members.write(a_.saved.log_floor, log(floor * at.y_unit * at.y_unit));
+    members.write(a_.saved.rank, at.rank);
   }
 
  private:
-  bool by_jacobi() const { return d_ <= a_.constants.reduction.rotation.max_jacobi_rows; }
-  double tolerance() const { return limits_.rank_tolerance; }
-
-  // `_axes`. It leaves W in the right half of `rotated_`, with the flat coordinates last.
-  void find_axes() {
-    separate(), unit_ = 0, free_ = 0;
-    for (long j = 0; j < d_; j++) unit_ = larger(unit_, T_.flat(j) ? 0 : left_[j]);
-    unit_ = or_one(unit_);
-    for (long j = 0, last = d_; j < d_; j++) {
-      double* to = rotated_[T_.flat(j) ? --last : free_++];
-      std::copy_n(columns_[j], 2 * w_, to);
-      scale_row(to, 0, 2 * w_, 1 / (T_.flat(j) ? or_one(left_[j]) : unit_));
-      accurate_ &= T_.flat(j) || left_[j] == 0 ||
-                   left_[j] > a_.constants.reduction.rotation.resolved_range * unit_;
-    }
-    std::fill_n(row_.data(), d_, 1.0);
-    if (svd_)
-      (*svd_)(rotated_, free_, row_.data(), 0, G_.data());
-    else
-      jacobi_(rotated_, free_, row_.data(), 0x1p-53, G_.data());
-  }
-
-  // `_pose`.
-  void pose() {
-    B_.clear(), best_.clear();
-    add_plain_product<double>(d_, d_, d_, {rotated_, 0, w_}, A_, B_);
-    double signal = 0;
-    rank_ = 0, weakest_ = 1;
-    for (long j = 0; j < d_; j++) {
-      double rounding = 0;
-      for (long i = 0; i < d_; i++) rounding += norms_[i] * abs(rotated_[j][w_ + i]);
-      G_[j] = inner(B_[j], B_[j]);
-      if (!(sqrt(G_[j]) > tolerance() * larger(rounding, 1.0))) G_[j] = 0;
-      if (j < free_ && G_[j] > 0) rank_++, signal += G_[j], weakest_ = smaller(weakest_, G_[j]);
-    }
-    centre_ = log(larger(n_, 1.0) / or_one(signal));
-    for (long c = 0; c < k_; c++) {
-      // The residuals replace Z. The flat columns go first, since their part can be huge.
-      for (int pass = 0; pass < 2; pass++)
-        for (long j = d_ - 1; j >= 0; j--) {
-          const double step = G_[j] > 0 ? inner(B_[j], Z_[c]) / G_[j] : 0;
-          best_[c][j] += step, add_multiple(-step, B_[j], 0, d_, Z_[c]);
-        }
-      rss_[c] += inner(Z_[c], Z_[c]);
-      const double least = tolerance() * tolerance(), floor = a_.constants.reduction.noise_floor;
-      const bool exact = rss_[c] <= least * size_[c] && n_ > rank_;
-      rss_[c] += (exact ? n_ * floor * floor : least) * or_one(size_[c]);
-    }
+  // `_Model`.
+  void read_model(const Members<V>& members) {
+    const Reduction<V>& at = *at_;
+    const SettingsFields& given = a_.fields.given;
+    sigma_ = members.read(given.sigma) / at.y_unit;
+    dof_ = given.noise_dof ? members.read(given.noise_dof) : splat<V>(kInf);
+    scale_ = at.x_unit[0] / at.y_unit;
+    signal_ = V{};
+    for (long i = 0; i < at.count; i++) signal_ += at.spectrum[i];
+    signal_ = or_one(signal_);
+    centre_ = larger(at.n, splat<V>(1)) / signal_;
+    has_hyperprior_ = c_.learn_scale ? yes<V>() : at.n <= at.rank;
+    flat_tail_ = c_.marginal ? Mask<V>{} : (at.rank > 0) & (at.n > at.rank);
   }
 
   struct Node {
-    Vec height, ratio, noise;
+    V height, noise;  // if both are learned, `noise` is still to be divided by n
   };
 
-  // `_node`, without the weights. `ratio` is exp(x).
-  Node node(Unknown unknown, long c, Vec x, Vec ratio) const {
-    const double held = sigma_[c] * sigma_[c];
-    if (unknown == kScale && k_ > 1) ratio *= typical_ / held;
-    Vec rss = splat<Vec>(rss_[c]), product = splat<Vec>(1);
-    LogSum<Vec> log_det;
-    for (long j = 0; j < free_; j++) {
-      const Vec growth = 1 + G_[j] * ratio;
-      rss += G_[j] * best_[c][j] * best_[c][j] / growth, product *= growth;
-      if (j % 2 || j + 1 == free_) log_det.add(std::exchange(product, splat<Vec>(1)));
-    }
-    const Vec base = -log_det.value() / 2;
-    if (unknown == kBoth) return {base - n_ / 2 * log(rss), ratio, rss / n_};
-    if (unknown == kNoise) {
-      const Vec noise = unit_ * unit_ / ratio;
-      return {base + (n_ * x - rss / noise) / 2, ratio, noise};
-    }
-    const double dof = finite_dof(dof_);
-    const Vec squares = rss / held;
-    const Vec decay = dof == 0 ? log(squares) : log1p(squares / dof);
-    return {base - (dof + n_) / 2 * decay, ratio, held * (dof + squares) / (dof + n_)};
+  // `_fits` at one ratio, with the log of `divisor` added to the log determinant.
+  [[gnu::always_inline]] Misfit<V> fit(V ratio, V divisor) const {
+    const Reduction<V>& at = *at_;
+    const auto growth = [&](long i) { return 1 + ratio * at.spectrum[i]; };
+    const auto [log_det, squares] = misfit_of(at.count, at.squares.data(), divisor, growth);
+    return {log_det, at.rss + squares};
   }
 
-  // Set the grid, and its weights for outputs that share their x.
-  void locate(Unknown unknown, long first, long last) {
-    double *x = grid_[0], *ratios = grid_[1], *heights = grid_[2];
-    const double n = larger(n_, 1.0), prior = unknown != kNoise || n_ <= rank_;
-    double low = centre_, high = centre_;
-    auto mark = [&](double at) { low = smaller(low, at), high = larger(high, at); };
-    mark(centre_ - log(n)), mark(-log(weakest_));
-    for (long c = first; c < last; c++) {
-      double length = 0, explained = 0;
-      for (long j = 0; j < free_; j++)
-        length += best_[c][j] * best_[c][j], explained += G_[j] * best_[c][j] * best_[c][j];
-      if (unknown != kNoise)
-        mark(log1p(length / (unknown == kBoth ? rss_[c] / n : typical_)));
-      else
-        mark(log(unit_ * unit_ * n / rss_[c])),
-            mark(log(unit_ * unit_ * n / (rss_[c] + explained)));
+  // `_evidence` at x, whose exponential is `ratio`.
+  [[gnu::always_inline]] Node node(V x, V ratio, Misfit<V> found) const {
+    const Reduction<V>& at = *at_;
+    const auto [log_det, rss] = found;
+    if (!c_.learn_noise) {
+      const V squares = rss / (sigma_ * sigma_);
+      return {-(misfit(squares, at.n, dof_) + log_det) / 2,
+              sigma_ * sigma_ * noise_ratio(squares, at.n, dof_)};
     }
-    low -= a_.constants.margin, high += a_.constants.margin;
-    const double scale = exp(-centre_);
-    for (long zooms = 0, last_grid = false;; zooms++) {
-      const double step = (high - low) / (nodes_ - 1);
-      for (long g = 0; g < nodes_; g++) x[g] = low + g * step;
-      for (long g = 0; g < nodes_; g += kWidth) {
-        const Vec at = load(x + g), ratio = exp(at);
-        Vec height = prior * half_cauchy(at - centre_, ratio * scale);
-        if (last_grid && !prior && n_ <= 2) height += at;
-        for (long c = first; c < last; c++) height += node(unknown, c, at, ratio).height;
-        store(ratios + g, ratio), store(heights + g, height);
+    if (c_.learn_scale) return {-(at.n * log(rss) + log_det) / 2, rss};
+    const V noise = scale_ * scale_ / ratio;
+    return {(at.n * x - rss / noise - log_det) / 2, noise};
+  }
+
+  V step() const { return (high_ - low_) / double(nodes_ - 1); }
+
+  // The log density at each node, with `_hyperprior`. Returns the highest.
+  V evaluate() {
+    const V spacing = step(), growth = exp(spacing), inverse = 1 / centre_, origin = log(centre_);
+    V ratio = exp(low_), top = splat<V>(-kInf);
+    // In one loop, the processor would wait for each node's logarithms before it began the next.
+    for (long g = 0; g < nodes_; g++, ratio *= growth) {
+      const V once = 1 + ratio * inverse;
+      const Misfit<V> found =
+          fit(ratio, has_hyperprior_ ? (flat_tail_ ? once : once * once) : V{} + 1);
+      ratios_[g] = ratio;
+      heights_[g] = found.log_det;
+      noises_[g] = found.squares;
+    }
+    for (long g = 0; g < nodes_; g++) {
+      const V x = low_ + double(g) * spacing;
+      const Node found = node(x, ratios_[g], {heights_[g], noises_[g]});
+      noises_[g] = found.noise;
+      heights_[g] = found.height + (has_hyperprior_ ? (x - origin) / 2 : V{});
+      top = larger(heights_[g], top);
+    }
+    return top;
+  }
+
+  // `_grid`. It leaves the nodes evaluated.
+  void find_grid() {
+    const Reduction<V>& at = *at_;
+    const V n = larger(at.n, splat<V>(1));
+    V lowest = centre_ / n, highest = centre_, weakest = splat<V>(1);
+    auto mark = [&](V ratio) {
+      lowest = smaller(lowest, ratio);
+      highest = larger(highest, ratio);
+    };
+    for (long i = 0; i < at.count; i++)
+      weakest = at.spectrum[i] > 0 ? smaller(weakest, at.spectrum[i]) : weakest;
+    mark(1 / weakest);
+    if (c_.learn_scale) {
+      mark(1 + at.rank * at.least_squares() / (c_.learn_noise ? at.rss / n : sigma_ * sigma_));
+    } else {
+      mark(scale_ * scale_ * n / at.rss);
+      mark(scale_ * scale_ * n / (at.rss + at.explained()));
+    }
+    low_ = log(lowest) - c_.margin;
+    high_ = log(highest) + c_.margin;
+    for (long zooms = 0;; zooms++) {
+      top_ = evaluate();
+      V first = splat<V>(nodes_), last = splat<V>(-1);
+      for (long g = 0; g < nodes_; g++) {
+        const Mask<V> kept = heights_[g] > top_ - c_.depth;
+        first = kept ? smaller(first, splat<V>(g - 1)) : first;
+        last = kept ? splat<V>(g + 1) : last;
       }
-      if (last_grid && a_.constants.marginal) gain_ = gain(unknown, prior, step);
-      if (last_grid) return softmax(heights, nodes_);
-      const double top = *std::max_element(heights, heights + nodes_);
-      double from = high, to = low;
+      const Mask<V> coarse = (last > first) & (2 * (last - first) < double(nodes_ - 1));
+      if (!any(coarse) || zooms >= c_.max_zooms) return;
+      const V spacing = step();
+      high_ = coarse ? low_ + last * spacing : high_;
+      low_ = coarse ? low_ + first * spacing : low_;
+    }
+  }
+
+  // `_gain`.
+  V evidence_gain() const {
+    V total{};
+    for (long g = 0; g < nodes_; g++) total += exp(heights_[g] - top_);
+    const V ratio = scale_ * scale_ / (sigma_ * sigma_);
+    const V integral = top_ + log(total * step() / (has_hyperprior_ ? V{} + M_PI : V{} + 1));
+    return integral - node(log(ratio), ratio, fit(ratio, splat<V>(1))).height;
+  }
+
+  // `_weights`.
+  void weigh(V dof) {
+    const Reduction<V>& at = *at_;
+    if (!c_.learn_scale) {
+      const Mask<V> as_scale = (at.n <= 2) & !has_hyperprior_;
+      top_ = splat<V>(-kInf);
       for (long g = 0; g < nodes_; g++)
-        if (heights[g] > top - a_.constants.depth)
-          from = smaller(from, x[g]), to = larger(to, x[g]);
-      last_grid = !(to - from + 2 * step < (high - low) / 2) || zooms + 1 >= a_.constants.max_zooms;
-      low = from - step, high = to + step;
+        top_ = larger(heights_[g] += as_scale ? double(g) * step() : V{}, top_);
+    }
+    V total{};
+    for (long g = 0; g < nodes_; g++) total += weights_[g] = exp(heights_[g] - top_);
+    if (c_.learn_noise && c_.learn_scale) total -= limit_noisiest(c_.tail * total);
+    V factor = c_.learn_noise ? 1 / at.n : splat<V>(1);
+    if (!c_.learn_scale) factor = deflation(dof);
+    const V inverse = 1 / total;
+    for (long g = 0; g < nodes_; g++) {
+      weights_[g] *= inverse;
+      noises_[g] *= weights_[g] * factor;
     }
   }
 
-  // `_gain`, for one output.
-  double gain(Unknown unknown, double prior, double step) const {
-    const Vec ratio = splat<Vec>(std::pow(unit_ / sigma_[0], 2));
-    auto height = [&](long g) { return grid_[2][g] - (!prior && n_ <= 2) * grid_[0][g]; };
-    const double given = node(unknown, 0, log(ratio), ratio).height[0];
-    return log_sum_exp(nodes_, height) + log(step) - prior * log(M_PI) - given;
+  // The noisiest nodes come first, and have the weight `tail`. Returns how much of it they lose.
+  V limit_noisiest(V tail) {
+    V left = tail, logs{}, lost{};
+    long end = 0;
+    for (; end < nodes_ && any(left > 0); end++) {
+      const V share = smaller(weights_[end], left);
+      logs += share * log(noises_[end]);
+      left -= share;
+    }
+    const V most = exp(logs / tail);
+    for (long g = 0; g < end; g++) {
+      const V kept = weights_[g] * smaller(splat<V>(1), most / noises_[g]);
+      lost += weights_[g] - kept;
+      weights_[g] = kept;
+    }
+    return lost;
   }
 
-  // The end of `_mixture`, for one output. It leaves the scale matrix in `factor_`.
-  void mix(Unknown unknown, long c) {
-    double *weights = grid_[2], *ratios = grid_[3], *noises = grid_[4];
-    const double share = deflation(unknown == kScale ? dof_ + n_ : n_);
-    Vec noise{};
-    for (long g = 0; g < nodes_; g += kWidth) {
-      const Node at = node(unknown, c, load(grid_[0] + g), load(grid_[1] + g));
-      store(noises + g, load(weights + g) * at.noise * (unknown == kNoise ? share : 1));
-      store(ratios + g, at.ratio), noise += load(noises + g);
+  // The middle of `_integrate`. Returns the squared scale of the noise.
+  V mix(V deflated) {
+    const Reduction<V>& at = *at_;
+    const long d = at.d, count = at.count;
+    const V typical = signal_ / larger(at.rank, splat<V>(1));
+    V noise{}, variance{}, left{}, central{};
+    for (Vector<V>* sums : {&gain_, &within_, &precision_}) sums->clear();
+    for (long g = 0; g < nodes_; g++) {
+      const V ratio = ratios_[g], prior = noises_[g] * ratio;
+      const V share = weights_[g] / (1 + typical * ratio);
+      noise += noises_[g];
+      variance += prior;
+      left += share;
+      central += share * ratio;
+      for_vectors<V>(0, count, [&](long c) {
+        const Vec gain = ratio / (1 + ratio * load(&at.spectrum[c]));
+        store(gains_[g] + c, gain);
+        store(&gain_[c], load(&gain_[c]) + weights_[g] * gain);
+        store(&within_[c], load(&within_[c]) + noises_[g] * gain);
+        store(&precision_[c], load(&precision_[c]) + prior * gain);
+      });
     }
-    noise_[c] = sum(noise), factor_.clear();
-    for (long j = 0; j < d_; j++) {
-      Vec mean{}, within{};
-      for (long g = 0; g < nodes_; g += kWidth) {
-        const Vec cov = 1 / (G_[j] + (j < free_ ? 1 / load(ratios + g) : Vec{}));
-        const Vec own = cov * G_[j] * best_[c][j];
-        mean += load(weights + g) * own, within += load(noises + g) * cov;
-        for (int l = 0; l < kWidth; l++) apart_[g + l][j] = own[l];
-      }
-      means_[c][j] = sum(mean), factor_[j][j] = sum(within);
+    central = c_.learn_scale ? central / left : scale_ * scale_ / noise;
+    std::fill_n(mixture_.ratio.data(), d, central / (at.x_unit[0] * at.x_unit[0]));
+
+    const long spreads = compress_spread(deflated);
+    mixture_.begin(scale_ / sqrt(variance), noise, spreads);
+    for (long i = 0; i < count; i++) {
+      const Mask<V> live = at.spectrum[i] > 0;
+      const V root = sqrt(precision_[i] / (variance * within_[i]));
+      const V factor = live ? scale_ * root : V{};
+      const V target = live ? at.rows[i][at.z] / (within_[i] * root) : V{};
+      V* row = mixture_.rows[i];
+      for (long j = 0; j < d; j++) row[j] = factor * at.rows[i][j];
+      row[d] = target * gain_[i];
+      for (long s = 0; s < spreads; s++) row[d + 1 + s] = target * spread_.top[s][i];
     }
-    for (long g = 0; g < nodes_; g++)
-      add_multiple(-1.0, means_[c], 0, d_, apart_[g]),
-          scale_row(apart_[g], 0, d_, sqrt(share * weights[g]));
-    add_product<double>(d_, d_, nodes_, apart_, apart_, factor_);
+    mixture_.add_rows(count);
+    return noise;
+  }
+
+  // Replace the nodes' rows `apart` by a few with the same products. Returns how many.
+  long compress_spread(V deflated) {
+    const long count = spread_.d = at_->count;
+    for (long g = 0; g < nodes_; g++) {
+      const V root = sqrt(deflated * weights_[g]);
+      for_vectors<V>(0, count, [&](long c) {
+        store(gains_[g] + c, root * (load(gains_[g] + c) - load(&gain_[c])));
+      });
+    }
+    spread_.clear();
+    reflector_.absorb(spread_, gains_, nodes_, kLeastSpread);
+    long kept = 0;
+    for (long i = 0; i < count && kept < nodes_; i++)
+      if (any(spread_.top[i][i] != 0)) std::copy_n(spread_.top[i], count, spread_.top[kept++]);
+    return kept;
   }
 
   const Arguments& a_;
+  const Arguments::Constants& c_;
   const long nodes_;
-  long free_ = 0, rank_ = 0;  // the number of weights that are not flat, and their rank
-  double unit_ = 0, centre_ = 0, weakest_ = 0;
-  double typical_ = 0;  // the geometric mean of the outputs' noise variances
-  Matrix<double> rotated_, best_, apart_, grid_;
-  Vector<double> G_;
-  Jacobi jacobi_;
-  std::optional<BidiagonalSvd> svd_;
+  std::unique_ptr<Reduction<V>> at_;  // `mixture_` refers to it, so it must not move
+  const long most_rows_;
+  Mixture<V> mixture_;
+  Triangle<V> spread_;
+  Reflector<V> reflector_;
+  Matrix<V> gains_;
+  Vector<V> ratios_, heights_, weights_, noises_, gain_, within_, precision_;
+  V sigma_{}, dof_{}, scale_{}, signal_{}, centre_{};  // `centre_` is a ratio, and not its log
+  V low_{}, high_{}, top_{};
+  Mask<V> has_hyperprior_{}, flat_tail_{};
 };
 
 }  // namespace
@@ -235,8 +302,9 @@ class Mixture : Integral {
 
 void scale_mixture(const Call& call) {
   const single::Arguments a(call);
-  const double d = a.fields.data.d, work = a.fields.data.k * (8e3 + d * d * (10 * d + 100));
-  single::for_each_member<single::Mixture>(call, a, work);
+  const Data& data = a.fields.data;
+  const double d = data.d, work = 2e3 + d * d * (4 * d + 50);
+  for_members<single::ScaleMixture>(call, a, data.d, work, a.constants.reduction.few_rows(data));
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

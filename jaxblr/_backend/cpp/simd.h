@@ -142,14 +142,24 @@ V mantissa(V x, V& exponent) {
   return std::bit_cast<V>(bits << 12 >> 12 | one);
 }
 
+// The polynomial with the coefficients c(0), c(1), ... Its even and odd terms are summed apart,
+// which halves the chain of products that wait for each other.
+template <int kTerms>
+[[gnu::always_inline]] inline Vec polynomial(Vec x, auto c) {
+  Vec sums[2] = {};
+#pragma GCC unroll 16
+  for (int k = kTerms - 1; k >= 0; k--)
+    sums[k % 2] = k >= kTerms - 2 ? splat<Vec>(c(k)) : sums[k % 2] * (x * x) + c(k);
+  return sums[0] + x * sums[1];
+}
+
 // By the series of 2 atanh((m - 1) / (m + 1)) for a mantissa m near 1.
 inline Vec log(Vec x) {
   Vec exponent{}, m = mantissa(x, exponent);
   auto high = m > std::numbers::sqrt2;
   m = high ? m / 2 : m, exponent = high ? exponent + 1 : exponent;
-  Vec s = (m - 1) / (m + 1), series{};
-#pragma GCC unroll 11
-  for (int k = 21; k > 0; k -= 2) series = series * (s * s) + 2.0 / k;
+  Vec s = (m - 1) / (m + 1),
+      series = polynomial<11>(s * s, [](int k) { return 2.0 / (2 * k + 1); });
   Vec special = x == 0 ? splat<Vec>(-kInf) : x > 0 ? x : splat<Vec>(kNaN);
   return ((x > 0) & (x < kInf)) ? exponent * std::numbers::ln2 + s * series : special;
 }
@@ -164,9 +174,9 @@ inline Vec exp(Vec x) {
   const Vec shifted =
       x * std::numbers::log2e + (0x1.8p52 + 1023);  // it ends in the exponent's bits
   const Vec rest = x - (shifted - (0x1.8p52 + 1023)) * std::numbers::ln2;
-  Vec series = splat<Vec>(1);
-#pragma GCC unroll 12
-  for (int k = 12; k > 0; k--) series = 1 + series * (rest * (1.0 / k));
+  static constexpr double kFactorials[] = {1,    1,     2,      6,       24,       120,      720,
+                                           5040, 40320, 362880, 3628800, 39916800, 479001600};
+  const Vec series = polynomial<13>(rest, [](int k) { return 1 / kFactorials[k]; });
   return series * std::bit_cast<Vec>(std::bit_cast<BitVec>(shifted) << 52);
 }
 

@@ -36,12 +36,13 @@ inline double log_gamma_ratio(double a, double h) {
          (1 / (b * b * b) - 1 / (a * a * a)) / 360;
 }
 
-// `student.log_density` with a given dof. It remembers its gamma functions, which a batch shares.
+// `student.log_density`. It remembers its gamma functions, which a batch shares.
 class StudentDensity {
  public:
   template <class V>
   V operator()(V squares, V n, V dof) {
-    const V nu = finite_dof(dof);
+    const V gaussian = -(n * kLogTwoPi + squares) / 2, nu = finite_dof(dof);
+    if (!any(dof != kInf)) return gaussian;
     V constant{};
     for (int l = 0; l < kLanes<V>; l++) {
       if (lane(n, l) != n_ || lane(nu, l) != nu_) {
@@ -52,7 +53,7 @@ class StudentDensity {
     }
     V decay = log1p(squares / nu);
     if (any(nu == 0)) decay = nu == 0 ? log(squares / 2) : decay;
-    return constant - n / 2 * kLogTwoPi - (nu + n) / 2 * decay;
+    return dof == kInf ? gaussian : constant - n / 2 * kLogTwoPi - (nu + n) / 2 * decay;
   }
 
  private:
@@ -61,7 +62,15 @@ class StudentDensity {
 
 template <class V>
 V noise_ratio(V rss, V n, V dof) {
-  return (finite_dof(dof) + rss) / (finite_dof(dof) + n);
+  return dof == kInf ? splat<V>(1) : (dof + rss) / (dof + n);
+}
+
+// Minus twice the log density, less a constant that depends only on n and dof.
+template <class V>
+V misfit(V squares, V n, V dof) {
+  if (!any(dof != kInf)) return squares;
+  const V decay = dof == 0 ? log(squares) : log1p(squares / dof);
+  return dof == kInf ? squares : (dof + n) * decay;
 }
 
 // ψ(x) - log x, for x > 0.
@@ -79,7 +88,7 @@ std::pair<V, V> density_slopes(V ratio, V n, V dof) {
   V by_n{}, by_dof{};
   for (int l = 0; l < kLanes<V>; l++) {
     const double nu = finite_dof(lane(dof, l)), total = (nu + lane(n, l)) / 2, r = lane(ratio, l);
-    const double common = total > 0 ? digamma_less_log(total) - log(r) : 0;
+    const double common = total > 0 && nu < 1e40 ? digamma_less_log(total) - log(r) : 0;
     set_lane(by_n, l, (common - kLogTwoPi) / 2);
     if (nu > 0 && nu < 1e40)
       set_lane(by_dof, l, (common - digamma_less_log(nu / 2) + 1 - 1 / r) / 2);

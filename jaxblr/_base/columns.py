@@ -1,0 +1,72 @@
+"""Match the columns of data frames by name, from one call to the next.
+
+The names are no part of a result's tree, so that results of frames and of arrays have one type.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Names = dict[str, list[str]]  # of the columns of "X" and of "y", for each that was a frame
+
+_ROLES = {"X": "X", "X_new": "X", "y": "y"}
+
+
+def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Give frames the order of a result among the arguments, and pass the names on."""
+    parameters = list(inspect.signature(function).parameters)
+
+    @wraps(function)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        names: Names = {}
+        for value in (*args, *options.values()):
+            for role, own in of(value).items():
+                if own != names.setdefault(role, own):
+                    raise ValueError(
+                        f"One result has the columns {names[role]} in {role}, and another {own}. "
+                        "Select the same columns, in one order, before you summarise them."
+                    )
+        leading = [in_order(name, value, names) for name, value in zip(parameters, args)]
+        options = {name: in_order(name, value, names) for name, value in options.items()}
+        return attach(function(*leading, *args[len(leading) :], **options), names)
+
+    return wrapped
+
+
+def in_order(argument: str, value: Any, names: Names) -> Any:
+    """A frame with the columns in `names`. If those are not known yet, they become its own."""
+    if argument not in _ROLES or not (own := _of_frame(value)):
+        return value
+    wanted = names.setdefault(_ROLES[argument], own)
+    if own == wanted:
+        return value
+    if lacking := [name for name in wanted if own.count(name) != 1 or wanted.count(name) != 1]:
+        raise ValueError(
+            f"{argument} must have each column of the earlier rows once, but not so {lacking}: "
+            f"it has {own}. Rename them, or pass np.asarray({argument}) to go by position."
+        )
+    return value.select(wanted) if hasattr(type(value), "column_names") else value[wanted]
+
+
+def _of_frame(value: Any) -> list[str]:
+    """The names in a frame of Arrow, pandas or Polars. Numbers are only positions."""
+    for attribute in "column_names", "columns":
+        if hasattr(type(value), attribute):
+            names = list(getattr(value, attribute))
+            return names if all(isinstance(name, str) for name in names) else []
+    return []
+
+
+def of(result: Any) -> Names:
+    return getattr(result, "_names", {}) if hasattr(type(result), "_names") else {}
+
+
+def attach(result: Result, names: Names | None) -> Result:
+    """Name the columns of a new result, and of the posterior that it holds."""
+    if names and hasattr(type(result), "_names"):
+        vars(result)["_names"] = names
+        attach(vars(result).get("posterior"), names)
+    return result

@@ -1,0 +1,96 @@
+"""Outputs that have priors of their own: take one out, or put several together."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from .._base.rows import Rows
+from .posterior import Posterior, State
+from .prior import Prior
+from .problem import Basis
+from .summary import Data
+
+T = TypeVar("T")
+Index = Int[Array, ""] | int
+
+
+def each(function: Callable[[Index], T], k: int) -> T:
+    """The batch of `function(output)` for K outputs. What they share is not copied."""
+    return jax.vmap(function)(jnp.arange(k))
+
+
+def _column(tree: T, output: Index) -> T:
+    """One entry of each last axis, which stays with the length 1."""
+    return jax.tree.map(lambda a: a[..., output, None], tree)
+
+
+def _member(tree: T, index: Index) -> T:
+    return jax.tree.map(lambda a: a[index], tree)
+
+
+def of_data(data: Data, output: Index) -> Data:
+    if isinstance(data, Rows):
+        return data._replace(y=data.Y[:, output])
+    names = "_z", "_residual", "_cross", "_rss"
+    return tuple(
+        dataclasses.replace(
+            summary,
+            **{name: _column(getattr(summary, name), output) for name in names},
+            _outputs=(),
+        )
+        for summary in data
+    )
+
+
+def of_prior(prior: Prior, output: Index) -> Prior:
+    if prior._ndim < 2:
+        return prior
+    basis = _member(prior._basis, output) if prior._per_output else prior._basis
+    return Prior.tree_unflatten(1, (prior.mean[:, output], *basis))
+
+
+def of_posterior(post: Posterior, output: Index) -> Posterior:
+    """For a posterior whose outputs have their own bases."""
+    factor, mean, rss, magnitude, count, offset = post._state
+    mean, rss, magnitude, offset = _column((mean, rss, magnitude, offset), output)
+    return dataclasses.replace(
+        post,
+        _state=State(_member(factor, output), mean, rss, magnitude, count, offset),
+        _basis=_member(post._basis, output),
+        _sigma=post._sigma[output],
+        log_evidence_per_output=post.log_evidence_per_output[output],
+    )
+
+
+def joined_priors(batch: Prior, d: int) -> Prior:
+    """One prior for K outputs, from a batch of K."""
+    k = len(batch.mean)
+    mean, scale = (jnp.broadcast_to(a.reshape(k, -1).T, (d, k)) for a in (batch.mean, batch._scale))
+    return Prior.tree_unflatten(2, (mean, scale, batch._root))
+
+
+def joined_posteriors(batch: Posterior, own_bases: bool = True) -> Posterior:
+    """One posterior of K outputs, from a batch of K that have seen the same rows.
+
+    Without `own_bases`, all the members must have the same basis.
+    """
+    factor, mean, rss, magnitude, count, offset = batch._state
+    last: Any = lambda a: jnp.moveaxis(a[..., 0], 0, -1)
+    mean, rss, magnitude, offset = jax.tree.map(last, (mean, rss, magnitude, offset))
+    (scale, root), k = batch._basis, len(batch.status)
+    basis = Basis(jnp.broadcast_to(scale.reshape(k, -1), (k, batch._n_features)), root)
+    # The outputs share their degrees of freedom, so they get the fewest that any of them has.
+    fewest = jnp.argmin(jax.tree.leaves(count)[0])
+    return Posterior(
+        State(factor, mean, rss, magnitude, _member(count, fewest), offset),
+        basis if own_bases else _member(batch._basis, 0),
+        batch._sigma,
+        batch._noise_dof[0],
+        batch.log_evidence_per_output,
+        batch.status.max(),
+        batch._origin[0],
+    )
