@@ -33,6 +33,8 @@ class _Grid(NamedTuple):
     """The C++ gets these same numbers, in this order."""
 
     nodes: int = 48
+    spacing: float = 1.2  # a short grid takes as few nodes as this allows, but at least half
+    few_features: int = 8  # a peak is about sqrt(2 / D) wide, so more features take all the nodes
     depth: float = 12  # the grid covers where the log density is within this of its highest
     margin: float = 24  # the first grid reaches this far beyond every scale of the problem
     max_zooms: int = 8
@@ -83,6 +85,13 @@ def _evidence(task: Task, m: _Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tu
     return -(m.n * jnp.log(rss) + log_det) / 2, rss / m.n
 
 
+def _nodes(low: Array, high: Array, d: int) -> Nodes:
+    """Evenly spaced. If fewer suffice, the last is repeated, and `_hyperprior` drops the copies."""
+    fewest = _GRID.nodes // 2 if d <= _GRID.few_features else _GRID.nodes
+    steps = jnp.clip(jnp.floor((high - low) / _GRID.spacing) + 1, fewest - 1, _GRID.nodes - 1)
+    return low + jnp.minimum(jnp.arange(_GRID.nodes), steps) * (high - low) / steps
+
+
 def _has_hyperprior(task: Task, m: _Model) -> Any:
     """A noise alone has Jeffreys' prior, unless that is improper since every row can be fitted."""
     return task.scale_mode != "fixed" or m.n <= m.rank
@@ -92,7 +101,8 @@ def _hyperprior(task: Task, m: _Model, x: Nodes) -> Nodes:
     # An evidence needs a proper prior.
     flat = (m.rank > 0) & (m.n > m.rank) & (not task.marginal)
     density = integrated.hyperprior(x - m.centre, jnp.where(flat, FLAT_TAIL, HALF_CAUCHY))
-    return jnp.where(_has_hyperprior(task, m), density, 0)
+    copies = jnp.diff(x, prepend=-jnp.inf) < (x[1] - x[0]) / 2
+    return jnp.where(copies, -jnp.inf, jnp.where(_has_hyperprior(task, m), density, 0))
 
 
 def _weights(
@@ -142,7 +152,8 @@ def _grid(task: Task, m: _Model, problem: Problem) -> tuple[Array, Array]:
 
     def zoom(state: Any) -> Any:
         count, low, high, _ = state
-        x, step = jnp.linspace(low, high, _GRID.nodes, retstep=True)
+        x = _nodes(low, high, problem.A.shape[1])
+        step = x[1] - x[0]
         heights = _evidence(task, m, x, *_fits(problem, x))[0] + _hyperprior(task, m, x)
         kept = heights > heights.max() - _GRID.depth
         first, last = x.min(where=kept, initial=high) - step, x.max(where=kept, initial=low) + step
@@ -172,7 +183,7 @@ def _integrate(
     m = _Model(n, problem.rank, or_one(e.sum()), *held)
 
     low, high = _grid(task, m, problem)
-    x = jnp.linspace(low, high, _GRID.nodes)
+    x = _nodes(low, high, d)
     weights, noises, dof = _weights(task, m, x, *_fits(problem, x))
     ratios, noise = jnp.exp(x), noises.sum()
     gains = ratios[:, None] / (1 + ratios[:, None] * e)  # a node's mean is A'(gains z)
@@ -230,7 +241,7 @@ def _resume(
         root = triangular.solve(R, jnp.eye(len(R)), transposed=True) / sigma
         return u[:, 0], root, log_det, rss[0] * sigma**2 + jnp.exp(saved.log_floor)
 
-    x = jnp.linspace(saved.low, saved.high, _GRID.nodes)
+    x = _nodes(saved.low, saved.high, len(flat))
     means, roots, log_det, rss = jax.vmap(fit)(x)
     weights, noises, dof = _weights(task, m, x, log_det, rss)
     mean, noise = weights @ means, noises.sum()

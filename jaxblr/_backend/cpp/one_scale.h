@@ -124,16 +124,10 @@ class OneScale {
   }
 
   // `components.value`, but for a constant.
-  V value(const Point& x, V squares) const {
-    const auto each = [&](long i) { return variance(x, i); };
-    const V log_det = misfit_of(at_.count, at_.squares.data(), splat<V>(1), each).log_det;
-    return -(log_det + at_.spare() * log(x[1]) + misfit(squares, at_.n, dof_)) / 2;
-  }
-
   V height(const Point& x) const {
-    V squares = at_.rss / x[1];
-    for (long i = 0; i < at_.count; i++) squares += at_.squares[i] / variance(x, i);
-    return value(x, squares);
+    const auto each = [&](long i) { return variance(x, i); };
+    const auto [log_det, squares] = misfit_of(at_.count, at_.squares.data(), splat<V>(1), each);
+    return -(log_det + at_.spare() * log(x[1]) + misfit(at_.rss / x[1] + squares, at_.n, dof_)) / 2;
   }
 
   // `one_scale._scan`.
@@ -174,7 +168,7 @@ class OneScale {
       }
     }
     const V w = 1 / noise_ratio(squares, at_.n, dof_), mixing = 0.5 / (dof_ + at_.n);
-    Local local{value(x, squares), {}, {}, {}};
+    Local local{height(x), {}, {}, {}};
     for (int i = 0; i < 2; i++) {
       local.gradient[i] = (w * fits[i] - traces[i]) / 2;
       for (int j = i; j < 2; j++) {

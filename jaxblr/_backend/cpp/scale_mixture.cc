@@ -8,7 +8,8 @@ namespace {
 struct Arguments {
   struct Constants {
     ReductionConstants reduction;
-    double nodes, depth, margin, max_zooms, tail, summarized, learn_scale, learn_noise, marginal;
+    double nodes, spacing, few_features, depth, margin, max_zooms, tail, summarized, learn_scale,
+        learn_noise, marginal;
   } constants;
   IntegralFields fields;
   struct Saved {
@@ -115,10 +116,23 @@ class ScaleMixture {
     return {(at.n * x - rss / noise - log_det) / 2, noise};
   }
 
-  V step() const { return (high_ - low_) / double(nodes_ - 1); }
+  V step() const { return (high_ - low_) / steps_; }
+
+  // `_nodes`. The lanes all take as many as any of them needs.
+  void count_nodes() {
+    const double fewest = at_->d <= c_.few_features ? c_.nodes / 2 : c_.nodes;
+    nodes_ = 0;
+    for (int l = 0; l < kLanes<V>; l++) {
+      const double wanted = std::floor(lane(high_ - low_, l) / c_.spacing) + 1;
+      const double steps = smaller(larger(wanted, fewest - 1), c_.nodes - 1);
+      set_lane(steps_, l, steps);
+      nodes_ = std::max(nodes_, long(steps) + 1);
+    }
+  }
 
   // The log density at each node, with `_hyperprior`. Returns the highest.
   V evaluate() {
+    count_nodes();
     const V spacing = step(), growth = exp(spacing), inverse = 1 / centre_, origin = log(centre_);
     V ratio = exp(low_), top = splat<V>(-kInf);
     // In one loop, the processor would wait for each node's logarithms before it began the next.
@@ -134,7 +148,8 @@ class ScaleMixture {
       const V x = low_ + double(g) * spacing;
       const Node found = node(x, ratios_[g], {heights_[g], noises_[g]});
       noises_[g] = found.noise;
-      heights_[g] = found.height + (has_hyperprior_ ? (x - origin) / 2 : V{});
+      const V height = found.height + (has_hyperprior_ ? (x - origin) / 2 : V{});
+      heights_[g] = double(g) <= steps_ ? height : splat<V>(-kInf);
       top = larger(heights_[g], top);
     }
     return top;
@@ -168,7 +183,7 @@ class ScaleMixture {
         first = kept ? smaller(first, splat<V>(g - 1)) : first;
         last = kept ? splat<V>(g + 1) : last;
       }
-      const Mask<V> coarse = (last > first) & (2 * (last - first) < double(nodes_ - 1));
+      const Mask<V> coarse = (last > first) & (2 * (last - first) < steps_);
       if (!any(coarse) || zooms >= c_.max_zooms) return;
       const V spacing = step();
       high_ = coarse ? low_ + last * spacing : high_;
@@ -284,7 +299,7 @@ class ScaleMixture {
 
   const Arguments& a_;
   const Arguments::Constants& c_;
-  const long nodes_;
+  long nodes_;                        // at first, the most that there can be
   std::unique_ptr<Reduction<V>> at_;  // `mixture_` refers to it, so it must not move
   const long most_rows_;
   Mixture<V> mixture_;
@@ -293,7 +308,7 @@ class ScaleMixture {
   Matrix<V> gains_;
   Vector<V> ratios_, heights_, weights_, noises_, gain_, within_, precision_;
   V sigma_{}, dof_{}, scale_{}, signal_{}, centre_{};  // `centre_` is a ratio, and not its log
-  V low_{}, high_{}, top_{};
+  V low_{}, high_{}, steps_{}, top_{};
   Mask<V> has_hyperprior_{}, flat_tail_{};
 };
 
