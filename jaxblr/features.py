@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, Shaped
 
 from ._backend import in_float64
 from ._base import digits, inputs
+from ._base.columns import named, of_frame
 from ._base.inputs import Input
 
 __all__ = [
@@ -38,14 +39,14 @@ def _builder(keeps_offsets: bool = False) -> Callable[[Function], Function]:
 
     def decorate(function: Any) -> Any:
         @wraps(function)
-        def build(*args: Input, **named: Input) -> Any:
-            rows = args[0] if args else named.get("x", named.get("X"))
+        def build(*args: Input, **options: Input) -> Any:
+            rows = args[0] if args else options.get("x", options.get("X"))
             if keeps_offsets and digits.would_be_rounded() and digits.is_wide(rows):
                 with jax.enable_x64(True):
-                    columns = np.array(function(*args, **named))
+                    columns = np.array(function(*args, **options))
             else:
-                with digits.kept_for(*args, *named.values()):
-                    columns = function(*args, **named)
+                with digits.kept_for(*args, *options.values()):
+                    columns = function(*args, **options)
             if (gaps := inputs.masked_rows(rows)) is None or isinstance(columns, jax.core.Tracer):
                 return columns
             return np.ma.array(columns, mask=np.broadcast_to(gaps[:, None], columns.shape))
@@ -61,9 +62,19 @@ def polynomial(x: Input, degree: int) -> Float[Array, "N degree+1"]:
     return _build(_powers, _column(x), size=inputs.integer("degree", degree, 0))
 
 
+def with_intercept(X: Input) -> Any:
+    """A column of ones, then the columns of `X`, which is `(N, D)` or `(N,)`.
+
+    A data frame gives a NumPy array that keeps its names, for `fit` and `predict` to match.
+    """
+    result, names = _with_intercept(X), of_frame(X)
+    if not names or isinstance(result, jax.core.Tracer):
+        return result
+    return named(result, ["intercept", *names])
+
+
 @_builder(keeps_offsets=True)
-def with_intercept(X: Input) -> Float[Array, "N D+1"]:
-    """A column of ones, then the columns of `X`, which is `(N, D)` or `(N,)`."""
+def _with_intercept(X: Input) -> Float[Array, "N D+1"]:
     X = _matrix("X", X)
     X = jnp.asarray(X, inputs.result_dtype(X))
     return jnp.pad(X, ((0, 0), (1, 0)), constant_values=1)

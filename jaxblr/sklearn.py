@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from ._backend.padding import bucket, resized
-from ._base import inputs
+from ._base import columns, inputs
 from ._base.inputs import Input
 from ._host import fields, pickles
 from ._host.training_data import Array, TrainingData, require_plain
@@ -78,6 +78,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     _seen: TrainingData
     _outputs: tuple[int, ...]
+    _names: columns.Names
 
     def __init__(
         self,
@@ -151,7 +152,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An estimator that was stored before these options existed goes on as it began.
-        state = {"integrate": False, "standardize": False} | state
+        state = {"integrate": False, "standardize": False, "_names": {}} | state
         pickles.require_readable(state.pop("_version", 1))
         if "_seen" in state:
             state["_seen"] = TrainingData(*state["_seen"])
@@ -163,6 +164,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         for name, value in ("X", X), ("y", y), ("sample_weight", sample_weight):
             require_plain(name, value)
         draft = copy.copy(self)  # so that a failure leaves the earlier fit as it was
+        draft._names = {} if first else dict(self._names)
+        y = columns.in_order("y", y, draft._names)  # scikit-learn checks the names in X
         checks = {"multi_output": True, "y_numeric": True, "dtype": np.float64}
         X, y = validate_data(draft, X, y, reset=first, **checks)
         y, counts = np.asarray(y, float), _counts(sample_weight, len(X))

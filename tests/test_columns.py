@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxblr as blr
+from jaxblr.sklearn import BayesianLinearRegressor
 
 from .problems import ordinary
 
@@ -45,6 +47,9 @@ def test_outputs_go_by_name_too():
     outputs = pd.DataFrame(Y, columns=["u", "v"])
     post = blr.fit(X, outputs, PRIOR, 1.0)
     assert_allclose(blr.update(post, X, outputs[["v", "u"]]).mean, blr.update(post, X, Y).mean)
+    model = BayesianLinearRegressor().fit(X[:9], outputs[:9])
+    model.partial_fit(X[9:], outputs[9:][["v", "u"]])
+    assert_allclose(model.coef_, BayesianLinearRegressor().fit(X, Y).coef_, 1e-5)
 
 
 def test_other_names_raise(frame):
@@ -52,3 +57,11 @@ def test_other_names_raise(frame):
         blr.predict(blr.fit(frame("abc"), y, PRIOR, 1.0), frame("abz"))
     with pytest.raises(ValueError, match="in one order"):
         blr.merge(blr.summarize(frame("abc"), y), blr.summarize(frame("cab"), y))
+
+
+def test_an_intercept_keeps_the_names(frame):
+    A = blr.features.with_intercept(frame("abc"))
+    post = blr.fit(A, y, PRIOR, 1.0)
+    found = blr.predict(post, blr.features.with_intercept(frame("cab")))
+    assert_allclose(found.mean, jax.jit(blr.predict)(post, A).mean, atol=1e-5)
+    assert_allclose(blr.predict(post, A[:, ::-1]).mean, A[:, ::-1] @ post.mean, atol=1e-5)

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import jaxblr as blr
 from jaxblr.sklearn import BayesianLinearRegressor
@@ -164,6 +165,25 @@ def test_centred_rows_are_fitted_as_with_a_flat_intercept(x64, dtype):
         assert_allclose(found.sigma_y, expected.sigma_y, 0.03, 1e-4)
         assert_allclose(found.posterior.sigma_y, expected.posterior.sigma_y, 0.03)
         assert_allclose(found.posterior.std, expected.posterior.std[1:], 0.03)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("d", [2, 5, 10])
+def test_centring_one_row_more_than_features_keeps_the_noise(x64, dtype, d):
+    X, y = ordinary(d + 1, d, batch=(50,), dtype=dtype)
+    X, y, prior = X + 3, y + 5, blr.Prior(scale=np.r_[np.inf, np.ones(d)].astype(dtype))
+    expected = jax.vmap(lambda X, y: blr.learn(blr.features.with_intercept(X), y, prior))(X, y)
+    found = jax.vmap(blr.learn)(X - X.mean(1, keepdims=True), y - y.mean(1, keepdims=True))
+    assert_allclose(found.posterior.scale, expected.posterior.scale[:, 1:], 0.02)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_few_groups_that_clearly_differ_give_the_t_interval(count):
+    g, levels = np.arange(count).repeat(10), np.array([100, 250, 160])[:count]
+    table = pd.DataFrame({"g": g, "y": levels[g] + np.cos(7 * np.arange(len(g)))})
+    found = blr.fit_groups(table, y="y", x=[], by="g").population().iloc[0]
+    expected = stats.ttest_1samp(table.groupby("g").y.mean(), 0).confidence_interval()
+    assert_allclose([found.lower, found.upper], expected, 1e-3)
 
 
 @pytest.mark.parametrize("copies", [1, 10, 50])

@@ -4,15 +4,29 @@ The names are no part of a result's tree, so that results of frames and of array
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Names = dict[str, list[str]]  # of the columns of "X" and of "y", for each that was a frame
 
 _ROLES = {"X": "X", "X_new": "X", "y": "y"}
+
+
+class Named(np.ndarray):
+    """An array made from a frame, with its names. What is computed from it has none."""
+
+    columns: Sequence[str] = ()
+
+
+def named(array: Any, names: Sequence[str]) -> Named:
+    result = np.asarray(array).view(Named)
+    result.columns = names
+    return result
 
 
 def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -38,7 +52,7 @@ def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
 def in_order(argument: str, value: Any, names: Names) -> Any:
     """A frame with the columns in `names`. If those are not known yet, they become its own."""
-    if argument not in _ROLES or not (own := _of_frame(value)):
+    if argument not in _ROLES or not (own := of_frame(value)):
         return value
     wanted = names.setdefault(_ROLES[argument], own)
     if own == wanted:
@@ -48,10 +62,12 @@ def in_order(argument: str, value: Any, names: Names) -> Any:
             f"{argument} must have each column of the earlier rows once, but not so {lacking}: "
             f"it has {own}. Rename them, or pass np.asarray({argument}) to go by position."
         )
+    if isinstance(value, Named):
+        return value[:, [own.index(name) for name in wanted]]
     return value.select(wanted) if hasattr(type(value), "column_names") else value[wanted]
 
 
-def _of_frame(value: Any) -> list[str]:
+def of_frame(value: Any) -> list[str]:
     """The names in a frame of Arrow, pandas or Polars. Numbers are only positions."""
     for attribute in "column_names", "columns":
         if hasattr(type(value), attribute):

@@ -18,11 +18,21 @@ from .table import Frame
 Columns = dict[str, Any]
 
 
-def population(terms: Sequence[str], found: Float[np.ndarray, "4 D"], level: float) -> Columns:
+def population(
+    terms: Sequence[str], found: Float[np.ndarray, "4 D"], groups: int, level: float
+) -> Columns:
     mean, std, between, dof = found
     # Where no variance exists, `std` holds the scale.
     scale = std * np.sqrt(1 - 2 / np.where(dof > 2, dof, np.inf))
     ends = Student(mean, scale, dof).ends(level)
+    if groups > 1 and np.isfinite(dof).any():
+        # The hyperprior understates the spread of a few groups that clearly differ. There the
+        # t interval of their own spread is exact, so no integrated interval is narrower.
+        own = Student(mean, between / np.sqrt(groups), np.full(len(mean), groups - 1.0)).ends(level)
+        ends = {
+            "lower": np.minimum(ends["lower"], own["lower"]),
+            "upper": np.maximum(ends["upper"], own["upper"]),
+        }
     return {"term": list(terms), "mean": mean, "std": std, **ends, "between_std": between}
 
 

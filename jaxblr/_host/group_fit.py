@@ -81,7 +81,8 @@ class GroupFit:
         return nw.from_dict(self._population(level), backend=self._keys.implementation).to_native()
 
     def _population(self, level: float) -> dict[str, Any]:
-        return answers.population(self.terms, estimates.population(self._learned), level)
+        found = estimates.population(self._learned)
+        return answers.population(self.terms, found, len(self._keys), level)
 
     def coefficients(self, level: float = 0.95) -> Any:
         """A table with a row for each group and term: its mean, SD, interval and status."""

@@ -191,7 +191,8 @@ class TableFit:
     def _population(self, level: float) -> dict[str, Any]:
         if self._solution.population is None:
             raise ValueError("Only pooled groups have a population. Use coefficients().")
-        return answers.population(self.terms, self._solution.population.copy(), level)
+        found = self._solution.population.copy()
+        return answers.population(self.terms, found, len(self._data.keys), level)
 
     def _frame(self, table: Any, *others: str) -> Frame:
         wanted = [*formulas.columns(*self._design.formula.factors), *self._options.by, *others]

@@ -87,8 +87,8 @@ def reduce(
 
 
 def rounding(dtype: Any) -> float:
-    """What the rounding of data in this dtype may leave of y, as a fraction of it."""
-    return max(RANK_TOLERANCE, 4 * float(jnp.finfo(dtype).eps))
+    """The relative error of data in this dtype, even if they were centred on a larger mean."""
+    return max(RANK_TOLERANCE, 32 * float(jnp.finfo(dtype).eps))
 
 
 def repeats(problem: Problem, tolerance: float) -> Float[Array, ""]:
@@ -96,7 +96,8 @@ def repeats(problem: Problem, tolerance: float) -> Float[Array, ""]:
 
     Both X and y vanish in such a direction, which would pass for proof that there is no noise. That
     is proof only if the columns could not have fitted other targets as well. So it counts as a
-    repeat unless there are far more such directions than columns to spare.
+    repeat unless there are far more such directions than columns to spare. A single one,
+    which centring always makes, is proof only for a single column.
     """
     e, gap = problem.spectrum, LIMITS.gap**2
     faint = (e > 0) & (e <= gap * total(e) / problem.rank)
@@ -107,10 +108,11 @@ def repeats(problem: Problem, tolerance: float) -> Float[Array, ""]:
     spare, squares = problem.n - rank, problem.z**2
 
     left = problem.rss + total(jnp.where(faint, squares, 0))
-    vanishes = left <= jnp.where(faint.any(), gap * spare * total(squares) / rank, tolerance**2)
+    rounded = tolerance**2 * (1 + rank * problem.least_squares)  # of y, and of X times the weights
+    vanishes = left <= jnp.where(faint.any(), gap * spare * total(squares) / rank, rounded)
     columns = (problem.A != 0).any(0).sum()
-    few = (spare > 0) & (spare <= rank * (columns - rank + LIMITS.spare_share))
-    return jnp.where(vanishes & few, spare, 0)
+    most = jnp.maximum(rank * (columns - rank + LIMITS.spare_share), rank > 1)
+    return jnp.where(vanishes & (spare > 0) & (spare <= most), spare, 0)
 
 
 def or_one(a: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -148,10 +148,11 @@ class Reduction {
         (faint_rows > 0) & (highest_faint <= gap * lowest_clear) & (2 * faint_rows <= rank);
     const V clear_rows = apart ? rank - faint_rows : rank, extra = n - clear_rows;
     const Mask<V> vanishes = apart ? rss + faint_squares <= gap * extra * explained() / clear_rows
-                                   : rss <= tolerance * tolerance;
+                                   : rss <= tolerance * tolerance * (1 + rank * least_squares());
     V columns{};
     for (long j = 0; j < d; j++) columns += count_if<V>(useful(j));
-    const V most = clear_rows * (columns - clear_rows + constants_.spare_share);
+    const V most = larger(clear_rows * (columns - clear_rows + constants_.spare_share),
+                          count_if<V>(clear_rows > 1));
     return (vanishes & (extra > 0) & (extra <= most)) ? extra : V{};
   }
 
