@@ -73,7 +73,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         >>> model = BayesianLinearRegressor().fit([[1], [2], [3], [4]], [3.1, 4.9, 7.0, 9.1])
         >>> mean, std = model.predict([[5]], return_std=True)
         >>> print(mean.round(1), std.round(1))
-        [11.] [0.3]
+        [11.] [0.5]
     """
 
     _seen: TrainingData

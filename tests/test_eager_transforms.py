@@ -37,6 +37,9 @@ CALLS = {
     "summarize": lambda c: conditioned(blr.summarize(c * X, y)),
     "summarize_groups": lambda c: conditioned(blr.summarize_groups(X, c * y, IDS, 3)[1]),
     "merge": lambda c: conditioned(blr.merge(blr.summarize(X, c * y), blr.summarize(X, y))),
+    "merge, along an axis": lambda c: conditioned(
+        blr.merge(blr.summarize_groups(X, c * y, IDS, 3), axis=0)
+    ),
     "condition": lambda c: blr.condition(blr.summarize(X, y), PRIOR, c).std,
     "init": lambda c: blr.init(2, blr.Prior(0.0, c), 1.0).std,
     "update": lambda c: blr.update(post(1.0), X, c * y).mean,

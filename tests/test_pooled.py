@@ -178,7 +178,7 @@ def test_the_gradient_reaches_the_data(x64):
 
     @jax.jit
     def loss(X, y):
-        learned = blr.learn_pooled(blr.summarize_groups(X, y, ids, 15))
+        learned = blr.learn_pooled(blr.summarize_groups(X, y, ids, 15), integrate=False)
         return learned.posterior.std.sum() + learned.posterior.mean[3, 1]
 
     dX, dy = 1e-6 * np.cos(X), 1e-6 * np.sin(y)

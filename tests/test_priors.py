@@ -211,10 +211,10 @@ def test_blocks_reach_the_maximum_and_integrate_around_it(x64, tmp_path):
 
     assert_allclose(learned.log_evidence, -optimize.minimize(loss, np.zeros(3)).fun, atol=1e-7)
 
-    grid = np.exp(np.mgrid[-7:6:40j, -7:6:40j].reshape(2, -1).T)
+    grid = np.exp(np.mgrid[-7:9:48j, -7:9:48j].reshape(2, -1).T)
     scales = (grid * np.sqrt(14 / 2 / np.bincount(blocks, (X * X).sum(0))))[:, blocks]
     posts = jax.vmap(lambda s: blr.fit(X, y, blr.Prior(0.0, s), 1.0, noise_dof=0))(scales)
-    p = np.exp(posts.log_evidence) / (grid + 1 / grid).prod(1)
+    p = np.exp(posts.log_evidence) * (grid / np.hypot(1, grid)).prod(1)
     mean = np.average(posts.mean, 0, p)
     sd = np.sqrt(np.average(posts.std**2 + (posts.mean - mean) ** 2, 0, p))
     blr.save(tmp_path / "learned.npz", learned)
@@ -229,6 +229,7 @@ def test_blocks_reach_the_maximum_and_integrate_around_it(x64, tmp_path):
 def test_an_additive_model_is_mgcvs(dtype):
     with jax.enable_x64(dtype == "float64"):
         X, y, penalties, blocks = smooths.additive_model(400)
-        learned = blr.learn(X, y, blr.Prior.from_precision(0.0, sum(penalties)), blocks=blocks)
+        prior = blr.Prior.from_precision(0.0, sum(penalties))
+        learned = blr.learn(X, y, prior, blocks=blocks, integrate=False)
         found = smooths.figures(learned, X)
     assert_allclose(found, smooths.MGCV_ON_400_ROWS, 1e-3)

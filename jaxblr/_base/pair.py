@@ -30,7 +30,12 @@ def joined(tree: Any) -> Any:
     def join(node: Any) -> Any:
         if not isinstance(node, Pair):
             return node
-        return node.high if node.low is None else node.high.astype(np.float64) + node.low
+        high, low = node
+        if low is None:
+            return high
+        # An operation adds up the two parts of a cotangent, so only one part may receive it.
+        traced = isinstance(low, jax.core.Tracer)
+        return high.astype(np.float64) + (jax.lax.stop_gradient(low) if traced else low)
 
     return jax.tree.map(join, tree, is_leaf=lambda node: isinstance(node, Pair))
 

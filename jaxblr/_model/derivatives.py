@@ -47,10 +47,13 @@ def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, A
     """Return a problem's solution, with its derivative in the problem."""
     rows = problem.rows
     # If R is singular, a change of X can change its rank, which no triangular tangent expresses.
-    # Changes of y, the weights, the prior and the noise cannot, and keep their derivatives.
+    # So can a weight that leaves 0. Changes of anything else cannot, and keep their derivatives.
     if jnp.issubdtype(rows.X.dtype, jnp.floating):
         defined = determined(R).all() | ~rows.live()[:, None]
         rows = rows._replace(X=differentiable_if(defined, rows.X))
+    if rows.weights is not None and jnp.issubdtype(rows.weights.dtype, jnp.floating):
+        defined = determined(R).all() | ~rows.dormant()
+        rows = rows._replace(weights=differentiable_if(defined, rows.weights))
     rows, share = _awakened(rows)
     if share is not None:  # the prior's rows follow those of the data
         share = jnp.pad(share, ((0, len(R)), (0, 0)), constant_values=1)

@@ -552,15 +552,18 @@ class FitPullback {
                     RowBlock<V>& b) const {
     b.read(members, rows, first, count, true);
     b.sensitivity.clear();
+    Mask<V> singular{};
     for (long factor = 0; factor < a_.factors; factor++) {
       parts_[factor].whiten(b, count, factor * k_);
       parts_[factor].pull_rows(b, count);
+      singular |= parts_[factor].R.singular;
     }
     for (long i = 0; i < count; i++) {
       Mask<V> dormant = b.weights[i] != 0;
       for (const Matrix<V>* values : {&b.X, &b.Y})
         for (long j = 0; j < values->rows; j++) dormant &= abs((*values)[j][i]) < kLargestDormant;
-      b.weights_bar[i] = dormant ? b.sensitivity[i] / 2 : b.weights_bar[i];
+      b.weights_bar[i] =
+          dormant ? b.sensitivity[i] / 2 * nan_unless<V>(!singular) : b.weights_bar[i];
     }
   }
 
