@@ -85,10 +85,10 @@ def _evidence(task: Task, m: _Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tu
     return -(m.n * jnp.log(rss) + log_det) / 2, rss / m.n
 
 
-def _nodes(low: Array, high: Array, d: int) -> Nodes:
+def _nodes(low: Array, high: Array, d: int, spacing: Any = _GRID.spacing) -> Nodes:
     """Evenly spaced. If fewer suffice, the last is repeated, and `_hyperprior` drops the copies."""
     fewest = _GRID.nodes // 2 if d <= _GRID.few_features else _GRID.nodes
-    steps = jnp.clip(jnp.floor((high - low) / _GRID.spacing) + 1, fewest - 1, _GRID.nodes - 1)
+    steps = jnp.clip(jnp.floor((high - low) / spacing) + 1, fewest - 1, _GRID.nodes - 1)
     return low + jnp.minimum(jnp.arange(_GRID.nodes), steps) * (high - low) / steps
 
 
@@ -141,7 +141,7 @@ def _fits(problem: Problem, x: Nodes) -> tuple[Nodes, Nodes]:
 
 def _grid(task: Task, m: _Model, problem: Problem) -> tuple[Array, Array]:
     """The ends of a grid of which at least half holds the posterior."""
-    n, e = jnp.maximum(m.n, 1), problem.spectrum
+    n, e, d = jnp.maximum(m.n, 1), problem.spectrum, problem.A.shape[1]
     if task.scale_mode == "fixed":
         marks = m.scale**2 * n / jnp.stack([problem.rss, problem.rss + problem.z @ problem.z])
     else:
@@ -152,12 +152,14 @@ def _grid(task: Task, m: _Model, problem: Problem) -> tuple[Array, Array]:
 
     def zoom(state: Any) -> Any:
         count, low, high, _ = state
-        x = _nodes(low, high, problem.A.shape[1])
+        # Wide peaks can be found with half the nodes, but that grid is never the last.
+        scouting = (count == 0) & (d <= _GRID.few_features)
+        x = _nodes(low, high, d, _GRID.spacing * (1 + scouting))
         step = x[1] - x[0]
         heights = _evidence(task, m, x, *_fits(problem, x))[0] + _hyperprior(task, m, x)
         kept = heights > heights.max() - _GRID.depth
         first, last = x.min(where=kept, initial=high) - step, x.max(where=kept, initial=low) + step
-        coarse = last - first < (high - low) / 2
+        coarse = scouting | (last - first < (high - low) / 2)
         return count + 1, jnp.where(coarse, first, low), jnp.where(coarse, last, high), coarse
 
     start = 0, marks.min() - _GRID.margin, marks.max() + _GRID.margin, True

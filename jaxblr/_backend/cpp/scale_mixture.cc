@@ -119,11 +119,11 @@ class ScaleMixture {
   V step() const { return (high_ - low_) / steps_; }
 
   // `_nodes`. The lanes all take as many as any of them needs.
-  void count_nodes() {
+  void count_nodes(double spacing) {
     const double fewest = at_->d <= c_.few_features ? c_.nodes / 2 : c_.nodes;
     nodes_ = 0;
     for (int l = 0; l < kLanes<V>; l++) {
-      const double wanted = std::floor(lane(high_ - low_, l) / c_.spacing) + 1;
+      const double wanted = std::floor(lane(high_ - low_, l) / spacing) + 1;
       const double steps = smaller(larger(wanted, fewest - 1), c_.nodes - 1);
       set_lane(steps_, l, steps);
       nodes_ = std::max(nodes_, long(steps) + 1);
@@ -132,7 +132,6 @@ class ScaleMixture {
 
   // The log density at each node, with `_hyperprior`. Returns the highest.
   V evaluate() {
-    count_nodes();
     const V spacing = step(), growth = exp(spacing), inverse = 1 / centre_, origin = log(centre_);
     V ratio = exp(low_), top = splat<V>(-kInf);
     // In one loop, the processor would wait for each node's logarithms before it began the next.
@@ -176,6 +175,8 @@ class ScaleMixture {
     low_ = log(lowest) - c_.margin;
     high_ = log(highest) + c_.margin;
     for (long zooms = 0;; zooms++) {
+      const bool scouting = zooms == 0 && at.d <= c_.few_features;
+      count_nodes(c_.spacing * (1 + scouting));
       top_ = evaluate();
       V first = splat<V>(nodes_), last = splat<V>(-1);
       for (long g = 0; g < nodes_; g++) {
@@ -183,8 +184,9 @@ class ScaleMixture {
         first = kept ? smaller(first, splat<V>(g - 1)) : first;
         last = kept ? splat<V>(g + 1) : last;
       }
-      const Mask<V> coarse = (last > first) & (2 * (last - first) < steps_);
-      if (!any(coarse) || zooms >= c_.max_zooms) return;
+      const Mask<V> coarse =
+          (last > first) & (2 * (last - first) < (scouting ? V{} + kInf : steps_));
+      if (!scouting && (!any(coarse) || zooms >= c_.max_zooms)) return;
       const V spacing = step();
       high_ = coarse ? low_ + last * spacing : high_;
       low_ = coarse ? low_ + first * spacing : low_;
