@@ -152,7 +152,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An estimator that was stored before these options existed goes on as it began.
-        state = {"integrate": False, "standardize": False, "_names": {}} | state
+        state = {"integrate": False, "standardize": False, "_names": {}, **state}
         pickles.require_readable(state.pop("_version", 1))
         if "_seen" in state:
             state["_seen"] = TrainingData(*state["_seen"])
