@@ -172,8 +172,8 @@ def test_the_gradients_agree(route, dtype, shape, full, moving, everything, seed
     faults = ["none", "offset", "zero", "few", "empty", "negative", "exact"] * 2
     members = [member([seed, i], faults[i], *shape, full) for i in range(MEMBERS)]
     if route is updated:  # the documented limit for a weight of 0 before far more precise rows
-        for _, _, weights, mask, *_ in (m for m, f in zip(members, faults) if f == "exact"):
-            mask[:2] &= weights[:2] > 0
+        for _, _, weights, mask, *_ in members:
+            mask[:2] &= weights[:2] != 0
     batch = [np.stack(a).astype(bool if i == 3 else dtype) for i, a in enumerate(zip(*members))]
     arguments = [a if i in moving and i != 3 else None for i, a in enumerate(batch)], batch
     arguments += (np.random.default_rng(seed).normal(size=(MEMBERS, 5)).astype(dtype),)

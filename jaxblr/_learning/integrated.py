@@ -146,14 +146,14 @@ def of_mixture(
     # A row and its repeats have one noise between them, so each holds only a share of it.
     sigma = jnp.sqrt(found.noise * jnp.where(plain.repeats > 0, n / (n + plain.repeats), 1))
     flat, stretch = prior._scale == jnp.inf, sigma * jnp.sqrt(found.ratio)
-    unit = jnp.where(flat | (prior._scale == 0), 1, prior._scale)
     # The scales are not stored as pairs, so the rest must suit them as they will be rounded.
-    exact, bits = unit * stretch, jnp.finfo(dtype).nmant
+    exact, bits = jnp.where(flat, 1, prior._scale) * stretch, jnp.finfo(dtype).nmant
     rounded = exact + lax.stop_gradient(lax.reduce_precision(exact, 11, bits) - exact)
     largest = accuracy.limits(dtype, d).largest
-    # A scale that underflows pins its weight, which needs a row of R all the same.
-    stretch = jnp.where(flat, 1, jnp.where(rounded > 1 / largest, rounded / unit, stretch))
-    scale = jnp.where(flat, jnp.inf, jnp.where(prior._scale == 0, 0, rounded))
+    # A scale that is 0, or underflows, pins its weight, which needs a row of R all the same.
+    correction = jnp.maximum(rounded, 1 / largest) / jnp.maximum(exact, 1 / largest)
+    stretch = jnp.where(flat, 1, stretch * lax.stop_gradient(correction))
+    scale = jnp.where(flat, jnp.inf, rounded)
     basis = Basis(scale, None if prior._root is None else prior._root * stretch)
 
     R = found.R * stretch

@@ -120,10 +120,11 @@ def _found(given: Settings, top: _Maximum, task: Task, dtype: Any, *search: Arra
 
 
 def _storable(found: Settings, given: Settings, dtype: Any) -> Settings:
-    """A scale that the dtype cannot hold would turn its weight flat, or pin it. Make that NaN."""
+    """NaN if a scale would overflow and turn flat, or if even the largest would be pinned to 0."""
     scale, limits = found.prior._scale, jnp.finfo(dtype)
-    held = (scale == 0) | (scale == jnp.inf) | ((scale > limits.tiny) & (scale < limits.max))
-    return found._replace(sigma=found.sigma * nan_unless(given.valid() & held.all()))
+    largest = jnp.where(scale == jnp.inf, 0, scale).max()
+    held = (largest == 0) | ((largest > limits.tiny) & (largest < limits.max))
+    return found._replace(sigma=found.sigma * nan_unless(given.valid() & held))
 
 
 def _declare(data: Data, given: Settings, task: Task, dtype: Any) -> tuple[Found, _Maximum]:

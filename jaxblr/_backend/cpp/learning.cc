@@ -126,13 +126,16 @@ class Learn {
     const SettingsFields& out = a_.found.settings;
     Basis<V>& T = problem_.T;
     Mask<V> good = (dof >= 0) & is_finite(sigma) & (sigma > 0);
+    V largest{};
     for (long j = 0; j < out.scale.size; j++) {
       const V factor = T.flat(j) ? splat<V>(1) : factors_[task_.ard ? j : 0];
       good &= is_finite(problem_.mean[j][0]) & (T.scale[j] >= 0);
       const V scale = T.scale[j] *= factor;
-      good &= (scale == 0) | (scale == kInf) | ((scale > task_.tiny) & (scale < task_.huge));
+      good &= scale == scale;
+      largest = scale == kInf ? largest : larger(scale, largest);
       for (long i = 0; i < T.root.rows; i++) T.root[i][j] *= factor;
     }
+    good &= (largest == 0) | ((largest > task_.tiny) & (largest < task_.huge));
     members.write(out.mean, 0, out.scale.size, 1, problem_.mean);
     members.write(out.scale, 0, out.scale.size, T.scale.data());
     members.write(out.root, 0, d_, d_, T.root);
