@@ -77,7 +77,7 @@ def of_frame(value: Any) -> list[str]:
 
 
 def of(result: Any) -> Names:
-    return getattr(result, "_names", {}) if hasattr(type(result), "_names") else {}
+    return result._names if hasattr(type(result), "_names") else {}
 
 
 def attach(result: Result, names: Names | None) -> Result:

@@ -175,9 +175,8 @@ def population(learned: Pooled) -> Float[np.ndarray, "4 D"]:
     prior, post = jax.device_get(learned.prior), learned.posterior
     variance = np.diag(learned.mean_cov)
     mean, between = (np.broadcast_to(a, len(variance)) for a in (prior.mean, prior.scale))
-    if (
-        np.asarray(post._origin).any() and variance.any()
-    ):  # a new group is centred on the population's mean
+    # An integrated posterior of a new group is centred on the population's mean.
+    if np.asarray(post._origin).any() and variance.any():
         shift = np.asarray(post._state.mean.high)[-1, :, 0] - mean
         mean, variance = mean + shift, variance - shift**2
     dof = np.full(len(mean), np.inf) if learned.mean_dof is None else learned.mean_dof

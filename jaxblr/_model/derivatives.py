@@ -4,6 +4,7 @@ Each rule is written in terms of the operation's own results, so JAX gets revers
 transposing it, and higher derivatives by differentiating it again.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,17 +22,19 @@ from .problem import Problem
 _REFINEMENTS = 2  # each one shrinks the rounding error by the factor eps * condition number
 
 
-def _awakened(rows: Rows) -> tuple[Rows, Float[Array, "N 1"] | None]:
+def _awakened(rows: Rows, defined: Callable[[], Array]) -> tuple[Rows, Float[Array, "N 1"] | None]:
     """The rows with the weight 1 in place of 0, and the share of that weight which each row has.
 
     Rows are scaled by the roots of their weights, and a root has no derivative at 0. So the rules
     take a dormant row unscaled, and multiply its terms by its share, which is 0 but moves.
+    `defined()` says which rows can be woken. The others get a NaN derivative.
     """
     if rows.weights is None or not jnp.issubdtype(rows.weights.dtype, jnp.floating):
         return rows, None
     dormant = rows.dormant()
-    share = jnp.where(dormant, rows.weights.astype(jnp.float64), 1)[:, None]
-    return rows._replace(weights=jnp.where(dormant, 1, rows.weights)), share
+    weights = differentiable_if(defined() | ~dormant, rows.weights)
+    share = jnp.where(dormant, weights.astype(jnp.float64), 1)[:, None]
+    return rows._replace(weights=jnp.where(dormant, 1, weights)), share
 
 
 def _shared(share: Float[Array, "N 1"] | None, a: Float[Array, "N M"]) -> Float[Array, "N M"]:
@@ -51,10 +54,7 @@ def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, A
     if jnp.issubdtype(rows.X.dtype, jnp.floating):
         defined = determined(R).all() | ~rows.live()[:, None]
         rows = rows._replace(X=differentiable_if(defined, rows.X))
-    if rows.weights is not None and jnp.issubdtype(rows.weights.dtype, jnp.floating):
-        defined = determined(R).all() | ~rows.dormant()
-        rows = rows._replace(weights=differentiable_if(defined, rows.weights))
-    rows, share = _awakened(rows)
+    rows, share = _awakened(rows, lambda: determined(R).all())
     if share is not None:  # the prior's rows follow those of the data
         share = jnp.pad(share, ((0, len(R)), (0, 0)), constant_values=1)
     e = residuals(rows, problem.mean + problem.basis.apply(u))
@@ -130,11 +130,8 @@ def summary(dtype: Any, rows: Rows, R: Array, z: Array, ids: Array | None) -> An
     They move so that R'R = X'X, R'z + cross = X'Y and z'z + rss = diag(Y'Y) keep holding.
     """
     fitted = lambda R, z: solve(invertible(R), z)
-    if rows.weights is not None and jnp.issubdtype(rows.weights.dtype, jnp.floating):
-        # A row that would raise the rank moves R by the root of its weight, which has no tangent.
-        defined = ~rows.dormant() | _within_span(*jax.lax.stop_gradient((rows.X, R)), ids)
-        rows = rows._replace(weights=differentiable_if(defined, rows.weights))
-    rows, share = _awakened(rows)
+    # A row that would raise the rank moves R by the root of its weight, which has no tangent.
+    rows, share = _awakened(rows, partial(_within_span, *jax.lax.stop_gradient((rows.X, R)), ids))
     e = residuals(rows, (fitted if ids is None else jax.vmap(fitted))(R, z), ids)
     return _summary(dtype, *rows.weighted(), share, R, z, e, ids)
 

@@ -110,14 +110,7 @@ def _inflate(member: tuple[Array, Array]) -> Array:
     return student.inflate(*member, 0.5)
 
 
-def _log_prob(
-    member: tuple[
-        Array,
-        Array,
-        Array,
-        Array,
-    ],
-) -> Array:
+def _log_prob(member: tuple[Array, Array, Array, Array]) -> Array:
     y, mean, scale, dof = member
     # A missing target gives NaN, but leaves the other rows' gradients alone.
     absent, missing = scale == jnp.inf, jnp.isnan(y)
