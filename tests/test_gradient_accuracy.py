@@ -1,6 +1,6 @@
 """The evidence's gradients keep their tolerances, against closed forms in 200-digit arithmetic."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +135,33 @@ def test_many_problems_with_few_rows_and_hardly_any_noise(x64, route, count=40):
     for i, problem in enumerate(zip(*arguments)):
         for a, b in zip(found[:2], truth(*problem, None)):
             assert np.linalg.norm(a[i] - b) < 0.01 * np.linalg.norm(b), i
+
+
+@pytest.mark.parametrize("route", [blr.fit, by_one_summary, by_an_update])
+def test_a_predictive_sd_in_the_covariance_of_the_prior(x64, route):
+    """Columns with an offset, under a correlated prior: large terms of fit and predict cancel."""
+    i = np.arange(25.0)
+    y, weights = np.cos(3 * i) + np.sin(i), np.ones(25)
+    cases = [(0.0, 1.0), (2e3, 2e3), (2e6, 2e3), (1.7e9, 1.0), (1.7e9, 100.0)]
+    designs = np.array([np.column_stack([i**0, offset + np.sin(i)]) for offset, _ in cases])
+    covs = np.array([[[5, scale / 2], [scale / 2, scale**2]] for _, scale in cases])
+    corner = np.diag([1, 0])
+
+    def sd(change, X, cov):
+        post = route(X, y, blr.Prior.from_cov(0.0, cov + change * corner), 0.5, weights=weights)
+        return blr.predict(post, X[:1]).latent_scale[0], post.status
+
+    def exact_sd(X, cov, change):
+        x = exact.mpf(X[0])
+        return mp.sqrt(x @ exact.fit(X, y, 0, cov + change * corner, 0.5).scale_matrix @ x)
+
+    gradient = jax.jit(jax.vmap(jax.grad(sd, has_aux=True), (None, 0, 0)))
+    found, status = gradient(0.0, designs, covs)
+    with mp.workdps(200):
+        expected = [exact.derivative(partial(exact_sd, *case)) for case in zip(designs, covs)]
+    assert not status.any()
+    # An SD of 0.1 over a variance of 5 is the usual size, and this is a millionth of that.
+    assert_allclose(found, expected, rtol=0.01, atol=2e-8)
 
 
 @pytest.mark.parametrize("route", [blr.fit, by_one_summary])

@@ -106,7 +106,9 @@ def _solution_rule(primals: Any, tangents: Any) -> Any:
     dZ, dr = _change(share, d_share, Z, dZ), _change(share, d_share, r, dr)
     step = Q.T @ dr + whiten(dZ.T @ r + d_cross)
     du, dr = solve(invertible(R), solve(U, step)), dr - _shared(share, Q @ step)
-    M = Q.T @ whiten(dZ.T).T
+    # M must belong to R as it was rounded, not to U R. Where a prior's root moves, a prediction
+    # cancels M against terms of that R, and both are as large as the condition number.
+    M = solve(U, Q.T @ _whiten(R, dZ.T).T)
     dR = upper_half(M + M.T) @ R + R * stretch
     d_rss = 2 * (r * dr).sum(0) + d_rest - 2 * (du * cross).sum(0)
     return (R, u, rss), (dR, du - stretch[:, None] * u, d_rss)

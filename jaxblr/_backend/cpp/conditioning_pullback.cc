@@ -419,11 +419,11 @@ class FitPullback {
     return any(found);
   }
 
-  // Rounding leaves Σ q q' = U'U slightly off I. Replace Ψ by U⁻¹ Ψ U'⁻¹, as the definition does,
-  // and make the residuals' corrections exact.
+  // Rounding leaves Σ q q' = U'U slightly off I. Replace Ψ by Ψ (U'U)⁻¹, as the definition does,
+  // and make the residuals' corrections exact. `psi` holds the transpose.
   void correct_psi(const Members<V>& members) {
     RowBlock<V>& b = block_;
-    Matrix<V> U(d_, d_), turned(d_, d_);
+    Matrix<V> U(d_, d_);
     Vector<V> reciprocals(d_);
     for (long factor = 0; factor < a_.factors; factor++) {
       FitPart<V>& part = parts_[factor];
@@ -436,8 +436,8 @@ class FitPullback {
       for (long j = 0; j < d_; j++)
         U[j][j] += part.R.R[j][j] == 0 ? splat<V>(1) : V{}, part.psi[j][j] += part.psi_scale;
       cholesky(U, d_, d_, reciprocals.data());
-      solve<V>(U, reciprocals.data(), d_, part.psi, d_), transpose<V>(d_, d_, part.psi, turned);
-      solve<V>(U, reciprocals.data(), d_, turned, d_), std::swap(turned, part.psi);
+      solve_transposed<V>(U, reciprocals.data(), d_, part.psi, d_);
+      solve<V>(U, reciprocals.data(), d_, part.psi, d_);
       for (long j = 0; j < d_; j++) part.psi[j][j] -= part.psi_scale;
       // e_bar is made from the rounded q, so only their own U'U can mend it: v becomes (U'U)⁻¹v.
       for (long i = 0; i < d_; i++) std::copy_n(part.v[i], k_, part.corrections[i] + k_);
