@@ -1,6 +1,5 @@
 """An exact Bayesian last layer for Flax NNX."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float
 from . import _legacy, features
 from ._base import inputs
 from ._base.inputs import Input
+from ._base.status import warn
 from ._host import fields, pickles
 from ._model.fit import log_evidence
 from ._model.online import init, update
@@ -87,7 +87,7 @@ class BayesianLastLayer(nnx.Module):
         post = _from_leaves(leaves)
         if post._dtype == jnp.float32 and len(leaves) != _legacy.PAIRED_LEAVES:
             message = "This layer is float64, but is being used in float32. Set jax_enable_x64."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
         return post
 
     def __call__(self, X: Input, *, weights: Input | None = None) -> Predictive:

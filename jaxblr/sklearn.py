@@ -2,7 +2,6 @@
 
 import copy
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Any, Self, cast
 
@@ -13,6 +12,7 @@ from scipy.sparse import issparse
 from ._backend.padding import bucket, resized
 from ._base import columns, inputs
 from ._base.inputs import Input
+from ._base.status import warn
 from ._host import fields, pickles
 from ._host.training_data import Array, TrainingData, require_plain
 from ._learning.learn import ScaleMode, learn, learn_from_summary
@@ -194,7 +194,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         free = self._seen.n - bool(self.fit_intercept)
         if counts is not None and free <= 1e-9 and np.count_nonzero(counts) > 2:
             message = "sample_weight counts rows, and sums to too few to learn from. Scale it up."
-            warnings.warn(message, stacklevel=4)
+            warn(message, UserWarning)
         kept = np.count_nonzero(self.prior_scale_, axis=-1).max()
         overfits = self.scale_mode == "ard" and self.sigma_y is None and not self.integrate
         if overfits and kept >= max(free - 1, 2):
@@ -203,7 +203,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 "and its intervals are too narrow. "
                 'Leave integrate=True, use scale_mode="shared", or give sigma_y.'
             )
-            warnings.warn(message, stacklevel=4)
+            warn(message, UserWarning)
 
     def _learn(self, data: Any, k: int) -> Learned:
         d, noise = self.n_features_in_, self.sigma_y

@@ -1,6 +1,5 @@
 """The tables that fits answer with, in the library of the table that they were given."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._base import inputs
-from .._base.status import Status
+from .._base.status import Status, warn
 from . import key_order
 from . import table as tables
 from .estimates import Estimates, Student
@@ -97,5 +96,5 @@ def fitted_groups(
             "predictions are NaN. A new group needs a learned population, or a finite prior scale "
             "for every term."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn(message)
     return ids

@@ -1,6 +1,5 @@
 """A batch of posteriors as NumPy arrays, from which tables are answered without compiling."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from scipy import special
 
 from .._base import inputs
 from .._base.pair import joined
-from .._base.status import Status
+from .._base.status import Status, warn
 from .._learning.learned import Pooled
 from .._linalg import triangular
 from .._model import accuracy
@@ -164,7 +163,7 @@ def warn_if_open(status: Int[np.ndarray, " M"], fitted: Int[np.ndarray, "#M"]) -
             "fitted rows leave open, such as that of a level which their group never had. Use "
             'prior="weak", or drop the dependent columns.'
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn(message)
 
 
 def population(learned: Pooled) -> Float[np.ndarray, "4 D"]:

@@ -4,7 +4,6 @@ import dataclasses
 import datetime
 import numbers
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -17,7 +16,7 @@ from jaxtyping import Bool, Int
 from .._backend.padding import bucket, resized
 from .._base import inputs
 from .._base.rows import Rows
-from .._base.status import Status, report
+from .._base.status import Status, report, warn
 from .._model import filtering
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
@@ -160,7 +159,7 @@ def rolling_table(
             "IMPROPER: no row has a forecast. Each fit needs more rows than it has columns, and "
             "with a halflife a row counts by its share. Lengthen the window or the halflife."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn(message)
     own = df[:, [df.columns.index(name) for name in (*groups, order)]]
     return RollingTableFit(
         design.terms, own, fits, np.where(placed, time[place], -1), forecast, predicted

@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from .._base import inputs
 from .._base.rows import Rows
+from .._base.status import warn
 from . import key_order
 
 Frame = nw.DataFrame[Any]
@@ -122,7 +122,7 @@ def present(df: Frame, names: Sequence[str], remedy: str | None) -> np.ndarray:
     return live
 
 
-def complete(df: Frame, missing: str, stacklevel: int = 3) -> np.ndarray:
+def complete(df: Frame, missing: str) -> np.ndarray:
     """Which rows a fit can use. It warns of the others, or raises."""
     inputs.one_of("missing", missing, "raise", "drop")
     live = present(df, df.columns, 'Fill them in, or pass missing="drop".' * (missing == "raise"))
@@ -131,7 +131,7 @@ def complete(df: Frame, missing: str, stacklevel: int = 3) -> np.ndarray:
     if not live.all():
         where = [name for name in df.columns if gaps(df, name).any()]
         message = f"Dropped {(~live).sum():,} of {len(df):,} rows, for missing values in {where}."
-        warnings.warn(message, stacklevel=stacklevel)
+        warn(message, UserWarning)
     return live
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from .._base import display
-from .._base.status import Status, failures
+from .._base.status import Status, failures, warn
 from .._model.accuracy import LOO_EXCESS_LEVERAGE
 from . import answers, estimates, table_data, totals
 from . import formula as formulas
@@ -167,7 +167,7 @@ class TableFit:
                 "This is not the table that the model was fitted on. Residuals hold only for rows "
                 "that were in the fit: for any others, use predict."
             )
-            warnings.warn(message, stacklevel=2)
+            warn(message, UserWarning)
         return answers.per_row(df, live, dict(zip(("mean", "std", "z", "leverage"), values)))
 
     def update(self, table: Any) -> "TableFit":
@@ -219,7 +219,7 @@ class TableFit:
             raise ValueError("The table has no complete row to take a total of.")
         if not isinstance(response := self._design.formula.response, str):
             message = f"These are totals of {formulas.label(response)}, not of the raw column."
-            warnings.warn(message, stacklevel=3)
+            warn(message, UserWarning)
         tables.present(df, over, "A total needs a key in every row. Fill them in, or drop them.")
         total, keys = tables.groups(df, over)
         group = tables.groups(df, options.by, live)[0]
@@ -313,10 +313,10 @@ def frame(table: Any, formula: formulas.Formula, keys: Sequence[str], weights: A
 
 
 def fitted(design: Design, options: Options, data: Data, prior: TablePrior) -> TableFit:
-    """Solve, and warn the caller's caller of whatever went wrong."""
+    """Solve, and warn of whatever went wrong."""
     model = TableFit(design, options, data, prior, solve(design, options, data, prior))
     if lines := failures(model):
-        warnings.warn("\n".join(lines), RuntimeWarning, stacklevel=3)
+        warn("\n".join(lines))
     elif model._cause:
         fate = "are NaN" if model._groups.open.any() else "have wide intervals"
         message = (
@@ -324,10 +324,10 @@ def fitted(design: Design, options: Options, data: Data, prior: TablePrior) -> T
             "column only looks dependent because of a huge offset, as powers of dates do, "
             "centre it."
         )
-        warnings.warn(message, stacklevel=3)
+        warn(message, UserWarning)
     elif count := model._groups.open.any(1).sum():
         message = f"In {count:,} groups the rows leave some weights open, so those are NaN."
-        warnings.warn(message, stacklevel=3)
+        warn(message, UserWarning)
     if options.prior == "weak" and not options.pool:
         _warn_if_strong(model)
     return model
@@ -347,4 +347,4 @@ def _warn_if_strong(model: TableFit) -> None:
             f"squares{where}. Its scales come from the whole of the first table. If these rows are "
             'on other scales, pass prior="flat" or a dict, or fit all the rows at once.'
         )
-        warnings.warn(message, stacklevel=4)
+        warn(message, UserWarning)
