@@ -233,7 +233,7 @@ def test_a_model_with_a_shortened_array_is_refused(options, tmp_path):
 
 def test_dates_count_days_in_any_unit():
     days = np.arange(30)
-    stamps = np.datetime64("2024-02-01") + days
+    stamps = np.datetime64("2024-02-01") + days.astype("timedelta64[D]")
     y = 2 * days + np.cos(days)
     expected = blr.fit_table(pd.DataFrame({"t": days + 19754, "y": y}), "y ~ t")
     tables = [pd.DataFrame({"t": stamps.astype(f"M8[{u}]"), "y": y}) for u in ("s", "us", "ns")]

@@ -184,9 +184,13 @@ def test_a_one_row_update_compiles_to_nothing_cubic():
         with library.forced("jax"):
             return jax.jit(blr.update).lower(post, jnp.ones((1, d)), jnp.ones(1)).as_text()
 
-    assert not re.search(r"custom_call", lowered(8))
+    def routines(text):
+        # From jax 0.12 on, the evidence's scalar lgamma is a custom call too.
+        return set(re.findall(r"custom_call @(\w+)", text)) - {"cpu_lgamma_ffi"}
+
+    assert not routines(lowered(8))
     large = lowered(100)
-    assert set(re.findall(r"custom_call @(\w+)", large)) <= {"lapack_dtrsm_ffi"}
+    assert routines(large) <= {"lapack_dtrsm_ffi"}
     products = [line for line in large.splitlines() if re.search("dot_general|trsm", line)]
     assert products and not any("100x100" in line.rsplit("->", 1)[1] for line in products)
 

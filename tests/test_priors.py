@@ -144,8 +144,8 @@ def test_a_mean_for_each_output(x64, sigma, tmp_path):
     mean, centred = np.arange(9.0).reshape(3, 3), blr.Prior.from_cov(0.0, cov)
     blr.save(tmp_path / "prior.npz", blr.Prior.from_cov(mean, cov))
     learn = lambda *args: blr.learn(*args).posterior
-    integrate = lambda *args: blr.learn(*args, integrate=True).posterior
-    for route in blr.fit, learn, integrate:
+    plug_in = lambda *args: blr.learn(*args, integrate=False).posterior
+    for route in blr.fit, learn, plug_in:
         a, b = (
             route(X, Y, blr.load(tmp_path / "prior.npz"), sigma),
             route(X, Y - X @ mean, centred, sigma),
