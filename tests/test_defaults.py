@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxblr as blr
+from jaxblr._backend import library
 from jaxblr.sklearn import BayesianLinearRegressor
 
 from .problems import ordinary
@@ -58,6 +59,21 @@ def test_a_strong_signal_has_the_intervals_of_least_squares(mode, spare, most):
     y = X @ [10, -20, 5] + 0.01 * np.cos(7 * i + 1)
     ratio = width(blr.learn(X, y, scale_mode=mode).posterior) / width(least_squares(X, y))
     assert (ratio > 0.8).all() and (ratio < most).all()
+
+
+@pytest.mark.parametrize("path", [None, "jax"])
+@pytest.mark.parametrize("d", [2, 8])
+def test_orthonormal_columns_give_the_noise_of_their_closed_form(x64, path, d):
+    """All singular values tie, so rounding decides the angles of Jacobi's rotations."""
+    X, y = ordinary(30, d, batch=(300,))
+    X = np.linalg.qr(X)[0]
+    with library.forced(path):
+        learned = jax.jit(jax.vmap(lambda X, y: blr.learn(X, y, integrate=False)))(X, y)
+    # The evidence then has its maximum in closed form.
+    explained = (np.einsum("bnd,bn->bd", X, y) ** 2).sum(1)
+    noise = ((y**2).sum(1) - explained) / (30 - d)
+    expected = np.where(explained / d > noise, noise, (y**2).mean(1))
+    assert_allclose(learned.sigma_y**2, expected, 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))

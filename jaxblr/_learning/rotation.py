@@ -72,10 +72,23 @@ def _cleaned(rows: Float[Array, "R D+K *batch"], norms: Float[Array, "D *batch"]
 
 @batch_last
 def _by_jacobi(rows: Float[Array, "R D+K *batch"], norms: Array) -> tuple[Array, Array]:
+    """Between orthogonal rows of equal length, rounding alone decides the angle.
+
+    XLA may compute a value anew for each use, and round each copy differently, which would then
+    make no rotation at all. So the angles are the state of a loop, which is stored once. The loop
+    has at least two rounds, since XLA would inline a single one.
+    """
+
+    def turn(_: int, state: Any) -> Any:
+        rows, (tan, unsettled), pending = state
+        rows = _round(rows, tan)
+        return rows, _angles(rows[:, : len(norms)]), pending | unsettled
+
     def sweep(state: Any) -> Any:
         rows, _, count = state
-        start = _cleaned(rows, norms), jnp.zeros_like(rows[::2, 0], bool)
-        rows, pending = lax.fori_loop(1, len(rows), lambda _, s: _round(len(norms), *s), start)
+        rows = _cleaned(rows, norms)
+        start = rows, _angles(rows[:, : len(norms)]), jnp.zeros_like(rows[::2, 0], bool)
+        rows, _, pending = lax.fori_loop(0, max(len(rows) - 1, 2), turn, start)
         return rows, pending.any(0), count + 1
 
     even = jnp.concatenate([rows, jnp.zeros_like(rows[: len(rows) % 2])])
@@ -84,13 +97,21 @@ def _by_jacobi(rows: Float[Array, "R D+K *batch"], norms: Array) -> tuple[Array,
     return _cleaned(even, norms)[: len(rows)], ~pending
 
 
-def _round(d: int, rows: Float[Array, "R D+K *batch"], pending: Array) -> tuple[Array, Array]:
-    """Make each row of the upper half orthogonal to its partner below, then change partners."""
-    a, b = jnp.split(rows, 2)
-    aa, bb, ab = (total(u[:, :d] * v[:, :d], 1) for u, v in [(a, a), (b, b), (a, b)])
+def _angles(A: Float[Array, "R D *batch"]) -> tuple[Array, Array]:
+    """The tangent that makes each row of the upper half orthogonal to its partner below.
+
+    Also returns whether the two are still far from it.
+    """
+    a, b = jnp.split(A, 2)
+    aa, bb, ab = total(a * a, 1), total(b * b, 1), total(a * b, 1)
     gap = (bb - aa) / 2
-    tan = jnp.where(ab == 0, 0, ab / (gap + jnp.copysign(jnp.sqrt(gap * gap + ab * ab), gap)))
+    divisor = gap + jnp.copysign(jnp.sqrt(gap * gap + ab * ab), gap)
+    return jnp.where(divisor == 0, 0, ab / divisor), ab * ab > _SETTLED_COSINE**2 * aa * bb
+
+
+def _round(rows: Float[Array, "R D+K *batch"], tan: Float[Array, "pairs *batch"]) -> Array:
+    """Rotate each row of the upper half with its partner below, then change partners."""
+    a, b = jnp.split(rows, 2)
     tan, cos = tan[:, None], lax.rsqrt(1 + tan * tan)[:, None]
     a, b = cos * (a - tan * b), cos * (b + tan * a)
-    seats = [a, b] if len(a) == 1 else [a[:1], b[:1], a[1:-1], b[1:], a[-1:]]
-    return jnp.concatenate(seats), pending | (ab * ab > _SETTLED_COSINE**2 * aa * bb)
+    return jnp.concatenate([a, b] if len(a) == 1 else [a[:1], b[:1], a[1:-1], b[1:], a[-1:]])
