@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -39,3 +40,10 @@ def pytest_runtest_setup(item):
     in_use = blr.backend() == "native" and jax.default_backend() == "cpu"
     if item.get_closest_marker("native") and not in_use:
         pytest.skip("the kernels are not in use")
+
+
+def pytest_runtest_teardown():
+    """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
