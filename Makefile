@@ -75,9 +75,10 @@ gpu-compile: build/cuda/ready
 # The other GPU targets install and build nothing: they use $(PYTHON) as it is. Each part can be run
 # alone. With DEVICE=cpu they rehearse without a card.
 DEVICE ?= gpu
-GPU_PARTS = gpu-core gpu-learning gpu-tables gpu-speed gpu-large
+GPU_PARTS = gpu-core gpu-derivatives gpu-learning gpu-tables gpu-speed gpu-large
 GPU_PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
-LEARNING_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,learn integrate pooled priors sklearn))
+DERIVATIVE_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,deriv gradient zero *transforms))
+LEARNING_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,defaults learn integrate pooled priors sklearn))
 TABLE_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,table formulas keys files released stored))
 .PHONY: gpu-check gpu-present $(GPU_PARTS)
 
@@ -91,7 +92,10 @@ gpu-present:
 	$(PYTHON) -c "import jax; print(jax.devices('$(DEVICE)')[0].device_kind)"
 
 gpu-core:
-	$(GPU_PYTEST) $(addprefix --ignore=,$(LEARNING_TESTS) $(TABLE_TESTS))
+	$(GPU_PYTEST) $(addprefix --ignore=,$(DERIVATIVE_TESTS) $(LEARNING_TESTS) $(TABLE_TESTS))
+
+gpu-derivatives:
+	$(GPU_PYTEST) $(DERIVATIVE_TESTS)
 
 gpu-learning:
 	$(GPU_PYTEST) $(LEARNING_TESTS)
