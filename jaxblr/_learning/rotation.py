@@ -72,11 +72,12 @@ def _cleaned(rows: Float[Array, "R D+K *batch"], norms: Float[Array, "D *batch"]
 
 @batch_last
 def _by_jacobi(rows: Float[Array, "R D+K *batch"], norms: Array) -> tuple[Array, Array]:
-    """Between orthogonal rows of equal length, rounding alone decides the angle.
+    """Sweep over all pairs of rows until every pair is orthogonal.
 
-    XLA may compute a value anew for each use, and round each copy differently, which would then
-    make no rotation at all. So the angles are the state of a loop, which is stored once. The loop
-    has at least two rounds, since XLA would inline a single one.
+    Between orthogonal rows of equal length, rounding alone decides the angle. XLA may compute a
+    value anew for each use and round each copy differently, and a cosine and a tangent of different
+    angles would change the rows' lengths. So the angles are the state of a loop, which XLA stores
+    once. That loop has at least two rounds, since XLA would inline a single one.
     """
 
     def turn(_: int, state: Any) -> Any:
