@@ -173,12 +173,17 @@ def test_both_paths_reach_the_same_maxima(x64, n, d, outputs, full, options):
     with library.forced("jax"):
         defined = jax.jit(jax.vmap(one))(*batch)
     assert defined.converged.sum() == 11
+    # Where the maximum lies at no noise, rounding y alone moves the evidence by eps |y| / sigma.
+    sizes = np.linalg.norm(batch[1], axis=1) / np.asarray(defined.sigma_y)
+    rounding = np.finfo(float).eps * sizes.reshape(12, -1).sum(1)
     for instructions in library.instruction_sets():
         with library.forced(instructions):
             native = jax.jit(jax.vmap(one))(*batch)
         np.testing.assert_array_equal(native.status, defined.status)
         np.testing.assert_array_equal(native.converged, defined.converged)
-        np.testing.assert_allclose(native.log_evidence, defined.log_evidence, atol=1e-7, rtol=0)
+        gap = np.asarray(abs(native.log_evidence - defined.log_evidence))
+        assert (gap <= 1e-7 + rounding)[np.asarray(defined.converged)].all()
+        assert np.isnan(np.asarray(native.log_evidence)[~np.asarray(defined.converged)]).all()
         np.testing.assert_allclose(native.sigma_y, defined.sigma_y, rtol=1e-5)
         np.testing.assert_allclose(native.prior.scale, defined.prior.scale, rtol=1e-5)
 
