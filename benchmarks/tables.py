@@ -5,6 +5,7 @@ python -m benchmarks.tables
 
 import threading
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -47,18 +48,26 @@ def rows(rounds):
     table, formula = data(500, 3), "y ~ x0 + x1 + x2 * kind"
     ours = first_call(lambda: blr.fit_table(table, formula))
     theirs = lambda: smf.ols(formula, table).fit()
-    assert_allclose(ours.call().predict(table)["mean"], theirs().fittedvalues, atol=1e-3)
+    assert_allclose(ours.call().predict(table)["mean"], theirs().fittedvalues, atol=1e-9)
     yield contest("one regression, 500 rows × 8 terms", ours, "smf.ols", theirs, 1 / 3, 3 * rounds)
 
     table, formula = data(500_000, 3, 10_000), "y ~ x0 + x1 + x2"
     some = table[table.g < 50]
     theirs = lambda: [smf.ols(formula, part).fit().params for _, part in some.groupby("g")]
-    for prior in "weak", "flat":
-        ours = first_call(partial(blr.fit_table, table, formula, by="g", pool=False, prior=prior))
-        assert_allclose(ours.call().coefficients()["mean"][:200], np.ravel(theirs()), atol=1e-2)
-        work = f"10,000 groups × 50 rows, alone, {prior} prior"
-        yield contest(work, ours, "smf.ols loop", theirs, 200, rounds, times=200)
+    ours = first_call(partial(blr.fit_table, table, formula, by="g", pool=False))
+    assert_allclose(ours.call().coefficients()["mean"][:200], np.ravel(theirs()), atol=1e-9)
+    work = "10,000 groups × 50 rows, alone"
+    yield contest(work, ours, "smf.ols loop", theirs, 200, rounds, times=200)
 
+    table, formula = data(20_000, 1), "y ~ C(a) * C(b)"
+    table = table.assign(a=table.t % 30, b=table.t // 30 % 30).query("(7 * a + 3 * b) % 5 != 0")
+    with warnings.catch_warnings(action="ignore"):  # both sides say that columns are dependent
+        ours = first_call(lambda: blr.fit_table(table, formula))
+        theirs = lambda: smf.ols(formula, table).fit()
+        assert_allclose(ours.call().predict(table)["mean"], theirs().fittedvalues, atol=1e-9)
+        yield contest("900 columns, a fifth of the cells empty", ours, "smf.ols", theirs, 0, 3)
+
+    formula = "y ~ x0 + x1 + x2"
     table = data(500_000, 3, 200)
     first = table[table.g == 0]
     options = {"order": "t", "by": "g", "window": 250}

@@ -12,8 +12,6 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
@@ -104,27 +102,6 @@ def test_a_flat_prior_is_least_squares(weights):
         assert_allclose(np.log(table.wage) - found["mean"], influence.resid_press, 1e-8)
 
 
-# Squared years cancel so much that at the least noise, float64 is near its limit and says so.
-@pytest.mark.filterwarnings("ignore:ILL_CONDITIONED")
-@given(
-    noise=st.sampled_from([1, 1e-4, 1e-8]),
-    unit=st.sampled_from([1e-9, 1, 1e12]),
-    offset=st.sampled_from([0, 1e3]),
-    n=st.sampled_from([12, 100]),
-)
-def test_the_weak_prior_is_near_least_squares(noise, unit, offset, n):
-    rng = np.random.default_rng(0)
-    t = pd.DataFrame({"year": rng.integers(1990, 2021, n), "x": unit * rng.normal(size=n)})
-    signal = (t.year - 2005) ** 2 / 100 + t.x / unit
-    t["y"] = (offset + signal + noise * signal.std() * rng.normal(size=n)) / unit
-    weak, flat = (
-        blr.fit_table(t, "y ~ year + I(year**2) + x", prior=name).coefficients()
-        for name in ("weak", "flat")
-    )
-    assert (abs(weak["mean"] - flat["mean"]) < 0.05 * flat.scale).all()
-    assert_allclose(weak["std"], flat["std"], 0.03)
-
-
 def dense_evidence(X, y, w, cov, sigma):
     """With a flat first column, from the Gaussian of y."""
     V = X[:, 1:] @ cov @ X[:, 1:].T + np.diag(sigma**2 / w)
@@ -144,9 +121,9 @@ def test_the_evidence_is_integrated(prior, sigma_y):
         t, "log(wage) ~ education + experience", prior=prior, sigma_y=sigma_y, weights="w"
     )
     logs = np.linspace(-6, 4, 41)  # of the noise's variance
-    if prior == "weak":
-        cov = 2.5**2 * moments[2, 2] * np.linalg.inv(moments[:2, :2])
-        at = lambda sigma: np.exp(dense_evidence(X, y, w, cov, sigma))
+    if prior == "weak":  # the likelihood at the best slopes, less half of log n for each
+        rest = y - X[:, 1:] @ np.linalg.lstsq(X * w[:, None] ** 0.5, y * w**0.5)[0][1:]
+        at = lambda sigma: np.exp(dense_evidence(X, rest, w, np.zeros((2, 2)), sigma)) / 11
     else:
         unit = np.diag(1 / moments.diagonal()[:2]) * 11 / (2 * w.sum())  # a signal-to-noise of 1
         r = np.tan(angles := (np.arange(60) + 0.5) / 60 * np.pi / 2)
@@ -161,10 +138,9 @@ def test_a_dict_gives_some_terms_their_own_prior():
     prior = {"education": (0.2, 0.01), "intercept": (1, 0), "region": (0, 0.1)}
     model = blr.fit_table(t, "wage ~ education + region + experience", prior=prior, sigma_y=2)
     X = np.asarray(formulaic.model_matrix("education + region + experience", t))[:, 1:]
-    weak = 2.5 * t.wage.std() / t.experience.std()
     mean, precision = (
         np.array([0.2, 0, 0, 0, 0]),
-        np.diag([0.01, 0.1, 0.1, 0.1, weak] ** np.array(-2)),
+        np.diag([0.01, 0.1, 0.1, 0.1, np.inf] ** np.array(-2)),
     )
     cov = np.linalg.inv(precision + X.T @ X / 4)
     found = model.coefficients()
@@ -181,7 +157,7 @@ def test_dependent_columns_are_named_and_predictions_hold(prior):
     same(model.predict(t), plain.predict(t), 0.05 if prior == "learned" else 1e-7)
     found, beyond = model.coefficients().set_index("term"), t.assign(since=-50)
     assert_allclose(found["mean"].education, plain.coefficients()["mean"][1], 0.02)
-    if prior == "flat":
+    if prior != "learned":
         assert list(found.status) == [2, 0, 2, 2, 2] and found["mean"].isna().sum() == 4
         with pytest.warns(RuntimeWarning, match="200 answers are NaN"):
             assert model.predict(beyond)["mean"].isna().all()
@@ -193,7 +169,9 @@ def test_dependent_columns_are_named_and_predictions_hold(prior):
 def test_tables_come_back_in_kind_and_survive_storage(library, tmp_path):
     clean = wages()
     table = LIBRARIES[library](clean[clean.columns[::-1]].astype({"union": "category"}))
-    formula = f"{WAGE} + poly(year, 2) + cc(w, df=3, constraints='center')"
+    formula = (
+        f"{WAGE} + poly(year, 2) + cc(w, df=3, lower_bound=0, upper_bound=3, constraints='center')"
+    )
     model, expected = blr.fit_table(table, formula), blr.fit_table(clean, formula)
     blr.save(tmp_path / "model", model)
     for found in model, blr.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
@@ -297,7 +275,11 @@ def test_a_stored_formula_runs_no_code(tmp_path):
         ("wage ~ w", {"w": lambda t: t.w.where(t.index != 7)}, "'w' is missing.*7.*drop"),
         ("wage ~ log(education - 8)", {}, r"position \d+, where column 'education' is 8"),
         ("wage ~ w", {"w": np.inf}, "column 'w' is inf"),
-        ("wage ~ note", {"note": lambda t: t.w.astype(str)}, "'note' has 2,000 levels.*by="),
+        (
+            "wage ~ note",
+            {"note": lambda t: "no. " + t.w.astype(str)},
+            "'note' has 2,000 levels.*by=",
+        ),
         ("wage ~ w**2", {}, r"Write I\(w\*\*2\)"),
         ("wage ~ w + (1 | region)", {}, "by="),
         ("wage ~ w +* (", {}, "cannot be read"),
@@ -332,7 +314,7 @@ def test_new_rows_that_cannot_be_predicted():
             model.residuals(other)
 
 
-def test_update_keeps_the_knots_and_the_prior():
+def test_update_keeps_the_knots():
     t = wages(300)
     formula = "wage ~ bs(experience, df=4, lower_bound=0, upper_bound=40) + region"
     first = blr.fit_table(t[:100], formula, prior="flat")
@@ -340,35 +322,6 @@ def test_update_keeps_the_knots_and_the_prior():
     whole = blr.fit_table(t, formula.replace("df=4", f"knots=[{knot}]"), prior="flat")
     same(first.update(t[100:200]).update(t[200:]).predict(t), whole.predict(t))
     same(first.predict(t), blr.fit_table(t[:100], formula, prior="flat").predict(t))
-
-    scale = 2.5 * t.wage[:5].std() / t.w[:5].std()
-    whole = blr.fit_table(t[:9], "wage ~ w", prior={"w": (0, scale)})
-    updated = blr.fit_table(t[:5], "wage ~ w").update(t[5:9])
-    same(updated.coefficients(), whole.coefficients())
-    assert_allclose(updated.log_evidence, whole.log_evidence)
-
-
-def test_an_update_finds_what_the_first_table_left_open_or_warns():
-    rng = np.random.default_rng(1)
-    t = pd.DataFrame({"promo": 1.0 * (np.arange(70) >= 60)})
-    t["y"] = 100 + 50 * t.promo + rng.normal(size=70)
-    with pytest.warns(UserWarning, match="'promo' is 0"):
-        first = blr.fit_table(t[:60], "y ~ promo")
-    expected = blr.fit_table(t, "y ~ promo", prior="flat").coefficients()["mean"]
-    assert_allclose(first.update(t[60:]).coefficients()["mean"], expected, atol=0.01)
-    wide = t[:60].assign(promo=100 * rng.normal(size=60), g=0)
-    first = blr.fit_table(wide, "y ~ promo", by="g", pool=False)
-    with pytest.warns(UserWarning, match=r'2 standard errors.*first in \(1,\).*prior="flat"'):
-        first.update(t.assign(g=1))
-
-
-@pytest.mark.parametrize("rows", [2, 3, 4])
-def test_a_saturated_fit_is_not_confident(rows):
-    X = np.random.default_rng(0).normal(size=(300 * rows, rows))
-    t = pd.DataFrame(X, columns=list("yabc"[:rows])).assign(g=np.arange(len(X)) // rows)
-    model = blr.fit_table(t, "y ~ " + " + ".join("abc"[: rows - 1]), by="g", pool=False)
-    found = model.coefficients()
-    assert ((found.lower < 0) & (found.upper > 0)).mean() > 0.93
 
 
 def test_a_sum_of_columns_is_only_dependent():
@@ -411,7 +364,7 @@ def test_compare_prefers_the_true_model_and_refuses_the_incomparable():
         (fit(true, t[1:]), "600 and 599 rows"),
         (fit(true, left="wage"), "responses differ"),
         (fit(true, weights="w"), "weights differ"),
-        (fit(true, prior="flat"), "flat columns differ"),
+        (fit(true + " + year", prior="flat"), "flat columns differ"),
         (fit("0 + education"), "flat columns differ"),
         (fit(true, by="region", pool=False), "flat columns differ"),
         (fit(true, sigma_y=0.3), "noise"),

@@ -254,7 +254,7 @@ def test_rolling_forecasts_come_from_earlier_times(memory):
 def test_later_rows_change_no_forecast(library, options):
     t = irregular()
     early = t.time < "2024-01-14"
-    t.loc[~early, ["shift", "price"]] = "A", 1e9
+    t.loc[~early, ["shift", "price"]] = "0 hours", 1e9
     fit = lambda rows: blr.rolling_table(
         LIBRARIES[library](rows), "units ~ price + shift", order="time", by="store", **options
     ).forecasts()
@@ -279,7 +279,7 @@ def test_rolling_rows_with_gaps():
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [
-        ("price", {"prior": "weak"}, "look ahead"),
+        ("price", {"prior": "learned"}, "look ahead"),
         ("price", {"prior": {"price": (0, 1)}}, "needs sigma_y"),
         ("shift", {"prior": {"intercept": (0, 1)}, "sigma_y": 1}, "levels="),
         ("bs(price, df=4)", {}, "look ahead"),

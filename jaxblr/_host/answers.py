@@ -29,8 +29,8 @@ def population(
         # t interval of their own spread is exact, so no integrated interval is narrower.
         own = Student(mean, between / np.sqrt(groups), np.full(len(mean), groups - 1.0)).ends(level)
         ends = {
-            "lower": np.minimum(ends["lower"], own["lower"]),
-            "upper": np.maximum(ends["upper"], own["upper"]),
+            "lower": np.fmin(ends["lower"], own["lower"]),
+            "upper": np.fmax(ends["upper"], own["upper"]),
         }
     return {"term": list(terms), "mean": mean, "std": std, **ends, "between_std": between}
 
@@ -53,20 +53,38 @@ def per_group(keys: Frame, values: Columns) -> Any:
     ).to_native()
 
 
-def per_row(df: Frame, live: Bool[np.ndarray, " N"], values: Columns, keep: bool = False) -> Any:
+def per_row(
+    df: Frame,
+    live: Bool[np.ndarray, " N"],
+    values: Columns,
+    nulls: Sequence[str] = (),
+    keep: bool = False,
+) -> Any:
     """A table with the rows of `df`, and in pandas its index. `values` are for the live rows.
 
-    With `keep` it has the columns of `df` too.
+    The columns in `nulls` are null in every row. With `keep` it has the columns of `df` too.
     """
     names = [*df.columns * keep, *values]
-    if live.all():
+    if live.all() and not nulls:
         return _beside(df, values)[names].to_native()
     whole = {name: np.zeros(len(live), a.dtype) for name, a in values.items()}
     for name, a in values.items():
         whole[name][live] = a
     mark = nw.generate_temporary_column_name(8, names)
-    nulls = (nw.when(nw.col(mark)).then(nw.col(name)).alias(name) for name in values)
-    return _beside(df, whole | {mark: live}).with_columns(nulls)[names].to_native()
+    shown = (nw.when(nw.col(mark) & (n not in nulls)).then(nw.col(n)).alias(n) for n in values)
+    return _beside(df, whole | {mark: live}).with_columns(shown)[names].to_native()
+
+
+def needing_weights(df: Frame, weights: str | None) -> tuple[str, ...]:
+    """The columns that cannot be predicted, since the table lacks the fit's weights. It warns."""
+    if weights is None or weights in df.columns:
+        return ()
+    message = (
+        f"The fit was weighted, and this table has no column {weights!r}, so the noise of its rows "
+        f"is unknown: std, lower and upper are null. Add {weights!r} to get them."
+    )
+    warn(message, UserWarning)
+    return "std", "lower", "upper"
 
 
 def _beside(df: Frame, values: Columns) -> Frame:

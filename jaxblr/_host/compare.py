@@ -1,16 +1,18 @@
 """Weigh models of one table against each other by their evidence."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
+from jaxtyping import Bool
 from scipy.special import softmax
 
-from . import dependence
+from . import dependence, table_priors
 from .dependence import triangle
-from .formula import label
-from .table_fit import TableFit
+from .evidence import Evidence
+from .expressions import label
+from .table_fit import TableFit, fitted
 
 
 def compare(models: Mapping[str, TableFit]) -> Any:
@@ -18,6 +20,7 @@ def compare(models: Mapping[str, TableFit]) -> Any:
 
     It raises unless the evidences are comparable. The models must have the same rows, weights and
     response. What has an improper prior must match too: the flat columns, and an unknown noise.
+    Each model's odds against the best are those that the two would get alone.
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError("compare takes a dict from name to model, such as {'a': a, 'b': b}.")
@@ -26,16 +29,62 @@ def compare(models: Mapping[str, TableFit]) -> Any:
             raise TypeError(f"{name!r} must be a result of fit_table, got {type(model).__name__}.")
         if not np.isfinite(model.log_evidence):
             raise ValueError(f"{name!r} has no evidence, since its fit failed. See blr.check.")
-    (first, one), *others = models.items()
-    for name, other in others:
-        if reason := _difference(one, other):
+    # A stored model may lack the parts of its evidence.
+    fits = [
+        m if m._solution.evidence else fitted(m._design, m._options, m._data, m._next_prior)
+        for m in models.values()
+    ]
+    (first, *names), (one, *others) = models, fits
+    flat = _span(one, one._prior.flat & ~_weak(one))
+    for name, other in zip(names, others):
+        if reason := _difference(one, other, flat):
             raise ValueError(f"{first!r} and {name!r} cannot be compared: {reason}")
-    evidence = np.array([model.log_evidence for model in models.values()])
+    spans = [_span(m, m._prior.flat) for m in fits]
+    odds = np.array(
+        [[_log_odds(a, b, s.equals(t)) for b, t in zip(fits, spans)] for a, s in zip(fits, spans)]
+    )
+    best = odds.min(1).argmax()
+    evidence = fits[best].log_evidence + odds[:, best]
     table = {"name": list(models), "log_evidence": evidence, "probability": softmax(evidence)}
     return nw.from_dict(table, backend=one._data.keys.implementation).to_native()
 
 
-def _difference(a: TableFit, b: TableFit) -> str:
+def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:
+    pair: Any = [Evidence(*np.array(m._solution.evidence)[:, _fitted(m)]) for m in (a, b)]
+    if same_columns:  # the height of their prior cancels
+        each = [evidence.flat for evidence in pair]
+    elif a._options.sigma_y is None and a._options.noise == "shared":
+        # These are the fewest rows that give both models a proper prior.
+        spent = np.maximum(pair[0].weak, pair[1].weak) + 1
+        each = [evidence.fractional(spent) for evidence in pair]
+    else:
+        each = [evidence.value for evidence in pair]
+    return each[0].sum() - each[1].sum()
+
+
+def _fitted(model: TableFit) -> Bool[np.ndarray, " G"]:
+    return ~np.isnan(model._solution.log_evidence)
+
+
+def _weak(model: TableFit) -> Bool[np.ndarray, " D"]:
+    return table_priors.weak(model._prior, model._options.prior, model._design)
+
+
+class _Span(NamedTuple):
+    """What some flat columns bring to the evidence, however they are named or combined."""
+
+    names: str
+    rank: int
+    log_volume: float
+    log_residual: float  # how much of y they leave
+
+    def equals(self, other: "_Span") -> bool:
+        close = np.isclose(self[1:], other[1:], 0, 1e-5)
+        return close[0] and close[1] and (close[2] or self.names == other.names)
+
+
+def _difference(a: TableFit, b: TableFit, flat: _Span) -> str:
+    """Why they cannot be compared, or "". `flat` is the span of the flat columns of a."""
     if (rows := [m._data.counts.sum() for m in (a, b)])[0] != rows[1]:
         return (
             f"they have {rows[0]:,.0f} and {rows[1]:,.0f} rows. Fit both on one table, and drop "
@@ -46,17 +95,20 @@ def _difference(a: TableFit, b: TableFit) -> str:
         if left != right:
             return f"their responses differ: {left} and {right}. Give both the same left side."
         return "their rows or their weights differ. Fit both on one table, with the same weights."
-    failed = [np.isnan(m._solution.log_evidence) for m in (a, b)]
-    if (failed[0].any() or failed[1].any()) and not np.array_equal(*failed):
+    have = _fitted(a), _fitted(b)
+    if not (have[0].all() and have[1].all()) and not np.array_equal(*have):
         return "different groups lack an evidence. Drop the groups with too few rows first."
-    (flat, names), (other, other_names) = map(_flat_part, (a, b))
-    if names == other_names and not np.allclose(flat, other, 0, 1e-5):
-        return f"their flat columns {names} have different values or units. Fit both on one table."
-    if not np.allclose(flat, other, 0, 1e-5):
+    other = _span(b, b._prior.flat & ~_weak(b))
+    if not flat.equals(other) and not _span(a, a._prior.flat).equals(_span(b, b._prior.flat)):
+        if flat.names == other.names:
+            return (
+                f"their flat columns {flat.names} have different values or units. Fit both on one "
+                "table."
+            )
         return (
-            f"their flat columns differ: {names} and {other_names}. A flat prior has no scale, so "
-            'the evidence cannot judge such a column. Use prior="weak". In a pooled model every '
-            "column's mean is flat, so only varying and cov may differ."
+            f"their flat columns differ: {flat.names} and {other.names}. A flat prior has no "
+            "scale, so the evidence cannot judge such a column. Give both an intercept and the "
+            "default prior, and fit the same groups alone in both or in neither."
         )
     if len({(m._options.noise, m._options.sigma_y is None) for m in (a, b)}) > 1:
         return (
@@ -71,26 +123,24 @@ def _difference(a: TableFit, b: TableFit) -> str:
     return ""
 
 
-def _flat_part(model: TableFit) -> tuple[np.ndarray, str]:
-    """What the flat columns bring to the evidence, however they are named or combined.
-
-    That is their number, the volume that they span, and how much of y they leave.
-    """
-    data, options, flat = model._data, model._options, model._prior.flat.copy()
-    names = str([term for term, is_flat in zip(model.terms, flat) if is_flat])
-    if not flat.any():
-        return np.zeros(3), names
-    flat[flat] = dependence.find(data.triangle()[:, :-1][:, flat], [""] * flat.sum()).kept
-    alone = bool(options.by) and not options.pool
-    rows = (
-        data.triangles()[~np.isnan(model._solution.log_evidence)]
-        if alone
-        else data.triangle()[None]
-    )
-    R = abs(np.linalg.diagonal(triangle(rows[..., [*flat, True]])))
-    left = np.log(np.linalg.norm(R[:, -1]) + 1e-9 * np.linalg.norm(rows[..., -1]))
-    part = [R[:, :-1].size, np.log(R[:, :-1]).sum(), left]
-    return np.array(part), names + f" in each {', '.join(options.by)}" * alone
+def _span(model: TableFit, columns: Bool[np.ndarray, " D"]) -> _Span:
+    data, options = model._data, model._options
+    names = str([term for term, marked in zip(model.terms, columns) if marked])
+    if not columns.any():
+        return _Span(names, 0, 0, 0)
+    if options.by and not options.pool:
+        rows, names = data.triangles()[_fitted(model)], f"{names} in each {', '.join(options.by)}"
+    else:
+        rows = data.triangle()[None]
+    # A dependent column gives way to one that is 1 in a row of its own, which adds no volume.
+    X, y = rows[..., :-1][..., columns], rows[..., -1:]
+    kept = dependence.independent(X)[:, None]
+    stand_ins = np.eye(X.shape[2]) * ~kept
+    R = triangle(np.block([[np.where(kept, X, 0), y], [stand_ins, np.zeros_like(kept.mT)]]))
+    pivots = abs(np.linalg.diagonal(R))
+    with np.errstate(divide="ignore"):
+        left = np.log(np.linalg.norm(pivots[:, -1]) + 1e-9 * np.linalg.norm(y))
+    return _Span(names, kept.sum(), np.log(pivots[:, :-1]).sum(), left)
 
 
 def _noises(model: TableFit) -> int:

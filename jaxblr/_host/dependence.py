@@ -1,4 +1,4 @@
-"""Name the columns that leave a fit undetermined."""
+"""Find and name the columns that leave a fit undetermined."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 # Columns are called dependent at the first tolerance, and nearly dependent at the second.
-_TOLERANCES = {"": 1e-12, "nearly ": 1e-7}
+EXACTLY, NEARLY = 1e-12, 1e-7
 _MAX_NAMED = 5
 
 
@@ -19,45 +19,73 @@ def triangle(rows: Float[np.ndarray, "*batch N D"]) -> Float[np.ndarray, "*batch
 class Dependence(NamedTuple):
     """The columns that the columns before them explain."""
 
-    kept: Bool[np.ndarray, " D"]
-    null: Float[np.ndarray, "D D"]  # for each of the other columns, a w with X w = 0
-    sentences: list[str]
+    kept: Bool[np.ndarray, "*batch D"]
+    null: Float[np.ndarray, "*batch D D"]  # for each of the other columns, a w with X w = 0
 
 
-def find(X: Float[np.ndarray, "N D"], terms: Sequence[str], nearly: str = "") -> Dependence:
-    unit = np.maximum(abs(X).max(0), np.finfo(float).tiny)
-    unit *= np.maximum(np.linalg.norm(X / unit, axis=0), 1)
-    (d,), tolerance = unit.shape, _TOLERANCES[nearly]
-    R = triangle(np.vstack([X / unit, np.zeros((d, d))]))
-    kept, null, sentences = np.ones(d, bool), np.zeros((d, d)), []
-    while kept.any():
-        # Each column of the inverse holds the weights by which the earlier ones explain it. Their
-        # rounding counts too, in proportion to those weights.
-        index, pivots = np.flatnonzero(kept), R.diagonal()
-        with np.errstate(all="ignore"):
-            weights = np.linalg.inv(R + np.diag(abs(pivots) <= tolerance))
-            weights /= weights.diagonal().copy()
-        dependent = abs(pivots) <= tolerance * abs(weights).sum(0)
-        if not dependent.any():
-            break
-        i = dependent.argmax()
-        j, weights = index[i], weights[:, i]
-        kept[j], null[index, j] = False, weights * (unit[j] / unit[index])
-        others = [repr(terms[k]) for k in index[:i][abs(weights[:i]) > 1e3 * tolerance]]
-        sentences.append(_sentence(terms[j], others, nearly))
-        R = triangle(np.delete(R, i, 1))
-    return Dependence(kept, null, sentences[:_MAX_NAMED])
+def lengths(X: Float[np.ndarray, "*batch N D"]) -> Float[np.ndarray, "*batch 1 D"]:
+    """Of the columns, without overflow. A column of zeros gets 1."""
+    largest = abs(X).max(-2, keepdims=True)
+    largest = np.where(largest > 0, largest, 1)
+    return largest * np.maximum(np.linalg.norm(X / largest, axis=-2, keepdims=True), 1)
 
 
-def _sentence(term: str, others: list[str], nearly: str) -> str:
-    if not others:
-        return f"Column {term!r} is 0 in every row."
-    if others == ["'intercept'"]:
-        return f"Column {term!r} is {nearly}constant, like the intercept."
-    return f"Column {term!r} is {nearly}a combination of {', '.join(others)}."
+def doubtful(R: Float[np.ndarray, "G D D"]) -> Bool[np.ndarray, " G"]:
+    """Which triangles may have a dependent column. The first such column has a tiny pivot."""
+    squares = np.einsum("gij,gij->gj", R, R)
+    return (np.linalg.diagonal(R) ** 2 <= NEARLY**2 * squares).any(1)
+
+
+def independent(
+    X: Float[np.ndarray, "*batch N D"], tolerance: float = EXACTLY
+) -> Bool[np.ndarray, "*batch D"]:
+    """Which columns are not combinations of the columns before them.
+
+    With a ridge as small as the tolerance, one factorisation gets past every dependent column.
+    Column j of the inverse is then the v that combines column j with the earlier ones best, scaled
+    so that |X v|² + |tolerance v|² = 1. The column is dependent if the ridge has the larger part.
+    """
+    d = X.shape[-1]
+    ridge = np.broadcast_to(tolerance * np.eye(d), (*X.shape[:-2], d, d))
+    inverse = np.linalg.inv(triangle(np.concatenate([X / lengths(X), ridge], axis=-2)))
+    return ((tolerance * inverse) ** 2).sum(-2) < 0.5
+
+
+def find(X: Float[np.ndarray, "*batch N D"], tolerance: float = EXACTLY) -> Dependence:
+    kept, unit, d = independent(X, tolerance), lengths(X), X.shape[-1]
+    if kept.all():
+        return Dependence(kept, np.zeros((*kept.shape, d)))
+    # Each dependent column is regressed on the kept ones before it.
+    left_out = np.eye(d) * ~kept[..., None, :]
+    X = X / unit
+    Q, R = np.linalg.qr(np.concatenate([np.where(kept[..., None, :], X, 0), left_out], axis=-2))
+    targets = Q[..., :-d, :].mT @ np.where(kept[..., None, :], 0, X)
+    weights = np.linalg.solve(R, np.where(kept[..., None], np.triu(targets), 0))
+    return Dependence(kept, (left_out - weights) * unit / unit.mT)
+
+
+def sentences(
+    X: Float[np.ndarray, "N D"], found: Dependence, terms: Sequence[str], tolerance: float = EXACTLY
+) -> str:
+    """One for each of the first few dependent columns."""
+    unit, nearly, texts = lengths(X)[0], "nearly " if tolerance > EXACTLY else "", []
+    for j in np.flatnonzero(~found.kept)[:_MAX_NAMED].tolist():
+        used = abs(found.null[:j, j]) * unit[:j] > 1e3 * tolerance * unit[j]
+        others = [repr(terms[k]) for k in np.flatnonzero(used).tolist()]
+        if len(others) > _MAX_NAMED:
+            others[_MAX_NAMED:] = [f"and {len(others) - _MAX_NAMED:,} more"]
+        if not others:
+            texts.append(f"Column {terms[j]!r} is 0 in every row.")
+        elif others == ["'intercept'"]:
+            texts.append(f"Column {terms[j]!r} is {nearly}constant, like the intercept.")
+        else:
+            texts.append(f"Column {terms[j]!r} is {nearly}a combination of {', '.join(others)}.")
+    return " ".join(texts)
 
 
 def describe(X: Float[np.ndarray, "N D"], terms: Sequence[str]) -> str:
-    """A sentence for each column that the columns before it explain, or "" if there is none."""
-    found = (" ".join(find(X, terms, nearly).sentences) for nearly in _TOLERANCES)
-    return next(filter(None, found), "") if X.size else ""
+    """The sentences for the dependent columns, or else the nearly dependent ones, or ""."""
+    for tolerance in (EXACTLY, NEARLY) if X.size else ():
+        if text := sentences(X, find(X, tolerance), terms, tolerance):
+            return text
+    return ""

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, cached_property, reduce
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -11,17 +11,16 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._base import inputs
-from . import formula as formulas
-from . import key_order
+from . import ambiguities, categories, cells, expressions, key_order
 from . import table as tables
-from .formula import BASES, Call, Expression, Formula, formulaic, label
+from .categories import is_c
+from .expressions import BASES, Call, Expression, formulaic, label, matches_text, options_of
+from .formula import Formula, factors_of
 from .table import Frame
+from .terms import Product, full_rank
 
-MAX_LEVELS = 1000
 CHUNK = 2**21  # the most numbers of X that exist at a time
 _MAX_SAMPLE = 2**18  # the most values from which a basis takes its constants
-_KINDS = {"date": "dates", "timestamp": "dates", "duration": "durations"}
-_KINDS["timestamp with a zone"] = "times with a zone"
 
 
 class Chunk(NamedTuple):
@@ -29,6 +28,12 @@ class Chunk(NamedTuple):
     X: Float[np.ndarray, "M D"]
     y: Float[np.ndarray, " M"] | None
     weights: Float[np.ndarray, " M"] | None
+    offset: Float[np.ndarray, " M"] | float
+
+    def target(self, origin: float = 0) -> Float[np.ndarray, " M"]:
+        """What the columns must explain."""
+        assert self.y is not None
+        return self.y - origin - self.offset
 
 
 class Design:
@@ -48,16 +53,23 @@ class Design:
 
     @classmethod
     def learned(
-        cls, formula: Formula, df: Frame, live: Bool[np.ndarray, " N"], also: Any = False
+        cls,
+        formula: Formula,
+        df: Frame,
+        live: Bool[np.ndarray, " N"],
+        missing: str,
+        also: Any = False,
     ) -> "Design":
         """From the live rows. The rows marked in `also` add their levels."""
         self, rows = cls(formula), np.flatnonzero(live)
-        for node in formulas.nodes(formula.response, *formula.factors):
+        ambiguities.require_clear(formula, df, rows)
+        for node in expressions.nodes(*formula.expressions):
             if isinstance(node, Call) and node.function in ("center", "scale", *BASES):
                 self.constants[node.text] = self._constants(node, df, rows)
         for i, factor in enumerate(formula.factors):
-            if _is_c(factor) or (isinstance(factor, str) and not _numeric(df[factor], rows[0])):
-                self.levels[i] = self._levels(factor, df, np.flatnonzero(live | also))
+            if categories.is_category(factor, df, rows[0]):
+                column = self._category(factor, df, np.flatnonzero(live | also))
+                self.levels[i] = categories.levels(factor, column, missing)
         terms = self.terms
         if len(set(terms)) < len(terms):
             twice = next(name for name in terms if terms.count(name) > 1)
@@ -68,31 +80,41 @@ class Design:
         x, state = self._finite(node.arguments[0], df, rows), dict[str, Any]()
         if node.function in BASES and len(x) > _MAX_SAMPLE:
             x = np.sort(x)[np.linspace(0, len(x) - 1, _MAX_SAMPLE).round().astype(int)]
-        _transformed(node, x, state)
+        _transformed(ambiguities.checked(node, x), x, state)
         if "norms2" in state:  # a polynomial's norms are those on all the rows
             state["alpha"] = [a for _, a in sorted(state["alpha"].items())]
             state["norms2"] = [a * len(rows) / len(x) for _, a in sorted(state["norms2"].items())]
         return {key: np.asarray(value).tolist() for key, value in state.items()}
 
-    def _levels(self, factor: Expression, df: Frame, rows: np.ndarray) -> Frame:
-        column = self._category(factor, df, rows)
-        if (listed := _options(factor).get("levels")) is not None:
-            if not isinstance(listed, list | tuple) or len(set(listed)) < max(len(listed), 1):
-                raise ValueError(f"In {label(factor)}, levels must list each level once.")
-            return nw.new_series(column.name, list(listed), backend="pandas").to_frame()
-        if column.dtype == nw.Categorical and column.implementation.is_pandas_like():
-            # The order of pandas' categories is how users choose the reference level.
-            native = column.to_native()
-            if hasattr(native, "cat"):
-                column = nw.from_native(native.cat.as_ordered(), series_only=True)
-        levels = tables.groups(column.to_frame(), [column.name])[1]
-        if len(levels) > MAX_LEVELS:
-            raise ValueError(
-                f"Column {column.name!r} has {len(levels):,} levels, such as "
-                f"{levels.item(0, 0)!r}, and a formula takes at most {MAX_LEVELS:,}. If it holds "
-                "numbers or dates as text, convert it. If it names groups, pass it as by=."
-            )
-        return levels
+    def cleaned(self, df: Frame, keys: Mapping[str, Any], weights: str | None) -> Frame:
+        """With its text read as the formula uses it. `keys` has the known keys of each column."""
+        formula = self.formula
+        plain = (
+            name for name in (weights, formula.response, *formula.offsets) if isinstance(name, str)
+        )
+        numbers, levels = {*self.kinds, *plain}, dict[str, Any]()
+        for node in expressions.nodes(*formula.expressions):
+            if not isinstance(node, Call):
+                continue
+            names = [argument for argument in node.arguments if isinstance(argument, str)]
+            if is_c(node) or matches_text(node):
+                levels |= dict.fromkeys(names, categories.listed(node))
+            else:
+                numbers.update(names)
+        for known in self.levels.values():
+            levels |= known.to_dict(as_series=False)
+        return cells.read(df, keys, numbers, levels | dict(keys))
+
+    def origin(self, df: Frame, rows: Int[np.ndarray, " M"]) -> float:
+        """A number to take from y and give to the intercept, so that y's offset costs no digits.
+
+        It is 0 unless all values are within a factor of 2, which makes the subtraction exact.
+        """
+        if not self.intercept or self.formula.offsets:
+            return 0.0
+        y = self._finite(self.formula.response, df, rows)
+        near, far = sorted([y.min(), y.max()], key=abs)
+        return float(near) if abs(far - near) <= abs(near) else 0.0
 
     def _category(self, factor: Expression, df: Frame, rows: np.ndarray) -> key_order.Column:
         source = factor.arguments[0] if isinstance(factor, Call) else factor
@@ -105,69 +127,55 @@ class Design:
         )
 
     def _codes(self, i: int, df: Frame, rows: np.ndarray) -> Int[np.ndarray, " M"]:
-        column, levels = self._category(self.formula.factors[i], df, rows), self.levels[i]
-        ids, found = tables.groups(column.to_frame(), [column.name])
-        codes = key_order.match(found, levels).astype(np.int16)
-        if (codes < 0).any():
-            new, known = found[np.flatnonzero(codes < 0)[:5], 0], levels[:10, 0]
-            raise ValueError(
-                f"Column {column.name!r} has the new levels {new.to_list()}, first at position "
-                f"{rows[(codes < 0)[ids].argmax()]}. The model knows {len(levels):,}, beginning "
-                f"{known.to_list()}. Drop or recode those rows, or fit again with "
-                f"C({column.name}, levels=[...])."
-            )
-        return codes[ids]
+        factor = self.formula.factors[i]
+        return categories.codes(factor, self._category(factor, df, rows), self.levels[i], rows)
 
     def _coding(self, i: int, reduced: bool) -> tuple[list[str], Any]:
-        """The names of a factor's columns, and for a category the row of each level."""
+        """The names of a factor's columns, and for a category their values at each level."""
         factor = self.formula.factors[i]
-        if i not in self.levels:
-            if not isinstance(factor, Call) or factor.function not in BASES:
-                return [label(factor)], None
-            state = self.constants[factor.text]
-            basis = _transformed(factor, np.array([state.get("lower_bound", 0.0)]), dict(state))
-            return [f"{factor.text}[{key}]" for key in basis][reduced:], None
-        levels, (name, *base) = (
-            self.levels[i][:, 0].to_list(),
-            _options(factor).get("contrasts", ["treatment"]),
-        )
-        if base and base[0] not in levels:
-            raise ValueError(f"In {label(factor)}, {base[0]!r} is not among {levels[:10]}.")
-        if len(levels) == reduced:
-            return [], np.zeros((1, 0))
-        coding = getattr(formulaic(".transforms").ContrastsRegistry, name)(*base)
-        pattern = coding.get_factor_format(levels, reduced)
-        fields = coding.get_coding_column_names(levels, reduced)
-        names = [pattern.format(name=label(factor), field=field) for field in fields]
-        return names, np.asarray(coding.get_coding_matrix(levels, reduced), float).T
+        if i in self.levels:
+            return categories.coding(factor, self.levels[i][:, 0].to_list(), reduced)
+        if not isinstance(factor, Call) or factor.function not in BASES:
+            return [label(factor)], None
+        state = self.constants[factor.text]
+        basis = _transformed(factor, np.array([state.get("lower_bound", 0.0)]), dict(state))
+        return [f"{factor.text}[{key}]" for key in basis][reduced:], None
 
     @cached_property
-    def _products(self) -> list[tuple[int, list[tuple[int, bool, list[str], Any]]]]:
-        """Each product's term, and its factors with their codings."""
-        spanning = tuple(
-            i in self.levels or bool(_options(factor).get("include_intercept"))
-            for i, factor in enumerate(self.formula.factors)
-        )
-        return [
-            (t, [(i, reduced, *self._coding(i, reduced)) for i, reduced in product])
-            for t, products in enumerate(formulas.full_rank(self.formula.terms, spanning))
-            for product in products
+    def _sized(self) -> list[tuple[int, Product, int]]:
+        """The products that have columns: each one's term, its factors and its size."""
+        factors = enumerate(self.formula.factors)
+        spanning = {i for i, factor in factors if options_of(factor).get("include_intercept")}
+        sized = []
+        # A category's coding has the square of its size, so sizes are checked before any is made.
+        widths = [
+            len(self.levels[i]) if i in self.levels else len(self._coding(i, False)[0])
+            for i in range(len(self.formula.factors))
         ]
+        for t, product in full_rank(self.formula.terms, frozenset({*self.levels, *spanning})):
+            if size := math.prod(widths[i] - reduced for i, reduced in product):
+                sized.append((t, product, size))
+        inputs.limit_features("The formula", sum(size for *_, size in sized))
+        return sized
+
+    @cached_property
+    def _products(self) -> list[list[tuple[int, bool, list[str], Any]]]:
+        """Each product's factors, with their codings."""
+        coding = cache(self._coding)
+        return [[(*part, *coding(*part)) for part in product] for _, product, _ in self._sized]
 
     @cached_property
     def term_of(self) -> Int[np.ndarray, " D"]:
         """For each column of X, the number of its term in the formula."""
-        sizes = [math.prod(len(factor[2]) for factor in product) for _, product in self._products]
-        inputs.limit_features("The formula", sum(sizes))
-        return np.repeat([t for t, _ in self._products], sizes)
+        terms, _, sizes = zip(*self._sized)
+        return np.repeat(terms, sizes)
 
     @cached_property
     def terms(self) -> list[str]:
         """The names of the columns of X. Within a product, the first factor changes fastest."""
-        assert len(self.term_of)
         return [
             ":".join(names[::-1]) or "intercept"
-            for _, product in self._products
+            for product in self._products
             for names in itertools.product(*(factor[2] for factor in product[::-1]))
         ]
 
@@ -180,10 +188,15 @@ class Design:
         if name in self.terms:
             return np.array([name == term for term in self.terms])
         labels = list(map(self.formula.label, self.formula.terms))
-        parts = lambda text: sorted(str(text).replace(" ", "").replace("`", "").split(":"))
-        for t, text in enumerate(labels):
-            if parts(text) == parts(name):
-                return self.term_of == t
+        matches = [t for t, text in enumerate(labels) if text == name]
+        if not matches and isinstance(name, str):
+            wanted, factors = factors_of(name), list(map(label, self.formula.factors))
+            terms = enumerate(self.formula.terms)
+            matches = [t for t, term in terms if {factors[i] for i in term} == wanted]
+        if len(matches) > 1:
+            raise ValueError(f"{argument} names {name!r}, which two terms are called. Rename one.")
+        if matches:
+            return self.term_of == matches[0]
         hint = tables.nearest(str(name), [*labels, *self.terms])
         if "[" in str(name):
             hint = " A reference level has no column, since its weight is 0: leave it out."
@@ -208,7 +221,8 @@ class Design:
                     f"Column {weights!r} is negative at position {rows[part][w.argmin()]}. "
                     "Weights are precisions: use 0 to drop a row."
                 )
-            yield Chunk(rows[part], X, y, w)
+            offset = sum(self._finite(node, df, rows[part]) for node in self.formula.offsets)
+            yield Chunk(rows[part], X, y, w, offset)
 
     def _matrix(self, df: Frame, rows: np.ndarray, codes: dict[int, np.ndarray]) -> np.ndarray:
         factors = enumerate(self.formula.factors)
@@ -217,12 +231,10 @@ class Design:
         }
         outer = lambda a, b: (b[:, None] * a).reshape(-1, len(rows))
         blocks = []
-        for _, product in self._products:
+        for product in self._products:
             parts = [
-                numbers[i][reduced:]
-                if coding is None
-                else coding.reshape(len(names), len(self.levels[i]))[:, codes[i]]
-                for i, reduced, names, coding in product
+                numbers[i][reduced:] if coding is None else coding[:, codes[i]]
+                for i, reduced, _, coding in product
             ]
             blocks.append(reduce(outer, parts) if parts else np.ones((1, len(rows))))
         return np.concatenate(blocks).T
@@ -233,10 +245,12 @@ class Design:
             return np.full(len(rows), node)
         if isinstance(node, str):
             values = self._numbers(_taken(df[node], rows))
+        elif "with" in node.options:
+            values = self._compared(node, _taken(df[node.arguments[0]], rows)).astype(float)
         else:
             arguments = [self._finite(argument, df, rows) for argument in node.arguments]
             plain = (df[name].dtype for name in node.arguments if isinstance(name, str))
-            if node.function in formulas.COMPARISONS.values() and nw.Float32 in list(plain):
+            if node.function in expressions.COMPARISONS.values() and nw.Float32 in list(plain):
                 arguments = [a.astype(np.float32) for a in arguments]  # 0.2 must equal a stored 0.2
             with np.errstate(all="ignore"):
                 if callable(node.function):
@@ -246,40 +260,37 @@ class Design:
                     values = np.array([*found.values()]) if isinstance(found, dict) else found
         if not np.isfinite(values).all():
             at = rows[np.isfinite(np.atleast_2d(values)).all(0).argmin()].item()
-            where = ", ".join(f"column {n!r} is {df[n][at]}" for n in formulas.columns(node))
+            where = ", ".join(f"column {n!r} is {df[n][at]}" for n in expressions.columns(node))
             raise ValueError(
                 f"{label(node)} is NaN or infinite at position {at}, where {where}. Drop or mend "
                 "such rows, or change the transform."
             )
         return values
 
+    def _compared(self, node: Call, column: key_order.Column) -> Bool[np.ndarray, " M"]:
+        """With a text, which may stand for a number or a date."""
+        text = node.options["with"]
+        if not cells.counts_as_numbers(column, 0) and matches_text(node):
+            return node.function(categories.equal(column, text), True)
+        values, other = self._numbers(column), cells.literal(text)
+        if other is None or cells.kind(other) != self.kinds[column.name]:
+            raise TypeError(
+                f"In {node.text}, column {column.name!r} holds {self.kinds[column.name]}, and "
+                f"{text!r} is not one. Write a number without quotes, and a date as '2024-12-31', "
+                "with a time and its offset from UTC if the column has a zone."
+            )
+        return node.function(values, self._numbers(other.alias(column.name)))
+
     def _numbers(self, column: key_order.Column) -> Float[np.ndarray, " M"]:
         """Dates count the days since 1970, and durations days."""
-        name, ticks = column.name, key_order.ticks(column)
-        kind = _KINDS.get(ticks.kind, "numbers") if ticks else "numbers"
+        name, kind = column.name, cells.kind(column)
         if self.kinds.setdefault(name, kind) != kind:
             raise TypeError(
                 f"Column {name!r} has the type {column.dtype}, but the model was fitted on "
                 f"{self.kinds[name]}. Convert it to those."
             )
-        return ticks.days() if ticks and kind != "numbers" else tables.numbers(column)
-
-
-def _is_c(factor: Expression) -> bool:
-    return isinstance(factor, Call) and factor.function == "C"
-
-
-def _options(factor: Expression) -> dict[str, Any]:
-    return factor.options if isinstance(factor, Call) else {}
-
-
-def _numeric(column: key_order.Column, row: int) -> bool:
-    """Whether a column counts as numbers. One of Python objects is judged by the given row."""
-    if column.dtype not in (nw.Object, nw.Unknown):
-        return column.dtype.is_numeric() or column.dtype.is_temporal() or column.dtype == nw.Boolean
-    one = column[int(row) : int(row) + 1]
-    objects = np.fromiter(one.to_list(), object, 1)
-    return inputs.from_objects(objects) is not None or key_order.ticks(one) is not None
+        ticks = None if kind == "numbers" else key_order.ticks(column)
+        return ticks.days() if ticks else tables.numbers(column)
 
 
 def _taken(column: key_order.Column, rows: Sequence[int] | np.ndarray) -> key_order.Column:

@@ -18,6 +18,7 @@ from .._model.posterior import Posterior
 Values = Float[np.ndarray, "*shape"]
 
 _BLOCK = 2**19  # the numbers that are gathered at a time
+NO_UNIT = 1e-100  # the size of a column of zeros, beside which any value in it counts
 
 
 class Student(NamedTuple):
@@ -41,6 +42,7 @@ class Student(NamedTuple):
             raise ValueError(f"level must lie strictly between 0 and 1, such as 0.95, got {level}.")
         distinct, inverse = np.unique(self.dof, return_inverse=True)
         quantiles = -special.stdtrit(np.minimum(distinct, 1e30), (1 - level) / 2)
+        quantiles[distinct == 0] = np.inf
         half = np.where(self.scale == 0, 0, quantiles[inverse]) * self.scale
         return {"lower": self.mean - half, "upper": self.mean + half}
 
@@ -63,7 +65,7 @@ class Estimates(NamedTuple):
     """Member g has the weights `mean[g] + root[g] t`, for a standard Student-t vector t.
 
     The columns of `root` that are marked `open` are directions of which nothing is known. A member
-    that failed is NaN.
+    that failed is NaN. One without degrees of freedom has a mean, and an infinite scale.
     """
 
     mean: Float[np.ndarray, "G D"]
@@ -103,8 +105,9 @@ class Estimates(NamedTuple):
         lengths = np.linalg.norm(self.root * self.units[..., None], axis=1)[:, None]
         return self.open[:, None] & (abs(parts) > accuracy.OPEN_SHARE * lengths * sizes[..., None])
 
-    def forecast(self, ids: np.ndarray, X: Any, weights: Any) -> Forecast:
+    def forecast(self, ids: np.ndarray, X: Any, weights: Any, offset: Any = 0) -> Forecast:
         latent, status = self.at(ids, X)
+        latent = latent._replace(mean=latent.mean + offset)
         with np.errstate(divide="ignore"):
             noise = self.noise[ids] / (1 if weights is None else np.sqrt(weights))
         return Forecast(latent._replace(scale=np.hypot(latent.scale, noise)), latent, status)
@@ -119,7 +122,7 @@ class Estimates(NamedTuple):
 
 
 def _known(mean: Values, scale: Values, dof: Values, status: Any, unknown: Any) -> Any:
-    spoil = np.where(unknown, np.nan, 1)
+    spoil, scale = np.where(unknown, np.nan, 1), np.where((dof == 0) & (scale > 0), np.inf, scale)
     status = np.maximum(status, np.int32(Status.IMPROPER) * unknown)
     return Student(mean * spoil, scale * spoil, dof + 0 * spoil), status
 
@@ -150,7 +153,7 @@ def of(post: Posterior, partial: bool = False) -> Estimates:
         diagonal = np.where(scale == np.inf, 1, scale)
         root = diagonal[..., None] * inverse if T is None else T @ inverse
         root *= np.where(unseen, 1, (spread * good)[:, None])[:, None]
-        units = np.where((units > 0) & (diagonal > 0), units / diagonal, 1e-100)
+        units = np.where((units > 0) & (diagonal > 0), units / diagonal, NO_UNIT)
     noise = post._sigma * spread * good
     return Estimates(mean * good[:, None], root, noise, dof * good, status, unseen, units)
 
@@ -160,8 +163,8 @@ def warn_if_open(status: Int[np.ndarray, " M"], fitted: Int[np.ndarray, "#M"]) -
     if count := (status > fitted).sum():
         message = (
             f"IMPROPER: {count:,} answers are NaN, since they depend on weights that the "
-            "fitted rows leave open, such as that of a level which their group never had. Use "
-            'prior="weak", or drop the dependent columns.'
+            "fitted rows leave open, such as that of a level which their group never had, or of "
+            "a cell without rows. Drop the dependent columns, or give them a prior."
         )
         warn(message)
 

@@ -21,6 +21,8 @@ from .fields import VERSION, LaterRelease
 from .table_fit import TableFit
 
 FORMAT = "jaxblr"
+# `save` does not compress. A file that was compressed later may grow by this factor, and this much.
+_MAX_GROWTH, _SPARE_BYTES = 16, 2**22
 # What reading a damaged archive, array header or JSON text can raise.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, OverflowError),
@@ -105,6 +107,23 @@ def _write(file: IO[bytes], arrays: dict[str, np.ndarray]) -> None:
 def _read(file: IO[bytes]) -> tuple[int, Any]:
     """The version of a file, and its record unless the version is a later one."""
     size, archive = os.fstat(file.fileno()).st_size, zipfile.ZipFile(file)
+    room = _MAX_GROWTH * size + _SPARE_BYTES
+
+    def array(name: str) -> np.ndarray:
+        nonlocal room
+        info = archive.getinfo(f"{name}.npy")
+        if info.compress_size > size:
+            raise ValueError(f"{name} claims more bytes than the file has")
+        # Of the methods of compression, Python bounds the output of deflate alone.
+        room -= info.file_size
+        if room < 0 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(
+                f"{name} would unpack to {info.file_size:,} bytes, and a file may use only deflate "
+                f"and grow at most {_MAX_GROWTH} times. If you compressed it yourself, undo that: "
+                "np.savez(new, **np.load(old))"
+            )
+        with archive.open(info) as entry:
+            return _array(entry.read(info.file_size), name)
 
     def filled(value: Any) -> Any:
         if isinstance(value, list):
@@ -112,22 +131,18 @@ def _read(file: IO[bytes]) -> tuple[int, Any]:
         if not isinstance(value, dict):
             return value
         if value.keys() == {"array"}:
-            return _array(archive, value["array"], size)
+            return array(value["array"])
         return {key: filled(v) for key, v in value.items()}
 
-    header = json.loads(str(_array(archive, "header", size)))
+    header = json.loads(str(array("header")))
     version = {FORMAT: header["version"]}[header["format"]]
     if type(version) is not int or version < 1:
         raise ValueError(f"its version is {version!r}")
     return version, filled(header["result"]) if version <= VERSION else None
 
 
-def _array(archive: zipfile.ZipFile, name: str, file_size: int) -> np.ndarray:
+def _array(data: bytes, name: str) -> np.ndarray:
     """One entry. NumPy allocates whatever size an entry claims, so the claim is checked first."""
-    info = archive.getinfo(f"{name}.npy")
-    if info.compress_size > file_size:
-        raise ValueError(f"{name} claims more bytes than the file has")
-    data = archive.read(info)
     entry = io.BytesIO(data)
     short = npy.read_magic(entry) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(entry)

@@ -42,10 +42,11 @@ def fit_table(
         formula: The response and the terms. It is checked, and never run as code.
         by: The column, or columns, whose values say which group a row is in.
         pool: Whether the groups share a learned population, or each is fitted alone.
-        varying: The terms that differ between pooled groups. By default all do.
-        prior: `"weak"` barely moves what the data determine, `"flat"` is least squares, and
-            `"learned"` shrinks the standardised columns by one learned scale. A dict gives some
-            terms a `(mean, scale)` of their own, and leaves the rest weak.
+        varying: The terms that differ between pooled groups. By default all do, except those
+            that fewer than two groups can tell from the earlier ones.
+        prior: `"weak"` and `"flat"` give least squares, and only `"weak"` lets `compare` judge
+            the terms. `"learned"` shrinks the standardised columns by one learned scale. A dict
+            gives some terms a `(mean, scale)` of their own, and leaves the rest weak.
         sigma_y: If given, the noise SD is held at this value.
         weights: The column of row precisions.
         missing: `"drop"` leaves out the rows with a missing value or key, and warns.
@@ -54,7 +55,7 @@ def fit_table(
         reml: For pooled groups, as in `fit_groups`. The intervals and the evidence integrate the
             population's mean either way.
     """
-    parsed, keys = formulas.parse(formula), () if by is None else tables.names("by", by)
+    keys = () if by is None else tables.names("by", by)
     inputs.switch("pool", pool)
     inputs.switch("reml", reml)
     pool, kind = bool(pool and keys), table_priors.kind(prior)
@@ -65,26 +66,28 @@ def fit_table(
             "varying, noise, cov and reml describe pooled groups. Drop them, or pass `by` and "
             "leave pool=True."
         )
-    df = table_fit.frame(table, parsed, keys, weights)
-    live = tables.weighted(df, tables.complete(df, missing), weights)
-    design = Design.learned(parsed, df, live)
+    parsed = formulas.written_for(formula, tables.column_names(table), [*keys, weights])
+    df = table_fit.frame(table, Design(parsed), dict.fromkeys(keys, ()), weights)
+    live = tables.weighted(df, table_fit.complete(df, keys, missing), weights)
+    design = Design.learned(parsed, df, live, missing)
     marks = np.full(len(design.terms), varying is None)
     for term in () if varying is None else tables.names("varying", varying):
         marks |= design.select("varying", term)
     if not marks.any():
         raise ValueError("varying names no term, so the groups do not differ. Drop `by` instead.")
-    rest = noise_sd(sigma_y), weights, missing, noise, cov, bool(reml)
+    rest = noise_sd(sigma_y), weights, missing, noise, cov, bool(reml), varying is None
     options = Options(keys, pool, tuple(marks.tolist()), kind, *rest)
 
-    data = table_data.read(design, df, live, keys, weights)
+    built = table_priors.given(prior, design)
+    origin = design.origin(df, np.flatnonzero(live))
+    data = table_data.read(design, df, live, keys, weights, origin)
     if pool and (count := np.count_nonzero(data.counts)) < 3:
         raise ValueError(
             f"Pooling needs at least three groups to learn how they differ, got {count}. "
             "Pass pool=False to fit each alone."
         )
-    built = table_priors.build(
-        "flat" if pool else prior, design, data.triangle(), data.counts.sum()
-    )
+    if kind == "learned":
+        built = table_priors.standardised(design, data.triangle(), data.counts.sum())
     return table_fit.fitted(design, options, data, built)
 
 

@@ -1,60 +1,19 @@
-"""A formula as data: formulaic parses it, and only what is listed here may appear in it.
+"""A formula as data: its response, its terms and its offsets. formulaic parses the text."""
 
-No part of a formula is ever given to `eval`. `design.py` computes the checked syntax trees.
-"""
-
-import ast
-import importlib
-import itertools
-import keyword
 import re
+import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import narwhals as nw
-import numpy as np
+from .expressions import QUOTED, Call, Expression, Reader, columns, formulaic, is_plain, label
+from .terms import Expansion
 
-_UNARY = "log log2 log10 log1p exp expm1 sqrt square abs sign floor ceil sin cos tan tanh arcsinh"
-# Each function that works row by row, with the number of its arguments.
-ELEMENTWISE: dict[str, tuple[Any, int]] = {name: (getattr(np, name), 1) for name in _UNARY.split()}
-ELEMENTWISE |= {name: (getattr(np, name), 2) for name in ("minimum", "maximum", "power")}
-ELEMENTWISE |= {"clip": (np.clip, 3), "I": (np.asarray, 1)}
-COMPARISONS: dict[type, Any] = {
-    ast.Lt: np.less, ast.LtE: np.less_equal, ast.Gt: np.greater, ast.GtE: np.greater_equal,
-    ast.Eq: np.equal, ast.NotEq: np.not_equal,
-}  # fmt: skip
-OPERATORS: dict[type, Any] = COMPARISONS | {
-    ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide,
-    ast.FloorDiv: np.floor_divide, ast.Mod: np.mod, ast.Pow: np.power,
-    ast.USub: np.negative, ast.UAdd: np.positive,
-}  # fmt: skip
-_BOUNDS = "lower_bound", "upper_bound"
-# formulaic's transforms, which may take constants from the data, with their options in order.
-TRANSFORMS = {
-    "center": (),
-    "scale": ("center", "scale", "ddof"),
-    "poly": ("degree", "raw"),
-    "bs": ("df", "knots", "degree", "include_intercept", *_BOUNDS, "extrapolation"),
-    "cr": ("df", "knots", *_BOUNDS, "constraints", "extrapolation"),
-    "cc": ("df", "knots", *_BOUNDS, "constraints", "extrapolation"),
-    "C": ("contrasts", "levels"),
-}
-BASES = "poly", "bs", "cr", "cc"  # these give several columns
-_CONTRASTS = "treatment", "sum", "helmert", "diff", "poly"
-_MAX_DEGREE = 1000
-_QUOTED = re.compile(r"""("[^"]*"|'[^']*')|`([^`]*)`""")
-
-
-class Call(NamedTuple):
-    """A node of an expression. Its arguments are calls, the names of columns, or numbers."""
-
-    function: Any  # a function of NumPy, or the name of a transform
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-    text: str
-
-
-Expression = Call | str | float
+MAX_FACTORS = 8  # in one term of a new fit
+_MAX_LENGTH = 2**17
+_WORD = re.compile(r"(?:[\w.]|[^\x00-\x7f\s])+")
+# What the libraries call a column without a name, which is nearly always the rows' old index.
+_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
 class Formula(NamedTuple):
@@ -62,188 +21,168 @@ class Formula(NamedTuple):
     response: Expression
     factors: tuple[Expression, ...]
     terms: tuple[tuple[int, ...], ...]  # the factors that each multiplies: none for the intercept
+    offsets: tuple[Expression, ...]
+    # A new fit checks these for unclear meanings. A stored model is not checked.
+    repeated: tuple[int, ...]  # the factors that were multiplied by themselves
+    parents: tuple[int, ...]  # the factors in which others were nested
+    absent: tuple[str, ...]  # the terms that were subtracted without being there
 
     def label(self, term: tuple[int, ...]) -> str:
         return ":".join(label(self.factors[i]) for i in term) or "intercept"
 
+    @property
+    def predictors(self) -> tuple[Expression, ...]:
+        return *self.factors, *self.offsets
 
-def label(node: Expression) -> str:
-    return node.text if isinstance(node, Call) else str(node)
-
-
-def nodes(*roots: Expression) -> list[Expression]:
-    """Everything in some expressions, with each node after its arguments."""
-    inner = lambda node: nodes(*node.arguments) if isinstance(node, Call) else []
-    return [found for node in roots for found in (*inner(node), node)]
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return self.response, *self.predictors
 
 
-def columns(*roots: Expression) -> list[str]:
-    return list(dict.fromkeys(node for node in nodes(*roots) if isinstance(node, str)))
+def written_for(text: str, present: Sequence[Any], reserved: Sequence[str | None]) -> Formula:
+    """The formula of a new fit to a table with these columns. `.` skips the reserved ones.
+
+    Its text is spelled out, so that `parse` gives the same formula without the table.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"formula must be text such as 'y ~ x', got {type(text).__name__}.")
+    masked = _masked(text)
+    # Python's parser would read such a name as another one: nº as no.
+    words = _WORD.finditer(masked)
+    changed = [word.span() for word in words if not unicodedata.is_normalized("NFKC", word[0])]
+    text = _replaced(text, changed, [f"`{text[start:end]}`" for start, end in changed])
+    if re.search(r"(?<![\w.])\.(?![\w.])", masked):
+        text = _without_dots(text, present, reserved)
+
+    for name in present:
+        if (
+            isinstance(name, str)
+            and re.fullmatch(r"[\w.]+([-+*/:][\w.]+)+", name)
+            and re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", masked)
+        ):
+            raise ValueError(
+                f"In the formula, {name} may be the column of that name, or arithmetic. For the "
+                f"column write `{name}` in backticks, and otherwise put spaces around the sign."
+            )
+    formula = parse(text)
+    if "" in columns(*formula.expressions):
+        raise ValueError("The formula uses a column without a name. Give that column one.")
+    if formula.absent:
+        raise ValueError(
+            f"The formula subtracts {formula.absent[0]!r}, which is not among its terms. Drop "
+            "that. For a difference of columns write I(a - b), and put a name that holds a '-' "
+            "in `backticks`."
+        )
+    if len(longest := formula.terms[-1]) > MAX_FACTORS:
+        raise ValueError(
+            f"The term {formula.label(longest)} has {len(longest)} factors, and a term takes at "
+            f"most {MAX_FACTORS}. Keep the interactions up to some order, as in (a + b + c)**2, or "
+            "write a product of numbers as I(a * b * c)."
+        )
+    return formula
 
 
-def formulaic(module: str = "") -> Any:
-    try:
-        return importlib.import_module(f"formulaic{module}")
-    except ModuleNotFoundError as error:
-        message = "Formulas need formulaic: pip install formulaic"
-        raise ModuleNotFoundError(message, name=error.name) from error
+def _masked(text: str) -> str:
+    """With letters in place of all that is quoted."""
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(
+            f"The formula has {len(text):,} characters, and may have {_MAX_LENGTH:,}. List fewer "
+            "terms, levels or knots. A column with very many levels belongs in by=."
+        )
+    return QUOTED.sub(_letters, text)
+
+
+def _replaced(text: str, spans: Sequence[tuple[int, int]], parts: Sequence[str]) -> str:
+    for (start, end), part in reversed(list(zip(spans, parts))):
+        text = text[:start] + part + text[end:]
+    return text
+
+
+def _without_dots(text: str, present: Sequence[Any], reserved: Sequence[str | None]) -> str:
+    """Each `.` that stands as a term becomes the sum of the columns that have no other part."""
+    masked = _masked(text)
+    while (outer := re.sub(r"(?<=\w)\([^()]*\)|\{[^{}]*\}", _letters, masked)) != masked:
+        masked = outer
+    dots = [m.span() for m in _WORD.finditer(masked, masked.find("~") + 1) if m[0] == "."]
+    if not dots:
+        return text
+    rest = parse(_replaced(text, dots, ["(1 + dot)"] * len(dots)))
+    taken = {*reserved, *columns(rest.response, *rest.offsets)}
+    if not all(isinstance(name, str) for name in present):
+        raise TypeError("For '.', names must be text. Rename them with table.rename(columns=str).")
+    if not (
+        names := [name for name in present if name not in taken and not _INDEX.fullmatch(name)]
+    ):
+        raise ValueError("The table has no other column for '.' to stand for. Write 'y ~ 1'.")
+    return _replaced(text, dots, [f"({' + '.join(map(quoted, names))})"] * len(dots))
+
+
+def quoted(name: str) -> str:
+    """A column's name, as a formula must have it."""
+    if "`" in name:
+        return f"Q({name!r})"
+    return name if is_plain(name) else f"`{name}`"
+
+
+def _letters(part: re.Match[str]) -> str:
+    return "q" * len(part[0])
 
 
 def parse(text: str) -> Formula:
-    if not isinstance(text, str):
-        raise TypeError(f"formula must be text such as 'y ~ x', got {type(text).__name__}.")
     try:
         return _parse(text)
     except (SyntaxError, RecursionError, formulaic(".errors").FormulaicError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(
-            f"The formula {text!r} cannot be read. Write it like 'y ~ a + np.log(b)', with each "
-            f"column by name and odd names in `backticks`. The parser says: {reason}"
+            f"The formula {text[:200]!r} cannot be read. Write it like 'y ~ a + np.log(b)', with "
+            f"each column by name and odd names in `backticks`. The parser says: {reason}"
         ) from None
 
 
 @lru_cache(256)
 def _parse(text: str) -> Formula:
-    reader = _Reader(text)
-    left, *right = reader.plain.split("~")
-    if len(right) != 1 or not left.strip():
+    masked = _masked(text)
+    if masked.count("~") != 1 or not masked.partition("~")[0].strip():
         raise ValueError(f"The formula {text!r} needs one '~' after the response, as in 'y ~ x'.")
-    if "|" in _QUOTED.sub("", text):
+    if "|" in masked:
         raise ValueError(f"The formula {text!r} has a '|'. For groups, pass by= and varying=.")
-    tokens = list(formulaic(".parser.algos.tokenize").tokenize(right[0]))
-    for token, following in itertools.pairwise(tokens):
-        if token.kind.value != "context" and following.token in ("**", "^"):
-            name = reader.restored(token.token)
-            raise ValueError(f"In a formula, {name}**2 is just {name}. Write I({name}**2).")
+    reader, tilde = Reader(text), masked.index("~")
+    tree = formulaic(".parser").DefaultFormulaParser().get_ast(reader.plain(text[tilde + 1 :]))
+    expansion = Expansion(tree)
 
-    factors: dict[str, Expression] = {}
+    codes = dict.fromkeys(code for term in expansion.terms for code in term)
+    read = {code: reader.factor(code, code in expansion.names) for code in codes}
+    offsets = {
+        code: f for code, f in read.items() if isinstance(f, Call) and f.function == "offset"
+    }
+    number = {code: i for i, code in enumerate(code for code in codes if code not in offsets)}
     terms = []
-    for term in formulaic().Formula(right[0]):
-        used = [factor for factor in term.factors if factor.expr != "1"]
-        for factor in used:
-            factors[factor.expr] = reader.factor(factor.expr, factor.eval_method.value == "lookup")
-        terms.append(tuple(list(factors).index(factor.expr) for factor in used))
+    for term in expansion.terms:
+        if offsets.keys().isdisjoint(term):
+            terms.append(tuple(number[code] for code in term))
+        elif len(term) > 1:
+            raise ValueError("An offset has no weight, so it cannot be in a product. Add it alone.")
     if not terms:
         raise ValueError(f"The formula {text!r} has no terms. It needs an intercept or a column.")
+
     # On the left, + and - are arithmetic, as they are in R.
-    left = left.strip().removeprefix("{").removesuffix("}")
-    response = reader.factor(left, bool(re.fullmatch(r"[\w.]+", left)), whole=False)
-    return Formula(text, response, tuple(factors.values()), tuple(terms))
+    left = reader.plain(text[:tilde]).strip().removeprefix("{").removesuffix("}")
+    return Formula(
+        text,
+        reader.factor(left, bool(re.fullmatch(r"[\w.]+", left)), whole=False),
+        tuple(read[code] for code in number),
+        tuple(terms),
+        tuple(offset.arguments[0] for offset in offsets.values()),
+        tuple(i for code, i in number.items() if code in expansion.repeated),
+        tuple(i for code, i in number.items() if code in expansion.parents),
+        tuple(reader.restored(":".join(term), "") for term in expansion.absent if term),
+    )
 
 
-class _Reader:
-    """Turns Python's syntax trees into expressions, and refuses whatever is not listed.
-
-    Names in backticks are first replaced by plain ones, so that no parser ever sees them.
-    """
-
-    def __init__(self, text: str) -> None:
-        self.names: dict[str, str] = {}
-        self.prefix = "c" * (1 + max(map(len, re.findall("c*", text))))
-        self.plain = _QUOTED.sub(lambda found: found[1] or f" {self._alias(found[2])} ", text)
-
-    def _alias(self, name: str) -> str:
-        self.names.setdefault(name, name if _is_plain(name) else f"{self.prefix}{len(self.names)}_")
-        return self.names[name]
-
-    def restored(self, code: str, quote: str = "`") -> str:
-        originals = {alias: name for name, alias in self.names.items() if alias != name}
-        restore = lambda found: quote + originals[found[0]] + quote
-        return re.sub("|".join(originals), restore, code) if originals else code
-
-    def factor(self, code: str, lookup: bool, whole: bool = True) -> Expression:
-        if lookup:
-            return self.restored(code, "")
-        found = self._read(ast.parse(code.strip(), mode="eval").body, whole)
-        if not columns(found):
-            raise ValueError(f"The term {code!r} of the formula has no column in it. Drop it.")
-        return found
-
-    def _read(self, node: ast.expr, whole: bool = False) -> Expression:
-        text = self.restored(ast.unparse(node))
-        call = lambda function, *parts: Call(function, tuple(map(self._read, parts)), {}, text)
-        match node:
-            case ast.Name(id=name):
-                return self.restored(name, "")
-            case ast.Constant(value=int() | float() as value) if abs(value) < 1e308:
-                return float(value)
-            case ast.Attribute(value=ast.Name(id="np" | "numpy"), attr="pi"):
-                return np.pi
-            case ast.BinOp(op=op) if type(op) in OPERATORS:
-                return call(OPERATORS[type(op)], node.left, node.right)
-            case ast.UnaryOp(op=op) if type(op) in OPERATORS:
-                return call(OPERATORS[type(op)], node.operand)
-            case ast.Compare(ops=[test]) if type(test) in OPERATORS:
-                return call(OPERATORS[type(test)], node.left, *node.comparators)
-            case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(name))], keywords=[]):
-                return name
-            case ast.Call(func=ast.Name(id=name), args=[first, *_]) if name in TRANSFORMS:
-                if not whole and name in (*BASES, "C"):
-                    raise ValueError(f"{text} gives several columns, so it must stand alone.")
-                if not columns(argument := self._read(first)):
-                    raise ValueError(f"{text} must have a column in its first argument.")
-                return Call(name, (argument,), self._options(name, node, text), text)
-            case ast.Call(keywords=[]):
-                name = re.sub(r"^(np|numpy)\.", "", ast.unparse(node.func))
-                function, count = ELEMENTWISE.get(name, (None, -1))
-                if count == len(node.args):
-                    return call(function, *node.args)
-        raise ValueError(
-            f"{text} is not allowed in a formula, which may hold only columns, numbers, arithmetic "
-            f"and the functions {', '.join([*ELEMENTWISE, *TRANSFORMS])}. Compute anything else "
-            "as a new column, and put odd column names in `backticks`."
-        )
-
-    def _options(self, name: str, node: ast.Call, text: str) -> dict[str, Any]:
-        allowed = TRANSFORMS[name]
-        given = dict(zip(allowed, node.args[1:])) | {str(k.arg): k.value for k in node.keywords}
-        if len(given) < len(node.args) + len(node.keywords) - 1 or not set(given) <= set(allowed):
-            raise ValueError(f"In {text}, {name} takes a column and the options {list(allowed)}.")
-        try:
-            options: dict[str, Any] = {
-                key: _contrast(value) if key == "contrasts" else ast.literal_eval(value)
-                for key, value in given.items()
-            }
-        except (ValueError, TypeError):
-            raise ValueError(
-                f"In {text}, each option must be written out as a number, a text or a list. "
-                "Contrasts are Treatment, Treatment('level'), Sum, Helmert, Diff or Poly."
-            ) from None
-        for key in {"df", "degree"} & set(options):
-            if type(options[key]) is not int or not 0 <= options[key] <= _MAX_DEGREE:
-                raise ValueError(f"In {text}, {key} must be an integer up to {_MAX_DEGREE:,}.")
-        return options
-
-
-def _is_plain(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-
-
-def _contrast(node: ast.expr) -> tuple[Any, ...]:
-    """The name of a coding in formulaic's registry, and perhaps a reference level."""
-    arguments: list[ast.expr] = []
-    if isinstance(node, ast.Call):
-        arguments = [*node.args, *(k.value for k in node.keywords)]
-        node = node.func
-    name = ast.unparse(node).lower().removeprefix("contr.")
-    if name not in _CONTRASTS or len(arguments) > (name == "treatment"):
-        raise ValueError(name)
-    return name, *map(ast.literal_eval, arguments)
-
-
-@lru_cache(256)
-def full_rank(
-    terms: tuple[tuple[int, ...], ...], spanning: tuple[bool, ...]
-) -> list[list[list[tuple[int, bool]]]]:
-    """For each term, the products that code it: each lists its factors, and which drop a column.
-
-    A factor is `spanning` if its columns sum to a constant. formulaic decides on a tiny table.
-    """
-    products = (":".join(f"f{i}" for i in term) or "1" for term in terms)
-    values: Any = {f"f{i}": ["a", "b"] if spans else [0.0, 1.0] for i, spans in enumerate(spanning)}
-    table = nw.from_dict(values | {"": [0, 0]}, backend="pandas").to_native()
-    matrix = formulaic().model_matrix(" + ".join(["0", *products]), table, context={})
-    return [
-        [[(int(f.factor.expr[1:]), f.reduced) for f in part.factors] for part in term.scoped_terms]
-        for term in matrix.model_spec.structure
-    ]
+def factors_of(name: str) -> set[str] | None:
+    """The labels of the factors, if `name` is one term as a formula would have it."""
+    try:
+        formula = written_for(f"y ~ 0 + {name}", (), ())
+    except ValueError:
+        return None
+    return set(map(label, formula.factors)) if len(formula.terms) == 1 else None

@@ -101,8 +101,9 @@ class GroupFit:
         """A table of predictions, row for row, with intervals for new observations.
 
         A group that was not in the fit is predicted as a new draw from the population, unless
-        `unseen="raise"`. The column of weights is used if the table has it. With
-        `missing="keep"`, a row with a missing value or key gets nulls, or in pandas NaN.
+        `unseen="raise"`. After a weighted fit, a table without the weights gets only `mean` and
+        `latent_std`. With `missing="keep"`, a row with a missing value or key gets nulls, or in
+        pandas NaN.
         """
         columns = self._columns
         df = tables.frame(new_table, [*columns.by, *columns.x], optional=columns.weights)
@@ -111,7 +112,8 @@ class GroupFit:
         X, _, weights, _ = tables.rows(df, columns._replace(y=""), live, len(df))
         weights = None if weights is None else weights[live]
         found = self._estimates.forecast(ids, X[live], weights)
-        return answers.per_row(df, live, found.columns(level))
+        nulls = answers.needing_weights(df, columns.weights)
+        return answers.per_row(df, live, found.columns(level), nulls)
 
     @cached_property
     def _estimates(self) -> Estimates:

@@ -20,7 +20,7 @@ from .._model.posterior import Posterior
 from .._model.prior import Prior
 from .._model.summarize import by_group
 from .._model.summary import Summary
-from . import dependence
+from . import dependence, variances
 from . import table as tables
 from .group_fit import RESERVED, GroupFit
 from .table import Columns
@@ -58,7 +58,8 @@ def fit_groups(
         weights: The column of row precisions.
         missing: `"drop"` leaves out the rows with a missing value or key, and warns.
         cov: Whether the terms' covariance between groups is `"full"` or `"diagonal"`.
-        varying: The terms that differ between groups. By default all do.
+        varying: The terms that differ between groups. By default all do, except those
+            that fewer than two groups can tell from the earlier ones.
         noise: `"shared"`, or `"independent"` to give each group a noise of its own.
         reml: Whether to integrate the population mean out of the evidence.
         integrate: Whether the intervals count the uncertainty of the learned covariance and noise.
@@ -88,6 +89,9 @@ def fit_groups(
         prior, sigma = _held(rows, prior, sigma_y)
         summaries = by_group(rows, ids, bucket(len(keys) + 1), ())
         if prior is None:
+            if varying is None:
+                marks = variances.varying(np.asarray(summaries._R.high))
+                design = design._replace(varying=tuple(np.flatnonzero(marks).tolist()))
             learned = marginal.pooled(summaries, sigma, design, noise)
         elif noise == "independent":
             learned = independent.run(summaries, sigma, prior, design, options(None, None, 1e-8))

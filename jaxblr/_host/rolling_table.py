@@ -1,35 +1,29 @@
 """A regression through time for each group of a table, from a formula."""
 
 import dataclasses
-import datetime
-import numbers
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import jax
-import narwhals as nw
 import numpy as np
 from jaxtyping import Bool, Int
 
 from .._backend.padding import bucket, resized
-from .._base import inputs
 from .._base.rows import Rows
 from .._base.status import Status, report, warn
 from .._model import filtering
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
-from . import answers, estimates, key_order, table_fit, table_priors
+from . import answers, estimates, expressions, key_order, memory, table_fit, table_priors
 from . import formula as formulas
 from . import table as tables
 from .design import Design
 from .estimates import Estimates, Forecast
+from .expressions import BOUNDS, Call
 from .fit_table import noise_sd
-from .formula import Call
+from .memory import Span
 from .table import Frame
-
-Span = float | str | datetime.timedelta | np.timedelta64
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -73,7 +67,7 @@ def rolling_table(
     window: Span | None = None,
     halflife: Span | None = None,
     by: str | Sequence[str] | None = None,
-    prior: Literal["flat"] | Mapping[str, tuple[float, float]] = "flat",
+    prior: Literal["flat", "weak"] | Mapping[str, tuple[float, float]] = "flat",
     sigma_y: float | None = None,
     weights: str | None = None,
     missing: Literal["raise", "drop"] = "raise",
@@ -86,27 +80,31 @@ def rolling_table(
         order: The column of times, numbers or ordered categories. Rows that tie never forecast each
             other.
         window: Each fit has the last so many rows, or those within a duration such as `"30D"`.
+            Rows that tie stay in a window together. Days, weeks, months and years follow the
+            calendar.
         halflife: The number of rows, or the duration, after which a row counts half. With neither
             this nor `window`, each fit has all the rows so far.
         by: The column, or columns, that split the table into series, which are fitted apart.
-        prior: `"flat"` for least squares, or a dict from term to `(mean, scale)`. A dict needs
-            `sigma_y`, and leaves the other terms flat.
+        prior: `"flat"` or `"weak"` for least squares, or a dict from term to `(mean, scale)`.
+            A dict needs `sigma_y`, and leaves the other terms flat.
         sigma_y: If given, the noise SD is held at this value.
         weights: The column of row precisions.
         missing: With `"drop"`, a row with a gap is not fitted, but takes up its place in a window.
             It still gets a forecast if only its response is missing.
     """
-    parsed, groups = formulas.parse(formula), () if by is None else tables.names("by", by)
+    groups = () if by is None else tables.names("by", by)
     if not isinstance(order, str) or order in groups:
         raise TypeError(f"order must be the name of one column that is not in by, got {order!r}.")
     if window is not None and halflife is not None:
         raise ValueError("Give at most one of window and halflife.")
     sigma = noise_sd(sigma_y)
+    parsed = formulas.written_for(formula, tables.column_names(table), [*groups, order, weights])
     _require_causal(parsed, table_priors.kind(prior), sigma)
-    df = table_fit.frame(table, parsed, [*groups, order], weights)
-    fitted, placed = tables.complete(df, missing), tables.present(df, [*groups, order], None)
+    df = table_fit.frame(table, Design(parsed), dict.fromkeys(groups, ()), weights, order)
+    fitted = table_fit.complete(df, groups, missing)
+    placed = tables.present(df, [*groups, order], None)
     predicted = placed & tables.present(
-        df, [*formulas.columns(*parsed.factors), *filter(None, [weights])], None
+        df, [*expressions.columns(*parsed.predictors), *filter(None, [weights])], None
     )
     first = df[order][int(placed.argmax())]
     if isinstance(first, str | bytes) and not key_order.is_ordered(df[order]):
@@ -114,9 +112,9 @@ def rolling_table(
             f"Column {order!r} holds text such as {first!r}, which may not sort by time. Convert "
             "it to dates, numbers or ordered categories."
         )
-    design = Design.learned(parsed, df, fitted, also=predicted)
-    given, named = table_priors.given(prior, design)
-    _require_known_levels(design, named & ~given.flat)
+    design = Design.learned(parsed, df, fitted, missing, also=predicted)
+    given = table_priors.given(prior, design)
+    _require_known_levels(design, ~given.flat)
 
     # All the series are put end to end, and the filter restarts at the first row of each.
     time, keys = tables.groups(df, [*groups, order], placed)
@@ -124,19 +122,22 @@ def rolling_table(
     ranked = np.argsort(time, kind="stable")
     place, n = np.full(len(df), -1), len(time)
     place[np.flatnonzero(placed)[ranked]], time = np.arange(n), time[ranked]
-    X, (y, w), mask = np.zeros((n, len(design.terms))), np.ones((2, n)), np.zeros(n, bool)
+    X, (y, w, offset), mask = np.zeros((n, len(design.terms))), np.ones((3, n)), np.zeros(n, bool)
     for wanted, response in (fitted, True), (predicted & ~fitted, False):
         for chunk in design.chunks(df, np.flatnonzero(wanted), response, weights):
             at = place[chunk.rows]
-            X[at], mask[at], y[at] = chunk.X, response, chunk.y if response else 0
+            X[at], mask[at], y[at] = chunk.X, response, chunk.target() if response else 0
+            offset[at] = chunk.offset
             w[at] = 1 if chunk.weights is None else chunk.weights
-    factors, starts = _memory(keys[order], series, time, window, halflife)
+    own = tables.frame(table, [*groups, order])
+    memory.require_one_zone(own[order], window, halflife)
+    factors, starts = memory.of(keys[order], series, time, window, halflife)
 
     longest = None if starts is None else bucket(int((np.arange(n) - starts).max()) + 1)
     rows = Rows._make(resized(a, bucket(n)) for a in (X, y, w, mask))
     starts = None if starts is None else np.append(starts, np.arange(n, bucket(n)))
     dof: Any = np.float64(0) if sigma is None else None
-    settings = Settings(given.of(np.ones(len(named), bool)), np.float64(sigma or 1), dof)  # type: ignore[arg-type]
+    settings = Settings(given.of(np.ones(len(design.terms), bool)), np.float64(sigma or 1), dof)  # type: ignore[arg-type]
     with jax.enable_x64(True):
         post = _filtered(settings, rows, resized(factors, bucket(n)), starts, longest)
     # After the fit at the end of each time comes one without rows, for the first forecasts.
@@ -149,7 +150,7 @@ def rolling_table(
     fits = estimates.of(post, partial=True)
     before = np.where(np.diff(series, prepend=-1) == 0, np.arange(len(keys)) - 1, -1)
     at = place[predicted]
-    forecast = fits.forecast(before[time[at]], X[at], w[at])
+    forecast = fits.forecast(before[time[at]], X[at], w[at], offset[at])
     if (fits.status == Status.INVALID_INPUT).any():
         raise ValueError("The table has numbers whose squares overflow. Rescale its columns.")
     if (fits.status == Status.ILL_CONDITIONED).any():
@@ -160,7 +161,6 @@ def rolling_table(
             "with a halflife a row counts by its share. Lengthen the window or the halflife."
         )
         warn(message)
-    own = df[:, [df.columns.index(name) for name in (*groups, order)]]
     return RollingTableFit(
         design.terms, own, fits, np.where(placed, time[place], -1), forecast, predicted
     )
@@ -171,75 +171,21 @@ def _filtered(settings: Settings, rows: Rows, factors: Any, starts: Any, longest
     return filtering.run(settings, rows, factors, starts, None, longest)[0]
 
 
-def _memory(
-    times: key_order.Column, series: np.ndarray, time: np.ndarray, window: Any, halflife: Any
-) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """For each row in order, its discount of the earlier rows or else the first of its window.
-
-    `times` and `series` are those of each distinct time, and `time` numbers each row's.
-    """
-    name, span = ("window", window) if halflife is None else ("halflife", halflife)
-    rows, first = np.arange(len(time)), np.searchsorted(series[time], series[time])
-    clock: Any = rows
-    if span is None:
-        return 1.0 * (rows > first), None
-    if isinstance(span, str | datetime.timedelta | np.timedelta64):
-        if (ticks := key_order.ticks(times)) is None:
-            raise TypeError(
-                f"{name} is a duration, but column {times.name!r} has the type {times.dtype}. "
-                f"Convert it to dates, or give {name} as a number of rows."
-            )
-        clock, span = ticks.counts.astype(np.int64)[time], _nanoseconds(name, span)
-        span = span / ticks.nanoseconds if window is None else -(-span // ticks.nanoseconds)
-    elif window is not None:
-        span = inputs.integer("window", window, 1)
-    elif not isinstance(span, numbers.Real) or not float(span) > 0:
-        raise ValueError(f"halflife must be a positive number of rows or a duration, got {span!r}.")
-    if window is None:
-        return (rows > first) * 0.5 ** (np.diff(clock, prepend=clock[0]).clip(0) / span), None
-    # One search over the ranks of the times serves all the series.
-    distinct, ranks = np.unique(clock, return_inverse=True)
-    span = min(span, int(distinct[-1] - distinct[0]) + 1)
-    oldest, offset = np.searchsorted(distinct, clock - span, "right"), series[time] * len(distinct)
-    return None, np.searchsorted(offset + ranks, offset + oldest)
-
-
-def _nanoseconds(name: str, span: Any) -> int:
-    """Of a duration. pandas comes with formulaic, and reads it."""
-    pd = nw.Implementation.PANDAS.to_native_namespace()
-    try:
-        if isinstance(span, str) and not re.search("[A-Za-z:]", span):
-            raise ValueError(span)
-        found = pd.Timedelta(
-            re.sub(r"(?<=[\d ])[dw]\b", lambda m: m[0].upper(), span)
-            if isinstance(span, str)
-            else span
-        )
-        if found > pd.Timedelta(0):
-            return found.as_unit("ns").value
-    except ValueError:
-        pass
-    raise ValueError(
-        f"{name} must be a number of rows or a positive duration of fixed length, such as '30D' or "
-        f"'12h', got {span!r}."
-    )
-
-
 def _require_causal(formula: formulas.Formula, prior: str, sigma: float | None) -> None:
-    if prior in ("weak", "learned"):
+    if prior == "learned":
         raise ValueError(
-            f'prior="{prior}" comes from the whole table, so forecasts would look ahead. Use '
+            'prior="learned" comes from the whole table, so forecasts would look ahead. Use '
             '"flat", or a dict from term to (mean, scale).'
         )
     if prior == "given" and sigma is None:
         raise ValueError(
             "A dict as prior needs sigma_y, since learning the noise would look ahead."
         )
-    for node in formulas.nodes(formula.response, *formula.factors):
+    for node in expressions.nodes(*formula.expressions):
         if not isinstance(node, Call) or callable(node.function) or node.function == "C":
             continue
         options = node.options
-        bounded = None not in map(options.get, ("lower_bound", "upper_bound"))
+        bounded = None not in map(options.get, BOUNDS)
         spline = bounded and "df" not in options and options.get("constraints") != "center"
         scaled = all(options.get(key, True) is not True for key in ("center", "scale"))
         if not (spline or scaled or options.get("raw")):
@@ -259,7 +205,7 @@ def _require_known_levels(design: Design, proper: Bool[np.ndarray, " D"]) -> Non
             continue
         for t in set(design.term_of[proper]):
             if any(i in term and set(formula.terms[t]) <= set(term) for term in formula.terms):
-                (name, *_) = formulas.columns(factor)
+                (name, *_) = expressions.columns(factor)
                 raise ValueError(
                     f"The prior of {formula.label(formula.terms[t])!r} depends on the levels of "
                     f"{name!r}, and finding them would look ahead. Write C({name}, levels=[...])."

@@ -3,7 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import narwhals as nw
 import numpy as np
@@ -44,28 +44,47 @@ def names(argument: str, value: Any) -> tuple[str, ...]:
 
 
 def frame(table: Any, wanted: Sequence[str], optional: str | None = None) -> Frame:
-    """The wanted columns, and the optional one if it is there."""
+    """The wanted columns, and the optional one if it is there. A named index level is a column."""
     # Narwhals refuses a table in which any name occurs twice, so the others are dropped first.
     if nw.dependencies.is_pandas_like_dataframe(table):
-        table = table.iloc[:, _positions(list(table.columns), wanted, optional)]
+        names = [*table.columns, *(n for n in table.index.names if n and n not in table.columns)]
+        positions, width = _positions(names, wanted, optional), len(table.columns)
+        table = table.iloc[:, [i for i in positions if i < width]].copy(deep=False)
+        for name in (names[i] for i in positions if i >= width):
+            table[name] = table.index.get_level_values(name)
     elif nw.dependencies.is_pyarrow_table(table):
         table = _plain(table.select(_positions(table.column_names, wanted, optional)))
     df = nw.from_native(table, pass_through=True)
     if not isinstance(df, nw.DataFrame):
-        remedy = " Collect it first." if isinstance(df, nw.LazyFrame) else ""
-        raise TypeError(
-            f"Expected a pandas, Polars or Arrow table, got {type(table).__name__}.{remedy}"
-        )
+        _refuse(table, df)
     if not (positions := _positions(df.columns, wanted, optional)):
         # Not every library remembers the length of a table without columns.
         if df.implementation.is_pandas_like():
             return nw.from_native(table.assign(row=0))
         return nw.from_dict({"row": np.zeros(len(table))}, backend=df.implementation)
-    df = df[:, positions]
+    if positions != list(range(len(df.columns))):
+        df = df[:, positions]
     for name in df.columns if df.implementation.is_polars() else ():
         if name.startswith("^") and name.endswith("$"):
             raise ValueError(f"Polars reads the name {name!r} as a pattern. Rename that column.")
     return df
+
+
+def column_names(table: Any) -> list[Any]:
+    """Of a native table, in which a name may occur twice."""
+    if nw.dependencies.is_pyarrow_table(table):
+        return table.column_names
+    if nw.dependencies.is_pandas_like_dataframe(table):
+        return list(table.columns)
+    df = nw.from_native(table, pass_through=True)
+    return df.columns if isinstance(df, nw.DataFrame) else _refuse(table, df)
+
+
+def _refuse(table: Any, df: Any) -> NoReturn:
+    remedy = " Collect it first." if isinstance(df, nw.LazyFrame) else ""
+    raise TypeError(
+        f"Expected a pandas, Polars or Arrow table, got {type(table).__name__}.{remedy}"
+    )
 
 
 def _positions(present: list[Any], wanted: Sequence[str], optional: str | None) -> list[int]:
@@ -105,6 +124,8 @@ def _plain(table: Any) -> Any:
 def gaps(df: Frame, name: str) -> np.ndarray:
     """Which rows of a column are null or NaN."""
     column = df[name]
+    if isinstance(getattr(column.to_native(), "dtype", None), np.dtype):
+        return column.to_native().isna().to_numpy()  # in these types of pandas, NaN is the null
     gap = column.is_null()
     if column.dtype.is_float():
         gap = gap | column.is_nan().fill_null(False)
@@ -216,7 +237,8 @@ def groups(
     """The number of each live row's group, and the keys of the groups in order."""
     if not by:
         return np.zeros(len(df) if live is None else live.sum(), int), df.select()
-    df = df[:, [df.columns.index(name) for name in by]]
+    if df.columns != list(by):
+        df = df[:, [df.columns.index(name) for name in by]]
     if live is not None and not live.all():
         df = df[np.flatnonzero(live), :]
     if not len(df):

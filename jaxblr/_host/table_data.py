@@ -26,6 +26,7 @@ class Data(NamedTuple):
     keys: Frame  # it has no columns if there are no groups
     summaries: Summary
     checksum: int  # of the responses and the weights, in any order
+    origin: float  # it was subtracted from y, and belongs to the intercept
 
     @property
     def R(self) -> Float[np.ndarray, "G D D"]:
@@ -55,7 +56,9 @@ class Data(NamedTuple):
         )
 
 
-def read(design: Design, df: Frame, live: np.ndarray, by: tuple[str, ...], weights: Any) -> Data:
+def read(
+    design: Design, df: Frame, live: np.ndarray, by: tuple[str, ...], weights: Any, origin: float
+) -> Data:
     found, keys = tables.groups(df, by, live)
     rows, count, d = np.flatnonzero(live), max(len(keys), 1) if by else 1, len(design.terms)
     if by and len(rows) * d > CHUNK // 2:  # in this order, few groups span two chunks
@@ -64,11 +67,12 @@ def read(design: Design, df: Frame, live: np.ndarray, by: tuple[str, ...], weigh
     total, checksum, start = _empty(count, d), 0, 0
     for chunk in design.chunks(df, rows, True, weights):
         ids, start = found[start:][: len(chunk.X)], start + len(chunk.X)
-        _add(total, np.arange(ids.min(), ids.max() + 1), _summaries(chunk, ids - ids.min()))
+        new = _summaries(chunk, origin, ids - ids.min())
+        _add(total, np.arange(ids.min(), ids.max() + 1), new)
         checksum += checksum_of(chunk)
     if (total.status == Status.INVALID_INPUT).any():
         raise ValueError("The table has numbers whose squares overflow. Rescale its columns.")
-    return Data(keys, total, checksum % 2**64)
+    return Data(keys, total, checksum % 2**64, origin)
 
 
 def checksum_of(chunk: Chunk) -> int:
@@ -94,7 +98,7 @@ def combined(old: Data, new: Data) -> Data:
     total = _empty(max(places.max(), ids.max()) + 1, old.R.shape[1])
     _add(total, places, old.summaries)
     _add(total, ids, new.summaries)
-    return Data(keys, total, (old.checksum + new.checksum) % 2**64)
+    return Data(keys, total, (old.checksum + new.checksum) % 2**64, old.origin)
 
 
 def _stacked(old: Frame, new: Frame) -> Frame:
@@ -138,14 +142,34 @@ def with_columns(summaries: Summary, kept: Bool[np.ndarray, " D"]) -> Summary:
     """The summaries of a model that has only some of the columns."""
     if kept.all():
         return summaries
-    count = len(summaries.status)
-    R, z = (resized(a, bucket(count)) for a in (summaries._R.high[..., kept], summaries._z.high))
+    return _with_rows(summaries, summaries._R.high[..., kept], summaries._z.high[..., 0])
+
+
+def with_stand_ins(summaries: Summary, unseen: Bool[np.ndarray, "G D"]) -> Summary:
+    """Each marked column is replaced by one that is 1 in a new row, and 0 in all the others.
+
+    A flat weight fits that row exactly. So the other weights, the degrees of freedom and the
+    evidence are those of the model without the column, and yet all groups have one shape.
+    """
+    if not len(ids := np.flatnonzero(unseen.any(1))):
+        return summaries
+    old, marks = jax.tree.map(lambda a: a[ids], summaries), unseen[ids, None]
+    X = np.hstack([np.where(marks, 0, old._R.high), np.eye(unseen.shape[1]) * marks])
+    new = _with_rows(old, X, np.pad(old._z.high[..., 0], ((0, 0), (0, unseen.shape[1]))))
+    new = dataclasses.replace(new, _count=Pair(old.count + unseen[ids].sum(1), None))
+    summaries = jax.tree.map(np.array, summaries)
+    jax.tree.map(lambda a, b: a.__setitem__(ids, b), summaries, new)
+    return summaries
+
+
+def _with_rows(old: Summary, X: Float[np.ndarray, "G M K"], z: Float[np.ndarray, "G M"]) -> Summary:
+    """With other rows in place of R and z."""
     with jax.enable_x64(True):
-        new = _first(_each((R, z[..., 0])), count)
-    residual = Pair(np.hypot(new._residual.high, summaries._residual.high), None)
-    error = np.maximum(new._error, summaries._error)
+        new = first(_each(tuple(resized(a, bucket(len(X))) for a in (X, z))), len(X))
+    residual = Pair(np.hypot(new._residual.high, old._residual.high), None)
+    error = np.maximum(new._error, old._error)
     return dataclasses.replace(
-        summaries, _R=new._R, _z=new._z, _cross=new._cross, _residual=residual, _error=error
+        old, _R=new._R, _z=new._z, _cross=new._cross, _residual=residual, _error=error
     )
 
 
@@ -155,17 +179,17 @@ def _empty(count: int, d: int) -> Summary:
     )
 
 
-def _first(batch: Any, count: int) -> Any:
+def first(batch: Any, count: int) -> Any:
     return jax.tree.map(lambda a: np.asarray(a)[:count], batch)
 
 
-def _summaries(chunk: Chunk, ids: Int[np.ndarray, " M"]) -> Summary:
-    parts: Iterable[Any] = *chunk[1:], np.ones(len(ids), bool)
+def _summaries(chunk: Chunk, origin: float, ids: Int[np.ndarray, " M"]) -> Summary:
+    parts: Iterable[Any] = chunk.X, chunk.target(origin), chunk.weights, np.ones(len(ids), bool)
     rows, count = Rows._make(resized(a, bucket(len(ids))) for a in parts), ids.max() + 1
     with jax.enable_x64(True):
         if count == 1:
             return jax.tree.map(lambda a: np.asarray(a)[None], of_data(rows, ()))
-        return _first(by_group(rows, resized(ids, len(rows.X)), bucket(int(count)), ()), count)
+        return first(by_group(rows, resized(ids, len(rows.X)), bucket(int(count)), ()), count)
 
 
 def _add(total: Summary, ids: Int[np.ndarray, " G"], new: Summary) -> None:
@@ -175,7 +199,7 @@ def _add(total: Summary, ids: Int[np.ndarray, " G"], new: Summary) -> None:
     jax.tree.map(lambda a, b: a.__setitem__(ids, b), total, new)
     if len(shared):
         with jax.enable_x64(True):
-            merged = _first(_merged(*(padded(s, len(shared)) for s in pairs)), len(shared))
+            merged = first(_merged(*(padded(s, len(shared)) for s in pairs)), len(shared))
         jax.tree.map(lambda a, b: a.__setitem__(ids[shared], b), total, merged)
 
 

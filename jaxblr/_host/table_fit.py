@@ -10,13 +10,12 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from .._base import display
 from .._base.status import Status, failures, warn
 from .._model.accuracy import LOO_EXCESS_LEVERAGE
-from . import answers, estimates, table_data, totals
-from . import formula as formulas
+from . import answers, cells, estimates, expressions, table_data, table_priors, totals, variances
 from . import table as tables
 from .design import Design
 from .estimates import Estimates, Forecast, Student
@@ -27,7 +26,6 @@ from .table_solution import Options, Solution, solve
 
 RESERVED = {"term", "mean", "std", "scale", "dof", "lower", "upper", "status", "prob_positive"}
 _MAX_SHOWN, _MAX_NAME, _WIDTH = 40, 30, 80
-_MAX_SHIFT = 2
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -122,7 +120,8 @@ class TableFit:
         """A table of predictions of the formula's left side, with intervals for new observations.
 
         Args:
-            new_table: It needs the predictors and the `by` columns. Weights are used if present.
+            new_table: It needs the predictors and the `by` columns. After a weighted fit, a table
+                without the weights gets only `mean` and `latent_std`.
             level: The probability inside each interval.
             total_by: Columns, for each value of which to predict the sum of its rows. With `[]`
                 there is one sum of all. By default the result is row for row.
@@ -134,11 +133,12 @@ class TableFit:
         df = self._frame(new_table, *over)
         live, found = tables.answerable(df, missing), self._solution.estimates
         ids = answers.fitted_groups(df, live, self._data.keys, found, unseen)
+        nulls = answers.needing_weights(df, self._options.weights)
         if total_by is not None:
-            return self._totals(df, live, ids, over, level)
+            return self._totals(df, live, ids, over, level, nulls)
         forecast = self._forecast(df, live, ids)
         estimates.warn_if_open(forecast.status, found.status[ids])
-        return answers.per_row(df, live, forecast.columns(level))
+        return answers.per_row(df, live, forecast.columns(level), nulls)
 
     def residuals(self, table: Any) -> Any:
         """A table that predicts each of the fitted rows from all the others, row for row.
@@ -146,20 +146,18 @@ class TableFit:
         `mean` and `std` are that prediction, `z` is `(y - mean) / std`, and `leverage` is the share
         of its own y in a row's fitted value. What was learned is held at its maximum.
         """
-        df = frame(table, self._design.formula, self._options.by, self._options.weights)
+        df = frame(table, self._design, self._data.keys.to_dict(), self._options.weights)
         live = tables.answerable(df, "raise" if self._options.missing == "raise" else "keep")
         live, found = tables.weighted(df, live, self._options.weights), self._at_maximum
         ids = answers.fitted_groups(df, live, self._data.keys, found, "raise")
         values, start, checksum, cross = np.zeros((4, len(ids))), 0, 0, 0
         for chunk in self._design.chunks(df, np.flatnonzero(live), True, self._options.weights):
             rows, start = slice(start, start + len(chunk.X)), start + len(chunk.X)
-            y: Any = chunk.y
             weights = 1 if chunk.weights is None else chunk.weights
-            values[:, rows] = found.left_out(ids[rows], chunk.X, y, weights)
-            checksum, cross = (
-                checksum + table_data.checksum_of(chunk),
-                cross + weights * y @ chunk.X,
-            )
+            values[:, rows] = found.left_out(ids[rows], chunk.X, chunk.target(), weights)
+            values[0, rows] += chunk.offset
+            checksum += table_data.checksum_of(chunk)
+            cross += weights * chunk.target(self._data.origin) @ chunk.X
         if (values[3] > 1 + LOO_EXCESS_LEVERAGE).any():
             raise ValueError("These rows cannot have been in the fit. For new rows use predict.")
         if not self._data.agrees(checksum, cross):
@@ -171,14 +169,20 @@ class TableFit:
         return answers.per_row(df, live, dict(zip(("mean", "std", "z", "leverage"), values)))
 
     def update(self, table: Any) -> "TableFit":
-        """A new model with these rows too. It keeps the levels, the knots and the weak prior."""
+        """A new model with these rows too. It keeps the levels and the knots."""
         design, options = self._design, self._options
-        df = frame(table, design.formula, options.by, options.weights)
+        df = frame(table, design, self._data.keys.to_dict(), options.weights)
         if not len(df):
             return self
-        live = tables.weighted(df, tables.complete(df, options.missing), options.weights)
-        new = table_data.read(design, df, live, options.by, options.weights)
-        return fitted(design, options, table_data.combined(self._data, new), self._prior)
+        live = tables.weighted(df, complete(df, options.by, options.missing), options.weights)
+        new = table_data.read(design, df, live, options.by, options.weights, self._data.origin)
+        return fitted(design, options, table_data.combined(self._data, new), self._next_prior)
+
+    @property
+    def _next_prior(self) -> TablePrior:
+        """A stored model may hold a proper prior under the name "weak", which no new fit takes."""
+        weak = self._options.prior == "weak"
+        return table_priors.given("weak", self._design) if weak else self._prior
 
     @property
     def _groups(self) -> Estimates:
@@ -195,22 +199,30 @@ class TableFit:
         return answers.population(self.terms, found, len(self._data.keys), level)
 
     def _frame(self, table: Any, *others: str) -> Frame:
-        wanted = [*formulas.columns(*self._design.formula.factors), *self._options.by, *others]
-        return tables.frame(table, wanted, optional=self._options.weights)
+        options, used = self._options, expressions.columns(*self._design.formula.predictors)
+        df = tables.frame(table, [*used, *options.by, *others], optional=options.weights)
+        keys = {name: () for name in others if name not in used} | self._data.keys.to_dict()
+        return self._design.cleaned(df, keys, options.weights)
 
     def _forecast(self, df: Frame, live: np.ndarray, ids: np.ndarray) -> Forecast:
         values, status, start = np.zeros((4, len(ids))), np.zeros(len(ids), np.int32), 0
         for chunk in self._design.chunks(df, np.flatnonzero(live), False, self._options.weights):
             rows, start = slice(start, start + len(chunk.X)), start + len(chunk.X)
             new, latent, status[rows] = self._solution.estimates.forecast(
-                ids[rows], chunk.X, chunk.weights
+                ids[rows], chunk.X, chunk.weights, chunk.offset
             )
             values[:, rows] = *new, latent.scale
         new = Student(*values[:3])
         return Forecast(new, new._replace(scale=values[3]), status)
 
     def _totals(
-        self, df: Frame, live: np.ndarray, ids: np.ndarray, over: tuple[str, ...], level: float
+        self,
+        df: Frame,
+        live: np.ndarray,
+        ids: np.ndarray,
+        over: tuple[str, ...],
+        level: float,
+        nulls: Sequence[str],
     ) -> Any:
         options, found = self._options, self._solution.estimates
         if taken := (RESERVED | {"latent_std"}).intersection(over):
@@ -218,21 +230,23 @@ class TableFit:
         if not live.any():
             raise ValueError("The table has no complete row to take a total of.")
         if not isinstance(response := self._design.formula.response, str):
-            message = f"These are totals of {formulas.label(response)}, not of the raw column."
+            message = f"These are totals of {expressions.label(response)}, not of the raw column."
             warn(message, UserWarning)
         tables.present(df, over, "A total needs a key in every row. Fill them in, or drop them.")
         total, keys = tables.groups(df, over)
         group = tables.groups(df, options.by, live)[0]
         pairs = total[live] * (group.max() + 1) + group
         _, example, share = np.unique(pairs, return_index=True, return_inverse=True)
-        x, noise, start = np.zeros((len(example), len(self.terms))), np.zeros(len(example)), 0
+        x, start = np.zeros((len(example), len(self.terms))), 0
+        noise, offset = np.zeros((2, len(example)))
         for chunk in self._design.chunks(df, np.flatnonzero(live), False, options.weights):
             own, start = share[start:][: len(chunk.X)], start + len(chunk.X)
             np.add.at(x, own, chunk.X)
+            np.add.at(offset, own, chunk.offset)
             with np.errstate(divide="ignore"):
                 np.add.at(noise, own, 1 if chunk.weights is None else 1 / chunk.weights)
         answered, numbers = np.unique(total[live][example], return_inverse=True)
-        shares, factor = totals.Shares(numbers, ids[example], x, noise), np.ones(())
+        shares, factor = totals.Shares(numbers, ids[example], x, noise, offset), np.ones(())
         if options.pool and found.status.max() < Status.IMPROPER:
             factor = totals.dependence(shares, found, self._data, np.array(options.varying))
         one_noise = not options.by or (options.pool and options.noise == "shared")
@@ -241,7 +255,7 @@ class TableFit:
         values = forecast.columns(level) | deviations
         whole = np.bincount(total, ~live) == 0
         values = {name: a[whole[answered]] for name, a in values.items()}
-        return answers.per_row(keys, whole, values, keep=True)
+        return answers.per_row(keys, whole, values, nulls, keep=True)
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -302,49 +316,34 @@ class TableFit:
         return f"{lines(above)}<table><tr>{'</tr><tr>'.join(rows)}</tr></table>{lines(below)}"
 
 
-def frame(table: Any, formula: formulas.Formula, keys: Sequence[str], weights: Any) -> Frame:
-    """The columns that a fit reads."""
+def frame(table: Any, design: Design, keys: Mapping[str, Any], weights: Any, *others: str) -> Frame:
+    """The columns that a fit reads. `keys` has the known keys of each column in `by`."""
     if not isinstance(weights, str | None):
         raise TypeError(f"weights must be the name of a column, got {type(weights).__name__}.")
-    if taken := RESERVED.intersection(keys):
+    if taken := RESERVED.intersection([*keys, *others]):
         raise ValueError(f"The results use the name {taken.pop()!r}. Rename that column.")
-    used = formulas.columns(formula.response, *formula.factors)
-    return tables.frame(table, [*used, *keys, *filter(None, [weights])])
+    used = expressions.columns(*design.formula.expressions)
+    df = tables.frame(table, [*used, *keys, *others, *filter(None, [weights])])
+    return design.cleaned(df, keys, weights)
+
+
+def complete(df: Frame, by: Sequence[str], missing: str) -> Bool[np.ndarray, " N"]:
+    """Which rows a fit can use."""
+    # Another reader of the same file would drop such a group's rows, and raise no error.
+    for name in by if missing == "drop" else ():
+        if cells.is_text(df[name]):
+            remedy = 'If it is a key, drop the gaps before the fit, and not by missing="drop".'
+            cells.require_no_gap_marks(name, cells.distinct(df[name]), remedy)
+    return tables.complete(df, missing)
 
 
 def fitted(design: Design, options: Options, data: Data, prior: TablePrior) -> TableFit:
     """Solve, and warn of whatever went wrong."""
+    if options.pool and options.default_varying:
+        options = options._replace(varying=tuple(variances.varying(data.R).tolist()))
     model = TableFit(design, options, data, prior, solve(design, options, data, prior))
     if lines := failures(model):
         warn("\n".join(lines))
     elif model._cause:
-        fate = "are NaN" if model._groups.open.any() else "have wide intervals"
-        message = (
-            f"{model._cause} So those weights {fate}. Predictions for rows like these hold. If a "
-            "column only looks dependent because of a huge offset, as powers of dates do, "
-            "centre it."
-        )
-        warn(message, UserWarning)
-    elif count := model._groups.open.any(1).sum():
-        message = f"In {count:,} groups the rows leave some weights open, so those are NaN."
-        warn(message, UserWarning)
-    if options.prior == "weak" and not options.pool:
-        _warn_if_strong(model)
+        warn(model._cause, UserWarning)
     return model
-
-
-def _warn_if_strong(model: TableFit) -> None:
-    """The weak prior has the scales of the first table, which one group or later rows may lack."""
-    data, found = model._data, model._groups
-    gaps = np.einsum("gij,gj->gi", data.R, found.mean) - data.summaries._z.high[..., 0]
-    moved = np.linalg.norm(gaps, axis=1) > _MAX_SHIFT * found.noise
-    if (moved := moved & (data.counts > len(model.terms))).any():
-        where = ""
-        if model._options.by:
-            where = f" in {moved.sum():,} groups, first in {data.keys.row(int(moved.argmax()))}"
-        message = (
-            f"The weak prior moves the fit more than {_MAX_SHIFT} standard errors from least "
-            f"squares{where}. Its scales come from the whole of the first table. If these rows are "
-            'on other scales, pass prior="flat" or a dict, or fit all the rows at once.'
-        )
-        warn(message, UserWarning)

@@ -1,4 +1,4 @@
-"""The priors that `fit_table` offers by name, from the first table's moments."""
+"""The priors that `fit_table` offers by name."""
 
 import numbers
 from collections.abc import Mapping
@@ -10,16 +10,11 @@ from jaxtyping import Bool, Float
 from .._base import inputs
 from .._base.pair import Pair
 from .._model.prior import Prior
-from . import dependence
-from .dependence import triangle
 from .design import Design
-
-WIDTH = 2.5  # of the weak prior, in SDs of y
-_UNSEEN = 1000  # how much wider it is where the data show no scale
 
 
 class TablePrior(NamedTuple):
-    """The leaves of a `Prior`, in NumPy."""
+    """The leaves of a `Prior`, in NumPy. Only stored models can have a root."""
 
     mean: Float[np.ndarray, " D"]
     scale: Float[np.ndarray, " D"]
@@ -46,8 +41,8 @@ def kind(prior: Any) -> str:
     return prior
 
 
-def given(prior: Any, design: Design) -> tuple[TablePrior, Bool[np.ndarray, " D"]]:
-    """What a dict says, with the other columns flat, and which columns it names."""
+def given(prior: Any, design: Design) -> TablePrior:
+    """What a dict says. The other columns are flat, and so are all if it is not a dict."""
     d = len(design.terms)
     mean, scale, named = np.zeros(d), np.full(d, np.inf), np.zeros(d, bool)
     for term, pair in prior.items() if isinstance(prior, Mapping) else ():
@@ -61,34 +56,22 @@ def given(prior: Any, design: Design) -> tuple[TablePrior, Bool[np.ndarray, " D"
         if (named & columns).any():
             raise ValueError(f"prior names a column of {term!r} twice. Keep one of the entries.")
         (mean[columns], scale[columns]), named = pair, named | columns
-    return TablePrior(mean, scale), named
+    return TablePrior(mean, scale)
 
 
-def build(prior: Any, design: Design, top: Float[np.ndarray, "D+1 D+1"], rows: float) -> TablePrior:
-    """`top` is the triangle of the table's weighted [X y]."""
-    (mean, scale, _), named = given(prior, design)
-    rest, first = ~named, int(design.intercept)
-    rest[:first] = False
-    if kind(prior) == "flat" or not rest.any():
-        return TablePrior(mean, scale)
-
+def standardised(design: Design, top: Float[np.ndarray, "D+1 D+1"], rows: float) -> TablePrior:
+    """One SD of y for each SD of a column. `top` is the triangle of the table's weighted [X y]."""
     # Below the intercept's row, the columns are centred. A constant one keeps its own size.
+    first = int(design.intercept)
     whole, spread = np.linalg.norm(top, axis=0), np.linalg.norm(top[first:], axis=0)
-    varies = spread > 1e-12 * whole
-    spread = np.where(varies, spread, np.where(whole > 0, whole, rows**0.5))
-    if kind(prior) == "learned":
-        return TablePrior(mean, np.where(rest, spread[-1] / spread[:-1], scale))
+    spread = np.where(spread > 1e-12 * whole, spread, np.where(whole > 0, whole, rows**0.5))
+    scale = spread[-1] / spread[:-1]
+    scale[:first] = np.inf
+    return TablePrior(np.zeros(len(scale)), scale)
 
-    used = np.flatnonzero(rest | (np.arange(len(rest)) < first))
-    kept, null, _ = dependence.find(top[:, used], [""] * len(used))
-    directions = _UNSEEN * null / spread[used]
-    directions[np.ix_(kept, kept)] = np.linalg.inv(triangle(top[:, used[kept]]))
-    root = np.diag(np.where(scale == np.inf, 1, scale))
-    directions = WIDTH * (1 if varies[-1] else _UNSEEN) * spread[-1] * directions[first:, first:]
-    if not kept.all():
-        # A rotation keeps the covariance, and leaves no column of X @ root that is only rounding.
-        directions = (
-            directions @ np.linalg.qr(np.random.default_rng(0).normal(size=directions.shape)).Q
-        )
-    root[np.ix_(rest, rest)] = directions
-    return TablePrior(mean, np.where(rest, np.linalg.norm(root, axis=1), scale), root)
+
+def weak(prior: TablePrior, name: str, design: Design) -> Bool[np.ndarray, " D"]:
+    """The flat columns whose prior is given a height, so that the evidence can judge them."""
+    marks = prior.flat & (name != "flat")
+    marks[: design.intercept] = False
+    return marks

@@ -10,6 +10,7 @@ import numpy as np
 from . import formula, keys, records
 from .design import Design
 from .estimates import Estimates, Forecast, Student
+from .evidence import Evidence
 from .records import Record
 from .rolling_table import RollingTableFit
 from .table import Frame
@@ -35,6 +36,7 @@ def _frame(record: Record) -> Frame:
 def of(model: TableFit, frame: Callable[[Frame], Record] = of_frame) -> Record:
     design, solution = model._design, model._solution
     answers = solution._asdict() | {"estimates": solution.estimates._asdict()}
+    answers["evidence"] = solution.evidence and solution.evidence._asdict()
     if solution.population is not None:
         answers |= {"population": solution.population[:3], "mean_dof": solution.population[3]}
     return {
@@ -48,6 +50,7 @@ def of(model: TableFit, frame: Callable[[Frame], Record] = of_frame) -> Record:
         "keys": frame(model._data.keys),
         "summaries": records.of(model._data.summaries),
         "checksum": model._data.checksum,
+        "origin": model._data.origin,
         "prior": model._prior._asdict(),
         "solution": answers,
     }
@@ -57,15 +60,17 @@ def table_fit(record: Record) -> TableFit:
     design = Design(formula.parse(record["formula"]))
     design.kinds, design.constants = dict(record["kinds"]), dict(record["constants"])
     design.levels = {i: _frame(levels) for i, levels in record["levels"]}
-    options = Options(**record["options"])
+    options = Options(**{"default_varying": all(record["options"]["varying"])} | record["options"])
     options = options._replace(by=tuple(options.by), varying=tuple(options.varying))
     if options.noise == "per_group":  # the stored answers stay, and more rows get its successor
         options = options._replace(noise="independent")
     with jax.enable_x64(True):
         summaries = jax.tree.map(np.asarray, records.result(record["summaries"], "float64"))
-    data = Data(_frame(record["keys"]), summaries, int(record["checksum"]))
+    origin = float(record.get("origin", 0))
+    data = Data(_frame(record["keys"]), summaries, int(record["checksum"]), origin)
     found, prior = Estimates(**record["solution"]["estimates"]), TablePrior(**record["prior"])
-    answers = record["solution"] | {"estimates": found}
+    parts = record["solution"].get("evidence")
+    answers = record["solution"] | {"estimates": found, "evidence": parts and Evidence(**parts)}
     dof = answers.pop("mean_dof", None)
     if (population := answers["population"]) is not None:
         dof = np.full(np.shape(population)[1:], np.inf) if dof is None else dof
@@ -81,7 +86,9 @@ def table_fit(record: Record) -> TableFit:
     expected += [each or (1,), each]
     rest: Any = prior.root, solution.population, solution.log_evidence, solution.sigma_y
     shapes += map(np.shape, rest)
-    if shapes != expected or len(design.terms) != d or data.keys.columns != list(options.by):
+    shapes += map(np.shape, solution.evidence or ())
+    expected += [each or (1,) for _ in solution.evidence or ()]
+    if shapes != expected or len(design.term_of) != d or data.keys.columns != list(options.by):
         raise ValueError("its formula, keys and arrays do not match")
     design.terms = list(record["terms"])
     return TableFit(design, options, data, prior, solution)

@@ -20,6 +20,7 @@ class Shares(NamedTuple):
     member: Int[np.ndarray, " P"]  # -1 for a new group
     x: Float[np.ndarray, "P D"]  # the sum of its rows of X
     noise: Float[np.ndarray, " P"]  # the sum of 1 / weight
+    offset: Float[np.ndarray, " P"]
 
     def summed(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.total, values)
@@ -45,7 +46,7 @@ def forecast(
             dof = np.fmax(
                 1 / shares.summed((own / shares.summed(own)[shares.total]) ** 2 / each.dof), 0 * dof
             )
-    mean = shares.summed(each.mean)
+    mean = shares.summed(each.mean + shares.offset)
     observed, beneath = (Student(mean, np.sqrt(a), dof) for a in (square, latent))
     return Forecast(observed, beneath, worst), {
         "std": np.sqrt(variance),

@@ -28,6 +28,7 @@ LOO_MIXTURE_LEVERAGE = 0.5  # up to this, a mixture's own covariance may stand f
 # open. The rest must have a condition number below the first figure, and residuals above the second
 # as a fraction of y. An answer is open if more of it than the third lies along an open direction.
 PARTIAL_CONDITION, PARTIAL_RESIDUAL, OPEN_SHARE = 1e9, 1e-12, 1e-8
+ORIGIN_ROUNDING = 0.05  # in SDs: how far adding the origin of y back may round a table's intercept
 FULL_LEVERAGE = 1 - 1e-9  # from here on, the other rows of a table say nothing of this one
 
 
