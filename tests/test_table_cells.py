@@ -75,6 +75,10 @@ def test_a_gap_is_a_gap_in_every_reader(reader, name, cell):
             "decimal",
         ),
         (clean().assign(price=lambda t: t.price.map("${:.2f}".format)), "'price' holds numbers"),
+        *(
+            (clean().assign(price=clean().price.map(form.format)), r"with a unit.*C\(price\)")
+            for form in ("{:.1f} mm", "{:.0f}kg", "{:.1f} °C", "{:.2f} m2", "{:.1f} km/h")
+        ),
         (clean().assign(date=lambda t: t.date.dt.strftime("%d/%m/%Y")), "'date' holds dates"),
         (clean().assign(date=lambda t: t.date.dt.strftime("%b %d, %Y")), "'date' holds dates"),
         (with_cell("shift", "A"), r"'A' and 'a'.*C\(shift\)"),
@@ -82,7 +86,7 @@ def test_a_gap_is_a_gap_in_every_reader(reader, name, cell):
         (with_cell("shift", "a\u200b"), "two spellings"),
         (with_cell("shift", "NA"), "'shift' (is missing|has the text 'NA')"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_unclear_text_names_its_cause(reader, table, message):
     with pytest.raises(ValueError, match=message):
@@ -129,10 +133,20 @@ def test_a_key_that_pandas_would_drop_raises(reader):
         )
 
 
-def test_bands_and_doses_are_categories():
-    for levels in ["18-24", "25-34", "65+"], ["5mg", "10mg", "?"], ["2020Q1", "May", "1"]:
-        t = sales().assign(shift=levels * 32)
-        assert len(blr.fit_table(t, "units ~ shift").terms) == 3
+@pytest.mark.parametrize(
+    ("levels", "term"),
+    [
+        (["18-24", "25-34", "65+"], "shift"),
+        (["5mg", "10mg", "?"], "shift"),
+        (["2020Q1", "May", "1"], "shift"),
+        (["4th", "5th", "10th"], "shift"),
+        (["1a", "1b", "2a"], "shift"),
+        (["5mg", "10mg", "20mg"], "C(shift)"),
+    ],
+)
+def test_labels_with_digits_are_categories(levels, term):
+    t = sales().assign(shift=levels * 32)
+    assert len(blr.fit_table(t, f"units ~ {term}").terms) == 3
 
 
 @pytest.mark.parametrize("reader", READERS)

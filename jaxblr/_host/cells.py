@@ -8,6 +8,7 @@ formulaic, does the reading, whichever library holds the table.
 import importlib
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import Any
@@ -33,6 +34,10 @@ _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _TIME = r"\d\d?:\d\d[\d:.,]* ?([ap]m|z|utc|gmt)? ?([-+][\d:]+)?"
 _NUMBER = re.compile(
     r"\(?[-+\u2212]?[$€£¥]?\s?[-+]?[.,]?\d([.,'\u2019_\s]?\d)*\.?(e[-+]?\d+)?\s?[%$€£]?\)?-?", re.I
+)
+# A number and its unit, such as 39.1 mm or 20°C. An ordinal, such as 4th, is a label.
+_QUANTITY = re.compile(
+    rf"{_NUMBER.pattern}(?!(?<=\d)(st|nd|rd|th)\b)\s?(?P<unit>[^\d\s+.,:%)$€£-]\D*[23]?)", re.I
 )
 _DATE = re.compile(
     rf"(\w+, )?(\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d{{4}}[-/](0\d|1[012])|(0?\d|1[012])/\d{{4}}"
@@ -117,7 +122,14 @@ def looks_like(cells: Collection[str]) -> str:
     for name, pattern in ("dates", _DATE), ("numbers", _NUMBER):
         if 2 * sum(bool(pattern.fullmatch(cell)) for cell in voters) > len(voters):
             return name
-    return ""
+    return "numbers" if _unit(voters) else ""
+
+
+def _unit(cells: list[str]) -> str:
+    """The unit that follows a number in most of these distinct cells, or else ""."""
+    units = Counter(found["unit"] for found in map(_QUANTITY.fullmatch, cells) if found)
+    # Two values give the same fit as numbers and as levels.
+    return next((unit for unit, n in units.items() if n > max(2, len(cells) / 2)), "")
 
 
 def literal(cell: str) -> Column | None:
@@ -166,6 +178,11 @@ def _unreadable(name: str, cells: list[str]) -> Exception:
         return ValueError(
             f"Column {name!r} holds dates as text, such as {sorted(cells[:3])}, in a form that is "
             f"not certain. Convert it to dates, and give the format. {category}"
+        )
+    if unit := _unit(cells):
+        return ValueError(
+            f"Column {name!r} holds numbers with a unit, such as {sorted(cells)[:3]}. Remove "
+            f"{unit!r}, and convert it to numbers. {category}"
         )
     odd = pandas().to_numeric(pandas().Series(cells, dtype=object), errors="coerce").isna()
     odd = [cell for cell, bad in zip(cells, odd) if bad or _CODE.match(cell)]
