@@ -184,6 +184,37 @@ def test_a_useless_term_loses_and_a_real_one_wins(options):
     assert np.mean(useless) <= 0.1 and np.mean(real) > 0.9
 
 
+def test_a_pooled_model_beats_a_weight_for_each_group_on_its_own_data():
+    t, wins = pd.DataFrame({"g": np.arange(180) // 10, "x": np.arange(180) % 10}), []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        t["y"] = rng.normal(0, 4, 18)[t.g] + rng.normal(2, 1, 18)[t.g] * t.x + rng.normal(0, 4, 180)
+        pooled, fixed = blr.fit_table(t, "y ~ x", by="g"), blr.fit_table(t, "y ~ x * C(g)")
+        wins.append(blr.compare({"pooled": pooled, "fixed": fixed}).probability[0] > 0.5)
+    assert all(wins)
+
+
+@pytest.mark.parametrize("rows", [34, 180])
+def test_a_learned_prior_beats_many_weak_columns_on_its_own_data(rows):
+    wins = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        t = pd.DataFrame(rng.normal(size=(rows, 30))).add_prefix("x")
+        t["y"] = t @ rng.normal(0, 0.3, 30) + rng.normal(size=rows)
+        models = {prior: blr.fit_table(t, "y ~ .", prior=prior) for prior in ("learned", "weak")}
+        wins.append(blr.compare(models).probability[0] > 0.1)
+    assert np.mean(wins) >= 0.9
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "g", "pool": False}])
+def test_one_spare_row_cannot_judge_a_term(options):
+    t = pd.DataFrame({"g": [0, 0, 0, 1, 1, 1], "x": [1, 2, 3] * 2, "y": [1, 2.1, 3, 5, 7, 8.9]})
+    t = t if options else t[:3]
+    with pytest.raises(ValueError, match="'y ~ x' has only one row to spare"):
+        log_odds(t, "y ~ x", "y ~ 1", **options)
+    assert log_odds(t, "y ~ x", "y ~ 1", sigma_y=0.1, **options) > 10
+
+
 def test_the_odds_of_pooled_models_ignore_units():
     t, formulas = sales(), ("units ~ price + w", "units ~ price")
     other = t.assign(units=1e6 * t.units - 5, w=t.w / 1e4 + 3)

@@ -43,6 +43,12 @@ def compare(models: Mapping[str, TableFit]) -> Any:
     odds = np.array(
         [[_log_odds(a, b, s.equals(t)) for b, t in zip(fits, spans)] for a, s in zip(fits, spans)]
     )
+    if np.isnan(odds).any():
+        largest = list(models)[np.argmax([span.rank for span in spans])]
+        raise ValueError(
+            f"{largest!r} has only one row to spare for each noise, which cannot judge its terms. "
+            "Leave it out, add rows, or give all the models a sigma_y."
+        )
     best = odds.min(1).argmax()
     evidence = fits[best].log_evidence + odds[:, best]
     table = {"name": list(models), "log_evidence": evidence, "probability": softmax(evidence)}
@@ -50,16 +56,29 @@ def compare(models: Mapping[str, TableFit]) -> Any:
 
 
 def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:
-    pair: Any = [Evidence(*np.array(m._solution.evidence)[:, _fitted(m)]) for m in (a, b)]
+    """NaN if making the prior would use up every row."""
+    one, other = (Evidence(*np.array(m._solution.evidence)[:, _fitted(m)]) for m in (a, b))
     if same_columns:  # the height of their prior cancels
-        each = [evidence.flat for evidence in pair]
-    elif a._options.sigma_y is None and a._options.noise == "shared":
-        # These are the fewest rows that give both models a proper prior.
-        spent = np.maximum(pair[0].weak, pair[1].weak) + 1
-        each = [evidence.fractional(spent) for evidence in pair]
-    else:
-        each = [evidence.value for evidence in pair]
-    return each[0].sum() - each[1].sum()
+        return one.flat.sum() - other.flat.sum()
+    plain = one.value.sum() - other.value.sum()
+    if a._options.sigma_y is not None or a._options.noise != "shared":
+        return plain
+
+    # These are the fewest rows that give both models a proper prior.
+    spent = np.maximum(one.weak, other.weak) + 1
+    if (spent >= one.rows).all():
+        return np.nan
+    fractional = one.fractional(spent).sum() - other.fractional(spent).sum()
+    more = one.weak.sum() - other.weak.sum()
+    if not more or (a._options.by == b._options.by and _is_learned(a) == _is_learned(b)):
+        return fractional
+    # Many rows' worth makes a narrow prior around the best weights, which a learned prior cannot
+    # rival even when it is the true one. So the extra weak columns pay the larger charge.
+    return min(fractional, plain) if more > 0 else max(fractional, plain)
+
+
+def _is_learned(model: TableFit) -> bool:
+    return model._options.pool or model._options.prior == "learned"
 
 
 def _fitted(model: TableFit) -> Bool[np.ndarray, " G"]:
