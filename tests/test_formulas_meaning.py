@@ -38,7 +38,7 @@ def test_terms_expand_and_are_coded_as_in_formulaic(intercept, first, second):
         expected = formulaic.model_matrix(right, t)
     except TypeError:  # it cannot nest in an empty sum
         return
-    formula = formulas.parse(f"wage ~ {right}")._replace(repeated=(), parents=())
+    formula = formulas.parse(f"wage ~ {right}")._replace(repeated=(), parents=(), quotients=())
     df, rows = frame(t, list(t.columns)), np.arange(40)
     design = Design.learned(formula, df, rows >= 0, "raise")
     assert design.terms == [name.replace("Intercept", "intercept") for name in expected.columns]
@@ -55,6 +55,10 @@ def test_terms_expand_and_are_coded_as_in_formulaic(intercept, first, second):
         *((right, r"I\(w\*\*2\)") for right in ("w*w", "w:w", "(w)**2", "w^2", "w * (year + w)")),
         ("w:region:w", r"I\(w\*\*2\)"),
         ("log(w) / log(w)", r"I\(log\(w\)\*\*2\)"),
+        *(
+            (right, r"I\(a / b\)")
+            for right in ("1/w", "year + 1/w", "w / year", "(w + year)/1", "w / (1 + log(year))")
+        ),
         ("cc(year, df=5)", "period.*lower_bound"),
         ("cc(year, df=5, upper_bound=2021)", "period"),
         ("bs(w, knots=[1, 7])", "knots must lie"),
@@ -173,6 +177,17 @@ def test_a_stored_model_is_least_squares_after_an_update_and_in_a_comparison():
     fit = lambda rows: blr.fit_table(rows, "y ~ x + z")
     same(model.update(t).coefficients(), fit(pd.concat([t, t])).coefficients())
     assert_allclose(blr.compare({"old": model, "new": fit(t)}).probability, 0.5)
+
+
+@pytest.mark.parametrize("name", ["Sepal.Width", "größe", "plain"])
+@pytest.mark.parametrize("spelling", ["{}", "`{}`", "Q('{}')"])
+def test_each_spelling_of_a_name_is_one_term(name, spelling):
+    t = wages()[["wage", "w", "year", "education"]].rename(columns={"w": name, "year": "1"})
+    terms = lambda right: blr.fit_table(t, f"wage ~ {right.format(spelling.format(name))}").terms
+    assert terms(". - {} - 1") == ["1", "education"]
+    assert terms(". + {}") == terms("{} + .") == ["intercept", name, "1", "education"]
+    with pytest.raises(ValueError, match="times itself"):
+        terms(f"{name} * {{}}")
 
 
 def peak_bytes(function):

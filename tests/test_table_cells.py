@@ -149,6 +149,18 @@ def test_labels_with_digits_are_categories(levels, term):
     assert len(blr.fit_table(t, f"units ~ {term}").terms) == 3
 
 
+def test_spaces_around_a_number_never_split_its_group():
+    t = sales().assign(key=[f"{i % 4:{1 + i // 48}}" for i in range(96)])
+    fit = lambda table: blr.fit_table(table, "units ~ price", by="key", pool=False)
+    for reader in READERS:
+        try:
+            assert len(fit(through(reader, t)).labels) == 4
+        except ValueError as error:
+            assert "'key' has the key" in str(error)
+    assert len(fit(t.astype({"key": "category"})).labels) == 8
+    assert len(fit(t.assign(key=t.key.str.strip() + " ")).labels) == 4
+
+
 @pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize("form", ["%Y-%m-%d", "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S+00:00"])
 def test_dates_as_text_order_a_series(reader, form):

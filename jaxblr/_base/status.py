@@ -31,7 +31,7 @@ _ADVICE = {
     ),
     Status.IMPROPER: (
         "the data do not determine a weight that has a flat prior, or leave no degrees of freedom "
-        "for the noise, so the values are NaN. Add rows, drop dependent columns, or use a finite "
+        "for the noise, so what is open is NaN. Add rows, drop dependent columns, or use a finite "
         "prior scale and a positive noise_dof."
     ),
     Status.INVALID_INPUT: (

@@ -30,6 +30,12 @@ def require_clear(formula: Formula, df: Frame, rows: Int[np.ndarray, " M"]) -> N
                 f"{name} counts as 0 or 1, so a term nested in it would be 0 where it is false. "
                 f"To nest a term in both values, write C({name})."
             )
+    for factors in formula.quotients:
+        if not any(categories.is_category(formula.factors[i], df, rows[0]) for i in factors):
+            raise ValueError(
+                "In a formula, a / b nests b in a, and does not divide. For a quotient of numbers "
+                "write I(a / b) or I(1 / b), and for the nested terms write a + a:b."
+            )
     for node in nodes(*formula.expressions):
         if isinstance(node, Call) and matches_text(node):
             _require_a_match(node, df, rows)

@@ -243,6 +243,19 @@ def _folded(level: str) -> str:
     return "".join(filter(str.isprintable, " ".join(words))).removesuffix(".")
 
 
+def require_no_padded_twins(name: str, keys: Sequence[Any]) -> None:
+    """Polars leaves numbers with outer spaces as text, and the other readers strip those."""
+    if all(not isinstance(key, str) or key == key.strip() for key in keys):
+        return
+    counts = Counter(str(key).strip() for key in keys)
+    [(key, count)] = counts.most_common(1)
+    if count > 1 and looks_like(counts) == "numbers":
+        raise ValueError(
+            f"Column {name!r} has the key {key!r} with different spaces around it. Strip the "
+            "spaces. If those are different groups, give the column a categorical type."
+        )
+
+
 def require_no_gap_marks(name: str, levels: Sequence[Any], remedy: str) -> None:
     if marks := [level for level in levels if isinstance(level, str) and level.strip() in GAPS]:
         raise ValueError(

@@ -12,6 +12,7 @@ from .terms import Expansion
 MAX_FACTORS = 8  # in one term of a new fit
 _MAX_LENGTH = 2**17
 _WORD = re.compile(r"(?:[\w.]|[^\x00-\x7f\s])+")
+_NAME = re.compile(r"""`(.*)`|Q\(\s*["']([^"'\\]*)["']\s*\)|([^\d.(){}][^(){}]*)""")
 # What the libraries call a column without a name, which is nearly always the rows' old index.
 _INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
@@ -25,6 +26,7 @@ class Formula(NamedTuple):
     # A new fit checks these for unclear meanings. A stored model is not checked.
     repeated: tuple[int, ...]  # the factors that were multiplied by themselves
     parents: tuple[int, ...]  # the factors in which others were nested
+    quotients: tuple[tuple[int, ...], ...]  # the factors on both sides of each /
     absent: tuple[str, ...]  # the terms that were subtracted without being there
 
     def label(self, term: tuple[int, ...]) -> str:
@@ -53,6 +55,7 @@ def written_for(text: str, present: Sequence[Any], reserved: Sequence[str | None
     text = _replaced(text, changed, [f"`{text[start:end]}`" for start, end in changed])
     if re.search(r"(?<![\w.])\.(?![\w.])", masked):
         text = _without_dots(text, present, reserved)
+    text = _with_one_spelling(text)
 
     for name in present:
         if (
@@ -98,12 +101,29 @@ def _replaced(text: str, spans: Sequence[tuple[int, int]], parts: Sequence[str])
     return text
 
 
-def _without_dots(text: str, present: Sequence[Any], reserved: Sequence[str | None]) -> str:
-    """Each `.` that stands as a term becomes the sum of the columns that have no other part."""
+def _factor_spans(text: str) -> list[tuple[int, int]]:
+    """Where each name, number or whole call stands on the right side."""
     masked = _masked(text)
     while (outer := re.sub(r"(?<=\w)\([^()]*\)|\{[^{}]*\}", _letters, masked)) != masked:
         masked = outer
-    dots = [m.span() for m in _WORD.finditer(masked, masked.find("~") + 1) if m[0] == "."]
+    return [word.span() for word in _WORD.finditer(masked, masked.find("~") + 1)]
+
+
+def _with_one_spelling(text: str) -> str:
+    """a.b, `a.b` and Q("a.b") are one factor, so each is written as the first of them is."""
+    first: dict[str, str] = {}
+    changes = {}
+    for start, end in _factor_spans(text):
+        if found := _NAME.fullmatch(written := text[start:end]):
+            spelling = first.setdefault("".join(found.groups("")), written)
+            if spelling != written:
+                changes[start, end] = spelling
+    return _replaced(text, list(changes), list(changes.values()))
+
+
+def _without_dots(text: str, present: Sequence[Any], reserved: Sequence[str | None]) -> str:
+    """Each `.` that stands as a term becomes the sum of the columns that have no other part."""
+    dots = [(start, end) for start, end in _factor_spans(text) if text[start:end] == "."]
     if not dots:
         return text
     rest = parse(_replaced(text, dots, ["(1 + dot)"] * len(dots)))
@@ -175,6 +195,7 @@ def _parse(text: str) -> Formula:
         tuple(offset.arguments[0] for offset in offsets.values()),
         tuple(i for code, i in number.items() if code in expansion.repeated),
         tuple(i for code, i in number.items() if code in expansion.parents),
+        tuple(tuple(number[code] for code in q if code in number) for q in expansion.quotients),
         tuple(reader.restored(":".join(term), "") for term in expansion.absent if term),
     )
 

@@ -329,11 +329,13 @@ def frame(table: Any, design: Design, keys: Mapping[str, Any], weights: Any, *ot
 
 def complete(df: Frame, by: Sequence[str], missing: str) -> Bool[np.ndarray, " N"]:
     """Which rows a fit can use."""
-    # Another reader of the same file would drop such a group's rows, and raise no error.
-    for name in by if missing == "drop" else ():
-        if cells.is_text(df[name]):
+    for name in (name for name in by if cells.is_text(df[name])):
+        keys = cells.distinct(df[name])
+        cells.require_no_padded_twins(name, keys)
+        # Another reader of the same file would drop such a group's rows, and raise no error.
+        if missing == "drop":
             remedy = 'If it is a key, drop the gaps before the fit, and not by missing="drop".'
-            cells.require_no_gap_marks(name, cells.distinct(df[name]), remedy)
+            cells.require_no_gap_marks(name, keys, remedy)
     return tables.complete(df, missing)
 
 

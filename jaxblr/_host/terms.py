@@ -25,6 +25,7 @@ class Expansion:
         names: The factors that are bare names, and not code.
         repeated: The factors that were multiplied by themselves.
         parents: The factors in which others were nested, as a is in a / b.
+        quotients: The factors on both sides of each /.
         absent: The terms that were subtracted without being there.
     """
 
@@ -32,6 +33,7 @@ class Expansion:
         self.names: set[str] = set()
         self.repeated: set[str] = set()
         self.parents: set[str] = set()
+        self.quotients: list[frozenset[str]] = []
         self.absent: list[Term] = []
         self._pairs = 0
         self.terms = sorted(self._expanded(tree).values(), key=len)
@@ -60,6 +62,8 @@ class Expansion:
         if symbol == "-":
             self.absent += [term for key, term in right.items() if left.pop(key, None) is None]
             return left
+        if symbol == "/":
+            self.quotients.append(frozenset().union(*left, *right))
         if symbol == "in":
             left, right = right, left
         if symbol != "+":
