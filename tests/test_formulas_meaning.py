@@ -190,6 +190,13 @@ def test_each_spelling_of_a_name_is_one_term(name, spelling):
         terms(f"{name} * {{}}")
 
 
+def test_brackets_inside_a_call_belong_to_it():
+    text = "y ~ `a.b` + I((a.b + 1) * (c - {d})) + (a.b + log(c)):e"
+    assert formulas._with_one_spelling(text) == text.replace("(a.b + log", "(`a.b` + log")
+    with pytest.raises(ValueError, match="cannot be read"):
+        blr.fit_table(wages(), f"wage ~ {'f(' * 40_000}w{')' * 40_000}")
+
+
 def peak_bytes(function):
     tracemalloc.start()
     try:

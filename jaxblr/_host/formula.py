@@ -12,6 +12,7 @@ from .terms import Expansion
 MAX_FACTORS = 8  # in one term of a new fit
 _MAX_LENGTH = 2**17
 _WORD = re.compile(r"(?:[\w.]|[^\x00-\x7f\s])+")
+# A column as a factor: in backticks, in Q(), or as a bare word that is no number and no call.
 _NAME = re.compile(r"""`(.*)`|Q\(\s*["']([^"'\\]*)["']\s*\)|([^\d.(){}][^(){}]*)""")
 # What the libraries call a column without a name, which is nearly always the rows' old index.
 _INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
@@ -96,16 +97,24 @@ def _masked(text: str) -> str:
 
 
 def _replaced(text: str, spans: Sequence[tuple[int, int]], parts: Sequence[str]) -> str:
-    for (start, end), part in reversed(list(zip(spans, parts))):
-        text = text[:start] + part + text[end:]
-    return text
+    pieces, done = list[str](), 0
+    for (start, end), part in zip(spans, parts):
+        pieces += text[done:start], part
+        done = end
+    return "".join(pieces) + text[done:]
 
 
 def _factor_spans(text: str) -> list[tuple[int, int]]:
     """Where each name, number or whole call stands on the right side."""
-    masked = _masked(text)
-    while (outer := re.sub(r"(?<=\w)\([^()]*\)|\{[^{}]*\}", _letters, masked)) != masked:
-        masked = outer
+    # Letters replace the inside of calls and braces, so that each becomes one word.
+    signs, depth = list(_masked(text)), 0
+    for i, sign in enumerate(signs):
+        if sign == "{" or (sign == "(" and i and _WORD.match(signs[i - 1])):
+            depth += 1
+        if depth:
+            signs[i] = "q"
+            depth -= sign in ")}"
+    masked = "".join(signs)
     return [word.span() for word in _WORD.finditer(masked, masked.find("~") + 1)]
 
 
