@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
+from scipy.special import expit
 
 import jaxblr as blr
 from jaxblr._host import dependence, variances
+from jaxblr._host.compare import _log_odds
 
 from .test_formulas import LIBRARIES, column, same, wages
 from .test_table_groups import sales
@@ -202,8 +204,28 @@ def test_a_learned_prior_beats_many_weak_columns_on_its_own_data(rows):
         t = pd.DataFrame(rng.normal(size=(rows, 30))).add_prefix("x")
         t["y"] = t @ rng.normal(0, 0.3, 30) + rng.normal(size=rows)
         models = {prior: blr.fit_table(t, "y ~ .", prior=prior) for prior in ("learned", "weak")}
-        wins.append(blr.compare(models).probability[0] > 0.1)
+        # `compare` refuses even a narrow win of the weak model, so the odds are read directly.
+        wins.append(expit(_log_odds(models["learned"], models["weak"], False)) > 0.1)
     assert np.mean(wins) >= 0.9
+
+
+@pytest.mark.parametrize("size", [6, 100])
+def test_free_weights_never_win_for_being_free(size):
+    rng = np.random.default_rng(0)
+    t = pd.DataFrame(rng.normal(size=(180, 2)), columns=["x", "z"]).assign(g=np.arange(180) // 10)
+    t["y"] = rng.normal(0, size, 18)[t.g] + t.x + rng.normal(size=180)
+    pooled = blr.fit_table(t, "y ~ x", by="g", varying="intercept")
+    for shrunk in pooled, blr.fit_table(t, "y ~ x + C(g)", prior="learned"):
+        for formula in "y ~ x + C(g)", "y ~ x + z + C(g)":
+            with pytest.raises(ValueError, match="'free' and 'shrunk' cannot be compared"):
+                blr.compare({"shrunk": shrunk, "free": blr.fit_table(t, formula)})
+    # A trend over the keys is no weight for each group.
+    trend = t.assign(y=t.g + t.x + rng.normal(size=180))
+    models = {
+        "line": blr.fit_table(trend, "y ~ x + g"),
+        "pooled": blr.fit_table(trend, "y ~ x", by="g"),
+    }
+    assert blr.compare(models).probability[0] > 0.99
 
 
 @pytest.mark.parametrize("options", [{}, {"by": "g", "pool": False}])

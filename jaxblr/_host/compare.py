@@ -11,7 +11,7 @@ from scipy.special import softmax
 from . import dependence, table_priors
 from .dependence import triangle
 from .evidence import Evidence
-from .expressions import label
+from .expressions import columns, label
 from .table_fit import TableFit, fitted
 
 
@@ -50,6 +50,13 @@ def compare(models: Mapping[str, TableFit]) -> Any:
             "Leave it out, add rows, or give all the models a sigma_y."
         )
     best = odds.min(1).argmax()
+    for name, other in zip(models, fits):
+        if _shrinks_weak_columns(other, fits[best]):
+            raise ValueError(
+                f"{list(models)[best]!r} and {name!r} cannot be compared: the first leaves weights "
+                "free that the second shrinks, and may win for that alone. Pool the same groups "
+                "in both, or give both the same prior."
+            )
     evidence = fits[best].log_evidence + odds[:, best]
     table = {"name": list(models), "log_evidence": evidence, "probability": softmax(evidence)}
     return nw.from_dict(table, backend=one._data.keys.implementation).to_native()
@@ -72,9 +79,21 @@ def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:
     more = one.weak.sum() - other.weak.sum()
     if not more or (a._options.by == b._options.by and _is_learned(a) == _is_learned(b)):
         return fractional
-    # Many rows' worth makes a narrow prior around the best weights, which a learned prior cannot
-    # rival even when it is the true one. So the extra weak columns pay the larger charge.
+    # With many weak columns the fractional prior takes many rows, and so fits the data too well
+    # for a learned prior to rival it. Those columns therefore pay the larger of the two charges.
     return min(fractional, plain) if more > 0 else max(fractional, plain)
+
+
+def _shrinks_weak_columns(a: TableFit, b: TableFit) -> bool:
+    """Whether a learns a prior for weights that are weak in b.
+
+    The weak prior's height is taken at the best weights, and ignores how large they are. So with a
+    strong signal b wins even on data that a made. A win of a is still sound.
+    """
+    if a._options.pool:
+        categories = columns(*(b._design.formula.factors[i] for i in b._design.levels))
+        return a._options.by != b._options.by and set(a._options.by) <= set(categories)
+    return a._options.prior == "learned" and any(_weak(b)) and set(a.terms) <= set(b.terms)
 
 
 def _is_learned(model: TableFit) -> bool:
