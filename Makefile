@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # These pin OpenBLAS to a slow kernel on some machines, which would flatter us against NumPy.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
-CPP = $(wildcard jaxblr/_backend/cpp/*.h jaxblr/_backend/cpp/*.cc)
+CPP = $(wildcard jaxblr/_backend/cpp/*/*.h jaxblr/_backend/cpp/*/*.cc)
 # The build folder is kept, so that only the C++ that has changed is compiled again.
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile -C build-dir=build/native --editable
 
@@ -45,19 +45,19 @@ docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --config-file .ci/mkdocs.yml
 
 bench: $(VENV)/has-test
-	$(BENCH) $(BIN)/python -m benchmarks.fit speed
-	for name in first_call predict learn integrate training rolling tables scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BENCH) $(BIN)/python -m benchmarks.model.fit speed
+	for name in backend.first_call model.predict learning.learn learning.integrate model.training model.rolling tables.tables batch.scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-limits: $(VENV)/has-test
-	$(BENCH) $(BIN)/python -m benchmarks.fit limits
-	JAXBLR_BACKEND=jax $(BENCH) $(BIN)/python -m benchmarks.fit speed --rounds 3
+	$(BENCH) $(BIN)/python -m benchmarks.model.fit limits
+	JAXBLR_BACKEND=jax $(BENCH) $(BIN)/python -m benchmarks.model.fit speed --rounds 3
 
 sweep: $(VENV)/has-test
-	$(BENCH) $(BIN)/python -m benchmarks.sweep build/sweep
+	$(BENCH) $(BIN)/python -m benchmarks.model.sweep build/sweep
 
 accuracy: $(VENV)/has-test
 	$(BIN)/python -m tests.awkward
-	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.learning.coverage
 
 survey: $(VENV)/has-test
 	$(BIN)/python -m tests.survey 1000000
@@ -70,16 +70,16 @@ build/cuda/ready: pyproject.toml
 	touch $@
 
 gpu-compile: build/cuda/ready
-	build/cuda/bin/python -m benchmarks.gpu_compile
+	build/cuda/bin/python -m benchmarks.backend.gpu_compile
 
 # The other GPU targets install and build nothing: they use $(PYTHON) as it is. Each part can be run
 # alone. With DEVICE=cpu they rehearse without a card.
 DEVICE ?= gpu
 GPU_PARTS = gpu-core gpu-derivatives gpu-learning gpu-tables gpu-speed gpu-large
 GPU_PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
-DERIVATIVE_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,deriv gradient zero *transforms))
-LEARNING_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,defaults learn integrate pooled priors sklearn))
-TABLE_TESTS = $(wildcard $(patsubst %,tests/test_%*.py,table formulas keys files released stored))
+DERIVATIVE_TESTS = $(wildcard $(patsubst %,tests/model/test_%*.py,deriv gradient zero *transforms))
+LEARNING_TESTS = tests/learning tests/test_sklearn.py
+TABLE_TESTS = tests/tables tests/storage
 .PHONY: gpu-check gpu-present $(GPU_PARTS)
 
 gpu-check: $(GPU_PARTS)
@@ -104,7 +104,7 @@ gpu-tables:
 	$(GPU_PYTEST) $(TABLE_TESTS)
 
 gpu-speed:
-	$(BENCH) $(PYTHON) -m benchmarks.fit speed --rounds 5
+	$(BENCH) $(PYTHON) -m benchmarks.model.fit speed --rounds 5
 
 gpu-large:
-	$(BENCH) $(PYTHON) -m benchmarks.fit large --torch --rounds 3
+	$(BENCH) $(PYTHON) -m benchmarks.model.fit large --torch --rounds 3

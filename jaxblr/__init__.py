@@ -3,16 +3,8 @@
 from . import features
 from ._backend.library import backend
 from ._base.status import Status, check
-from ._host.batch import fit_batch, learn_batch, predict_batch
-from ._host.compare import compare
-from ._host.files import load, save
-from ._host.fit_table import fit_table
-from ._host.group_fit import GroupFit
-from ._host.groups import fit_groups
-from ._host.pickles import _unpickle as _unpickle
-from ._host.rolling_table import RollingTableFit, rolling_table
-from ._host.stream import summarize_stream
-from ._host.table_fit import TableFit
+from ._batch.batch import fit_batch, learn_batch, predict_batch
+from ._batch.stream import summarize_stream
 from ._learning.learn import learn, learn_from_summary
 from ._learning.learn_pooled import learn_pooled
 from ._learning.learned import Learned, Pooled
@@ -27,6 +19,14 @@ from ._model.rolling import RollingFit, rolling
 from ._model.sample import sample, sample_predictive
 from ._model.summarize import merge, summarize, summarize_groups
 from ._model.summary import Summary
+from ._storage.files import load, save
+from ._storage.pickles import _unpickle as _unpickle
+from ._tables.compare import compare
+from ._tables.fit_table import fit_table
+from ._tables.group_fit import GroupFit
+from ._tables.groups import fit_groups
+from ._tables.rolling_table import RollingTableFit, rolling_table
+from ._tables.table_fit import TableFit
 
 __all__ = [
     "GroupFit",

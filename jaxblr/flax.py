@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from . import _legacy, features
+from . import features
 from ._base import inputs
 from ._base.inputs import Input
 from ._base.status import warn
-from ._host import fields, pickles
 from ._model.fit import log_evidence
 from ._model.online import init, update
 from ._model.posterior import Posterior
 from ._model.predict import predict
 from ._model.predictive import Predictive
 from ._model.prior import Prior
+from ._storage import fields, pickles, unversioned
 
 try:
     from flax import nnx
@@ -85,7 +85,7 @@ class BayesianLastLayer(nnx.Module):
         """The stored posterior. Training leaves it behind, until the next `fit`."""
         leaves = [leaf[...] for leaf in self.posterior_state]
         post = _from_leaves(leaves)
-        if post._dtype == jnp.float32 and len(leaves) != _legacy.PAIRED_LEAVES:
+        if post._dtype == jnp.float32 and len(leaves) != unversioned.PAIRED_LEAVES:
             message = "This layer is float64, but is being used in float32. Set jax_enable_x64."
             warn(message)
         return post
@@ -159,7 +159,7 @@ class BayesianLastLayer(nnx.Module):
         return init(d, self.prior, self.sigma_y, n_outputs=self.out_features, dtype=dtype)
 
     def _store(self, post: Posterior) -> None:
-        leaves = _to_leaves(post, len(self.posterior_state) == _legacy.PAIRED_LEAVES)
+        leaves = _to_leaves(post, len(self.posterior_state) == unversioned.PAIRED_LEAVES)
         for variable, leaf in zip(self.posterior_state, leaves, strict=True):
             if isinstance(variable[...], np.ndarray):  # a restored array may be read-only
                 variable.set_value(leaf)
@@ -171,12 +171,12 @@ class BayesianLastLayer(nnx.Module):
 # order, shapes and dtypes can never change.
 @jax.jit(static_argnames="paired")
 def _to_leaves(post: Posterior, paired: bool) -> list[Array]:
-    return _legacy.to_checkpoint(fields.of(post), paired)
+    return unversioned.to_checkpoint(fields.of(post), paired)
 
 
 @jax.jit
 def _from_leaves(leaves: list[Array]) -> Posterior:
-    return fields.result("Posterior", _legacy.from_checkpoint(leaves))
+    return fields.result("Posterior", unversioned.from_checkpoint(leaves))
 
 
 def _log_param(name: str, value: Input, shape: tuple[int, ...], dtype: Any) -> nnx.Param:

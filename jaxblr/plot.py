@@ -14,13 +14,13 @@ from ._base import inputs
 from ._base.inputs import Input
 from ._base.pytree import require_one
 from ._base.status import Status, check
-from ._host.estimates import Student
-from ._host.group_fit import GroupFit
-from ._host.table_fit import TableFit
 from ._model.posterior import Posterior
 from ._model.predict import predict
 from ._model.rolling import RollingFit
 from ._model.sample import sample_predictive
+from ._tables.estimates import Student
+from ._tables.group_fit import GroupFit
+from ._tables.table_fit import TableFit
 
 try:
     import matplotlib.pyplot as plt

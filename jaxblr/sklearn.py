@@ -13,8 +13,7 @@ from ._backend.padding import bucket, resized
 from ._base import columns, inputs
 from ._base.inputs import Input
 from ._base.status import warn
-from ._host import fields, pickles
-from ._host.training_data import Array, TrainingData, require_plain
+from ._batch.training_data import Array, TrainingData, require_plain
 from ._learning.learn import ScaleMode, learn, learn_from_summary
 from ._learning.learned import Learned
 from ._model import outputs
@@ -22,6 +21,7 @@ from ._model.predict import predict, predict_cov
 from ._model.predictive import Predictive
 from ._model.prior import Prior
 from ._model.summary import Summary
+from ._storage import fields, pickles
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import fit as benchmark
+from benchmarks.model import fit as benchmark
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,8 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import log_density
 
-from benchmarks import embed, reference, timing, training
+from benchmarks import embed, reference, timing
+from benchmarks.model import training
 
 pytestmark = pytest.mark.slow
 

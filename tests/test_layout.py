@@ -7,7 +7,17 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "jaxblr"
-LAYERS = "public", "_host", "_learning", "_model", "_linalg", "_backend", "_base", "_legacy"
+LAYERS = (
+    "public",
+    "_storage",
+    "_tables",
+    "_batch",
+    "_learning",
+    "_model",
+    "_linalg",
+    "_backend",
+    "_base",
+)
 
 
 def depth(module):

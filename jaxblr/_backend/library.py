@@ -12,7 +12,7 @@ import jax
 import jaxlib
 
 TARGET, PARTITIONED_TARGET = "jaxblr", "jaxblr_partitioned"
-INSTRUCTION_SETS = "baseline", "avx2", "avx512"  # in the order of `cpp/binding.cc`
+INSTRUCTION_SETS = "baseline", "avx2", "avx512"  # in the order of `cpp/runtime/binding.cc`
 
 # The tests set this to "jax" or to an instruction set. Compiled programs are cached by its value.
 forced = jax.make_user_context(None)

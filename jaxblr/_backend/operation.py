@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Kernel(NamedTuple):
-    """A C++ function by its name in `cpp/kernels.cc`, and the constants that it is given."""
+    """A C++ function by its name in `cpp/runtime/kernels.cc`, and its constants."""
 
     name: str
     constants: tuple[float, ...] = ()

@@ -1,6 +1,6 @@
 """Climb to a maximum above lower bounds: by Newton's method, or with an optax optimiser.
 
-`cpp/ascent.h` is Newton's method in C++.
+`cpp/learning/ascent.h` is Newton's method in C++.
 """
 
 from collections.abc import Callable

@@ -22,7 +22,7 @@ class _Effort(NamedTuple):
 
 
 _EFFORT = _Effort()
-CONSTANTS = *_EFFORT, *_LATTICES.ravel().tolist()  # in the order of `cpp/pooled_mixture.h`
+CONSTANTS = *_EFFORT, *_LATTICES.ravel().tolist()  # in the order of `cpp/learning/pooled_mixture.h`
 
 Height = Callable[[Float[Array, " P"]], Float[Array, ""]]  # a log density, up to a constant
 

@@ -3,7 +3,7 @@
 The work is in a frame: coordinates in which the least-squares fit to all the rows is 0, its
 residual SD is 1 and the average group's X'X is I. That removes the columns' scales and
 collinearity, so Gram matrices are accurate enough. Groups lie along the last axis, where XLA
-vectorises over them. `cpp/groups.h`, `population.h` and `scores.h` hold the same formulas in C++.
+vectorises over them. `cpp/learning/` holds the same formulas in C++.
 """
 
 import math

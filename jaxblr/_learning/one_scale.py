@@ -1,6 +1,6 @@
 """One variance for all weights. C is then diagonal, so a search of the whole range is cheap.
 
-`cpp/one_scale.h` is the same in C++.
+`cpp/learning/one_scale.h` is the same in C++.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """The operation behind `learn_pooled`: the best population, and each group's posterior in it.
 
-`cpp/pooling.cc` is the same operation in C++.
+`cpp/learning/pooling.cc` is the same operation in C++.
 """
 
 from functools import partial

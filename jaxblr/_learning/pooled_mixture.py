@@ -3,7 +3,7 @@
 The mean and the noise have closed forms. The covariance over sigma² is L L' along the
 principal axes of the maximum, for a triangular L. A node holds the logarithms of L's diagonal and
 its other entries, scaled so that all are nearly independent. The nodes lie on a fixed lattice, so
-the result is deterministic. `cpp/pooled_mixture.h` is the same in C++.
+the result is deterministic. `cpp/learning/pooled_mixture.h` is the same in C++.
 """
 
 from functools import partial

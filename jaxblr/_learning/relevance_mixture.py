@@ -3,7 +3,7 @@
 Each scale is held at the value that shrinks its weight as much as its integral does on average.
 The law of total variance then adds the variance of that shrinkage to the covariance. Columns that
 could take each other's place add the variance of that choice too.
-`cpp/relevance_mixture.cc` is the same in C++.
+`cpp/learning/relevance_mixture.cc` is the same in C++.
 """
 
 from typing import Any, NamedTuple

@@ -22,7 +22,7 @@ _SETTLED_COSINE = 1e-8
 # An ordinary SVD loses the digits of a column that is smaller than this share of the largest.
 RESOLVED_RANGE = 1e-11
 
-# In the order of `cpp/rotation.h`.
+# In the order of `cpp/learning/rotation.h`.
 CONSTANTS = MAX_JACOBI_ROWS, _MAX_SWEEPS, _SETTLED_COSINE, RESOLVED_RANGE
 
 

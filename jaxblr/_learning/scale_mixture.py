@@ -1,7 +1,8 @@
 """The posterior of one output, integrated over one prior scale, or the noise, or both.
 
 Given the ratio of the prior's variance to the noise's, the rest has a closed form. So the integral
-is a sum over a grid of x, the logarithm of that ratio. `cpp/scale_mixture.cc` is the same in C++.
+is a sum over a grid of x, the logarithm of that ratio.
+`cpp/learning/scale_mixture.cc` is the same in C++.
 """
 
 from typing import Any, NamedTuple

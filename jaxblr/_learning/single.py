@@ -1,6 +1,6 @@
 """The operation behind `learn`: the prior and the noise that maximise one output's evidence.
 
-`cpp/learning.cc` is the same operation in C++.
+`cpp/learning/learning.cc` is the same operation in C++.
 """
 
 import dataclasses

@@ -1,6 +1,6 @@
 """One output's data in independent rows, without the prior mean and the flat weights.
 
-`cpp/spectrum.h` is the same in C++.
+`cpp/learning/spectrum.h` is the same in C++.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
 """The operation behind `fit`, `condition` and `update`: from a prior and data to a posterior.
 
 It tries the Cholesky route of `formulas`, and redoes the doubtful members with Householder
-reflections, which decide the status. `cpp/conditioning.h` is the same operation in C++.
+reflections, which decide the status. `cpp/model/conditioning.h` is the same operation in C++.
 """
 
 import dataclasses

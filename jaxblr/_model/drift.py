@@ -1,7 +1,7 @@
 """Let the weights of a posterior move, or forget some of what it knows.
 
 Both keep the mean's coordinates, and replace the factor R by U⁻¹R for a triangular U.
-`cpp/drift.h` is the same operation in C++.
+`cpp/model/drift.h` is the same operation in C++.
 """
 
 import dataclasses
@@ -113,7 +113,7 @@ def _declare(post: Posterior, _: Any, dtype: Any) -> Posterior:
 
 
 def constants(dtype: Any) -> tuple[float, ...]:
-    """In the order of `cpp/drift.h`."""
+    """In the order of `cpp/model/drift.h`."""
     rounding = accuracy.DRIFT_MARGIN, accuracy.most_cancelled(dtype)
     return accuracy.RANK_TOLERANCE, accuracy.off_range(dtype), *rounding
 

@@ -1,6 +1,6 @@
 """The operation behind `rolling`, as merges, fits and updates. No row is ever subtracted.
 
-`cpp/filtering.cc` is the same operation in C++.
+`cpp/model/filtering.cc` is the same operation in C++.
 """
 
 from functools import partial

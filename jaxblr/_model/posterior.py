@@ -241,7 +241,7 @@ def _dof(post: Posterior) -> Array:
     return factored(post).dof
 
 
-# In the order of `cpp/posterior.h`.
+# In the order of `cpp/model/posterior.h`.
 _QUANTITIES = {
     "scale": _scale, "std": _std, "cov": _cov, "sigma_y": _sigma_y, "dof": _dof, "mean": _mean
 }  # fmt: skip

@@ -1,4 +1,4 @@
-"""The operations that make a summary. `cpp/reduction.h` has the same ones in C++."""
+"""The operations that make a summary. `cpp/model/reduction.h` has the same ones in C++."""
 
 import dataclasses
 from typing import Any

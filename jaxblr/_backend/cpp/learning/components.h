@@ -1,0 +1,104 @@
+// The evidence as a function of a variance for each weight. `_learning/components.py` defines it.
+// A point x holds those variances, and then the noise.
+#pragma once
+
+#include <numeric>
+
+#include "learning/ascent.h"
+#include "learning/spectrum.h"
+#include "model/student.h"
+
+namespace jaxblr::INSTRUCTION_SET::single {
+
+// One member's `spectrum.Problem`, with only the `rank` rows in which A is not zero.
+struct Problem {
+  long d, rank = 0;
+  Matrix<double> A;
+  Vector<double> z, spectrum;
+  std::vector<char> useful;  // whether a column of A is not zero
+  double n = 0, rss = 0, floor = 0, dof = kInf;
+  double explained = 0, least_squares = 0;
+
+  Problem(long rows, long d) : d(d), A(rows, d), z(rows), spectrum(rows), useful(d) {}
+
+  double spare() const { return n - rank; }
+
+  // Take the member in lane l.
+  template <class V>
+  void extract(const Reduction<V>& from, int l) {
+    rank = 0;
+    for (long i = 0; i < from.count; i++) {
+      if (!(lane(from.spectrum[i], l) > 0)) continue;
+      for (long j = 0; j < d; j++) A[rank][j] = lane(from.rows[i][j], l);
+      z[rank] = lane(from.rows[i][from.z], l);
+      spectrum[rank++] = lane(from.spectrum[i], l);
+    }
+    for (long j = 0; j < d; j++) useful[j] = lane(count_if<V>(from.useful(j)), l);
+    n = lane(from.n, l);
+    rss = lane(from.rss, l);
+    floor = lane(from.floor, l);
+    explained = lane(from.explained(), l);
+    least_squares = lane(from.least_squares(), l);
+  }
+};
+
+// `components.Terms`, which explains them.
+struct Terms {
+  double log_det = 0, squares = 0;
+  Vector<double> traces, fits;
+  Matrix<double> trace_pairs, fit_pairs;
+
+  explicit Terms(long size)
+      : traces(size), fits(size), trace_pairs(size, size), fit_pairs(size, size) {}
+};
+
+// A form is a function (v, noise, z, terms) that sets the terms within the rows of A.
+class Evidence {
+ public:
+  explicit Evidence(const Problem& problem) : problem_(problem), d_(problem.d), terms_(d_ + 1) {}
+
+  // `components.evaluate`, but for a constant in the value.
+  void evaluate(auto&& form, const double* x, Local& local) {
+    const Terms& t = terms(form, x);
+    const double w = weight(), mixing = 0.5 / (problem_.dof + problem_.n);
+    local.value = -(t.log_det + misfit(t.squares, problem_.n, problem_.dof)) / 2;
+    for (long i = 0; i <= d_; i++) {
+      const double fit = mixing * w * w * t.fits[i], trace = mixing * (1 - 1e-6) * t.traces[i];
+      for_vectors<double>(0, d_ + 1, [&](long c) {
+        const Vec half = load(t.trace_pairs[i] + c) / 2;
+        store(local.curvature[i] + c, w * load(t.fit_pairs[i] + c) - half - fit * load(&t.fits[c]));
+        store(local.information[i] + c, half - trace * load(&t.traces[c]));
+      });
+      local.gradient[i] = (w * t.fits[i] - t.traces[i]) / 2;
+    }
+    if (problem_.spare() < 0) local.information[d_][d_] -= problem_.spare() / (x[d_] * x[d_]);
+  }
+
+  // One step of MacKay's fixed-point iteration: `components.growth`. The form may omit the pairs.
+  void grow(auto&& form, const double* x, double* grown) {
+    const Terms& t = terms(form, x);
+    for (long i = 0; i <= d_; i++) grown[i] = x[i] * (weight() * t.fits[i] / or_one(t.traces[i]));
+  }
+
+ private:
+  double weight() const { return 1 / noise_ratio(terms_.squares, problem_.n, problem_.dof); }
+
+  // `components.terms`.
+  const Terms& terms(auto&& form, const double* x) {
+    form(x, x[d_], problem_.z.data(), terms_);
+    const double once = 1 / x[d_], m = problem_.spare(), q = problem_.rss * once;
+    terms_.log_det += m * log(x[d_]);
+    terms_.squares += q;
+    terms_.traces[d_] += m * once;
+    terms_.fits[d_] += q * once;
+    terms_.trace_pairs[d_][d_] += m * once * once;
+    terms_.fit_pairs[d_][d_] += q * once * once;
+    return terms_;
+  }
+
+  const Problem& problem_;
+  const long d_;
+  Terms terms_;
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET::single

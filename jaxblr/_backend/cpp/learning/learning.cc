@@ -1,0 +1,197 @@
+// The operations behind `learn`, which `_learning/single.py` defines. This file is compiled once
+// for each instruction set.
+#include "learning/one_scale.h"
+#include "learning/search.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+namespace single {
+namespace {
+
+struct Arguments {
+  static constexpr size_t kTaskSize = sizeof(Task) / sizeof(double);
+
+  Task task;
+  std::span<const double> restarts;  // the constants that follow the task
+  Data data;
+  SettingsFields given;
+  struct Found {
+    SettingsFields settings;
+    Field converged, steps, block_scales, repeats;
+  } found;
+  struct Maximum {
+    Field factors, free, repeats, share;
+  } saved;
+
+  explicit Arguments(const Call& call)
+      : task(task_of(call)),
+        restarts(call.constants.subspan(kTaskSize)),
+        data(call, 0, task.summarized),
+        given(call.argument<SettingsFields>(1)),
+        found(call.argument<Found>(2)),
+        saved(call.argument<Maximum>(3)) {
+    if (restarts.size() % (data.d + 1)) Call::mismatch();
+  }
+
+  static Task task_of(Call call) {
+    call.constants = call.constants.first(std::min(kTaskSize, call.constants.size()));
+    return call.settings<Task>();
+  }
+};
+
+// `single._learn`. The members share every step but the search of ARD.
+template <class V>
+class Learn {
+ public:
+  explicit Learn(const Arguments& a)
+      : a_(a),
+        task_(a.task),
+        d_(a.data.d),
+        p_(task_.ard ? d_ : 1),
+        problem_(task_.reduction, a.data, a.given, task_.ard, task_.ard),
+        x_(p_ + 1),
+        factors_(p_ + 1),
+        free_(p_ + 1) {
+    if (task_.ard) relevance_ = std::make_unique<RelevanceSearch>(task_, a.restarts, a.data);
+  }
+
+  void operator()(const Members<V>& members) {
+    Reduction<V>& at = problem_;
+    at.project(members);
+    at.rotate();
+    const V repeats = task_.learn_noise ? at.repeats(task_.rounding) : V{};
+    const V share = repeats > 0 ? 1 - repeats / at.n : splat<V>(1);
+    at.n -= repeats;
+    const V sigma = members.read(a_.given.sigma), given_dof = members.read(a_.given.noise_dof);
+    const V dof = task_.student ? given_dof : splat<V>(kInf);
+    const V floor = task_.learn_noise ? at.floor : V{};
+    auto as_given = [&](long i) {
+      const V unit = (i < p_ ? at.x_unit[i] : sigma) / at.y_unit;
+      return unit * unit;
+    };
+
+    const OneScale<V> one_scale(at, dof, task_.grid_step, task_.learn_scale, task_.learn_noise);
+    const auto start = one_scale.start({as_given(0), as_given(p_)});
+    V converged{}, steps{};
+    if (task_.ard) {
+      search_each(members, start, dof, converged, steps);
+    } else {
+      const auto top =
+          one_scale.climb(start, {V{}, floor}, task_.ridge, task_.max_steps, task_.tol);
+      std::copy_n(top.x.begin(), 2, x_.data());
+      converged = count_if<V>(top.converged);
+      steps = top.steps;
+    }
+
+    const Mask<V> informed = at.n > 0;
+    for (long i = 0; i <= p_; i++) {
+      const Mask<V> moved = (i < p_ ? task_.learn_scale : task_.learn_noise) ? informed : Mask<V>{};
+      factors_[i] = moved ? sqrt(x_[i] / as_given(i)) : splat<V>(1);
+      free_[i] = count_if<V>(moved & (x_[i] > (i < p_ ? V{} : floor)));
+    }
+    const Mask<V> done = ((converged != 0) & at.resolved) | !informed;
+    members.write(a_.found.converged, count_if<V>(done));
+    members.write(a_.found.steps, informed ? steps : V{});
+    members.write(a_.found.repeats, repeats);
+    members.write(a_.saved.factors, 0, p_ + 1, factors_.data());
+    members.write(a_.saved.free, 0, p_ + 1, free_.data());
+    members.write(a_.saved.repeats, repeats);
+    members.write(a_.saved.share, share);
+    write_settings(members, sigma, sqrt(share), given_dof);
+  }
+
+ private:
+  void search_each(const Members<V>& members, const std::array<V, 2>& start, V dof, V& converged,
+                   V& steps) {
+    RelevanceSearch& search = *relevance_;
+    for (int l = 0; l < members.count; l++) {
+      search.problem.extract(problem_, l);
+      search.problem.dof = lane(dof, l);
+      if (!(search.problem.n > 0)) continue;
+      const Summit top = search(lane(start[0], l), lane(start[1], l));
+      for (long i = 0; i <= p_; i++) set_lane(x_[i], l, search.x[i]);
+      set_lane(converged, l, top.converged);
+      set_lane(steps, l, top.steps);
+    }
+    // Spare lanes repeat the first member, and must hold its results.
+    auto repeat = [&](V& x) {
+      for (int l = members.count; l < kLanes<V>; l++) set_lane(x, l, lane(x, 0));
+    };
+    for (long i = 0; i <= p_; i++) repeat(x_[i]);
+    repeat(converged);
+    repeat(steps);
+  }
+
+  // `single._found`.
+  void write_settings(const Members<V>& members, V sigma, V root_share, V dof) {
+    const SettingsFields& out = a_.found.settings;
+    Basis<V>& T = problem_.T;
+    Mask<V> good = (dof >= 0) & is_finite(sigma) & (sigma > 0);
+    V largest{};
+    for (long j = 0; j < out.scale.size; j++) {
+      const V factor = T.flat(j) ? splat<V>(1) : factors_[task_.ard ? j : 0];
+      good &= is_finite(problem_.mean[j][0]) & (T.scale[j] >= 0);
+      const V scale = T.scale[j] *= factor;
+      good &= scale == scale;
+      largest = scale == kInf ? largest : larger(scale, largest);
+      for (long i = 0; i < T.root.rows; i++) T.root[i][j] *= factor;
+    }
+    good &= (largest == 0) | ((largest > task_.tiny) & (largest < task_.huge));
+    members.write(out.mean, 0, out.scale.size, 1, problem_.mean);
+    members.write(out.scale, 0, out.scale.size, T.scale.data());
+    members.write(out.root, 0, d_, d_, T.root);
+    members.write(out.sigma, sigma * factors_[p_] * root_share * nan_unless<V>(good));
+    members.write(out.noise_dof, dof);
+  }
+
+  const Arguments& a_;
+  const Task& task_;
+  const long d_, p_;
+  Reduction<V> problem_;
+  std::unique_ptr<RelevanceSearch> relevance_;
+  Vector<V> x_, factors_, free_;
+};
+
+struct Reported {
+  Field scale, sigma, converged;
+};
+
+struct ReportArguments {
+  Reported found;
+  Field status;
+  Reported result;
+};
+
+// `single._reported`.
+template <class V>
+struct Report {
+  const ReportArguments& a;
+  explicit Report(const ReportArguments& a) : a(a) {}
+
+  void operator()(const Members<V>& members) const {
+    const Mask<V> good = members.read(a.status) < kImproper;
+    auto copy = [&](const Field& from, const Field& to, double otherwise) {
+      for (long i = 0; i < to.size; i++)
+        members.write(to, good ? members.read(from, i) : splat<V>(otherwise), i);
+    };
+    copy(a.found.scale, a.result.scale, kNaN), copy(a.found.sigma, a.result.sigma, kNaN);
+    copy(a.found.converged, a.result.converged, false);
+  }
+};
+
+}  // namespace
+}  // namespace single
+
+void learn(const Call& call) {
+  const single::Arguments a(call);
+  const double d = a.data.d, work = (a.task.ard ? 8 : 1) * (1e3 + d * d * (d + 30));
+  for_members<single::Learn>(call, a, a.data.d, work, a.task.reduction.few_rows(a.data));
+}
+
+void report_learned(const Call& call) {
+  using single::Reported;
+  const single::ReportArguments a{call.argument<Reported>(0), call.argument<Field>(1),
+                                  call.argument<Reported>(2)};
+  for_members<single::Report>(call, a, 1, 10 * (3 + a.result.scale.size));
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET

@@ -1,0 +1,102 @@
+// The search for one member's maximum with a variance for each weight: `relevance.search`.
+#pragma once
+
+#include "learning/relevance.h"
+
+namespace jaxblr::INSTRUCTION_SET::single {
+
+// In the order of `single._kernel`.
+struct Task {
+  ReductionConstants reduction;
+  double rounding, grid_step, ridge, distinct_eigenvalue, distinct_rows, warm_up;
+  double summarized, ard, learn_scale, learn_noise, student, max_steps, tol, tiny, huge;
+};
+
+// Its parts refer to each other, so it cannot be moved.
+class RelevanceSearch {
+ public:
+  Problem problem;
+  Vector<double> x;  // the maximum
+
+  // `restarts` holds the entries of `relevance.restarts`.
+  RelevanceSearch(const Task& task, std::span<const double> restarts, const Data& data)
+      : problem(data.total_rows(), data.d),
+        x(data.d + 1),
+        task_(task),
+        restarts_(restarts),
+        d_(data.d),
+        evidence_(problem),
+        ascent_(d_ + 1),
+        lower_(d_ + 1),
+        start_(d_ + 1),
+        trial_(d_ + 1),
+        grown_(d_ + 1),
+        movable_(d_ + 1, true) {
+    movable_[d_] = bool(task.learn_noise);
+  }
+  RelevanceSearch(RelevanceSearch&&) = delete;
+
+  // Climb from the best shared variance and its noise.
+  Summit operator()(double v, double noise) {
+    for (long j = 0; j < d_; j++) x[j] = problem.useful[j] ? v : 0;
+    x[d_] = noise;
+    lower_[d_] = task_.learn_noise ? problem.floor : 0;
+    const long useful = std::count(problem.useful.begin(), problem.useful.end(), true);
+    if (!distinct(useful)) return best_of_several(useful);
+    if (!distinct_form_) distinct_form_.emplace(problem);
+    distinct_form_->prepare();
+    return climb(*distinct_form_, x);
+  }
+
+ private:
+  Summit climb(auto& form, Vector<double>& from) {
+    auto evaluate = [&](const double* at, Local& local) { evidence_.evaluate(form, at, local); };
+    return ascent_.maximise(evaluate, lower_, movable_, from, task_.max_steps, task_.tol);
+  }
+
+  // `relevance.distinct`.
+  bool distinct(long useful) const {
+    long large = 0;
+    for (long i = 0; i < problem.rank; i++)
+      large += problem.spectrum[i] > task_.distinct_eigenvalue;
+    return large == useful && problem.n >= task_.distinct_rows * useful;
+  }
+
+  Summit best_of_several(long useful) {
+    if (!general_form_) general_form_.emplace(problem);
+    const double size = problem.rss + problem.explained, typical = size / std::max(useful, 1L);
+    std::swap(start_, x);
+    Summit best;
+    for (long restart = 0; restart * (d_ + 1) < std::ssize(restarts_); restart++) {
+      const double* draws = &restarts_[restart * (d_ + 1)];
+      const double variance = restart % 4 == 1 ? problem.least_squares : typical;
+      for (long i = 0; i <= d_; i++)
+        trial_[i] = !restart || !movable_[i] ? start_[i]
+                    : i < d_                 ? problem.useful[i] * draws[i] * variance
+                                             : larger(lower_[i], draws[d_] * size / problem.n);
+      for (long step = 0; step < task_.warm_up; step++) {
+        evidence_.grow([&](auto&&... at) { (*general_form_)(at..., false); }, trial_.data(),
+                       grown_.data());
+        for (long i = 0; i <= d_; i++)
+          if (movable_[i]) trial_[i] = larger(lower_[i], grown_[i]);
+      }
+      const Summit found = climb(*general_form_, trial_);
+      if (restart && !found.beats(best)) continue;
+      best = found;
+      std::swap(x, trial_);
+    }
+    return best;
+  }
+
+  const Task& task_;
+  const std::span<const double> restarts_;
+  const long d_;
+  Evidence evidence_;
+  std::optional<DistinctForm> distinct_form_;  // made on first use, like the next
+  std::optional<GeneralForm> general_form_;
+  Ascent ascent_;
+  Vector<double> lower_, start_, trial_, grown_;
+  std::vector<char> movable_;
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET::single

@@ -1,0 +1,74 @@
+// Small matrices as values, so that formulas which run once for all groups read as in Python.
+#pragma once
+
+#include "linalg/triangular.h"
+
+namespace jaxblr::INSTRUCTION_SET::pooling {
+
+using Dense = Matrix<double>;
+
+// f(0) + ... + f(n - 1).
+template <class F>
+[[gnu::always_inline]] inline auto sum_over(long n, F f) {
+  decltype(f(0)) total{};
+  for (long i = 0; i < n; i++) total += f(i);
+  return total;
+}
+
+// The matrix with the entries f(i, j).
+Dense tabulate(long rows, long columns, auto f) {
+  Dense A(rows, columns);
+  for (long i = 0; i < rows; i++)
+    for (long j = 0; j < columns; j++) A[i][j] = f(i, j);
+  return A;
+}
+
+inline Dense identity(long n) {
+  return tabulate(n, n, [](long i, long j) { return i == j; });
+}
+
+inline Dense transposed(const Dense& A) {
+  return tabulate(A.columns, A.rows, [&](long i, long j) { return A[j][i]; });
+}
+
+inline Dense operator*(double factor, const Dense& A) {
+  return tabulate(A.rows, A.columns, [&](long i, long j) { return factor * A[i][j]; });
+}
+
+// to += factor * row, for the first n entries of rows of matrices.
+inline void add_row(long n, double factor, const double* row, double* to) {
+  for_vectors<double>(0, n, [&](long c) { store(to + c, load(to + c) + factor * load(row + c)); });
+}
+
+inline Dense operator*(const Dense& A, const Dense& B) {
+  Dense C(A.rows, B.columns);
+  add_plain_product<double>(A.rows, B.columns, A.columns, A, B, C);
+  return C;
+}
+
+inline double column_norm(const Dense& A, long j) {
+  return sqrt(sum_over(A.rows, [&](long i) { return A[i][j] * A[i][j]; }));
+}
+
+// The upper triangular R with R'R = A. It reads only the upper triangle of A.
+inline Dense cholesky_factor(Dense A) {
+  cholesky(A, A.rows, A.rows, Vector<double>(A.rows).data());
+  return tabulate(A.rows, A.rows, [&](long i, long j) { return i <= j ? A[i][j] : 0; });
+}
+
+// The solution of R x = B, for the upper left corner of a triangular R that has B's height.
+inline Dense solved(const Dense& R, Dense B) {
+  Vector<double> reciprocals(B.rows);
+  for (long i = 0; i < B.rows; i++) reciprocals[i] = 1 / R[i][i];
+  solve<double>(R, reciprocals.data(), B.rows, B, B.columns);
+  return B;
+}
+
+// R from the QR factorisation, with no negative number on its diagonal.
+inline Dense triangularized(Dense A) {
+  Triangle<double> form(A.columns, 0);
+  Reflector<double>(A.columns).absorb(form, A, A.rows, 0);
+  return std::move(form.top);
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET::pooling

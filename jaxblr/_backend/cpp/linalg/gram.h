@@ -1,0 +1,171 @@
+// The Gram matrix of a member's weighted rows, in one pass over them.
+#pragma once
+
+#include "model/data.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+// Sums a range of rows, a block at a time, vectorised along the rows.
+class GramAccumulator {
+ public:
+  Matrix<double> lower;    // X'X in its lower triangle, and then a row Y'X for each output
+  Vector<double> squares;  // its entries from D on are the diagonal of Y'Y
+  Tally<double> tally;
+
+  explicit GramAccumulator(const Data& data)
+      : lower(data.d + data.k, data.d + 1),
+        squares(lower.rows),
+        data_(data),
+        block_(block_rows(data, lower.rows), lower.rows) {}
+
+  // Without `with_X`, it keeps X'X from the last call.
+  void operator()(long member, long first, long last, bool with_X = true) {
+    const long d = data_.d;
+    for (long i = with_X ? 0 : d; i < lower.rows; i++)
+      for_vectors<double>(0, std::min(i, d) + 1, [&](long c) { store(lower[i] + c, Vec{}); });
+    if (!one_output()) squares.clear();
+    tally = {};
+    for (; first < last; first += block_.rows) {
+      const long end = std::min(last, first + block_.rows);
+      long rows = 0;
+      for (long i = first; i < end; i += Data::kMaxBlock)
+        rows += data_.load(member, i, std::min(Data::kMaxBlock, end - i), {block_, rows}, tally);
+      add(rows, data_.following(member, end), end - first, with_X);
+    }
+    if (one_output()) squares[d] = lower[d][d];
+  }
+
+  void operator+=(const GramAccumulator& other) {
+    for (long i = 0; i < lower.rows; i++) {
+      for (long j = 0; j <= std::min(i, data_.d); j++) lower[i][j] += other.lower[i][j];
+      squares[i] += other.squares[i];
+    }
+    tally.count += other.tally.count, tally.log_weight += other.tally.log_weight;
+  }
+
+ private:
+  static long block_rows(const Data& data, long columns) {
+    const long fitting = std::clamp<long>(2560 / Matrix<double>::padded(columns), 64, 256);
+    return std::clamp<long>(data.total_rows(), 1, data.d >= kLapackSize ? 1024 : fitting);
+  }
+
+  bool one_output() const { return lower.rows == data_.d + 1; }
+
+  void add(long rows, Prefetch next, long length, bool with_X) {
+    if (!rows) return;
+    const long d = data_.d, square = one_output() ? d + 1 : d;
+    long done = with_X ? 0 : d;
+    if (with_X && d >= kLapackSize) {
+      const int n = done = square, k = rows, a = block_.stride, c = lower.stride;
+      const double one = 1;
+      lapack.syrk("U", "N", &n, &k, &one, block_[0], &a, &one, lower[0], &c);
+    }
+    // Spread the fetching of the next block over the tiles, so that memory works all the while.
+    if (next.step) {
+      if (!tiles_)
+        for (long i = 0; i < square; i += kTileRows)
+          tiles_ += ceil_div(std::min(i + kTileRows, square), kWidth * kTileVectors);
+      next.address += 2048,
+          next.step =
+              with_X ? std::min<int>(64, int(next.step * length) / int(tiles_ * rows) + 1) : 0;
+    }
+    for (long i = done; i < square; i += kTileRows) {
+      const long end = std::min(square, i + kTileRows);
+      add_product<double>(end - i, end, rows, {block_, 0, i}, block_, {lower, i}, 1, &next);
+    }
+    if (one_output()) return;
+    add_product<double>(lower.rows - d, d, rows, {block_, 0, d}, block_, {lower, d});
+    add_squares<double>(rows, d, lower.rows, block_, squares.data());
+  }
+
+  const Data& data_;
+  Matrix<double> block_;
+  long tiles_ = 0;
+};
+
+// The sums of some members, each in its lane.
+template <class V>
+class Gram {
+ public:
+  Matrix<V> upper;    // [X'X X'Y], with only the upper triangle of X'X
+  Vector<V> squares;  // its entries from D on are the diagonal of Y'Y
+  Tally<V> tally;
+
+  // If X is `shared`, X'X is summed only once.
+  Gram(const Data& data, const Threads& threads, bool shared)
+      : upper(data.d, data.d + data.k),
+        squares(upper.columns),
+        data_(data),
+        threads_(threads),
+        shared_(shared) {}
+
+  void operator()(const Members<V>& members) {
+    const bool with_X = !std::exchange(summed_X_, shared_);
+    if constexpr (kLanes<V> > 1) {
+      // With few features or rows, the work on each member is too little to vectorise alone.
+      const bool little = data_.d <= kWidth + 4 || data_.total_rows() <= 32 || shared_;
+      if (little && !data_.order) return across_members(members, with_X);
+    }
+    if (parts_.empty()) parts_.emplace_back(data_);
+    for (int l = 0; l < kLanes<V>; l++) {
+      if (l < members.count) sum(members.index[l], with_X);
+      place(parts_[0], l, with_X);
+    }
+  }
+
+ private:
+  void across_members(const Members<V>& members, bool with_X) {
+    const long n = data_.total_rows(), d = data_.d, columns = upper.columns;
+    if (!block_.rows) {
+      const long fitting =
+          std::clamp<long>(20480 / sizeof(V) / columns / 8 * 8, 16, Data::kMaxLaneBlock);
+      block_ = Matrix<V>(std::clamp<long>(n, 1, fitting), columns);
+    }
+    for (long i = 0; i < d; i++)
+      std::fill(upper[i] + (with_X ? i / 4 * 4 : d), upper[i] + columns, V{});
+    squares.clear(), tally = {};
+    for (long first = 0; first < n; first += block_.rows) {
+      const long count = std::min(block_.rows, n - first);
+      data_.load(members, first, count, block_, tally, with_X || n > block_.rows);
+      for (long i = 0; i < d; i += 4) {
+        const long left = with_X ? i : d;
+        add_product<V>(std::min(4L, d - i), columns - left, count, {block_, 0, i},
+                       {block_, 0, left}, {upper, i, left});
+      }
+      add_squares<V>(count, d, columns, block_, squares.data());
+    }
+  }
+
+  // The result is left in the first part.
+  void sum(long member, bool with_X) {
+    const long n = data_.length(member), count = n < 256 || shared_ ? 1 : stretches(n, data_.d);
+    if (count == 1) return parts_[0](member, 0, n, with_X);
+    while (long(parts_.size()) < count) parts_.emplace_back(data_);
+    threads_.run(count, kInf, [&] {
+      return [&](long i) { parts_[i](member, n * i / count, n * (i + 1) / count); };
+    });
+    for (long i = 1; i < count; i++) parts_[0] += parts_[i];
+  }
+
+  void place(const GramAccumulator& sums, int l, bool with_X) {
+    const long d = data_.d, stride = upper.stride;
+    for (long first = 0; first < d; first += 16) {
+      for (long j = with_X ? first : d; j < upper.columns; j++) {
+        const double *from = sums.lower[j] + first,
+                     *last = sums.lower[j] + std::min({j + 1, d, first + 16});
+        for (V* to = upper[first] + j; from < last; from++, to += stride) set_lane(*to, l, *from);
+      }
+    }
+    for (long c = d; c < upper.columns; c++) set_lane(squares[c], l, sums.squares[c]);
+    set_lane(tally.count, l, sums.tally.count),
+        set_lane(tally.log_weight, l, sums.tally.log_weight);
+  }
+
+  const Data& data_;
+  const Threads& threads_;
+  bool shared_, summed_X_ = false;
+  Matrix<V> block_;
+  std::vector<GramAccumulator> parts_;
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET

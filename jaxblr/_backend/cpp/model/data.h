@@ -1,0 +1,215 @@
+// Read the weighted rows [X Y] of a member: from rows, from a group of rows or from summaries.
+#pragma once
+
+#include "model/results.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+// What rows add up to beside their products: see `summary.Observations`.
+template <class V>
+struct Tally {
+  V count{}, log_weight{}, status{}, error{};
+};
+
+class Data {
+ public:
+  static constexpr long kMaxBlock = 512, kMaxLaneBlock = 64;  // the most rows for one `load`
+
+  long d, k;
+  RowFields rows;
+  std::vector<SummaryFields> summaries;
+
+  // For groups, member g has the rows order[starts[g]] to order[starts[g + 1] - 1] of `table`.
+  const uint32_t *order = nullptr, *starts = nullptr;
+  long table = 0;
+  double status = kOk;
+
+  Data(const Call& call, size_t argument, bool summarized) {
+    if (summarized) {
+      for (long i = 0; i < call.count<SummaryFields>(argument); i++)
+        summaries.push_back(call.argument<SummaryFields>(argument, i));
+      d = summaries.at(0).z.shape[0], k = summaries[0].z.shape[1], n_ = d * summaries.size();
+    } else {
+      rows = call.argument<RowFields>(argument);
+      n_ = rows.X.shape[0], d = rows.X.shape[1], k = rows.y.shape.size() > 1 ? rows.y.shape[1] : 1;
+    }
+  }
+
+  long total_rows() const { return n_; }
+  long length(long member) const { return order ? starts[member + 1] - starts[member] : n_; }
+
+  // Whether all members have the same X'WX.
+  bool shares_X() const {
+    return rows.X && !order && rows.X.shared() && rows.weights.shared() && rows.mask.shared();
+  }
+
+  // Write those of the `count` rows from `first` on that exist, and return how many do.
+  long load(long member, long first, long count, View<double> to, Tally<double>& tally) const {
+    if (!summaries.empty())
+      return load_summaries(Members<double>(member, member + 1), first, count, to);
+    auto one = [](long) { return 1.0; };
+    if (!rows.weights && !rows.mask && !order) {
+      copy_rows(member, count, to, [=](long i) { return first + i; }, one);
+      tally.count += count;
+      return count;
+    }
+    long chosen[kMaxBlock];
+    double roots[kMaxBlock + kWidth];
+    count = choose(member, first, count, chosen, roots);
+    tally.count += count;
+    auto row = [&](long i) { return chosen[i]; };
+    if (order) member = table;
+    if (!rows.weights) return copy_rows(member, count, to, row, one), count;
+    LogSum<Vec> logs;
+    store(roots + count, splat<Vec>(1));
+    for (long i = 0; i < count; i += kWidth)
+      logs.add(widen(roots + i)), store(roots + i, sqrt(widen(roots + i)));
+    tally.log_weight += sum(logs.value());
+    copy_rows(member, count, to, row, [&](long i) { return roots[i]; });
+    return count;
+  }
+
+  // The same for a vector of members that are not groups. A row that does not exist becomes zeros.
+  // Without `with_X`, the columns of X are left as they are.
+  void load(const Members<Vec>& members, long first, long count, View<Vec> to, Tally<Vec>& tally,
+            bool with_X = true) const {
+    if (!summaries.empty()) return void(load_summaries(members, first, count, to));
+    if (with_X) members.read(rows.X, first * d, count, d, to);
+    members.read(rows.y, first * k, count, k, to.from(0, d));
+    if (!rows.weights && !rows.mask) return void(tally.count += double(count));
+    Vec weights[kMaxLaneBlock], mask[kMaxLaneBlock], kept{};
+    if (rows.weights) members.read(rows.weights, first, count, weights);
+    if (rows.mask) members.read(rows.mask, first, count, mask);
+    const long begin = with_X ? 0 : d, end = d + k;
+    if (!rows.weights) {
+      for (long i = 0; i < count; i++) {
+        const Mask<Vec> live = mask[i] != 0;
+        for (Vec *x = to[i] + begin, *last = to[i] + end; x < last; x++) *x = live ? *x : Vec{};
+        kept += mask[i];
+      }
+      return void(tally.count += kept);
+    }
+    LogSum<Vec> logs;
+    for (long i = 0; i < count; i++) {
+      if (rows.mask) weights[i] = mask[i] != 0 ? weights[i] : Vec{};
+      const Mask<Vec> live = weights[i] != 0;
+      const Vec weight = live ? weights[i] : splat<Vec>(1), root = sqrt(weight);
+      for (Vec *x = to[i] + begin, *last = to[i] + end; x < last; x++)
+        *x = live ? *x * root : Vec{};
+      logs.add(weight), kept += live ? splat<Vec>(1) : Vec{};
+    }
+    tally.count += kept, tally.log_weight += logs.value();
+  }
+
+  // The rows that exist among `count` from `first` on, and their weights.
+  long choose(long member, long first, long count, long* chosen, double* weights) const {
+    long kept = 0;
+    if (order) {  // only rows that exist are in a group
+      for (; kept < count; kept++) chosen[kept] = order[starts[member] + first + kept];
+      for (long i = 0; i < count && rows.weights; i++)
+        convert(rows.weights, rows.weights.start(table) + chosen[i], 1, weights + i);
+      return kept;
+    }
+    auto mask =
+        rows.mask ? static_cast<const uint8_t*>(rows.mask.high) + rows.mask.start(member) : nullptr;
+    if (rows.weights) {
+      convert(rows.weights, rows.weights.start(member) + first, count, weights);
+      for (long i = 0; i < count; i++) {
+        const double weight = weights[i];
+        chosen[kept] = first + i, weights[kept] = weight;
+        kept += (weight != 0) & (!mask || mask[first + i]);
+      }
+    } else {
+      for (long i = first; i < first + count; i++) chosen[kept] = i, kept += !mask || mask[i];
+    }
+    return kept;
+  }
+
+  // Where X goes on from a row, and how many bytes each row has.
+  Prefetch following(long member, long row) const {
+    if (!rows.X || order) return {};
+    const long bytes = rows.X.type == Type::f64 ? 8 : 4;
+    return {reinterpret_cast<uintptr_t>(rows.X.high) + (rows.X.start(member) + row * d) * bytes,
+            d * bytes};
+  }
+
+  // Add what summaries hold beside their rows.
+  template <class V>
+  void complete(const Members<V>& members, const Limits& limits, Tally<V>& tally, V* rss) const {
+    std::fill_n(rss, k, V{});
+    tally.status = splat<V>(status);
+    for (const SummaryFields& summary : summaries) {
+      tally.count += members.read(summary.count);
+      tally.log_weight += members.read(summary.log_weight);
+      tally.status = larger(tally.status, members.read(summary.status));
+      tally.error = larger(tally.error, members.read(summary.error));
+      for (long c = 0; c < k; c++) {
+        const V residual = members.read(summary.residual, c);
+        rss[c] += residual * residual;
+      }
+    }
+    if (!summaries.empty()) tally.error = limits.summary_error(tally.error, tally.count);
+  }
+
+ private:
+  template <class V>
+  long load_summaries(const Members<V>& members, long first, long count, View<V> to) const {
+    for (long i = 0, length; i < count; i += length) {
+      const SummaryFields& summary = summaries[(first + i) / d];
+      const long row = (first + i) % d;
+      length = std::min(d - row, count - i);
+      members.read(summary.R, row * d, length, d, to.from(i, 0));
+      members.read(summary.z, row * k, length, k, to.from(i, d));
+    }
+    return count;
+  }
+
+  // Row i of the block is row(i) of the data times factor(i).
+  void copy_rows(long member, long count, View<double> to, auto row, auto factor) const {
+    copy(rows.X, member, d, count, to, row, factor, true);
+    copy(rows.y, member, k, count, to.from(0, d), row, factor, false);
+  }
+
+  // With `whole`, it copies whole vectors, and so spills into the columns that follow.
+  void copy(const Field& field, long member, long width, long count, View<double> to, auto row,
+            auto factor, bool whole) const {
+    auto as = [&]<class T>(T) {
+      const T* data = static_cast<const T*>(field.high) + field.start(member);
+      long i = 0;
+      if (order)
+        for (long j = 0; j < count; j++) __builtin_prefetch(data + row(j) * width);
+      if (whole) {
+        // Reading whole vectors must not run past the member's last row.
+        const long padded = Matrix<double>::padded(width), last = n_ * width - padded;
+        long safe = count;
+        while (safe > 0 && row(safe - 1) * width > last) safe--;
+        if (padded == kWidth)
+          for (; i < safe; i++) store(to[i], factor(i) * widen(data + row(i) * width));
+        for (; i < safe; i++)
+          for (long c = 0; c < width; c += kWidth)
+            store(to[i] + c, factor(i) * widen(data + row(i) * width + c));
+      }
+      if (width == 1)
+        for (; i < count; i++) to[i][0] = factor(i) * data[row(i)];
+      for (; i < count; i++)
+        for (long c = 0; c < width; c++) to[i][c] = factor(i) * data[row(i) * width + c];
+    };
+    if (field.type == Type::f32) return as(float{});
+    if (field.type == Type::f64) return as(double{});
+    for (long i = 0; i < count; i++) {
+      convert(field, field.start(member) + row(i) * width, width, to[i]);
+      for (long c = 0; c < width; c++) to[i][c] *= factor(i);
+    }
+  }
+
+  long n_;
+};
+
+// The number of stretches into which one member's rows are split, so that threads can share them.
+// It depends on the shape alone. Each stretch pays for a whole triangle of its own.
+inline long stretches(long n, long d) {
+  if (d >= kLapackSize) return 1;
+  return std::clamp<long>(std::min(n * (d + 8.0) * (d + 8) / 4e6, n / (4.0 * d)), 1, 32);
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET

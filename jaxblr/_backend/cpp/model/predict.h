@@ -1,0 +1,145 @@
+// Predictions at new rows. `predict.py` defines them.
+#pragma once
+
+#include "model/factored.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+struct PredictiveFields {
+  Field mean, scale, latent_scale, dof, status;
+};
+
+struct PredictArguments {
+  PosteriorFields post;
+  Field X, weights;
+  PredictiveFields result;
+  const Threads& threads;  // for the rows of one member
+};
+
+// A block of new rows, transposed so that the loops run along the rows.
+template <class V>
+struct NewRows {
+  Matrix<V> X, whitened, means;
+  Vector<V> stored, weights, spoil, variances, scales, latent;
+
+  NewRows(long d, long k, long m)
+      : X(d, std::clamp<long>(m, 1,
+                              kLanes<V> > 1      ? 16
+                              : d >= kLapackSize ? 512
+                                                 : 96)),
+        whitened(d, X.columns),
+        means(k, X.columns),
+        stored(X.columns * std::max(d, k)),
+        weights(X.columns),
+        spoil(X.columns),
+        variances(X.columns),
+        scales(X.columns),
+        latent(X.columns) {}
+
+  // Read `count` rows, and set `spoil` to NaN for the bad ones and to 0 for the rest.
+  void read(const Members<V>& members, const Field& rows, const Field& given, long first,
+            long count) {
+    const long d = X.rows;
+    members.read(rows, first * d, count * d, stored.data());
+    transpose<V>(count, d, {stored.data(), d}, X);
+    if (given) members.read(given, first, count, weights.data());
+    for_vectors<V>(0, count, [&](long c) {
+      const Vec weight = given ? load(&weights[c]) : splat<Vec>(1);
+      Vec bad = (weight >= 0) & is_finite(weight) ? Vec{} : splat<Vec>(kNaN);
+      for (long j = 0; j < d; j++) {
+        Vec x = load(X[j] + c);
+        if (given) store(X[j] + c, x = ((weight == 0) & !is_finite(x)) ? Vec{} : x);
+        bad += x * 0;
+      }
+      store(&spoil[c], bad), store(&weights[c], weight);
+    });
+  }
+};
+
+template <class V>
+class Predict {
+ public:
+  explicit Predict(const PredictArguments& a)
+      : a_(a), m_(a.X.shape[0]), post_(a.post), rows_(post_.d, post_.k, m_) {}
+
+  void operator()(const Members<V>& members) {
+    post_.read(members);
+    V spoil{};
+    for (long factor = 0; factor < post_.factors; factor++) {
+      post_.read_factor(members, factor);
+      const long length = 16 * rows_.X.columns, tasks = ceil_div(m_, length);
+      if (kLanes<V> > 1 || tasks <= 1) {
+        spoil += predict(members, factor, rows_, 0, m_);
+        continue;
+      }
+      Vector<V> spoils(tasks);
+      a_.threads.run(tasks, kInf, [&] {
+        return [&, rows = NewRows<V>(post_.d, post_.k, m_)](long i) mutable {
+          spoils[i] = predict(members, factor, rows, i * length, std::min(m_, (i + 1) * length));
+        };
+      });
+      for (long i = 0; i < tasks; i++) spoil += spoils[i];
+    }
+    members.write(a_.result.dof, post_.dof);
+    members.write(a_.result.status, worst(post_.status, spoil == 0, yes<V>(), yes<V>()));
+  }
+
+ private:
+  // Write the predictions for a range of rows, and return NaN if any of them is bad.
+  V predict(const Members<V>& members, long factor, NewRows<V>& rows, long first, long last) const {
+    const long d = post_.d, outputs = post_.outputs;
+    V spoil{};
+    for (; first < last; first += rows.X.columns) {
+      const long count = std::min(rows.X.columns, last - first);
+      rows.read(members, a_.X, a_.weights, first, count);
+      for (long i = 0; i < count; i++) spoil += rows.spoil[i];
+      for (long c = 0; c < outputs; c++) std::copy_n(rows.spoil.data(), count, rows.means[c]);
+      add_product<V>(outputs, count, d, {post_.mean, 0, factor}, rows.X, rows.means);
+      post_.whiten(rows.X, count, rows.whitened);
+      std::copy_n(rows.spoil.data(), count, rows.variances.data());
+      add_squares<V>(d, 0, count, rows.whitened, rows.variances.data());
+      const V noise = post_.sigma[factor] * post_.sigma[factor];
+      for_vectors<V>(0, count, [&](long i) {
+        const Vec variance = load(&rows.variances[i]), weight = load(&rows.weights[i]);
+        store(&rows.scales[i], sqrt(a_.weights ? variance + noise / (weight == 0 ? Vec{} : weight)
+                                               : variance + noise));
+        store(&rows.latent[i], sqrt(variance));
+      });
+      write(members, a_.result.mean, factor, rows, first, count,
+            [&](long i, long c) { return rows.means[c][i]; });
+      write(members, a_.result.scale, factor, rows, first, count,
+            [&](long i, long c) { return rows.scales[i] * post_.spread[factor + c]; });
+      write(members, a_.result.latent_scale, factor, rows, first, count,
+            [&](long i, long c) { return rows.latent[i] * post_.spread[factor + c]; });
+    }
+    return spoil;
+  }
+
+  void write(const Members<V>& members, const Field& field, long factor, NewRows<V>& rows,
+             long first, long count, auto value) const {
+    const long k = post_.k;
+    if (post_.factors > 1) {
+      for (long i = 0; i < count; i++) members.write(field, value(i, 0), (first + i) * k + factor);
+      return;
+    }
+    for (long c = 0; c < k; c++)
+      for (long i = 0; i < count; i++) rows.stored[i * k + c] = value(i, c);
+    members.write(field, first * k, count * k, rows.stored.data());
+  }
+
+  const PredictArguments& a_;
+  const long m_;
+  Factored<V> post_;
+  NewRows<V> rows_;
+};
+
+inline void predict(const Call& call) {
+  const Field X = call.argument<Field>(1);
+  const long m = X.shape[0], d = X.shape[1];
+  const PredictArguments a{call.argument<PosteriorFields>(0), X, call.argument<Field>(2),
+                           call.argument<PredictiveFields>(3),
+                           threads_for(call, call.members < 16 ? d : kLapackSize)};
+  for_members<Predict>(call, a, d, 100 + (m + 8.0) * (10 + d * (d + 16.0) / 16), m <= 64);
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET

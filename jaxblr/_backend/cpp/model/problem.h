@@ -1,0 +1,103 @@
+// The arguments of a fit, and the least-squares problem that they pose: see `problem.py`.
+#pragma once
+
+#include "model/data.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+// The first two arguments of a fit, and of its pullback.
+struct FitInputs {
+  struct Constants {
+    Limits limits;
+    double update, summarized, with_state, cholesky;
+  } constants;
+  Data data;
+  PosteriorFields start;  // a prior fills only some of these
+  long factors, outputs;  // the number of distinct noises, and of outputs that share each
+
+  explicit FitInputs(const Call& call)
+      : constants(call.settings<Constants>()), data(call, 1, constants.summarized) {
+    start = start_fields(call, 0);
+    factors = start.sigma.size, outputs = data.k / factors;
+  }
+
+  PosteriorFields start_fields(const Call& call, size_t argument) const {
+    if (constants.update) return call.argument<PosteriorFields>(argument);
+    const auto given = call.argument<SettingsFields>(argument);
+    PosteriorFields fields;
+    fields.mean = given.mean, fields.scale = given.scale, fields.root = given.root;
+    fields.sigma = given.sigma, fields.noise_dof = given.noise_dof;
+    return fields;
+  }
+};
+
+struct SavedFields {
+  Field factor, u, rss, status;
+};
+
+struct EvidenceFields {
+  Field log_evidence, status;
+};
+
+// What is known before the data: `problem.Problem` without its rows.
+template <class V>
+class Start {
+ public:
+  Basis<V> T;
+  Matrix<V> mean, P;  // for the outputs that share the selected noise. P is empty for a prior.
+  V sigma{}, log_sigma{}, precision{}, dof{}, count{};
+  Mask<V> valid{};
+  bool centred = false;  // whether the mean is 0
+
+  explicit Start(const FitInputs& in)
+      : T(in.data.d, in.start.root),
+        mean(T.d, in.outputs),
+        P(in.constants.update ? T.d : 0, T.d),
+        in_(in),
+        packed_(P.rows) {
+    const PosteriorFields& s = in.start;
+    fixed_ = !in.constants.update && in.factors == 1 && s.mean.shared() && s.scale.shared() &&
+             s.root.shared() && s.sigma.shared() && s.noise_dof.shared();
+  }
+
+  // Read the members' problem for one of their noises. Unless `afresh`, those go in order.
+  void read(const Members<V>& members, long factor, bool afresh = false) {
+    if (std::exchange(ready_, fixed_)) return;
+    const PosteriorFields& s = in_.start;
+    const long d = T.d, k = in_.outputs;
+    if (factor == 0 || afresh) {
+      T.read(members, s.scale, s.root);
+      dof = s.noise_dof ? members.read(s.noise_dof) : splat<V>(kInf);
+    }
+    sigma = members.read(s.sigma, factor), log_sigma = log(sigma), precision = 1 / (sigma * sigma);
+    if (in_.constants.update) {
+      if (in_.factors == 1)
+        members.read(s.mean, 0, d, k, mean);
+      else
+        for (long i = 0; i < d; i++) mean[i][0] = members.read(s.mean, i * in_.factors + factor);
+      packed_.read(members, s.factor, factor, P);
+      count = members.read(s.count), valid = members.read(s.status) != kInvalid;
+      return;
+    }
+    read_mean(members, s.mean, factor * k, mean);
+    valid = is_finite(sigma) & (sigma > 0) & (dof >= 0);
+    Mask<V> moved{};
+    for (long i = 0; i < d; i++) {
+      valid &= T.scale[i] >= 0;
+      for (long c = 0; c < k; c++) valid &= is_finite(mean[i][c]), moved |= mean[i][c] != 0;
+    }
+    centred = !any(moved);
+  }
+
+  // Have the next `read` start afresh, since its caller has changed what it had read.
+  void forget() { ready_ = false; }
+
+  V ridge(long j) const { return T.flat(j) ? V{} : splat<V>(1); }
+
+ private:
+  const FitInputs& in_;
+  Packed<V> packed_;
+  bool fixed_, ready_ = false;
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET

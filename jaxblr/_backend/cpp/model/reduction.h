@@ -1,0 +1,227 @@
+// The operations that make a summary. `_model/reduction.py` defines them.
+#pragma once
+
+#include <numeric>
+
+#include "model/routes.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+struct SavedSummary {
+  Field R, z, status;
+};
+
+struct SummaryArguments {
+  Limits limits;
+  Data data;
+  SummaryFields summary;
+  SavedSummary saved;
+  long offset = 0;  // of the first member among the results
+};
+
+template <class V>
+class Summarize {
+ public:
+  explicit Summarize(const SummaryArguments& a)
+      : a_(a),
+        d_(a.data.d),
+        k_(a.data.k),
+        form_(d_, k_),
+        back_(d_, k_),
+        norms_(d_ + k_),
+        rest_(k_) {}
+
+  long outputs() const { return k_; }
+
+  Mask<V> by_cholesky(const Members<V>& members, const Gram<V>& gram) {
+    Matrix<V>& A = form_.top;
+    for (long i = 0; i < d_; i++) {
+      std::copy(gram.upper[i] + i, gram.upper[i] + d_ + k_, A[i] + i);
+      norms_[i] = A[i][i];
+    }
+    cholesky(A, d_, d_ + k_, form_.reciprocals.data());
+    back_(form_);
+    V condition{}, n{};
+    for (long j = 0; j < d_; j++) condition += norms_[j] * back_.variances[j];
+    for (int l = 0; l < kLanes<V>; l++) set_lane(n, l, a_.data.length(members.index[l]));
+    const V error = a_.limits.rounding(n);
+    Mask<V> trusted = a_.limits.well_conditioned(condition, error);
+    for (long c = 0; c < k_; c++) {
+      V rss = norms_[d_ + c] = gram.squares[d_ + c], magnitude = rss;
+      for (long j = 0; j < d_; j++) {
+        rss -= A[j][d_ + c] * A[j][d_ + c];
+        magnitude += norms_[j] * back_.u[j][c] * back_.u[j][c];
+      }
+      form_.rss[c] = rss, trusted &= error * magnitude <= a_.limits.cholesky_error * rss;
+    }
+    form_.dropped = V{};
+    return trusted & (write(members, gram.tally) == kOk);
+  }
+
+  void by_householder(const Members<V>& members, Householder<V>& householder) {
+    form_.clear();
+    householder(members, form_, a_.limits.rank_tolerance,
+                [](View<V> rows, long, View<V>) { return rows; });
+    std::copy_n(householder.norms.data(), d_ + k_, norms_.data());
+    write(members, householder.tally);
+  }
+
+ private:
+  // See `reduction._stored`. It returns the status.
+  V write(Members<V> members, Tally<V> tally) {
+    a_.data.complete(members, a_.limits, tally, rest_.data());
+    Mask<V> valid = yes<V>(), in_range = yes<V>();
+    const double big = a_.limits.largest * a_.limits.largest;
+    for (long c = 0; c < d_ + k_; c++) {
+      const V norm = c < d_ ? norms_[c] : norms_[c] + rest_[c - d_];
+      valid &= is_finite(norm), in_range &= (norm == 0) | ((norm > 1 / big) & (norm < big));
+    }
+    const V status = worst(tally.status, valid, yes<V>(), in_range),
+            spoil = nan_unless<V>(status != kInvalid);
+    const bool spoilt = any(status == kInvalid);
+    for (long i = 0; i < d_ && spoilt; i++) scale_row(form_.top[i], 0, d_ + k_, spoil);
+
+    const SummaryFields& out = a_.summary;
+    for (long& index : members.index) index += a_.offset;
+    for (const SavedSummary& to : {SavedSummary{out.R, out.z, out.status}, a_.saved}) {
+      if (!to.R) continue;
+      members.write(to.R, 0, d_, d_, form_.top), members.write(to.z, 0, d_, k_, {form_.top, 0, d_});
+      members.write(to.status, status);
+    }
+    for (long c = 0; c < k_; c++)
+      members.write(out.residual, sqrt(form_.rss[c] + rest_[c]) * spoil, c);
+    const V zero{}, error = larger(splat<V>(a_.limits.storage_error), tally.error);
+    members.write(out.cross, 0, d_ * k_, &zero, 0), members.write(out.rss, 0, k_, &zero, 0);
+    members.write(out.count, tally.count * spoil), members.write(out.log_weight, tally.log_weight);
+    members.write(out.error, sqrt(error * error + form_.dropped) * spoil);
+    members.write(out.copies, splat<V>(1));
+    if (spoilt) form_.clear();  // the Cholesky route counts on zeros below the diagonal
+    return status;
+  }
+
+  const SummaryArguments& a_;
+  const long d_, k_;
+  Triangle<V> form_;
+  BackSubstitution<V> back_;
+  Vector<V> norms_, rest_;
+};
+
+struct SummaryConstants {
+  Limits limits;
+  double summarized;
+};
+
+inline void summarize(const Call& call) {
+  const auto constants = call.settings<SummaryConstants>();
+  const SummaryArguments a{constants.limits, Data(call, 0, constants.summarized),
+                           call.argument<SummaryFields>(1), call.argument<SavedSummary>(2)};
+  const bool cholesky = !constants.summarized && a.data.total_rows() > a.data.d;
+  TwoRoutes<Summarize, SummaryArguments>::run(call, a, a.data, call.members, cholesky);
+}
+
+// Sort the numbers of the rows that exist by their group. Returns whether every id was in range.
+inline bool sort_rows(const Data& data, const Field& ids, long table, std::vector<uint32_t>& starts,
+                      uint32_t* order) {
+  const long n = data.total_rows(), groups = starts.size() - 2;
+  bool known = true;
+  auto for_rows = [&](auto f) {
+    long chosen[Data::kMaxBlock];
+    double values[Data::kMaxBlock];
+    for (long first = 0; first < n; first += Data::kMaxBlock) {
+      const long length = std::min(Data::kMaxBlock, n - first),
+                 count = data.choose(table, first, length, chosen, values);
+      convert(ids, ids.start(table) + first, length, values);
+      for (long i = 0; i < count; i++) {
+        const double id = values[chosen[i] - first];
+        id >= 0 && id < groups ? f(chosen[i], long(id)) : void(known = false);
+      }
+    }
+  };
+  std::fill(starts.begin(), starts.end(), 0);
+  for_rows([&](long, long id) { starts[id + 2]++; });
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for_rows([&](long row, long id) { order[starts[id + 1]++] = row; });
+  return known;
+}
+
+inline void summarize_groups(const Call& call) {
+  const Data rows(call, 0, false);
+  if (rows.total_rows() > UINT32_MAX)
+    throw std::length_error(
+        "summarize_groups takes under 2^32 rows. Merge the results for parts of them.");
+  SummaryArguments a{call.settings<Limits>(), rows, call.argument<SummaryFields>(2),
+                     call.argument<SavedSummary>(3)};
+  const long groups = a.summary.status.size;
+  auto& [R, z, residual, cross, rss, count, log_weight, error, status, copies] = a.summary;
+  for (Field* field : {&R, &z, &residual, &cross, &rss, &count, &log_weight, &error, &status,
+                       &copies, &a.saved.R, &a.saved.z, &a.saved.status})
+    *field = field->unstacked();
+  std::vector<uint32_t> starts(groups + 2);
+  const std::unique_ptr<uint32_t[]> order(new uint32_t[rows.total_rows() + 1]);
+  for (long table = 0; table < call.members; table++) {
+    a.data.status =
+        sort_rows(rows, call.argument<Field>(1), table, starts, order.get()) ? kOk : kInvalid;
+    a.data.order = order.get(), a.data.starts = starts.data(), a.data.table = table,
+    a.offset = table * groups;
+    TwoRoutes<Summarize, SummaryArguments>::run(call, a, a.data, groups, true);
+  }
+}
+
+struct DiscountArguments {
+  Limits limits;
+  SummaryFields summary;
+  Field factor;
+  SummaryFields result;
+};
+
+template <class V>
+class Discount {
+ public:
+  explicit Discount(const DiscountArguments& a)
+      : a_(a),
+        d_(a.summary.z.shape[0]),
+        k_(a.summary.z.shape[1]),
+        rows_(d_ + 1, d_ + k_),
+        norms_(d_ + k_) {}
+
+  void operator()(const Members<V>& members) {
+    const SummaryFields &in = a_.summary, &out = a_.result;
+    V factor = members.read(a_.factor);
+    const Mask<V> valid = (factor >= 0) & (factor < kInf);
+    factor *= nan_unless<V>(valid);
+    members.read(in.R, 0, d_, d_, rows_), members.read(in.z, 0, d_, k_, {rows_, 0, d_});
+    std::fill_n(rows_[d_], d_, V{}), members.read(in.residual, 0, k_, rows_[d_] + d_);
+    for (long i = 0; i <= d_; i++) scale_row(rows_[i], 0, d_ + k_, sqrt(factor));
+    norms_.clear(), add_squares<V>(d_ + 1, 0, d_ + k_, rows_, norms_.data());
+
+    const double big = a_.limits.largest * a_.limits.largest;
+    Mask<V> storable = yes<V>();
+    for (long c = 0; c < d_ + k_; c++) {
+      storable &= norms_[c] < big;
+      for (long i = 0; i <= d_; i++) rows_[i][c] = norms_[c] < 4 / big ? V{} : rows_[i][c];
+    }
+    members.write(out.R, 0, d_, d_, rows_), members.write(out.z, 0, d_, k_, {rows_, 0, d_});
+    members.write(out.residual, 0, k_, rows_[d_] + d_);
+    const V zero = 0 * factor;
+    members.write(out.cross, 0, d_ * k_, &zero, 0), members.write(out.rss, 0, k_, &zero, 0);
+    members.write(out.count, members.read(in.count) * factor);
+    members.write(out.log_weight, members.read(in.log_weight) * factor);
+    members.write(out.error, members.read(in.error));
+    members.write(out.copies, splat<V>(1));
+    members.write(out.status, worst(members.read(in.status), valid, yes<V>(), storable));
+  }
+
+ private:
+  const DiscountArguments& a_;
+  const long d_, k_;
+  Matrix<V> rows_;
+  Vector<V> norms_;
+};
+
+inline void discount(const Call& call) {
+  const DiscountArguments a{call.settings<Limits>(), call.argument<SummaryFields>(0),
+                            call.argument<Field>(1), call.argument<SummaryFields>(2)};
+  for_members<Discount>(call, a, a.summary.z.shape[0], 100 + 4.0 * a.summary.R.size);
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET

@@ -1,0 +1,139 @@
+// The fields of the Python classes, in the order of their leaves, and the rules that they share.
+#pragma once
+
+#include "runtime/members.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+struct RowFields {
+  Field X, y, weights, mask;
+};
+
+struct SummaryFields {
+  Field R, z, residual, cross, rss, count, log_weight, error, status, copies;
+};
+
+struct SettingsFields {
+  Field mean, scale, root, sigma, noise_dof;
+};
+
+struct PosteriorFields {
+  Field factor, mean, rss, magnitude, count, offset, scale, root, sigma, noise_dof, log_evidence,
+      status, origin;
+
+  // A batch of posteriors within each member, whose axis is taken as one more batch axis.
+  PosteriorFields unstacked() const {
+    PosteriorFields each = *this;
+    for (Field* field : {&each.factor, &each.mean, &each.rss, &each.magnitude, &each.count,
+                         &each.offset, &each.scale, &each.root, &each.sigma, &each.noise_dof,
+                         &each.log_evidence, &each.status, &each.origin})
+      *field = field->unstacked();
+    return each;
+  }
+};
+
+// A prior's mean for the outputs from `first` on. It is a scalar, a column, or one for each output.
+template <class V>
+void read_mean(const Members<V>& members, const Field& mean, long first, Matrix<V>& to) {
+  if (mean.shape.size() == 2) {
+    for (long i = 0; i < to.rows; i++)
+      members.read(mean, i * mean.shape[1] + first, to.columns, to[i]);
+    return;
+  }
+  members.read(mean, 0, mean.size > 1 ? to.rows : 1, 1, to);
+  for (long i = 0; i < to.rows; i++)
+    std::fill_n(to[i], to.columns, V{to[mean.size > 1 ? i : 0][0]});
+}
+
+constexpr double kOk = 0, kIllConditioned = 1, kImproper = 2, kInvalid = 3;
+constexpr double kFit = 0, kMixture = 1;  // `posterior.Origin`
+
+// See `status.worst`.
+template <class V>
+V worst(V inherited, Mask<V> valid, Mask<V> proper, Mask<V> accurate) {
+  V own = accurate ? splat<V>(kOk) : splat<V>(kIllConditioned);
+  own = proper ? own : splat<V>(kImproper);
+  return larger(inherited, valid ? own : splat<V>(kInvalid));
+}
+
+template <class V>
+Mask<V> yes() {
+  return V{} == 0;
+}
+
+template <class V>
+V nan_unless(Mask<V> good) {
+  return good ? splat<V>(1) : splat<V>(kNaN);
+}
+
+// `accuracy.Limits`, which explains them.
+struct Limits {
+  double largest, storage_error, update_error, cholesky_error, cholesky_condition, cholesky_rss,
+      cholesky_rss_share, variance_error, mean_error, evidence_error, evidence_share,
+      rank_tolerance, pair_error, longest_sum, most_misfit;
+
+  template <class V>
+  V rounding(V n) const {
+    return 0x1p-53 * (4 + sqrt(smaller(n, splat<V>(longest_sum))));
+  }
+
+  template <class V>
+  V summary_error(V stored, V count) const {
+    return larger(stored, smaller(splat<V>(pair_error), 0x1p-53 * (4 + sqrt(count))));
+  }
+
+  template <class V>
+  Mask<V> well_conditioned(V condition, V error) const {
+    return (condition * error <= cholesky_error) & (condition <= cholesky_condition);
+  }
+};
+
+// The matrix T of `problem.Basis`.
+template <class V>
+struct Basis {
+  long d;
+  bool full;
+  Vector<V> scale, diagonal;  // as stored, and with 1 for a flat weight
+  Matrix<V> root;
+  V flat_count{};
+
+  Basis(long d, const Field& stored_root)
+      : d(d), full(stored_root), scale(d), diagonal(d), root(full ? d : 0, d) {}
+
+  Mask<V> flat(long j) const { return scale[j] == kInf; }
+
+  // If each output has its own basis, this reads that of `output`.
+  void read(const Members<V>& members, const Field& stored_scale, const Field& stored_root,
+            long output = 0) {
+    if (stored_scale.shape.size() == 2)
+      members.read(stored_scale, output * d, d, scale.data());
+    else
+      members.read_broadcast(stored_scale, d, scale.data());
+    if (full) members.read(stored_root, output * d * d, d, d, root);
+    flat_count = V{};
+    for (long j = 0; j < d; j++) {
+      diagonal[j] = flat(j) ? splat<V>(1) : scale[j];
+      flat_count += flat(j) ? splat<V>(1) : V{};
+    }
+  }
+
+  // to = T'x, for a D × columns matrix x.
+  void adjoint(View<V> x, long columns, View<V> to) const {
+    for (long i = 0; i < d; i++)
+      for_vectors<V>(0, columns, [&](long c) {
+        store(to[i] + c, full ? Vec{} : diagonal[i] * load(x[i] + c));
+      });
+    if (full) add_product<V>(d, columns, d, root, x, to);
+  }
+
+  // to += T u.
+  void add_applied(View<V> u, long columns, View<V> to) const {
+    if (full) return add_plain_product<V>(d, columns, d, root, u, to);
+    for (long i = 0; i < d; i++)
+      for_vectors<V>(0, columns, [&](long c) {
+        store(to[i] + c, load(to[i] + c) + diagonal[i] * load(u[i] + c));
+      });
+  }
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET

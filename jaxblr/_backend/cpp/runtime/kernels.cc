@@ -1,0 +1,48 @@
+// The kernels by name. This file is compiled once for each instruction set.
+#include "model/conditioning.h"
+#include "model/covariance.h"
+#include "model/drift.h"
+#include "model/posterior.h"
+#include "model/predict.h"
+#include "model/reduction.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+// From the other .cc files.
+void condition_pullback(const Call& call);
+void predict_pullback(const Call& call);
+void learn(const Call& call);
+void report_learned(const Call& call);
+void filter(const Call& call);
+void scale_mixture(const Call& call);
+void relevance_mixture(const Call& call);
+void learn_pooled(const Call& call);
+
+void run(std::string_view name, const Call& call) {
+  constexpr std::pair<std::string_view, void (*)(const Call&)> kernels[] = {
+      {"sample", sample},
+      {"covariance", covariance<false>},
+      {"covariance_pullback", covariance<true>},
+      {"condition_pullback", condition_pullback},
+      {"predict_pullback", predict_pullback},
+      {"condition", condition},
+      {"summarize", summarize},
+      {"summarize_groups", summarize_groups},
+      {"discount", discount},
+      {"drift", drift},
+      {"filter", filter},
+      {"describe", describe},
+      {"predict", predict},
+      {"interval", interval},
+      {"learn", learn},
+      {"report_learned", report_learned},
+      {"scale_mixture", scale_mixture},
+      {"relevance_mixture", relevance_mixture},
+      {"learn_pooled", learn_pooled},
+  };
+  for (auto [known, kernel] : kernels)
+    if (known == name) return kernel(call);
+  Call::mismatch();
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET

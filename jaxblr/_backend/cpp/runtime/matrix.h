@@ -1,0 +1,233 @@
+// Matrices of V, and the one product on which all the linear algebra rests.
+#pragma once
+
+#include <climits>
+#include <new>
+
+#include "runtime/call.h"
+#include "runtime/simd.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+// Row by row, and zero at first. Each row is padded to whole vectors, so loops need no remainder.
+// The padding may hold anything, and never reaches a result.
+template <class V>
+class Matrix {
+ public:
+  long rows = 0, columns = 0, stride = 0;
+
+  Matrix() = default;
+  Matrix(long rows, long columns) : rows(rows), columns(columns), stride(padded(columns)) {
+    if (stride * sizeof(V) % 1024 == 0) stride += kPack<V>;  // or the rows compete for cache sets
+    if (stride > INT_MAX || rows > INT_MAX || 1.0 * rows * stride > 0x1p50) throw std::bad_alloc();
+    if (!rows) return;
+    const long bytes = rows * stride * sizeof(V) + sizeof(Vec);
+    char* start = scratch.next;
+    if (bytes <= scratch.end - start)
+      scratch.next += bytes;
+    else
+      memory_.reset(start = new char[bytes]);
+    data_ = reinterpret_cast<V*>(start + -reinterpret_cast<uintptr_t>(start) % sizeof(Vec));
+    clear();
+  }
+
+  V* operator[](long row) const { return data_ + row * stride; }
+  void clear() {
+    const long size = rows * stride;
+    if (size > 4 * kPack<V>) return void(std::memset(data_, 0, size * sizeof(V)));
+#pragma GCC unroll 4
+    for (long i = 0; i < 4 * kPack<V>; i += kPack<V>)
+      if (i < size) store(data_ + i, Vec{});
+  }
+  static long padded(long columns) { return ceil_div(columns, kPack<V>) * kPack<V>; }
+  static long aligned(long column) { return column / kPack<V> * kPack<V>; }
+
+ private:
+  std::unique_ptr<char[]> memory_;
+  V* data_ = nullptr;
+};
+
+template <class V>
+class Vector {
+ public:
+  explicit Vector(long size = 0) : row_(size > 0, size) {}
+  V& operator[](long i) const { return row_[0][i]; }
+  V* data() const { return row_[0]; }
+  void clear() { row_.clear(); }
+
+ private:
+  Matrix<V> row_;
+};
+
+// The corner of a matrix from some entry on.
+template <class V>
+struct View {
+  V* data;
+  long stride;
+  View(V* data, long stride) : data(data), stride(stride) {}
+  View(const Matrix<V>& m, long row = 0, long column = 0) : View(m[row] + column, m.stride) {}
+  V* operator[](long row) const { return data + row * stride; }
+  View from(long row, long column) const { return {data + row * stride + column, stride}; }
+};
+
+// Input that is fetched from memory during a product, a step for each of its terms.
+struct Prefetch {
+  uintptr_t address = 0;
+  long step = 0;
+};
+
+// The sums of a tile stay in registers: 32 of them with AVX-512, and otherwise 16.
+constexpr int kTileRows = kWidth == 8 ? 8 : 4, kTileVectors = 3;
+
+// C += sign A'B for I rows and J vectors of C.
+template <int I, int J, class V>
+[[gnu::noinline]] void add_tile(long depth, const V* a, long a_stride, const V* b, long b_stride,
+                                V* c, long c_stride, double sign, Prefetch& fetch) {
+  const View<V> C(c, c_stride);
+  constexpr int kChains = I * J <= 2 ? 4 : I * J <= 4 ? 2 : 1;  // to hide the adder's latency
+  Vec sums[kChains][I][J] = {};
+  uintptr_t ahead = fetch.step ? fetch.address : reinterpret_cast<uintptr_t>(b);
+  const long step = fetch.step;
+  auto add_term = [&](int chain) __attribute__((always_inline)) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+#pragma GCC unroll 8
+    for (int i = 0; i < I; i++)
+#pragma GCC unroll 8
+      for (int j = 0; j < J; j++) sums[chain][i][j] += a[i] * load(b + j * kPack<V>);
+    a += a_stride, b += b_stride, ahead += step;
+  };
+  for (; depth >= kChains; depth -= kChains)
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; chain++) add_term(chain);
+  for (; depth > 0; depth--) add_term(0);
+  fetch.address = ahead;
+#pragma GCC unroll 8
+  for (int i = 0; i < I; i++)
+#pragma GCC unroll 8
+    for (int j = 0; j < J; j++) {
+#pragma GCC unroll 4
+      for (int chain = 1; chain < kChains; chain++) sums[0][i][j] += sums[chain][i][j];
+      store(C[i] + j * kPack<V>, load(C[i] + j * kPack<V>) + sign * sums[0][i][j]);
+    }
+}
+
+// It takes pointers and strides, since Views would be passed through memory, which stalls.
+template <class V>
+[[gnu::noinline]] void add_tiles(long rows, long columns, long depth, V* a_data, long a_stride,
+                                 V* b_data, long b_stride, V* c_data, long c_stride, double sign,
+                                 Prefetch* prefetch) {
+  const View<V> A(a_data, a_stride), B(b_data, b_stride), C(c_data, c_stride);
+  if constexpr (kLanes<V> == 1) {
+    if (rows >= kLapackSize && columns >= 16 && lapack.gemm) {
+      const int m = columns, n = rows, k = depth, a = A.stride, b = B.stride, c = C.stride;
+      const double one = 1;
+      return lapack.gemm("N", "T", &m, &n, &k, &sign, B.data, &b, A.data, &a, &one, C.data, &c);
+    }
+  }
+  Prefetch nothing, &fetch = prefetch ? *prefetch : nothing;
+  const long vectors = ceil_div(columns, kPack<V>);
+  for (long i = 0; i < rows; i += kTileRows)
+    with_size<kTileRows>(rows - i, [&](auto I) {
+      constexpr int most = I() == 1 ? 6 : kTileVectors;
+      for (long j = 0, count; j < vectors; j += count) {
+        count = vectors - j == most + 1 ? most - 1 : std::min<long>(most, vectors - j);
+        with_size<most>(count, [&](auto J) {
+          const long column = j * kPack<V>;
+          add_tile<I(), J()>(depth, A.data + i, A.stride, B.data + column, B.stride, C[i] + column,
+                             C.stride, sign, fetch);
+        });
+      }
+    });
+}
+
+// C += sign A'B, where A is depth × rows and B is depth × columns. B and C must begin at an
+// aligned column, and C changes up to the end of its last vector.
+template <class V>
+[[gnu::always_inline]] inline void add_product(long rows, long columns, long depth, View<V> A,
+                                               View<V> B, View<V> C, double sign = 1,
+                                               Prefetch* prefetch = nullptr) {
+  if (depth > 0)
+    add_tiles(rows, columns, depth, A.data, A.stride, B.data, B.stride, C.data, C.stride, sign,
+              prefetch);
+}
+
+// C += sign A B, where A is rows × depth.
+template <class V>
+void add_plain_product(long rows, long columns, long depth, View<V> A, View<V> B, View<V> C,
+                       double sign = 1) {
+  if constexpr (kLanes<V> == 1) {
+    if (depth >= kLapackSize && std::min(rows, columns) >= 16 && lapack.gemm) {
+      const int m = columns, n = rows, k = depth, a = A.stride, b = B.stride, c = C.stride;
+      const double one = 1;
+      return lapack.gemm("N", "N", &m, &n, &k, &sign, B.data, &b, A.data, &a, &one, C.data, &c);
+    }
+  }
+  for (long i = 0; i < rows; i++)
+    add_product<V>(1, columns, depth, {A[i], 1}, B, C.from(i, 0), sign);
+}
+
+// Call f(column) for each vector of a row that overlaps the columns from `first` to `last`.
+template <class V, class F>
+[[gnu::always_inline]] inline void for_vectors(long first, long last, F f) {
+  for (long column = Matrix<V>::aligned(first); column < last; column += kPack<V>) f(column);
+}
+
+template <class V>
+void scale_row(V* row, long first, long last, V factor) {
+  for_vectors<V>(first, last, [&](long c) { store(row + c, factor * load(row + c)); });
+}
+
+// Add the squares of a matrix's columns to `norms`.
+template <class V>
+[[gnu::always_inline]] inline void add_squares(long rows, long first, long last, View<V> A,
+                                               V* norms) {
+  for_vectors<V>(first, last, [&](long c) {
+    Vec even{}, odd{};
+    long i = 0;
+    for (; i + 1 < rows; i += 2)
+      even += load(A[i] + c) * load(A[i] + c), odd += load(A[i + 1] + c) * load(A[i + 1] + c);
+    if (i < rows) even += load(A[i] + c) * load(A[i] + c);
+    store(norms + c, load(norms + c) + (even + odd));
+  });
+}
+
+// Call f(i, j) for j < columns and i < rows, in blocks, so that reading a transpose stays in cache.
+template <class F>
+void for_blocks(long rows, long columns, F f) {
+  for (long first = 0; first < columns; first += 16)
+    for (long i = 0; i < rows; i++)
+      for (long j = first; j < std::min(columns, first + 16); j++) f(i, j);
+}
+
+// B = A', where A is rows × columns.
+template <class V>
+void transpose(long rows, long columns, View<V> A, View<V> B) {
+  long i = 0;
+  if constexpr (kLanes<V> == 1) {
+    for (; i + kWidth <= rows; i += kWidth) {
+      long j = 0;
+      for (; j + kWidth <= columns; j += kWidth) {
+        Vec v[kWidth];
+#pragma GCC unroll 8
+        for (int l = 0; l < kWidth; l++) v[l] = load(A[i + l] + j);
+        transpose(v);
+#pragma GCC unroll 8
+        for (int l = 0; l < kWidth; l++) store(B[j + l] + i, v[l]);
+      }
+      for (; j < columns; j++)
+#pragma GCC unroll 8
+        for (int l = 0; l < kWidth; l++) B[j][i + l] = A[i + l][j];
+    }
+  }
+  for (; i < rows; i++)
+    for (long j = 0; j < columns; j++) B[j][i] = A[i][j];
+}
+
+// Set the corner of a matrix, a vector at a time, to f(i, column).
+template <class V, class F>
+[[gnu::always_inline]] inline void fill(long rows, long columns, View<V> to, F f) {
+  for (long i = 0; i < rows; i++)
+    for (long c = 0; c < columns; c += kPack<V>) store(to[i] + c, f(i, c));
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET

@@ -1,0 +1,364 @@
+// Move numbers between the stored arrays of some members of the batch and the lanes of V.
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "runtime/matrix.h"
+
+namespace jaxblr::INSTRUCTION_SET {
+
+struct Half {
+  uint16_t bits;
+  operator double() const {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const double size = exponent == 31 ? (fraction ? kNaN : kInf)
+                        : exponent     ? (1024 + fraction) * 0x1p-25 * (1 << exponent)
+                                       : fraction * 0x1p-24;
+    return bits >> 15 ? -size : size;
+  }
+};
+
+struct BrainFloat {
+  uint16_t bits;
+  operator double() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+// to[i * step] = the entry at from + i, for a field of any type.
+[[gnu::noinline]] inline void convert(const Field& field, long from, long count, double* to,
+                                      long step = 1) {
+  auto as = [&]<class T>(T) {
+    const T* high = static_cast<const T*>(field.high) + from;
+    for (long i = 0; i < count; i++) to[i * step] = high[i];
+  };
+  if (field.low) {
+    const float *high = static_cast<const float*>(field.high) + from, *low = field.low + from;
+    for (long i = 0; i < count; i++) to[i * step] = double{high[i]} + low[i];
+    return;
+  }
+  switch (field.type) {
+    case Type::f32:
+      return as(float{});
+    case Type::f64:
+      return as(double{});
+    case Type::f16:
+      return as(Half{});
+    case Type::bf16:
+      return as(BrainFloat{});
+    case Type::i8:
+      return as(int8_t{});
+    case Type::i16:
+      return as(int16_t{});
+    case Type::i32:
+      return as(int32_t{});
+    case Type::i64:
+      return as(int64_t{});
+    case Type::u8:
+      return as(uint8_t{});
+    case Type::u16:
+      return as(uint16_t{});
+    case Type::u32:
+      return as(uint32_t{});
+    case Type::u64:
+      return as(uint64_t{});
+  }
+}
+
+// The members in the lanes of V. Lanes beyond `count` repeat the first.
+template <class V>
+struct Members {
+  static constexpr int kCount = kLanes<V>;
+  long index[kCount];
+  int count = 0;
+
+  Members() = default;
+  Members(long first, long last) {
+    for (long member = first; member < last && !full(); member++) add(member);
+  }
+
+  bool full() const { return count == kCount; }
+  void add(long member) {
+    if (!count) std::fill_n(index, kCount, member);
+    index[count++] = member;
+  }
+
+  // The rows × columns matrix that a field holds from its entry `from` on. An absent field is 0.
+  void read(const Field& field, long from, long rows, long columns, View<V> to) const {
+    read(field, from, rows, columns, to.data, to.stride);
+  }
+
+  // A View would be passed through memory, which costs more than reading a few numbers does.
+  [[gnu::noinline]] void read(const Field& field, long from, long rows, long columns, V* corner,
+                              long stride) const {
+    const View<V> to(corner, stride);
+    if constexpr (kCount > 1) {
+      if (!field.shared()) {
+        if (field.type == Type::f32)
+          return gather<float>(field, from, rows * columns, {to, columns});
+        if (field.type == Type::f64)
+          return gather<double>(field, from, rows * columns, {to, columns});
+        if (field.type == Type::u8)
+          return gather<uint8_t>(field, from, rows * columns, {to, columns});
+      }
+    }
+    const long step = columns == 1 ? to.stride : 1;
+    if (columns == 1 || columns == to.stride) columns *= rows, rows = 1;
+    for (long i = 0; i < rows; i++) {
+      double* first = reinterpret_cast<double*>(to[i]);
+      for (int l = 0; l < (field.shared() ? 1 : kCount) && field; l++)
+        convert(field, field.start(index[l]) + from + i * columns, columns, first + l,
+                step * kCount);
+      if (!field || (kCount > 1 && field.shared()))
+        for (long j = 0; j < columns; j++)
+          to[i][j * step] = splat<V>(field ? first[j * step * kCount] : 0);
+    }
+  }
+
+  void read(const Field& field, long from, long n, V* to) const {
+    read(field, from, n, 1, {to, 1});
+  }
+
+  V read(const Field& field, long entry = 0) const {
+    V x;
+    read(field, entry, 1, &x);
+    return x;
+  }
+
+  // A field of `size` entries, or a scalar that stands for all of them.
+  void read_broadcast(const Field& field, long size, V* to) const {
+    read(field, 0, field.size == size ? size : 1, to);
+    if (field.size != size) std::fill_n(to + 1, size - 1, to[0]);
+  }
+
+  // Store a matrix from a field's entry `from` on, rounded to the field's type.
+  void write(const Field& field, long from, long rows, long columns, View<V> values) const {
+    if (field) write(field, from, rows, columns, values.data, values.stride);
+  }
+
+  [[gnu::noinline]] void write(const Field& field, long from, long rows, long columns, V* corner,
+                               long stride) const {
+    const View<V> values(corner, stride);
+    auto as = [&]<class T>(T* data, auto round) __attribute__((always_inline)) {
+      if constexpr (kCount > 1) {
+        scatter(data + from, field.size, rows * columns, {values, columns}, round);
+      } else {
+        T* to = data + index[0] * field.size + from;
+        if (columns == 1 && values.stride == 1) std::swap(rows, columns);
+        for (long i = 0; i < rows; i++, to += columns) {
+          long j = 0;
+          for (; j + kWidth <= columns; j += kWidth) narrow(to + j, round(load(values[i] + j)));
+          for (; j < columns; j++) to[j] = T(round(values[i][j]));
+        }
+      }
+    };
+    auto same = [](auto x) { return x; };
+    if (field.type == Type::f64) return as(static_cast<double*>(field.high), same);
+    if (field.type == Type::i32) return as(static_cast<int32_t*>(field.high), same);
+    if (field.type == Type::u8) return as(static_cast<uint8_t*>(field.high), same);
+    as(static_cast<float*>(field.high), same);
+    if (field.low) as(field.low, [](auto x) { return x - rounded(x); });
+  }
+
+  // With a step of 0, every entry gets the first value.
+  void write(const Field& field, long from, long n, const V* values, long step = 1) const {
+    write(field, from, n, 1, {const_cast<V*>(values), step});
+  }
+
+  void write(const Field& field, V value, long entry = 0) const { write(field, entry, 1, &value); }
+
+  // Store n values as entries of a field that lie `spacing` apart.
+  void write_column(const Field& field, long from, long spacing, long n, const V* values,
+                    long step = 1) const {
+    if (spacing == 1) return write(field, from, n, values, step);
+    for (long i = 0; i < n; i++) write(field, values[i * step], from + i * spacing);
+  }
+
+  // The nearest float32.
+  static double rounded(double x) {
+    // The mask keeps the compiler from cancelling the two conversions, as GCC 12 does in vectors.
+    return std::bit_cast<double>(std::bit_cast<uint64_t>(double{float(x)}) >> 29 << 29);
+  }
+  static Vec rounded(Vec x) {
+    const Vec wide = __builtin_convertvector(__builtin_convertvector(x, FloatVec), Vec);
+    return std::bit_cast<Vec>(std::bit_cast<BitVec>(wide) >> 29 << 29);
+  }
+
+ private:
+  // Walks through a matrix row by row.
+  struct Cursor {
+    View<V> row;
+    long columns, column = 0;
+    [[gnu::always_inline]] V& next() {
+      V& entry = row.data[column];
+      if (++column == columns) column = 0, row.data += row.stride;
+      return entry;
+    }
+  };
+
+  template <class T>
+  static void narrow(T* to, Vec x) {
+    typedef T Narrow __attribute__((vector_size(sizeof(T) * kWidth)));
+    const Narrow rounded = __builtin_convertvector(x, Narrow);
+    std::memcpy(to, &rounded, sizeof rounded);
+  }
+
+  template <class T>
+  [[gnu::always_inline]] void gather(const Field& field, long from, long n, Cursor to) const {
+    const T* high = static_cast<const T*>(field.high);
+    long starts[kWidth], i = 0;
+    for (int l = 0; l < kWidth; l++)
+      starts[l] = from + (field.stride > 0 ? index[l] * field.stride : field.start(index[l]));
+    // Meanwhile fetch as much of the next vector of members, unless they are too long for the
+    // cache.
+    const long ahead = field.size <= 4096 ? kWidth * field.size + (kWidth - 1) * from : 0;
+    uintptr_t next = reinterpret_cast<uintptr_t>(high) + (starts[0] + ahead) * sizeof(T);
+    for (; i + kWidth <= n; i += kWidth, next += ahead ? kWidth * kWidth * sizeof(T) : 0) {
+      Vec v[kWidth];
+#pragma GCC unroll 8
+      for (int l = 0; l < kWidth; l++) {
+        v[l] = widen(high + starts[l] + i);
+        if (l * kWidth * sizeof(T) % 64 == 0)
+          __builtin_prefetch(reinterpret_cast<const void*>(next + l * kWidth * sizeof(T)), 0, 2);
+      }
+      if (field.low)
+#pragma GCC unroll 8
+        for (int l = 0; l < kWidth; l++) v[l] += widen(field.low + starts[l] + i);
+      transpose(v);
+#pragma GCC unroll 8
+      for (int l = 0; l < kWidth; l++) to.next() = v[l];
+    }
+    auto across = [&](const auto* data) {
+      Vec x{};
+#pragma GCC unroll 8
+      for (int l = 0; l < kWidth; l++) x[l] = data[starts[l] + i];
+      return x;
+    };
+    for (; i < n; i++) to.next() = field.low ? across(high) + across(field.low) : across(high);
+  }
+
+  template <class T>
+  [[gnu::always_inline]] void scatter(T* data, long size, long n, Cursor values, auto round) const {
+    if (size == 1 && full() && index[kWidth - 1] - index[0] == kWidth - 1)
+      return narrow(data + index[0], round(values.next()));
+    // The lanes go in reverse, so that the first overwrites those that only repeat its index.
+    T* to[kWidth];
+    for (int l = 0; l < kWidth; l++) to[l] = data + index[l] * size;
+    long i = 0;
+    for (; i + kWidth <= n; i += kWidth) {
+      Vec v[kWidth];
+#pragma GCC unroll 8
+      for (int l = 0; l < kWidth; l++) v[l] = round(values.next());
+      transpose(v);
+#pragma GCC unroll 8
+      for (int l = kWidth - 1; l >= 0; l--) narrow(to[l] + i, v[l]);
+    }
+    for (; i < n; i++) {
+      T x[kWidth];
+      narrow(x, round(values.next()));
+#pragma GCC unroll 8
+      for (int l = kWidth - 1; l >= 0; l--) to[l][i] = x[l];
+    }
+  }
+};
+
+// The triangles of a stored factor, which `triangular.pack` lays out.
+template <class V>
+class Packed {
+ public:
+  explicit Packed(long d)
+      : d_(d),
+        size_((d + 1) / 2 * (d + 1)),
+        rows_(d <= 32 ? (d + 1) / 2 : 1),
+        buffer_(rows_ * (d + 1)) {}
+
+  void read(const Members<V>& members, const Field& field, long which, Matrix<V>& R) {
+    for_rows([&](long first) {
+      members.read(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
+      exchange(first, R, [](V& stored, V& entry) { entry = stored; });
+    });
+  }
+
+  void write(const Members<V>& members, const Field& field, long which, const Matrix<V>& R) {
+    if (!field) return;
+    for_rows([&](long first) {
+      exchange(first, R, [](V& stored, V& entry) { stored = entry; });
+      members.write(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
+    });
+  }
+
+  // The two copies of a middle row share its cotangent, so reading adds them and writing fills one.
+  void read_cotangent(const Members<V>& members, const Field& field, long which, Matrix<V>& R) {
+    R.clear();
+    for_rows([&](long first) {
+      members.read(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
+      exchange(first, R, [](V& stored, V& entry) { entry += stored; });
+    });
+  }
+
+  // It leaves zeros in R's upper triangle.
+  void write_cotangent(const Members<V>& members, const Field& field, long which, Matrix<V>& R) {
+    for_rows([&](long first) {
+      exchange(first, R, [](V& stored, V& entry) { stored = std::exchange(entry, V{}); });
+      members.write(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
+    });
+  }
+
+ private:
+  void for_rows(auto f) {
+    for (long first = 0; first < (d_ + 1) / 2; first += rows_) f(first);
+  }
+
+  // With an odd D the middle row is stored twice.
+  void exchange(long first, View<V> R, auto copy) {
+    V* stored = buffer_.data();
+    for (long i = first; i < first + rows_; i++, stored += d_ + 1) {
+      for (long j = 0; j <= i; j++) copy(stored[j], R[d_ - 1 - i][d_ - 1 - j]);
+      for (long j = i; j < d_; j++) copy(stored[j + 1], R[i][j]);
+    }
+  }
+
+  long d_, size_, rows_;
+  Vector<V> buffer_;
+};
+
+// Beyond this many features, the matrices of a whole vector of members no longer fit the cache.
+constexpr long kMaxLaneFeatures = 64;
+
+inline bool suits_lanes(long members, long d) {
+  return members > kWidth / 2 && d <= kMaxLaneFeatures;
+}
+
+// Split a batch into tasks by its shape alone, so that no result depends on the number of threads.
+// `make()` gives a function of a range of members, and `work` is about the cycles for each member.
+template <class Make>
+void for_ranges(const Threads& threads, long members, double work, long multiple, Make make) {
+  const long length =
+      multiple * std::clamp<long>(std::min(2e5 / work, members / 8.0) / multiple, 1, 128);
+  threads.run(ceil_div(members, length), work * members, [&] {
+    return [=, task = make()](long i) mutable {
+      task(i * length, std::min(members, (i + 1) * length));
+    };
+  });
+}
+
+// From kLapackSize features on, LAPACK's threads would compete with ours.
+inline const Threads& threads_for(const Call& call, long d) {
+  static const Threads one;
+  return d >= kLapackSize ? one : call.threads;
+}
+
+// Run Kernel<Vec> or Kernel<double>, which is built from `arguments` and called with members.
+template <template <class> class Kernel, class Arguments>
+void for_members(const Call& call, const Arguments& arguments, long d, double work,
+                 bool lanes = true) {
+  auto run = [&]<class V>(V) {
+    for_ranges(threads_for(call, d), call.members, work, kLanes<V>, [&] {
+      return [kernel = Kernel<V>(arguments)](long first, long last) mutable {
+        for (; first < last; first += kLanes<V>) kernel(Members<V>(first, last));
+      };
+    });
+  };
+  lanes&& suits_lanes(call.members, d) ? run(Vec{}) : run(double{});
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET

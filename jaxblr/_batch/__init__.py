@@ -1,0 +1,1 @@
+"""Batches and streams that are sent from the host a chunk at a time."""

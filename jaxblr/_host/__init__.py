@@ -1,1 +1,0 @@
-"""Functions for data that is not yet on a device. They cannot be traced."""

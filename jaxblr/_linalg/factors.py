@@ -1,0 +1,101 @@
+"""A covariance S S', held as the factors of its root S.
+
+Every form has `whiten`, which is S'x, `colour`, which is S t, the `variances` of rows, and
+`log_det`. The arrays are JAX's, or NumPy's where an answer must not wait for a compiler. Any
+leading axes are a batch.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from . import triangular
+
+Array = jax.Array | np.ndarray
+
+
+def cholesky(A: Float[Array, "*batch D D"]) -> Float[Array, "*batch D D"]:
+    """The upper triangular R with R'R = A."""
+    if isinstance(A, np.ndarray):
+        return np.linalg.cholesky(A, upper=True)
+    return jnp.vectorize(triangular.cholesky, signature="(d,d)->(d,d)")(A)
+
+
+def solve(
+    R: Float[Array, "*batch D D"], B: Float[Array, "*batch D M"], transposed: bool = False
+) -> Float[Array, "*batch D M"]:
+    """The x of R x = B, or of R'x = B, for upper triangular R."""
+    if isinstance(R, np.ndarray) and isinstance(B, np.ndarray):
+        # Reversing R' makes it upper triangular too, so that NumPy's solver exchanges no rows.
+        if transposed:
+            return np.linalg.solve(R.mT[..., ::-1, ::-1], B[..., ::-1, :])[..., ::-1, :]
+        return np.linalg.solve(R, B)
+    one = partial(triangular.solve, transposed=transposed)
+    return jnp.vectorize(one, signature="(d,d),(d,m)->(d,m)")(R, B)
+
+
+def namespace(a: Array) -> Any:
+    return np if isinstance(a, np.ndarray) else jnp
+
+
+class Dense(NamedTuple):
+    """S = T R⁻¹, for a basis T and the upper triangular factor R of a precision."""
+
+    T: Float[Array, "*batch D D"] | Float[Array, "*batch D 1"]  # a column stands for a diagonal
+    R: Float[Array, "*batch D D"] | None = None  # None stands for I
+
+    def whiten(self, x: Float[Array, "*batch D M"]) -> Float[Array, "*batch D M"]:
+        x = self.T * x if self.T.shape[-1] == 1 else self.T.mT @ x
+        return x if self.R is None else solve(self.R, x, transposed=True)
+
+    def colour(self, t: Float[Array, "*batch D M"]) -> Float[Array, "*batch D M"]:
+        t = t if self.R is None else solve(self.R, t)
+        return self.T * t if self.T.shape[-1] == 1 else self.T @ t
+
+    def variances(self, X: Float[Array, "*batch M D"]) -> Float[Array, "*batch M"]:
+        return (self.whiten(X.mT) ** 2).sum(-2)
+
+    def log_det(self) -> Float[Array, "*batch"]:
+        """Of the precision R'R, in the coordinates of the basis."""
+        assert self.R is not None
+        xp = namespace(self.R)
+        return 2 * xp.log(xp.linalg.diagonal(self.R)).sum(-1)
+
+
+class Blocked(NamedTuple):
+    """Weights v that all rows share, and weights b for each level, independent given v.
+
+    A draw is v = rest.colour(t), and b[g] = slope[g] v + levels[g].colour(t[g]). A row of level g
+    has the value z'b[g] + x'v.
+    """
+
+    levels: Dense  # its last batch axis is G
+    slope: Float[Array, "*batch G Q D"]
+    rest: Dense
+
+    def whiten(
+        self, level: Int[Array, " M"], Z: Float[Array, "M Q"], X: Float[Array, "M D"]
+    ) -> tuple[Float[Array, "*batch M Q"], Float[Array, "*batch D M"]]:
+        """How each row moves with its own level's t, and with the shared t."""
+        own = Dense(*(None if a is None else a[..., level, :, :] for a in self.levels))  # type: ignore[arg-type]
+        shared = X + (Z[..., None] * self.slope[..., level, :, :]).sum(-2)
+        return own.whiten(Z[..., None])[..., 0], self.rest.whiten(shared.mT)
+
+    def colour(
+        self, own: Float[Array, "*batch G Q M"], shared: Float[Array, "*batch D M"]
+    ) -> tuple[Float[Array, "*batch G Q M"], Float[Array, "*batch D M"]]:
+        v = self.rest.colour(shared)
+        return self.slope @ v[..., None, :, :] + self.levels.colour(own), v
+
+    def variances(
+        self, level: Int[Array, " M"], Z: Float[Array, "M Q"], X: Float[Array, "M D"]
+    ) -> Float[Array, "*batch M"]:
+        own, shared = self.whiten(level, Z, X)
+        return (own**2).sum(-1) + (shared**2).sum(-2)
+
+    def log_det(self) -> Float[Array, "*batch"]:
+        return self.levels.log_det().sum(-1) + self.rest.log_det()

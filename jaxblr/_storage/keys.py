@@ -1,0 +1,216 @@
+"""A column of group keys as plain data, for files. `docs/groups.md` describes the records.
+
+A record holds only JSON values, dicts and NumPy arrays without objects.
+"""
+
+import datetime
+import decimal
+import fractions
+import io
+import ipaddress
+import pathlib
+import uuid
+import zoneinfo
+from collections.abc import Callable
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from .._tables.key_order import Column, arrow, pyarrow
+
+Record = dict[str, Any]
+
+# These come back exactly from their own text. A file can name no other constructor.
+_FROM_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
+    "decimal": (decimal.Decimal, decimal.Decimal),
+    "fraction": (fractions.Fraction, fractions.Fraction),
+    "complex": (complex, complex),
+    "date": (datetime.date, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.fromisoformat),
+    "uuid": (uuid.UUID, uuid.UUID),
+    "path": (pathlib.Path, pathlib.Path),
+    "interface": (ipaddress.IPv4Interface | ipaddress.IPv6Interface, ipaddress.ip_interface),
+    "address": (ipaddress.IPv4Address | ipaddress.IPv6Address, ipaddress.ip_address),
+    "network": (ipaddress.IPv4Network | ipaddress.IPv6Network, ipaddress.ip_network),
+}
+
+
+def to_record(column: Column) -> Record:
+    """The keys and their type. They must have no missing values."""
+    native, buffer = column.to_native(), io.BytesIO()
+    if (array := arrow(column)) is not None:
+        pa = pyarrow()
+        table = pa.table({"key": array}).unify_dictionaries()
+        with pa.ipc.new_stream(buffer, table.schema) as writer:
+            writer.write_table(table)
+    elif not column.implementation.is_polars():
+        return _of_pandas(native, column.name)
+    elif column.dtype == nw.Object:
+        return _of_objects(native.to_list(), "object", column.name)
+    else:
+        native.to_frame("key").write_ipc_stream(buffer)
+    return {"type": "arrow", "values": np.frombuffer(buffer.getvalue(), np.uint8)}
+
+
+def from_record(record: Record, library: str, name: str) -> Column:
+    """Undo `to_record`, or read a record of format 1."""
+    if record["type"] in ("json", "date", "time"):
+        return _format_1(record, library, name)
+    module = nw.Implementation.from_string(library).to_native_namespace()
+    if library == "pyarrow":
+        native = _read_arrow(record["values"])
+    elif library != "polars":
+        native = _pandas_column(record, module)
+    elif record["type"] == "arrow":
+        native = module.read_ipc_stream(io.BytesIO(record["values"].tobytes())).to_series()
+    else:
+        native = module.Series(list(map(_decoded, record["values"])), dtype=module.Object)
+    return nw.from_native(native, series_only=True).alias(name)
+
+
+def _format_1(record: Record, library: Any, name: str) -> Column:
+    values, dtype = record["values"], None
+    if record["type"] == "date":
+        values = list(map(datetime.date.fromisoformat, values))
+    elif record["type"] == "json" and all(type(v) is int and 0 <= v < 2**64 for v in values):
+        dtype = nw.UInt64() if max(values, default=0) >= 2**63 else None
+    column = nw.new_series(name, values, dtype, backend=library)
+    if zone := record.get("zone"):
+        return column.dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
+    return column
+
+
+def _read_arrow(stream: np.ndarray) -> Any:
+    table = pyarrow().ipc.open_stream(stream.tobytes()).read_all()
+    table.validate(full=True)
+    return table.column(0)
+
+
+def _of_pandas(column: Any, name: str) -> Record:
+    def part(index: Any) -> Record:
+        series = index.to_series(index=range(len(index)))
+        return to_record(nw.from_native(series, series_only=True).alias(name))
+
+    dtype, array = column.dtype, column.array
+    if dtype.name == "category":
+        parts = {"categories": part(dtype.categories), "ordered": bool(dtype.ordered)}
+        return {"type": "categories", "values": np.array(array.codes), **parts}
+    if dtype.name == "interval":
+        ends = {"left": part(array.left), "right": part(array.right)}
+        return {"type": "intervals", **ends, "closed": array.closed}
+    if dtype.name.startswith("period"):
+        return {"type": "periods", "values": np.array(array.asi8), "dtype": dtype.name}
+    if (zone := getattr(dtype, "tz", None)) is not None:
+        instants = column.dt.tz_convert(None).to_numpy()
+        return {"type": "instants", "values": instants, "zone": _of_zone(zone)}
+    values = column.to_numpy()
+    stored = values.dtype.name if dtype.name.startswith("Sparse") else dtype.name
+    if values.dtype.kind in "biufcmM":
+        return {"type": "numpy", "values": values, "dtype": stored}
+    return _of_objects(values.tolist(), "object" if values.dtype.kind == "S" else stored, name)
+
+
+def _pandas_column(record: Record, pd: Any) -> Any:
+    def part(name: str) -> Any:
+        column = _pandas_column(record[name], pd)
+        return pd.Index(column, dtype=column.dtype, tupleize_cols=False)
+
+    kind, values = record["type"], record.get("values")
+    if kind == "arrow":
+        return pd.Series(pd.arrays.ArrowExtensionArray(_read_arrow(record["values"])))
+    if kind == "categories":
+        return pd.Series(pd.Categorical.from_codes(values, part("categories"), record["ordered"]))
+    if kind == "intervals":
+        ends = part("left"), part("right")
+        return pd.Series(pd.arrays.IntervalArray.from_arrays(*ends, record["closed"]))
+    if kind == "periods":
+        return pd.Series(pd.arrays.PeriodArray(values, dtype=pd.PeriodDtype(record["dtype"])))
+    if kind == "instants":
+        zone = record["zone"]  # pandas chooses the class for a name, as it did for the original
+        zone = zone if isinstance(zone, str) and _zone(zone) else _zone(zone)
+        return pd.Series(values).dt.tz_localize("UTC").dt.tz_convert(zone)
+    if kind == "objects":
+        values = list(map(_decoded, record["values"]))
+    return pd.Series(values, dtype=record["dtype"])
+
+
+def _of_zone(zone: datetime.tzinfo) -> str | float:
+    """A zone's name, or its fixed offset in seconds. A zone with neither becomes UTC."""
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+    return name or (zone.utcoffset(None) or datetime.timedelta()).total_seconds()
+
+
+def _zone(stored: str | float) -> datetime.tzinfo:
+    if isinstance(stored, str):
+        return zoneinfo.ZoneInfo(stored)
+    return datetime.timezone(datetime.timedelta(seconds=stored))
+
+
+def _of_objects(values: list[Any], dtype: str, name: str) -> Record:
+    return {"type": "objects", "values": [_encoded(v, name) for v in values], "dtype": dtype}
+
+
+def _encoded(value: Any, name: str) -> Any:
+    """A JSON scalar, or a list that begins with the name of the value's kind."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return ["ticks", int(value.astype(np.int64)), value.dtype.name]
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, tuple):
+        return ["tuple", *(_encoded(v, name) for v in value)]
+    kind = type(value).__name__ if type(value).__module__.startswith("pandas") else None
+    if isinstance(value, datetime.datetime):
+        zone = value.tzinfo and _of_zone(value.tzinfo)
+        if kind:
+            return ["Timestamp", _encoded(value.asm8, name), zone]  # type: ignore[attr-defined]
+        utc = value if value.tzinfo is None else value.astimezone(datetime.UTC)
+        return ["datetime", utc.isoformat(), zone]
+    if kind == "Timedelta":
+        return [kind, _encoded(value.asm8, name)]
+    if kind == "Period":
+        return [kind, value.ordinal, value.freqstr]
+    if kind == "Interval":
+        return [kind, _encoded(value.left, name), _encoded(value.right, name), value.closed]
+    if isinstance(value, datetime.timedelta):
+        return ["timedelta", value.days, value.seconds, value.microseconds]
+    for tag, (cls, _) in _FROM_TEXT.items():
+        if isinstance(value, cls):
+            return [tag, str(value)]
+    raise TypeError(
+        f"Keys like {value!r} in column {name!r} cannot be saved, since a file holds no code to "
+        f"make a {type(value).__name__}. Convert the column to text or numbers, and fit again."
+    )
+
+
+def _decoded(stored: Any) -> Any:
+    match stored:
+        case ["ticks", count, dtype]:
+            return np.int64(count).astype(dtype)
+        case ["bytes", digits]:
+            return bytes.fromhex(digits)
+        case ["tuple", *parts]:
+            return tuple(map(_decoded, parts))
+        case ["timedelta", *parts]:
+            return datetime.timedelta(*parts)
+        case ["datetime", text, zone]:
+            moment = datetime.datetime.fromisoformat(text)
+            return moment if zone is None else moment.astimezone(_zone(zone))
+        case ["Timestamp" | "Timedelta" | "Period" | "Interval" as kind, *parts]:
+            return _pandas_scalar(kind, *map(_decoded, parts))
+        case [tag, text]:
+            return _FROM_TEXT[tag][1](text)
+    return stored
+
+
+def _pandas_scalar(kind: str, *parts: Any) -> Any:
+    pd = nw.Implementation.PANDAS.to_native_namespace()
+    if kind == "Period":
+        return pd.Period(ordinal=parts[0], freq=parts[1])
+    if kind == "Timestamp":
+        moment, zone = pd.Timestamp(parts[0]), parts[1]
+        return moment if zone is None else moment.tz_localize("UTC").tz_convert(_zone(zone))
+    return pd.Timedelta(*parts) if kind == "Timedelta" else pd.Interval(*parts)

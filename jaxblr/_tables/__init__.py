@@ -1,0 +1,1 @@
+"""Formulas, designs, the model of a table, and its answers."""

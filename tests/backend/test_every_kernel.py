@@ -1,0 +1,104 @@
+"""Every kernel at awkward sizes, with every instruction set. CI runs this under the sanitizers."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxblr as blr
+from benchmarks import reference
+from jaxblr._backend import library
+
+from ..problems import ordinary
+
+
+def everything(X, Y, weights, cov):
+    """Each result is computed in two ways, or is checked against the reference."""
+    prior, half, rows = blr.Prior.from_cov(0.1, cov), len(X) // 2, {"weights": weights}
+    sigma, ids = np.full(Y.shape[1], 0.5), np.arange(len(X)) % 3
+
+    def evidence(X, cov):
+        post = blr.fit(
+            X[:half], Y[:half], blr.Prior.from_cov(0.1, cov), sigma, weights=weights[:half]
+        )
+        post = blr.update(post, X[half:], Y[half:], weights=weights[half:])
+        return post.log_evidence + blr.predict(post, X[:3]).std.sum(), post
+
+    def directly(X, cov):
+        post = blr.fit(X, Y, blr.Prior.from_cov(0.1, cov), 0.5, **rows, mask=ids < 3)
+        return post.log_evidence + blr.predict(post, X[:3]).std.sum(), post
+
+    (slopes, updated), (expected, post) = (
+        jax.grad(f, (0, 1), True)(X, cov) for f in (evidence, directly)
+    )
+    groups = blr.summarize_groups(X, Y, ids, 4, **rows)
+    merged = blr.merge(*groups, blr.discount(blr.summarize(X, Y, **rows), 0.0))
+    pairs = [(slopes, expected), (updated.cov, post.cov)]
+    pairs += [(blr.condition(merged, prior, 0.5).interval(), post.interval())]
+    draws = [blr.sample(jax.random.key(0), p, 3) for p in (updated, post)]
+    return post, [*pairs, tuple(draws)]
+
+
+SHAPES = [
+    (1, 1, 1, 1),
+    (9, 7, 3, 2),
+    (11, 70, 9, 1),
+    (5, 37, 21, 1),
+    (1, 3001, 67, 1),
+    (1, 1100, 515, 1),
+]
+
+
+@pytest.mark.parametrize("instructions", library.instruction_sets())
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_fits_summaries_and_gradients(x64, shape, instructions):
+    b, n, d, k = shape
+    (X, Y), weights = ordinary(n, d, (k,), (b,)), np.resize([1.0, 0, 2, 0.5], (b, n))
+    Y[::2] += 1e4 * X[::2, :, :1]  # these members are redone by reflections
+    root = 100 * (np.eye(d) + np.tri(d, k=-1) / d)
+    with library.forced(instructions):
+        post, pairs = jax.jit(jax.vmap(everything, (0, 0, 0, None)))(X, Y, weights, root @ root.T)
+        mean = post.mean
+    for found, expected in pairs:
+        for a, b in zip(*map(jax.tree.leaves, (found, expected))):
+            assert_allclose(a, b, atol=1e-6 * abs(np.asarray(b)).max())
+    truth = reference.fit(X[-1], Y[-1, :, -1], 0.1, root, 0.5, weights=weights[-1])
+    assert_allclose(np.asarray(mean)[-1, :, -1], truth.mean, atol=1e-7)
+
+
+@pytest.mark.parametrize("instructions", library.instruction_sets())
+@pytest.mark.parametrize("shape", [(9, 23, 3), (1, 40, 19)], ids=str)
+def test_filters(x64, shape, instructions):
+    b, n, d = shape
+    X, Y = ordinary(n, d, (2,), (b,))
+    prior, step = blr.Prior.from_cov(0.1, np.eye(d) + 0.5), blr.Prior(0.0, 0.1)
+
+    def both_ways(X, Y):
+        windows = blr.rolling(X, Y, prior, 0.5, window=7).posterior
+        drifting = blr.rolling(X[:2], Y[:2], prior, 0.5, drift=step).posterior
+        moved = blr.drift(blr.discount(blr.fit(X[:1], Y[:1], prior, 0.5), 1.0), step)
+        expected = blr.fit(X[-7:], Y[-7:], prior, 0.5), blr.update(moved, X[1:2], Y[1:2])
+        return [windows.std[-1], drifting.std[-1]], [post.std for post in expected]
+
+    with library.forced(instructions):
+        assert_allclose(*jax.jit(jax.vmap(both_ways))(X, Y), 1e-9)
+
+
+@pytest.mark.parametrize("instructions", library.instruction_sets())
+def test_searches(x64, instructions):
+    def searches():
+        for (n, d), mode in ((20, 3), "shared"), ((5, 9), "ard"), ((90, 35), "shared"):
+            X, y = ordinary(n, d, batch=(5,))
+            yield blr.learn_batch(X, y, scale_mode=mode, sigma_y=0.5).log_evidence
+            learned = blr.learn_batch(X, y, scale_mode=mode, integrate=True)
+            yield learned.posterior.std
+        X, y = ordinary(150, 2)
+        groups = blr.summarize_groups(X, y + np.arange(150) % 11, np.arange(150) % 11, 11)
+        for cov in "full", "diagonal":
+            yield blr.learn_pooled(groups, cov=cov, integrate=False).posterior.std
+            yield blr.learn_pooled(groups, cov=cov, integrate=True).posterior.std
+
+    with library.forced(instructions):
+        found = list(searches())
+    for a, b in zip(found, searches(), strict=True):
+        assert_allclose(a, b, atol=1e-5)

@@ -1,0 +1,63 @@
+"""No answer is silently wrong."""
+
+import mpmath
+import pytest
+from numpy.testing import assert_allclose
+
+from .. import exact
+
+pytest.importorskip("flint")
+
+from .. import awkward, survey
+
+
+@pytest.mark.accuracy
+@pytest.mark.parametrize(
+    "kind, route",
+    [
+        ((2, "float32", "unknown"), awkward.by_fit),
+        ((5, "float64", "known"), awkward.by_fit),
+        ((10, "float32", "known"), awkward.by_summaries),
+        ((5, "float64", "unknown"), awkward.by_summaries),
+        ((5, "float32", "unknown"), awkward.by_updates),
+    ],
+)
+def test_every_result_is_right_or_flagged(kind, route):
+    verdicts, _ = awkward.survey(kind, 100, [route])
+    ours, solved = verdicts[route.__name__], verdicts["Householder QR"] == "right"
+    assert "wrong" not in ours and "wrong" in verdicts["textbook"]
+    assert (ours[solved] == "flagged").sum() <= 1
+
+
+@pytest.mark.parametrize("name", survey.FAMILIES)
+def test_a_slice_of_the_survey(name):
+    i = list(survey.FAMILIES).index(name)
+    kind = (2, 5, 20)[i % 3], ("float32", "float64")[i % 2], ("known", "unknown")[i // 2 % 2]
+    found = survey.verdicts(name, kind, range(60))
+    assert "wrong" not in found and (found == "right").mean() > 0.6
+
+
+@pytest.mark.accuracy
+@pytest.mark.parametrize(
+    ("name", "kind", "seed", "verdict"),
+    [
+        ("from_cov", (3, "float32", "known"), 3032572, "right"),  # exactly singular
+        ("from_precision", (2, "float64", "known"), 5025057, "flagged"),  # 1e12 SDs off its prior
+        ("drift", (20, "float64", "unknown"), 24, "flagged"),  # a step of 1e20 SDs
+    ],
+)
+def test_the_hardest_problems_of_the_survey(name, kind, seed, verdict):
+    assert list(survey.verdicts(name, kind, [seed])) == [verdict]
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_the_two_oracles_agree(seed):
+    X, y, weights, mean, scale, sigma, dof = problem = awkward.problem(
+        seed, 3, "float64", "unknown"
+    )
+    with mpmath.workdps(200):
+        expected = exact.fit(X, y, mean, scale, sigma, dof, weights)
+    found = awkward.truth(*problem)
+    assert_allclose(float(found.log_evidence), float(expected.log_evidence), 1e-12)
+    assert_allclose(found.mean, expected.mean.astype(float), 1e-12)
+    assert_allclose(found.scale**2, expected.scale_matrix.diagonal().astype(float), 1e-12)
