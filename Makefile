@@ -76,7 +76,8 @@ gpu-compile: build/cuda/ready
 # alone. With DEVICE=cpu they rehearse without a card.
 DEVICE ?= gpu
 GPU_PARTS = gpu-core gpu-derivatives gpu-learning gpu-tables gpu-speed gpu-large
-GPU_PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
+GPU_PYTEST = XLA_FLAGS=--xla_cpu_parallel_codegen_split_count=1 \
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
 DERIVATIVE_TESTS = $(wildcard $(patsubst %,tests/model/test_%*.py,deriv gradient zero *transforms))
 LEARNING_TESTS = tests/learning tests/test_sklearn.py
 TABLE_TESTS = tests/tables tests/storage

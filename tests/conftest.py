@@ -1,5 +1,9 @@
+import gc
 import os
 from pathlib import Path
+
+# The workers already fill the cores, and idle BLAS threads spin. NumPy reads this on import.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
@@ -8,9 +12,16 @@ from hypothesis import HealthCheck, settings
 import jaxblr as blr
 
 os.environ["MPLBACKEND"] = "agg"
-# The workers already fill the cores, so compiling in parallel only adds overhead.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 1)
+gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
+
+# Most programs here run once, so generating their machine code quickly saves most of the time.
+# XLA still rewrites and fuses them as usual. Setting XLA_FLAGS, even to nothing, turns this off.
+QUICK = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_backend_optimization_level=0"]
+if jax.__version_info__ < (0, 11):
+    QUICK += ["--xla_cpu_use_fusion_emitters=false"]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 
 settings.register_profile(
     "quick",
