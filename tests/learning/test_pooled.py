@@ -5,6 +5,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+from scipy import linalg, optimize
 from statsmodels.regression.mixed_linear_model import MixedLM
 
 import jaxblr as blr
@@ -114,21 +115,49 @@ ROOTS = [
 ]
 
 
+def dense_criterion(X, y, ids, cov, sigma, reml):
+    """The log evidence of given variances and the population's mean, from the covariance of y."""
+    V = sigma**2 * np.eye(len(y)) + np.where(ids[:, None] == ids, X @ cov @ X.T, 0)
+    L = linalg.cholesky(V, lower=True)
+    A, b = (linalg.solve_triangular(L, a, lower=True) for a in (X, y))
+    mean, (rss,) = np.linalg.lstsq(A, b)[:2]
+    deviance = np.log(2 * np.pi * L.diagonal() ** 2).sum() + rss
+    if reml:
+        deviance += np.linalg.slogdet(A.T @ A / (2 * np.pi))[1]
+    return -deviance / 2, mean
+
+
+def dense_maximum(X, y, ids, cov, sigma, reml):
+    """The highest evidence that SciPy finds, from a little inside the given variances."""
+
+    def loss(theta):
+        root = np.array([[theta[0], 0], theta[1:3]])
+        return -dense_criterion(X, y, ids, root @ root.T, theta[3], reml)[0]
+
+    root = np.linalg.cholesky(cov + 0.01 * np.eye(2))
+    return -optimize.minimize(loss, [root[0, 0], *root[1], sigma], tol=1e-3).fun
+
+
 @pytest.mark.parametrize("reml", [True, False])
-def test_it_is_at_least_as_good_as_statsmodels(x64, reml, count=15):
-    agreed = 0
-    for seed in range(count):
-        X, y, ids, *_ = simulated(seed, 5 + 7 * seed % 30, 3 + seed % 9, ROOTS[seed % 5])
-        learned = blr.learn_pooled(summaries(X, y, ids), reml=reml)
-        with warnings.catch_warnings(action="ignore"):
-            peer = MixedLM(y, X, ids, X).fit(reml=reml)
-        assert learned.converged and learned.log_evidence > peer.llf - 1e-4, seed
-        if peer.converged and learned.log_evidence < peer.llf + 1e-6:
-            agreed += 1
-            np.testing.assert_allclose(learned.prior.mean, peer.fe_params, atol=1e-2)
-            np.testing.assert_allclose(learned.sigma_y**2, peer.scale, rtol=1e-2)
-            np.testing.assert_allclose(learned.prior.cov, peer.cov_re, rtol=1e-2, atol=1e-2)
-    assert agreed
+@pytest.mark.parametrize("seed", range(15))
+def test_it_is_at_least_as_good_as_statsmodels(x64, reml, seed):
+    """statsmodels stops short on most of these, so the dense criterion judges every one too."""
+    X, y, ids, *_ = simulated(seed, 5 + 7 * seed % 30, 3 + seed % 9, ROOTS[seed % 5])
+    learned = blr.learn_pooled(summaries(X, y, ids), reml=reml)
+    estimates = X, y, ids, np.asarray(learned.prior.cov), float(learned.sigma_y), reml
+    evidence, mean = dense_criterion(*estimates)
+    np.testing.assert_allclose(learned.log_evidence, evidence, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(learned.prior.mean, mean, atol=1e-6)
+    with warnings.catch_warnings(action="ignore"):
+        peer = MixedLM(y, X, ids, X).fit(reml=reml)
+    assert learned.converged
+    assert learned.log_evidence > max(peer.llf, dense_maximum(*estimates)) - 1e-4
+    if peer.converged and learned.log_evidence < peer.llf + 1e-6:
+        np.testing.assert_allclose(learned.prior.mean, peer.fe_params, atol=1e-2)
+        np.testing.assert_allclose(learned.sigma_y**2, peer.scale, rtol=1e-2)
+        np.testing.assert_allclose(learned.prior.cov, peer.cov_re, rtol=1e-2, atol=1e-2)
+    else:
+        assert seed not in (3, 6, 13), "statsmodels reaches the maximum of these"
 
 
 @pytest.mark.parametrize("root", ROOTS)
