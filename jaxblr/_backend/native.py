@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from . import library
-from .operation import Kernel
+from .operation import Constants, Kernel
 from .program import Layout, Program, Tangent, Transposed, weave
 
 END, IGNORED = -1, -2
@@ -80,6 +80,31 @@ def _layout(program: Program) -> list[int]:
     )
 
 
+def _hash(name: str) -> int:
+    """FNV-1a, like `Name` in `cpp/runtime/call.h`, so that a call compares no strings."""
+    value = 2166136261
+    for byte in name.encode():
+        value = (value ^ byte) * 16777619 % 2**32
+    return value
+
+
+def _packed(constants: Constants) -> dict[str, np.ndarray]:
+    """A hash and a number for each name. A sequence's number says where it follows the numbers,
+    as its length and then its entries."""
+    constants = constants or {"": 0}  # XLA refuses an empty array
+    names = [_hash(name) for name in constants]
+    assert len(set(names)) == len(names), f"Two of {list(constants)} have the same hash."
+    numbers: list[float] = []
+    sequences: list[float] = []
+    for value in constants.values():
+        if np.ndim(value):
+            numbers.append(len(names) + len(sequences))
+            sequences += [np.size(value), *np.ravel(value)]
+        else:
+            numbers.append(np.asarray(value).item())
+    return {"names": np.array(names, np.uint32), "constants": np.array(numbers + sequences, float)}
+
+
 def lower(ctx: Any, args: Sequence[Any], program: Program, depth: int, kernel: Kernel) -> Any:
     sets, loaded = library.instruction_sets(), library.load()
     assert loaded
@@ -91,7 +116,7 @@ def lower(ctx: Any, args: Sequence[Any], program: Program, depth: int, kernel: K
         "instructions": np.int32(sets.index(library.forced.value or sets[-1])),
         "depth": np.int32(depth),
         "layout": np.array(_layout(program), np.int32),
-        "constants": np.array([*kernel.constants, 0], np.float64),  # XLA refuses an empty array
+        **_packed(kernel.constants),
     }
     devices = _device_count(ctx.module_context.axis_context)
     if devices == 1 or depth == 0:

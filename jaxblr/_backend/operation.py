@@ -1,15 +1,21 @@
 """What the rest of the library hands to the backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
+
+Constants = Mapping[str, float | Sequence[float]]
 
 
 class Kernel(NamedTuple):
-    """A C++ function by its name in `cpp/runtime/kernels.cc`, and its constants."""
+    """A C++ function by its name in `cpp/runtime/kernels.cc`, and its constants.
+
+    The C++ reads a number with `call.constant(name)`, and a sequence with `call.list(name)`.
+    """
 
     name: str
-    constants: tuple[float, ...] = ()
+    constants: Constants = MappingProxyType({})
     pullback: bool = False  # whether it has a reverse-mode derivative in C++ too
     in_place: bool = False  # whether it may write its result over its first argument
     spared: tuple[int, ...] = ()  # the positions of that argument's values to leave as they are

@@ -74,7 +74,7 @@ def repeats(blocks: Blocks, data: Data, given: Settings, tolerance: float) -> Fl
         problem = spectrum.reduce(observations(data), given.prior, None, True)[0]
         return spectrum.repeats(problem, tolerance)
 
-    return lax.cond(blocks.problem.rss < spectrum.LIMITS.gap**2, count, lambda: jnp.float64(0))
+    return lax.cond(blocks.problem.rss < spectrum.GAP**2, count, lambda: jnp.float64(0))
 
 
 def _form(blocks: Blocks, problem: Problem, v: Float[Array, " P"], noise: Array) -> Terms:

@@ -22,7 +22,11 @@ class _Effort(NamedTuple):
 
 
 _EFFORT = _Effort()
-CONSTANTS = *_EFFORT, *_LATTICES.ravel().tolist()  # in the order of `cpp/learning/pooled_mixture.h`
+CONSTANTS = {
+    **_EFFORT._asdict(),
+    "lattice_nodes": _LATTICES[:, 0],
+    "lattice_roots": _LATTICES[:, 1],
+}
 
 Height = Callable[[Float[Array, " P"]], Float[Array, ""]]  # a log density, up to a constant
 

@@ -161,9 +161,9 @@ def _kernel(
     d = leading(summaries._z).shape[1]
     if max(d, len(mixed.start(design))) > _MAX_NATIVE_SIZE:
         return None
-    search = *_SCHEDULE, RIDGE, options.max_steps, options.tol, NOISE_FLOOR
-    switches = design.diagonal, design.reml, design.integrate, design.marginal
-    constants = *POOLING, *search, *pooled_mixture.CONSTANTS, *switches, *design.varying
+    constants = {**POOLING._asdict(), **_SCHEDULE._asdict(), **pooled_mixture.CONSTANTS}
+    constants |= {"ridge": RIDGE, "max_steps": options.max_steps, "tol": options.tol}
+    constants |= {"noise_floor": NOISE_FLOOR, **design._asdict()}
     return Kernel("learn_pooled", constants)
 
 

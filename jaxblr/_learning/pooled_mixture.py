@@ -28,7 +28,13 @@ _GROUPS_PER_LEVEL = 100, 3000
 # the posterior. So many smaller covariances are then tried as a start.
 _FEW_SPARE_ROWS, _STARTS = 10, 12
 _LEAST_EXCESS = 1e-8  # of a variance over the Gaussian's. Less is rounding error
-CONSTANTS = *_GROUPS_PER_LEVEL, _FEW_SPARE_ROWS, _STARTS, _LEAST_EXCESS, *lattice.CONSTANTS
+CONSTANTS = {
+    "groups_per_level": _GROUPS_PER_LEVEL,
+    "few_spare_rows": _FEW_SPARE_ROWS,
+    "starts": _STARTS,
+    "least_excess": _LEAST_EXCESS,
+    **lattice.CONSTANTS,
+}
 
 
 class Proposal(NamedTuple):

@@ -14,13 +14,12 @@ from jaxtyping import Array, Bool, Float
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.rows import Rows
 from .._linalg import triangular
 from .._model import accuracy, student
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.summary import Data, sizes
-from . import integrated, rotation, spectrum
+from . import integrated, spectrum
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
 from .single import Task
 from .spectrum import NOISE_FLOOR, or_one
@@ -31,8 +30,6 @@ _MAX_NATIVE_FEATURES = 319  # beyond that, the JAX path's LAPACK is faster than 
 
 
 class _Schedule(NamedTuple):
-    """The C++ gets these same numbers, in this order."""
-
     rounds: int = 12
     damping: float = 0.8
     nodes: int = 32
@@ -179,11 +176,10 @@ def _declare(data: Data, *_: Any, task: Task, dtype: Any) -> Posterior:
 
 
 def _kernel(data: Data, *_: Any, task: Task, dtype: Any) -> Kernel | None:
-    if (d := sizes(data)[1]) > _MAX_NATIVE_FEATURES:
+    if sizes(data)[1] > _MAX_NATIVE_FEATURES:
         return None
-    limits = *accuracy.limits(dtype, d), *rotation.CONSTANTS, *spectrum.LIMITS
-    switches = not isinstance(data, Rows), task.learn_noise
-    return Kernel("relevance_mixture", (*limits, *_SCHEDULE, *switches))
+    constants = {**spectrum.constants(data, dtype), **_SCHEDULE._asdict()}
+    return Kernel("relevance_mixture", {**constants, "learn_noise": task.learn_noise})
 
 
 def _chunk(room: int, data: Data, *_: Any, **__: Any) -> int:

@@ -22,8 +22,12 @@ _SETTLED_COSINE = 1e-8
 # An ordinary SVD loses the digits of a column that is smaller than this share of the largest.
 RESOLVED_RANGE = 1e-11
 
-# In the order of `cpp/learning/rotation.h`.
-CONSTANTS = MAX_JACOBI_ROWS, _MAX_SWEEPS, _SETTLED_COSINE, RESOLVED_RANGE
+CONSTANTS = {
+    "max_jacobi_rows": MAX_JACOBI_ROWS,
+    "max_sweeps": _MAX_SWEEPS,
+    "settled_cosine": _SETTLED_COSINE,
+    "resolved_range": RESOLVED_RANGE,
+}
 
 
 def orthogonalise(

@@ -17,12 +17,12 @@ from .._backend import Kernel, Operation
 from .._base.pair import Precise, pair_type
 from .._base.rows import Rows
 from .._linalg import householder, triangular
-from .._model import accuracy, conditioning, student
+from .._model import conditioning, student
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.summary import Data, observations, sizes
-from . import integrated, rotation, spectrum
+from . import integrated, spectrum
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
 from .single import Task
 from .spectrum import NOISE_FLOOR, Problem, or_one
@@ -31,8 +31,6 @@ Nodes = Float[Array, " M"]
 
 
 class _Grid(NamedTuple):
-    """The C++ gets these same numbers, in this order."""
-
     nodes: int = 48
     spacing: float = 1.2  # a short grid takes as few nodes as this allows, but at least half
     few_features: int = 8  # a peak is about sqrt(2 / D) wide, so more features take all the nodes
@@ -267,10 +265,14 @@ def _declare(data: Data, given: Settings, plain: Plain, task: Task, dtype: Any) 
 
 
 def _kernel(data: Data, given: Settings, plain: Plain, task: Task, dtype: Any) -> Kernel:
-    limits = *accuracy.limits(dtype, sizes(data)[1]), *rotation.CONSTANTS, *spectrum.LIMITS
-    summarized, learn_scale = not isinstance(data, Rows), task.scale_mode != "fixed"
-    switches = summarized, learn_scale, task.learn_noise, task.marginal
-    return Kernel("scale_mixture", (*limits, *_GRID, *switches))
+    constants = {
+        **spectrum.constants(data, dtype),
+        **_GRID._asdict(),
+        "learn_scale": task.scale_mode != "fixed",
+        "learn_noise": task.learn_noise,
+        "marginal": task.marginal,
+    }
+    return Kernel("scale_mixture", constants)
 
 
 def _chunk(room: int, data: Data, *_: Any, **__: Any) -> int:

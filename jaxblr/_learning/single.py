@@ -15,12 +15,11 @@ from jaxtyping import Array, Bool, Float, Int
 from .. import _backend
 from .._backend import Kernel, Operation
 from .._base.pair import joined, leading, pair_type
-from .._base.rows import Rows
 from .._base.status import Status, nan_unless
-from .._model import accuracy, conditioning, student
+from .._model import conditioning, student
 from .._model.conditioning import Settings
 from .._model.summary import Data, observations, sizes
-from . import ascent, blocks, components, implicit, one_scale, relevance, rotation, spectrum
+from . import ascent, blocks, components, implicit, one_scale, relevance, spectrum
 from .ascent import Objective, Options, Point, Summit
 from .blocks import Blocks
 from .spectrum import Problem
@@ -151,15 +150,24 @@ def _kernel(data: Data, given: Settings, task: Task, dtype: Any) -> Kernel | Non
     if optimizer is not None or task.blocks:
         return None
     d, ard, limits = sizes(data)[1], task.scale_mode == "ard", jnp.finfo(dtype)
-    unknown = _searched(given, task).noise_dof is not None
-    constants = (
-        *accuracy.limits(dtype, d, "fit"), *rotation.CONSTANTS, *spectrum.LIMITS,
-        spectrum.rounding(dtype), one_scale.GRID_STEP, ascent.RIDGE,
-        relevance.DISTINCT_EIGENVALUE, relevance.DISTINCT_ROWS, relevance.WARM_UP,
-        not isinstance(data, Rows), ard, task.scale_mode != "fixed", task.learn_noise, unknown,
-        min(max_steps, 2**31 - 1), tol, float(limits.tiny), float(limits.max),
-        *(relevance.restarts(d).flat if ard else ()),
-    )  # fmt: skip
+    constants = {
+        **spectrum.constants(data, dtype),
+        "rounding": spectrum.rounding(dtype),
+        "grid_step": one_scale.GRID_STEP,
+        "ridge": ascent.RIDGE,
+        "distinct_eigenvalue": relevance.DISTINCT_EIGENVALUE,
+        "distinct_rows": relevance.DISTINCT_ROWS,
+        "warm_up": relevance.WARM_UP,
+        "restarts": relevance.restarts(d).ravel().tolist() if ard else (),
+        "ard": ard,
+        "learn_scale": task.scale_mode != "fixed",
+        "learn_noise": task.learn_noise,
+        "student": _searched(given, task).noise_dof is not None,
+        "max_steps": min(max_steps, 2**31 - 1),
+        "tol": tol,
+        "tiny": float(limits.tiny),
+        "huge": float(limits.max),
+    }
     return Kernel("learn", constants)
 
 

@@ -9,26 +9,32 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._base.rows import Rows
 from .._linalg.tiny import total
+from .._model import accuracy
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.prior import Prior
-from .._model.summary import Observations
+from .._model.summary import Data, Observations, sizes
 from . import rotation
 
 # Where the evidence keeps rising as the noise shrinks, its SD stops at this fraction of |y|.
 NOISE_FLOOR = 1e-8
+_LEAST_COLUMN = 1e-60  # of the largest. The squares of smaller ones would underflow
+GAP = 1e-3  # rows this far below all the others are what rounding left of nothing
+_SPARE_SHARE = 0.1  # so few spare rows, next to the rank, prove no exact fit
 
 
-class Limits(NamedTuple):
-    """The C++ gets these same numbers, in this order."""
-
-    noise_floor: float = NOISE_FLOOR
-    least_column: float = 1e-60  # of the largest. The squares of smaller ones would underflow
-    gap: float = 1e-3  # rows this far below all the others are what rounding left of nothing
-    spare_share: float = 0.1  # so few spare rows, next to the rank, prove no exact fit
-
-
-LIMITS = Limits()
+def constants(data: Data, dtype: Any) -> dict[str, float]:
+    """What a kernel needs to read the data and `reduce` them."""
+    return {
+        **accuracy.limits(dtype, sizes(data)[1])._asdict(),
+        **rotation.CONSTANTS,
+        "noise_floor": NOISE_FLOOR,
+        "least_column": _LEAST_COLUMN,
+        "gap": GAP,
+        "spare_share": _SPARE_SHARE,
+        "summarized": not isinstance(data, Rows),
+    }
 
 
 class Problem(NamedTuple):
@@ -73,7 +79,7 @@ def reduce(
     left = jnp.where(~flat & (left > RANK_TOLERANCE * norms), left, 0)
     x_unit = or_one(jnp.where(left > 0, left, left.max()) if each_column else left.max()[None])
     y_unit = or_one(size) ** 0.5
-    useful = left > LIMITS.least_column * x_unit
+    useful = left > _LEAST_COLUMN * x_unit
     rows = jnp.column_stack([jnp.where(useful, rows[:, :d] / x_unit, 0), rows[:, d] / y_unit])
     rows, resolved = rotation.orthogonalise(rows, jnp.where(useful, norms / x_unit, 0))
 
@@ -99,7 +105,7 @@ def repeats(problem: Problem, tolerance: float) -> Float[Array, ""]:
     repeat unless there are far more such directions than columns to spare. A single one,
     which centring always makes, is proof only for a single column.
     """
-    e, gap = problem.spectrum, LIMITS.gap**2
+    e, gap = problem.spectrum, GAP**2
     faint = (e > 0) & (e <= gap * total(e) / problem.rank)
     clear = (e > 0) & ~faint
     apart = jnp.where(faint, e, 0).max() <= gap * jnp.where(clear, e, jnp.inf).min()
@@ -111,7 +117,7 @@ def repeats(problem: Problem, tolerance: float) -> Float[Array, ""]:
     rounded = tolerance**2 * (1 + rank * problem.least_squares)  # of y, and of X times the weights
     vanishes = left <= jnp.where(faint.any(), gap * spare * total(squares) / rank, rounded)
     columns = (problem.A != 0).any(0).sum()
-    most = jnp.maximum(rank * (columns - rank + LIMITS.spare_share), rank > 1)
+    most = jnp.maximum(rank * (columns - rank + _SPARE_SHARE), rank > 1)
     return jnp.where(vanishes & (spare > 0) & (spare <= most), spare, 0)
 
 

@@ -33,7 +33,7 @@ FULL_LEVERAGE = 1 - 1e-9  # from here on, the other rows of a table say nothing 
 
 
 class Limits(NamedTuple):
-    """The thresholds for one operation. The C++ gets these same numbers, in this order."""
+    """The thresholds for one operation. The C++ gets these same numbers."""
 
     largest: float  # numbers from its inverse to it keep their bits in storage and when squared
     storage_error: float  # relative, of a stored factor
@@ -66,7 +66,7 @@ def limits(dtype: Any, d: int, operation: str = "fit") -> Limits:
 
 
 class PoolingLimits(NamedTuple):
-    """The thresholds of `learn_pooled`. The C++ gets these same numbers, in this order.
+    """The thresholds of `learn_pooled`.
 
     Noise variances are fractions of the residual variance of one fit to all the rows. Gram matrices
     lose as many digits as the noise lies below that, so a noise near 0 is flagged.
@@ -90,7 +90,7 @@ MAX_NOISE_RANGE = 1e14
 
 
 class CovarianceLimits(NamedTuple):
-    """The thresholds for a correlation matrix. The C++ gets them in this order."""
+    """The thresholds for a correlation matrix."""
 
     asymmetry: float
     # Without pivoting, one small pivot magnifies the rounding of the next. So that route is trusted

@@ -287,8 +287,13 @@ def _declare(start: Start, data: Data, outputs: Any, dtype: Any) -> Any:
 
 
 def _kernel(start: Start, data: Data, outputs: Any, dtype: Any) -> Kernel:
-    switches = isinstance(start, Posterior), not isinstance(data, Rows), outputs is not None
-    constants = *_limits(start, data, dtype), *switches, _tries_cholesky(start, data)
+    constants = {
+        **_limits(start, data, dtype)._asdict(),
+        "update": isinstance(start, Posterior),
+        "summarized": not isinstance(data, Rows),
+        "with_state": outputs is not None,
+        "cholesky": _tries_cholesky(start, data),
+    }
     # With two routes, the second must read the earlier posterior after the first has written.
     in_place = isinstance(start, Posterior) and not _tries_cholesky(start, data)
     # A loop that also draws from the posterior would have to copy what a draw reads before it is

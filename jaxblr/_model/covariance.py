@@ -76,7 +76,8 @@ def _declare(cov: Any, dtype: Any) -> Any:
 
 
 def _kernel(cov: Any, dtype: Any) -> Kernel:
-    return Kernel("covariance", accuracy.covariance_limits(dtype, cov.shape[0]), pullback=True)
+    limits = accuracy.covariance_limits(dtype, cov.shape[0])
+    return Kernel("covariance", limits._asdict(), pullback=True)
 
 
 _OPERATION = Operation(_singular, _declare, _kernel, attempt=_definite, resume=_resume)

@@ -112,14 +112,18 @@ def _declare(post: Posterior, _: Any, dtype: Any) -> Posterior:
     return posterior_type(post, post._n_features, post._outputs, dtype)
 
 
-def constants(dtype: Any) -> tuple[float, ...]:
-    """In the order of `cpp/model/drift.h`."""
-    rounding = accuracy.DRIFT_MARGIN, accuracy.most_cancelled(dtype)
-    return accuracy.RANK_TOLERANCE, accuracy.off_range(dtype), *rounding
+def constants(dtype: Any) -> dict[str, float]:
+    """What a kernel needs to take a step."""
+    return {
+        "rank_tolerance": accuracy.RANK_TOLERANCE,
+        "off_range": accuracy.off_range(dtype),
+        "margin": accuracy.DRIFT_MARGIN,
+        "most_cancelled": accuracy.most_cancelled(dtype),
+    }
 
 
 def _kernel(post: Posterior, change: Any, dtype: Any) -> Kernel:
-    return Kernel("drift", (*constants(dtype), isinstance(change, Prior)), in_place=True)
+    return Kernel("drift", {**constants(dtype), "moves": isinstance(change, Prior)}, in_place=True)
 
 
 _DRIFT, _DISCOUNT = Operation(_drift, _declare, _kernel), Operation(_discount, _declare, _kernel)

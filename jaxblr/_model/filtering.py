@@ -139,8 +139,9 @@ def _kernel(
     n, d, _k = rows.sizes
     if settings.sigma.size > 1 or settings.prior._per_output or not n:
         return None
-    fit = *accuracy.limits(dtype, d), False, False, True, False  # as for `conditioning`
-    return Kernel("filter", (*fit, *drift.constants(dtype), window or 0))
+    fit = {"update": False, "summarized": False, "with_state": True, "cholesky": False}
+    limits = accuracy.limits(dtype, d)._asdict()
+    return Kernel("filter", {**limits, **fit, **drift.constants(dtype), "window": window or 0})
 
 
 _OPERATION = Operation(_filter, _declare, _kernel)

@@ -241,7 +241,6 @@ def _dof(post: Posterior) -> Array:
     return factored(post).dof
 
 
-# In the order of `cpp/model/posterior.h`.
 _QUANTITIES = {
     "scale": _scale, "std": _std, "cov": _cov, "sigma_y": _sigma_y, "dof": _dof, "mean": _mean
 }  # fmt: skip
@@ -256,5 +255,5 @@ def _declare(post: Posterior, name: str, dtype: Any) -> jax.ShapeDtypeStruct:
 _DESCRIBE = Operation(
     lambda post, name, dtype: _QUANTITIES[name](cast(post, jnp.float64)),
     _declare,
-    lambda post, name, dtype: Kernel("describe", (list(_QUANTITIES).index(name),)),
+    lambda post, name, dtype: Kernel(f"describe_{name}"),
 )

@@ -106,7 +106,7 @@ def _declared(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> tupl
 
 def _kernel(data: Data, outputs: tuple[int, ...], dtype: Any) -> Kernel:
     limits = accuracy.limits(dtype, sizes(data)[1], "summary")
-    return Kernel("summarize", (*limits, not isinstance(data, Rows)))
+    return Kernel("summarize", {**limits._asdict(), "summarized": not isinstance(data, Rows)})
 
 
 def _chunk(room: int, data: Data, **_: Any) -> int:
@@ -178,7 +178,7 @@ def _resume_groups(saved: Saved, rows: Rows, ids: Array, groups: int, **static: 
 
 
 def _group_kernel(rows: Rows, ids: Array, dtype: Any, **_: Any) -> Kernel:
-    return Kernel("summarize_groups", accuracy.limits(dtype, rows.sizes[1], "summary"))
+    return Kernel("summarize_groups", accuracy.limits(dtype, rows.sizes[1], "summary")._asdict())
 
 
 _BY_GROUP = Operation(
@@ -218,5 +218,7 @@ def _discount(summary: Summary, factor: Float[Array, ""], dtype: Any) -> Summary
 _DISCOUNT = Operation(
     _discount,
     lambda summary, _, dtype: summary_type(sizes((summary,))[1], summary._outputs, dtype),
-    lambda summary, _, dtype: Kernel("discount", accuracy.limits(dtype, 1), in_place=True),
+    lambda summary, _, dtype: Kernel(
+        "discount", accuracy.limits(dtype, 1)._asdict(), in_place=True
+    ),
 )

@@ -11,7 +11,9 @@ namespace jaxblr::INSTRUCTION_SET::pooling {
 
 // `accuracy.PoolingLimits`, which explains them.
 struct PoolingLimits {
-  double min_noise, accurate_noise, accurate_noise_per_row, rank_tolerance, sensitivity;
+  const Call& call;
+  double CONSTANT(min_noise), CONSTANT(accurate_noise), CONSTANT(accurate_noise_per_row),
+      CONSTANT(rank_tolerance), CONSTANT(sensitivity);
 };
 
 // `mixed.Design`, and the entries (i, j) of the symmetric root that a point holds, in order.

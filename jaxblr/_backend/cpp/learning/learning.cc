@@ -8,10 +8,8 @@ namespace single {
 namespace {
 
 struct Arguments {
-  static constexpr size_t kTaskSize = sizeof(Task) / sizeof(double);
-
   Task task;
-  std::span<const double> restarts;  // the constants that follow the task
+  std::span<const double> restarts;
   Data data;
   SettingsFields given;
   struct Found {
@@ -23,18 +21,13 @@ struct Arguments {
   } saved;
 
   explicit Arguments(const Call& call)
-      : task(task_of(call)),
-        restarts(call.constants.subspan(kTaskSize)),
+      : task{call},
+        restarts(call.list("restarts")),
         data(call, 0, task.summarized),
         given(call.argument<SettingsFields>(1)),
         found(call.argument<Found>(2)),
         saved(call.argument<Maximum>(3)) {
     if (restarts.size() % (data.d + 1)) Call::mismatch();
-  }
-
-  static Task task_of(Call call) {
-    call.constants = call.constants.first(std::min(kTaskSize, call.constants.size()));
-    return call.settings<Task>();
   }
 };
 

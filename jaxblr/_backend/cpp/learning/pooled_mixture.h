@@ -10,8 +10,12 @@ namespace jaxblr::INSTRUCTION_SET::pooling {
 
 // `pooled_mixture.CONSTANTS`.
 struct Effort {
-  double some_groups, many_groups, few_spare_rows, starts, least_excess;
-  double nodes_per_entry, adaptations, least_share, lattices[3][2];
+  const Call& call;
+  double CONSTANT(few_spare_rows), CONSTANT(starts), CONSTANT(least_excess),
+      CONSTANT(nodes_per_entry), CONSTANT(adaptations), CONSTANT(least_share);
+  std::span<const double> groups_per_level = call.list("groups_per_level"),
+                          lattice_nodes = call.list("lattice_nodes"),
+                          lattice_roots = call.list("lattice_roots");
 };
 
 class Mixture {
@@ -275,12 +279,12 @@ class Mixture {
 
   // `lattice.weighted`.
   void weigh(int coarser) {
-    long level =
-        (data_.count > effort_.some_groups) + (data_.count > effort_.many_groups) + coarser;
+    long level = (data_.count > effort_.groups_per_level[0]) +
+                 (data_.count > effort_.groups_per_level[1]) + coarser;
     for (level = std::min(level, 2L);
-         level && effort_.lattices[level][0] < effort_.nodes_per_entry * size_;)
+         level && effort_.lattice_nodes[level] < effort_.nodes_per_entry * size_;)
       level--;
-    const long m = effort_.lattices[level][0], root = effort_.lattices[level][1];
+    const long m = effort_.lattice_nodes[level], root = effort_.lattice_roots[level];
     nodes_ = Dense(m, size_), weights_ = Vector<double>(m), populations_.clear(),
     populations_.reserve(m);
     Vector<double> heights(m);

@@ -9,7 +9,9 @@ namespace jaxblr::INSTRUCTION_SET::pooling {
 
 // `pooled._Schedule`, `ascent.RIDGE` and the options of the ascent.
 struct Schedule {
-  double em_steps, many_groups, scan_sizes, max_restarts, ridge, max_steps, tol;
+  const Call& call;
+  double CONSTANT(em_steps), CONSTANT(many_groups), CONSTANT(scan_sizes), CONSTANT(max_restarts),
+      CONSTANT(ridge), CONSTANT(max_steps), CONSTANT(tol);
 };
 
 class Search {

@@ -8,11 +8,12 @@ namespace pooling {
 namespace {
 
 struct Constants {
-  PoolingLimits limits;
-  Schedule schedule;
-  double noise_floor;
-  Effort effort;
-  double diagonal, reml, integrate, marginal;
+  const Call& call;
+  PoolingLimits limits{call};
+  Schedule schedule{call};
+  Effort effort{call};
+  double CONSTANT(noise_floor);
+  bool CONSTANT(diagonal), CONSTANT(reml), CONSTANT(integrate), CONSTANT(marginal);
 };
 
 struct PooledFields {
@@ -33,16 +34,14 @@ struct Arguments {
   PooledFields result;
   MaximumFields saved;
 
-  // The indices of the varying weights follow the other constants.
-  explicit Arguments(Call call)
-      : summaries(call.argument<SummaryFields>(0)),
+  explicit Arguments(const Call& call)
+      : constants{call},
+        summaries(call.argument<SummaryFields>(0)),
         sigma(call.argument<Field>(1)),
         result(call.argument<PooledFields>(2)),
         saved(call.argument<MaximumFields>(3)) {
-    const size_t fixed = std::min(sizeof(Constants) / sizeof(double), call.constants.size());
-    design.varying.assign(call.constants.begin() + fixed, call.constants.end());
-    call.constants = call.constants.first(fixed);
-    constants = call.settings<Constants>();
+    const auto varying = call.list("varying");
+    design.varying.assign(varying.begin(), varying.end());
     design.diagonal = constants.diagonal;
     design.integrate = constants.integrate;
     design.reml = constants.reml, design.q = std::max<long>(design.varying.size(), 1);

@@ -9,15 +9,17 @@ namespace {
 
 struct Arguments {
   struct Constants {
-    ReductionConstants reduction;
-    double rounds, damping, nodes, below, above, least_precision, flat_share, summarized,
-        learn_noise;
+    const Call& call;
+    ReductionConstants reduction{call};
+    double CONSTANT(rounds), CONSTANT(damping), CONSTANT(nodes), CONSTANT(below), CONSTANT(above),
+        CONSTANT(least_precision), CONSTANT(flat_share);
+    bool CONSTANT(summarized), CONSTANT(learn_noise);
   } constants;
   IntegralFields fields;
   SettingsFields top;
 
   explicit Arguments(const Call& call)
-      : constants(call.settings<Constants>()),
+      : constants{call},
         fields(call, constants.summarized, 3),
         top(call.argument<SettingsFields>(2)) {
     if (long(constants.nodes) % kWidth) Call::mismatch();

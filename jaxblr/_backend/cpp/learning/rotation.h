@@ -8,7 +8,9 @@
 namespace jaxblr::INSTRUCTION_SET::single {
 
 struct RotationConstants {
-  double max_jacobi_rows, max_sweeps, settled_cosine, resolved_range;
+  const Call& call;
+  double CONSTANT(max_jacobi_rows), CONSTANT(max_sweeps), CONSTANT(settled_cosine),
+      CONSTANT(resolved_range);
 };
 
 // It works on whole vectors, so the products around the range must be zero.

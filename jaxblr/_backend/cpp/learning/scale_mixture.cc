@@ -7,9 +7,11 @@ namespace {
 
 struct Arguments {
   struct Constants {
-    ReductionConstants reduction;
-    double nodes, spacing, few_features, depth, margin, max_zooms, tail, summarized, learn_scale,
-        learn_noise, marginal;
+    const Call& call;
+    ReductionConstants reduction{call};
+    double CONSTANT(nodes), CONSTANT(spacing), CONSTANT(few_features), CONSTANT(depth),
+        CONSTANT(margin), CONSTANT(max_zooms), CONSTANT(tail);
+    bool CONSTANT(summarized), CONSTANT(learn_scale), CONSTANT(learn_noise), CONSTANT(marginal);
   } constants;
   IntegralFields fields;
   struct Saved {
@@ -17,9 +19,7 @@ struct Arguments {
   } saved;
 
   explicit Arguments(const Call& call)
-      : constants(call.settings<Constants>()),
-        fields(call, constants.summarized, 2),
-        saved(call.argument<Saved>(4)) {}
+      : constants{call}, fields(call, constants.summarized, 2), saved(call.argument<Saved>(4)) {}
 };
 
 // The spread of the nodes' means has few directions that matter. Smaller ones are dropped.

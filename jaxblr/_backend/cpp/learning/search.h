@@ -5,11 +5,15 @@
 
 namespace jaxblr::INSTRUCTION_SET::single {
 
-// In the order of `single._kernel`.
+// The constants of `single._kernel`.
 struct Task {
-  ReductionConstants reduction;
-  double rounding, grid_step, ridge, distinct_eigenvalue, distinct_rows, warm_up;
-  double summarized, ard, learn_scale, learn_noise, student, max_steps, tol, tiny, huge;
+  const Call& call;
+  ReductionConstants reduction{call};
+  double CONSTANT(rounding), CONSTANT(grid_step), CONSTANT(ridge), CONSTANT(distinct_eigenvalue),
+      CONSTANT(distinct_rows), CONSTANT(warm_up), CONSTANT(max_steps), CONSTANT(tol),
+      CONSTANT(tiny), CONSTANT(huge);
+  bool CONSTANT(summarized), CONSTANT(ard), CONSTANT(learn_scale), CONSTANT(learn_noise),
+      CONSTANT(student);
 };
 
 // Its parts refer to each other, so it cannot be moved.
@@ -32,7 +36,7 @@ class RelevanceSearch {
         trial_(d_ + 1),
         grown_(d_ + 1),
         movable_(d_ + 1, true) {
-    movable_[d_] = bool(task.learn_noise);
+    movable_[d_] = task.learn_noise;
   }
   RelevanceSearch(RelevanceSearch&&) = delete;
 

@@ -40,10 +40,12 @@ template <class V>
   return {log(product) + exponent * std::numbers::ln2, sum};
 }
 
+// `spectrum.constants`.
 struct ReductionConstants {
-  Limits limits;
-  RotationConstants rotation;
-  double noise_floor, least_column, gap, spare_share;  // `spectrum.Limits`
+  const Call& call;
+  Limits limits{call};
+  RotationConstants rotation{call};
+  double CONSTANT(noise_floor), CONSTANT(least_column), CONSTANT(gap), CONSTANT(spare_share);
 
   bool few_rows(const Data& data) const { return data.total_rows() <= rotation.max_jacobi_rows; }
 };

@@ -7,8 +7,10 @@
 namespace jaxblr::INSTRUCTION_SET {
 
 struct CovarianceArguments {
-  struct Limits {
-    double asymmetry, least_pivot, rounded_pivot, residual_factor;
+  struct Constants {
+    const Call& call;
+    double CONSTANT(asymmetry), CONSTANT(least_pivot), CONSTANT(rounded_pivot),
+        CONSTANT(residual_factor);
   } limits;
   struct BasisFields {
     Field scale, root;
@@ -151,8 +153,10 @@ class Covariance {
 template <bool Pullback>
 void covariance(const Call& call) {
   using A = CovarianceArguments;
-  const A a{call.settings<A::Limits>(), call.argument<A::BasisFields>(Pullback ? 2 : 1),
-            call.argument<Field>(0), call.argument<Field>(Pullback ? 1 : 2),
+  const A a{{call},
+            call.argument<A::BasisFields>(Pullback ? 2 : 1),
+            call.argument<Field>(0),
+            call.argument<Field>(Pullback ? 1 : 2),
             Pullback ? call.argument<Field>(3) : Field{}};
   const double d = a.cov.shape[0];
   for_members<Covariance>(call, a, d, 100 + d * d * (8 + d / 8));

@@ -13,7 +13,8 @@ struct PriorFields {
 };
 
 struct StepConstants {
-  double rank_tolerance, off_range, margin, most_cancelled;
+  const Call& call;
+  double CONSTANT(rank_tolerance), CONSTANT(off_range), CONSTANT(margin), CONSTANT(most_cancelled);
 };
 
 // A step of the weights, in the coordinates of a posterior's basis.
@@ -114,10 +115,7 @@ class Step {
 };
 
 struct DriftArguments {
-  struct Constants {
-    StepConstants step;
-    double moves;
-  } constants;
+  StepConstants constants;
   PosteriorFields post, result;
   PriorFields step;
   Field factor;
@@ -131,7 +129,7 @@ class Drift {
         d_(a.post.mean.shape[0]),
         k_(a.post.mean.shape[1]),
         T_(d_, a.post.root),
-        step_(a.constants.step, a.step, d_, k_, T_.full),
+        step_(a.constants, a.step, d_, k_, T_.full),
         R_(d_, d_),
         mean_(d_, k_),
         packed_(d_) {}
@@ -148,7 +146,7 @@ class Drift {
       packed_.read(members, in.factor, f, R_);
       const V log_det = a_.factor ? discount(factor) : step_.widen(R_, d_);
       const V cancelled = step_.cancelled;
-      accurate &= !(cancelled > a_.constants.step.most_cancelled);
+      accurate &= !(cancelled > a_.constants.most_cancelled);
       packed_.write(members, out.factor, f, R_);
       for (long c = f * outputs; c < (f + 1) * outputs; c++) {
         const V earlier = members.read(in.magnitude, c);
@@ -190,12 +188,9 @@ class Drift {
 };
 
 inline void drift(const Call& call) {
-  DriftArguments a{call.settings<DriftArguments::Constants>(),
-                   call.argument<PosteriorFields>(0),
-                   call.argument<PosteriorFields>(2),
-                   {},
-                   {}};
-  if (a.constants.moves)
+  DriftArguments a{
+      {call}, call.argument<PosteriorFields>(0), call.argument<PosteriorFields>(2), {}, {}};
+  if (call.constant("moves"))
     a.step = call.argument<PriorFields>(1);
   else
     a.factor = call.argument<Field>(1);

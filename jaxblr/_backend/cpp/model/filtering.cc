@@ -10,10 +10,8 @@ namespace jaxblr::INSTRUCTION_SET {
 namespace {
 
 struct FilterArguments : FitArguments {
-  struct Own {
-    StepConstants step;
-    double window;
-  } own;
+  StepConstants step_constants;
+  long window;
   Field factor, starts;
   PriorFields step;
   struct Result {
@@ -21,17 +19,10 @@ struct FilterArguments : FitArguments {
     Field mean, scale, latent_scale, dof, status, total, densities;
   } result;
 
-  static constexpr size_t kShared = sizeof(FitInputs::Constants) / sizeof(double);
-
-  static Call with_constants(Call call, size_t first, size_t count) {
-    if (call.constants.size() < kShared) Call::mismatch();
-    call.constants = call.constants.subspan(first, count);
-    return call;
-  }
-
   explicit FilterArguments(const Call& call)
-      : FitArguments(FitInputs(with_constants(call, 0, kShared))),
-        own(with_constants(call, kShared, std::dynamic_extent).settings<Own>()),
+      : FitArguments(FitInputs(call)),
+        step_constants{call},
+        window(call.constant("window")),
         factor(call.argument<Field>(2)),
         starts(call.argument<Field>(3)),
         result(call.argument<Result>(5)) {
@@ -72,9 +63,9 @@ class Filter : Fit<V> {
       : Fit<V>(a),
         a_(a),
         n_(a.data.total_rows()),
-        window_(a.own.window),
+        window_(a.window),
         recent_(d_, k_),
-        step_(a.own.step, a.step, d_, k_, start_.T.full),
+        step_(a.step_constants, a.step, d_, k_, start_.T.full),
         reflector_(d_ + k_),
         row_(1, d_ + k_),
         rows_(d_, d_ + k_),
@@ -145,7 +136,8 @@ class Filter : Fit<V> {
       return;
     add_squares<V>(1, 0, d_ + k_, row_, to.norms.data());
     to.count += tally.count, to.log_weight += tally.log_weight;
-    reflector_.absorb(to.form, this->whiten(row_, 1, 0, rows_), 1, a_.own.step.rank_tolerance);
+    reflector_.absorb(to.form, this->whiten(row_, 1, 0, rows_), 1,
+                      a_.step_constants.rank_tolerance);
   }
 
   void fade(Stretch<V>& stretch, V factor) {
@@ -162,7 +154,7 @@ class Filter : Fit<V> {
     for (long i = 0; i < d_; i++)
       for (long j = 0; j < d_ + k_; j++)
         rows_[i][j] = abs(form.top[i][j]) < 1e-130 ? V{} : form.top[i][j];
-    form.top.clear(), reflector_.absorb(form, rows_, d_, a_.own.step.rank_tolerance);
+    form.top.clear(), reflector_.absorb(form, rows_, d_, a_.step_constants.rank_tolerance);
   }
 
   // Take the step, in the state and in the last fit, from which the next row is forecast.
@@ -188,7 +180,7 @@ class Filter : Fit<V> {
     tally_ = {recent_.count, recent_.log_weight, V{}, recent_.form.dropped};
     if (others) {
       fill<V>(d_, d_ + k_, rows_, [&](long i, long c) { return load(others->form.top[i] + c); });
-      reflector_.absorb(form_, rows_, d_, a_.own.step.rank_tolerance);
+      reflector_.absorb(form_, rows_, d_, a_.step_constants.rank_tolerance);
       for (long j = 0; j < d_; j++) this->x_norms_[j] += others->norms[j];
       for (long c = 0; c < k_; c++)
         form_.rss[c] += others->form.rss[c], this->y_norms_[c] += others->norms[d_ + c];

@@ -7,8 +7,10 @@
 
 namespace jaxblr::INSTRUCTION_SET {
 
+enum class Quantity { mean, scale, std, cov, sigma_y, dof };
+
 struct DescribeArguments {
-  enum Quantity { kScale, kStd, kCov, kSigmaY, kDof, kMean } quantity;
+  Quantity quantity;
   PosteriorFields post;
   Field result;
 };
@@ -18,28 +20,29 @@ class Describe {
  public:
   explicit Describe(const DescribeArguments& a)
       : a_(a),
-        post_(a.post, a.quantity <= a.kCov),
+        post_(a.post, a.quantity == Quantity::scale || a.quantity == Quantity::std ||
+                          a.quantity == Quantity::cov),
         root_(post_.R.rows, post_.d),
-        cov_(a.quantity == a.kCov ? post_.d : 1, post_.d),
+        cov_(a.quantity == Quantity::cov ? post_.d : 1, post_.d),
         row_(post_.d) {}
 
   void operator()(const Members<V>& members) {
     const long d = post_.d, k = post_.k;
     post_.read(members);
-    if (a_.quantity == a_.kDof) return members.write(a_.result, post_.dof);
-    if (a_.quantity == a_.kMean) return members.write(a_.result, 0, d, k, post_.mean);
+    if (a_.quantity == Quantity::dof) return members.write(a_.result, post_.dof);
+    if (a_.quantity == Quantity::mean) return members.write(a_.result, 0, d, k, post_.mean);
     for (long c = 0; c < k; c++) {
       const V spread = post_.spread[c];
-      if (a_.quantity == a_.kSigmaY) {
+      if (a_.quantity == Quantity::sigma_y) {
         members.write(a_.result, post_.sigma[c] * spread, c);
         continue;
       }
       if (c % post_.outputs == 0) unit_covariance(members, c / post_.outputs);
       for (long i = 0; i < cov_.rows; i++) {
-        const bool cov = a_.quantity == a_.kCov;
+        const bool cov = a_.quantity == Quantity::cov;
         for (long j = 0; j < d; j++) {
           row_[j] = cov ? cov_[i][j] * spread * spread : sqrt(cov_[0][j]) * spread;
-          if (a_.quantity != a_.kScale) row_[j] = inflate(row_[j], post_.dof, !cov);
+          if (a_.quantity != Quantity::scale) row_[j] = inflate(row_[j], post_.dof, !cov);
         }
         members.write_column(a_.result, cov ? (c * d + i) * d : c, cov ? 1 : k, d, row_.data());
       }
@@ -55,7 +58,7 @@ class Describe {
     if (post_.T.full) transpose<V>(d, d, post_.T.root, root_);
     for (long i = 0; i < d && !post_.T.full; i++) root_[i][i] = post_.T.diagonal[i];
     solve_transposed<V>(post_.R, post_.reciprocals.data(), d, root_, d);
-    if (a_.quantity == a_.kCov)
+    if (a_.quantity == Quantity::cov)
       add_product<V>(d, d, d, root_, root_, cov_);
     else
       add_squares<V>(d, 0, d, root_, cov_[0]);
@@ -67,9 +70,9 @@ class Describe {
   Vector<V> row_;
 };
 
-inline void describe(const Call& call) {
-  const DescribeArguments a{DescribeArguments::Quantity(int(call.settings<double>())),
-                            call.argument<PosteriorFields>(0), call.argument<Field>(1)};
+template <Quantity quantity>
+void describe(const Call& call) {
+  const DescribeArguments a{quantity, call.argument<PosteriorFields>(0), call.argument<Field>(1)};
   const double d = a.post.mean.shape[0];
   for_members<Describe>(call, a, d, 50 + d * d * (2 + d / 16));
 }

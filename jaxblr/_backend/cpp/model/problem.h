@@ -8,15 +8,15 @@ namespace jaxblr::INSTRUCTION_SET {
 // The first two arguments of a fit, and of its pullback.
 struct FitInputs {
   struct Constants {
-    Limits limits;
-    double update, summarized, with_state, cholesky;
+    const Call& call;
+    Limits limits{call};
+    bool CONSTANT(update), CONSTANT(summarized), CONSTANT(with_state), CONSTANT(cholesky);
   } constants;
   Data data;
   PosteriorFields start;  // a prior fills only some of these
   long factors, outputs;  // the number of distinct noises, and of outputs that share each
 
-  explicit FitInputs(const Call& call)
-      : constants(call.settings<Constants>()), data(call, 1, constants.summarized) {
+  explicit FitInputs(const Call& call) : constants{call}, data(call, 1, constants.summarized) {
     start = start_fields(call, 0);
     factors = start.sigma.size, outputs = data.k / factors;
   }

@@ -106,16 +106,11 @@ class Summarize {
   Vector<V> norms_, rest_;
 };
 
-struct SummaryConstants {
-  Limits limits;
-  double summarized;
-};
-
 inline void summarize(const Call& call) {
-  const auto constants = call.settings<SummaryConstants>();
-  const SummaryArguments a{constants.limits, Data(call, 0, constants.summarized),
-                           call.argument<SummaryFields>(1), call.argument<SavedSummary>(2)};
-  const bool cholesky = !constants.summarized && a.data.total_rows() > a.data.d;
+  const bool summarized = call.constant("summarized");
+  const SummaryArguments a{Limits{call}, Data(call, 0, summarized), call.argument<SummaryFields>(1),
+                           call.argument<SavedSummary>(2)};
+  const bool cholesky = !summarized && a.data.total_rows() > a.data.d;
   TwoRoutes<Summarize, SummaryArguments>::run(call, a, a.data, call.members, cholesky);
 }
 
@@ -149,7 +144,7 @@ inline void summarize_groups(const Call& call) {
   if (rows.total_rows() > UINT32_MAX)
     throw std::length_error(
         "summarize_groups takes under 2^32 rows. Merge the results for parts of them.");
-  SummaryArguments a{call.settings<Limits>(), rows, call.argument<SummaryFields>(2),
+  SummaryArguments a{Limits{call}, rows, call.argument<SummaryFields>(2),
                      call.argument<SavedSummary>(3)};
   const long groups = a.summary.status.size;
   auto& [R, z, residual, cross, rss, count, log_weight, error, status, copies] = a.summary;
@@ -219,8 +214,8 @@ class Discount {
 };
 
 inline void discount(const Call& call) {
-  const DiscountArguments a{call.settings<Limits>(), call.argument<SummaryFields>(0),
-                            call.argument<Field>(1), call.argument<SummaryFields>(2)};
+  const DiscountArguments a{Limits{call}, call.argument<SummaryFields>(0), call.argument<Field>(1),
+                            call.argument<SummaryFields>(2)};
   for_members<Discount>(call, a, a.summary.z.shape[0], 100 + 4.0 * a.summary.R.size);
 }
 

@@ -68,9 +68,12 @@ V nan_unless(Mask<V> good) {
 
 // `accuracy.Limits`, which explains them.
 struct Limits {
-  double largest, storage_error, update_error, cholesky_error, cholesky_condition, cholesky_rss,
-      cholesky_rss_share, variance_error, mean_error, evidence_error, evidence_share,
-      rank_tolerance, pair_error, longest_sum, most_misfit;
+  const Call& call;
+  double CONSTANT(largest), CONSTANT(storage_error), CONSTANT(update_error),
+      CONSTANT(cholesky_error), CONSTANT(cholesky_condition), CONSTANT(cholesky_rss),
+      CONSTANT(cholesky_rss_share), CONSTANT(variance_error), CONSTANT(mean_error),
+      CONSTANT(evidence_error), CONSTANT(evidence_share), CONSTANT(rank_tolerance),
+      CONSTANT(pair_error), CONSTANT(longest_sum), CONSTANT(most_misfit);
 
   template <class V>
   V rounding(V n) const {

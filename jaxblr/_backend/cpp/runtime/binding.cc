@@ -131,11 +131,13 @@ struct LocalScratch {
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                   std::string_view kernel, int32_t instructions, int32_t depth,
-                  ffi::Span<const int32_t> layout, ffi::Span<const double> constants) {
+                  ffi::Span<const int32_t> layout, ffi::Span<const uint32_t> names,
+                  ffi::Span<const double> constants) {
   LocalScratch local;
   try {
     Call call = call_of(args, results, depth, layout);
-    call.constants = {constants.begin(), constants.size() - 1};  // the last one is padding
+    call.names = {names.begin(), names.size()};
+    call.constants = constants.begin();
     call.threads.count = pool.num_threads();
     call.threads.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
     // A cached program may have been compiled on a newer processor than this one.
@@ -164,6 +166,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxblr_call, jaxblr::handle,
                                   .Attr<int32_t>("instructions")
                                   .Attr<int32_t>("depth")
                                   .Attr<ffi::Span<const int32_t>>("layout")
+                                  .Attr<ffi::Span<const uint32_t>>("names")
                                   .Attr<ffi::Span<const double>>("constants"));
 
 extern "C" {

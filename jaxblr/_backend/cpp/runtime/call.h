@@ -81,11 +81,24 @@ class Threads {
   void share(long tasks, const std::function<std::function<void(long)>()>& make) const;
 };
 
+// A constant's name, hashed when the kernel is compiled as `native._hash` does in Python.
+struct Name {
+  uint32_t hash = 2166136261;
+
+  consteval Name(const char* text) {
+    while (*text) hash = (hash ^ *text++) * 16777619;
+  }
+};
+
+// Declares a member that holds the constant of its name, in a struct with a `const Call& call`.
+#define CONSTANT(name) name = call.constant(#name)
+
 struct Call {
   long members = 1;
   std::vector<Field> fields;
   std::vector<size_t> ends;  // where each argument's fields end. The results follow the arguments.
-  std::span<const double> constants;
+  std::span<const uint32_t> names;
+  const double* constants = nullptr;  // for each name its number, or where its list's length is
   Threads threads;
 
   // How many times a struct of fields fits into an argument.
@@ -102,11 +115,15 @@ struct Call {
     return copy<T>(&fields[begin(argument) + index * (sizeof(T) / sizeof(Field))]);
   }
 
-  // The constants as a struct of doubles.
-  template <class T>
-  T settings() const {
-    if (constants.size_bytes() != sizeof(T)) mismatch();
-    return copy<T>(constants.data());
+  double constant(Name name) const {
+    const auto entry = std::find(names.begin(), names.end(), name.hash);
+    if (entry == names.end()) mismatch();
+    return constants[entry - names.begin()];
+  }
+
+  std::span<const double> list(Name name) const {
+    const double* length = constants + long(constant(name));
+    return {length + 1, size_t(*length)};
   }
 
   [[noreturn]] static void mismatch() {
