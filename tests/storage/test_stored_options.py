@@ -1,0 +1,45 @@
+"""Results with any of their options, as version 2 stored them, answer all that they did."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxblr as blr
+
+from ..stored_options import HERE, answers
+
+FOLDERS = "version2/options", "version2/extended"
+FILES = [
+    f"{folder}/{path.name}" for folder in FOLDERS for path in sorted((HERE / folder).iterdir())
+]
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_it_answers_as_it_did_and_can_be_stored_again(file, tmp_path):
+    path = HERE / file
+    for word, module in {"polars": "polars", "layer": "flax.nnx"}.items():
+        if word in path.stem:
+            pytest.importorskip(module, exc_type=ImportError)
+    if path.suffix == ".npz":
+        value = blr.load(path)
+        with jax.enable_x64(path.stem.startswith("groups")):
+            blr.save(tmp_path / "file", value)
+        twin = blr.load(tmp_path / "file")
+    else:
+        twin = pickle.loads(pickle.dumps(value := pickle.loads(path.read_bytes())))
+    with np.load(f"{path.parent}_expected.npz") as archive:
+        names = [name for name in archive if name.startswith(f"{path.stem}/")]
+        expected = {name.partition("/")[2]: archive[name] for name in names}
+    assert expected
+    for given in answers(path.stem, value), answers(path.stem, twin):
+        for name, a in expected.items():
+            if a.dtype.kind != "f":
+                assert_array_equal(given[name], a, name)
+            else:
+                rtol, atol = (2e-6, 0) if a.dtype == np.float32 else (1e-9, 1e-12)
+                if name.startswith("residuals"):  # they search for the maximum again
+                    rtol, atol = 1e-5, 1e-6
+                assert_allclose(given[name], a, rtol, atol, err_msg=name)
