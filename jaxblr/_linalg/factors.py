@@ -6,7 +6,7 @@ leading axes are a batch.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,10 @@ from jaxtyping import Float, Int
 
 from . import triangular
 
-Array = jax.Array | np.ndarray
+if TYPE_CHECKING:  # a result is of its arguments' kind, which a union would lose
+    Array = Any
+else:
+    Array = jax.Array | np.ndarray
 
 
 def cholesky(A: Float[Array, "*batch D D"]) -> Float[Array, "*batch D D"]:
@@ -35,11 +38,14 @@ def solve(
             return np.linalg.solve(R.mT[..., ::-1, ::-1], B[..., ::-1, :])[..., ::-1, :]
         return np.linalg.solve(R, B)
     one = partial(triangular.solve, transposed=transposed)
+    if R.ndim == B.ndim == 2:
+        return one(R, B)
     return jnp.vectorize(one, signature="(d,d),(d,m)->(d,m)")(R, B)
 
 
-def namespace(a: Array) -> Any:
-    return np if isinstance(a, np.ndarray) else jnp
+def namespace(*arrays: Array | float | None) -> Any:
+    """NumPy, unless one of the arrays is JAX's."""
+    return jnp if any(isinstance(a, jax.Array) for a in arrays) else np
 
 
 class Dense(NamedTuple):

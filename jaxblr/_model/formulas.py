@@ -10,12 +10,13 @@ R. The minimum is `rss`, and the posterior precision of u is R'R.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from .._linalg.factors import Array, Dense
 from .._linalg.gram import gram
 from .._linalg.triangular import cholesky, solve
 from . import student
-from .problem import Basis, Problem, Solution
+from .problem import Problem, Solution
 
 
 def posterior(problem: Problem) -> Solution:
@@ -45,8 +46,15 @@ def log_evidence(
 
 
 def prediction(
-    X: Float[Array, "M D"], mean: Float[Array, "D K"], T: Basis, R: Float[Array, "D D"]
+    X: Float[Array, "M D"], mean: Float[Array, "D K"], factor: Dense
 ) -> tuple[Float[Array, "M K"], Float[Array, " M"]]:
     """The mean and the variance of x'w for each row x, if the noise is known."""
-    whitened = solve(R, T.adjoint(X.T), transposed=True)
-    return X @ mean, (whitened * whitened).sum(0)
+    return X @ mean, factor.variances(X)
+
+
+def left_out(
+    fitted: Float[Array, "*N"], residual: Float[Array, "*N"], leverage: Float[Array, "*N"]
+) -> tuple[Float[Array, "*N"], Float[Array, "*N"]]:
+    """The mean of a fitted row's x'w given the other rows, and its variance over the noise's."""
+    odds = leverage / (1 - leverage)
+    return fitted - residual * odds, odds

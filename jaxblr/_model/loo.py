@@ -16,7 +16,7 @@ from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
 from .._linalg import triangular
-from . import accuracy, conditioning, student
+from . import accuracy, conditioning, formulas, student
 from .conditioning import Settings
 from .eager import entry_point
 from .posterior import Factored, Origin, Posterior, factored, like_y
@@ -139,8 +139,9 @@ def _loo(post: Posterior, rows: Rows, stored: Any, surely_a_fit: bool) -> Predic
     accurate &= mean_error <= accuracy.LOO_MEAN * spread
 
     spoil = nan_unless(valid & proper)
-    mean = (X @ b.mean - b.sigma * residual * leverage / complement) / jnp.sqrt(precision) * spoil
-    variance = post._sigma**2 * leverage / complement / precision * spoil
+    mean, variance = formulas.left_out(X @ b.mean, b.sigma * residual, leverage)
+    mean = mean / jnp.sqrt(precision) * spoil
+    variance = post._sigma**2 * variance / precision * spoil
     accurate = (accurate | ~live).all()
     status = worst(post.status, valid=valid.all(), proper=proper.all(), accurate=accurate)
     pred = predictive(post, mean, variance, spread, rows, dof, status)

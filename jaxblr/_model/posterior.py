@@ -15,6 +15,7 @@ from .._base.pair import Precise, leading
 from .._base.pytree import Batchable, PerOutput, PerWeight, keeps_float64, pytree
 from .._base.status import Status, nan_unless
 from .._linalg import triangular
+from .._linalg.factors import Dense
 from . import student
 from .interval import central_interval
 from .problem import Basis
@@ -165,20 +166,19 @@ class Factored(NamedTuple):
     dof: Float[Array, ""]
 
     def map(self, function: Callable[..., Any], *per_factor: Array, out_axes: Any = 0) -> Any:
-        """`function(basis, R, *per_factor)` for each factor."""
-        axes = 0 if self.basis.scale.ndim == 2 else None, *[0] * (1 + len(per_factor))
-        return jax.vmap(function, axes, out_axes)(self.basis, self.R, *per_factor)
+        """`function(factor, *per_factor)` for each factor T R⁻¹."""
+        axes = Dense(0 if self.basis.scale.ndim == 2 else None, 0), *[0] * len(per_factor)  # type: ignore[arg-type]
+        return jax.vmap(function, axes, out_axes)(self.basis.factor(self.R), *per_factor)
 
     def whiten(self, X: Float[Array, "M D"]) -> Float[Array, "#K D M"]:
         """V with V'V = X cov X' at unit spread."""
-        return self.map(lambda T, R: triangular.solve(R, T.adjoint(X.T), True))
+        return self.map(lambda factor: factor.whiten(X.T))
 
     def colour(self, t: Float[Array, "#K D M"]) -> Float[Array, "#K D M"]:
         """T R⁻¹ t."""
-        colour = lambda T, R, t: T.apply(triangular.solve(R, t))
         if len(self.R) == len(t):
-            return self.map(colour, t)
-        return jax.vmap(colour, (None, None, 0))(self.basis, self.R[0], t)
+            return self.map(Dense.colour, t)
+        return jax.vmap(self.basis.factor(self.R[0]).colour)(t)
 
     def root(self) -> Float[Array, "#K D D"]:
         """S with S S' = cov at unit spread."""
@@ -191,8 +191,7 @@ def factored(post: Posterior) -> Factored:
     (d, k), basis = mean.shape, post._basis
     R, flat = triangular.unpack(factor if post._sigma.ndim else factor[None]), basis.flat(d)
     good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
-    spread = jnp.sqrt(student.noise_ratio(rss, free, post._noise_dof)) * good
-    dof = (post._noise_dof + free) * good
+    spread, dof = (a * good for a in student.updated_noise(rss, free, post._noise_dof))
     sigma = jnp.broadcast_to(post._sigma, (k,))
     return Factored(mean * good, basis, R, rss, magnitude**2, count, spread, sigma, dof)
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._base.pair import Precise
 from .._base.rows import Rows
+from .._linalg.factors import Dense, namespace
 
 
 class Basis(NamedTuple):
@@ -27,16 +28,20 @@ class Basis(NamedTuple):
         flat = self.scale == jnp.inf
         return flat.any(0) if flat.ndim == 2 else jnp.broadcast_to(flat, (d,))
 
+    def factor(self, R: Float[Array, "*batch D D"] | None = None) -> Dense:
+        """The root T R⁻¹ of the covariance of w, where u has the precision R'R."""
+        if self.root is not None:
+            return Dense(self.root, R)  # type: ignore[arg-type]
+        xp = namespace(self.scale, R)
+        return Dense(xp.atleast_1d(xp.where(self.scale == xp.inf, 1.0, self.scale))[..., None], R)
+
     def apply(self, u: Float[Array, "... D M"]) -> Float[Array, "... D M"]:
         """T u."""
-        return self._diagonal() * u if self.root is None else self.root @ u
+        return self.factor().colour(u)
 
     def adjoint(self, x: Float[Array, "D M"]) -> Float[Array, "D M"]:
         """T'x."""
-        return self._diagonal() * x if self.root is None else self.root.T @ x
-
-    def _diagonal(self) -> Float[Array, "#D 1"]:
-        return jnp.where(self.scale == jnp.inf, 1.0, self.scale).reshape(-1, 1)
+        return self.factor().whiten(x)
 
 
 class Problem(NamedTuple):

@@ -1,6 +1,7 @@
 """The Student-t formulas that JAX lacks. All take float64, and `dof=None` means Gaussian.
 
-So does `dof=inf`, but None spares the work where that is known while tracing.
+So does `dof=inf`, but None spares the work where that is known while tracing. The formulas
+that ask for a `namespace` also answer tables, in NumPy.
 """
 
 import math
@@ -10,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln, ndtri
 from jaxtyping import Array, Float
+
+from .._linalg.factors import namespace
 
 Number = Float[Array, "..."]
 
@@ -22,7 +25,7 @@ _WEIGHTS = _STEP * np.pi / 2 * np.cosh(_GRID) * _NODES
 
 def finite(dof: Number) -> Number:
     """Replace infinity by a number at which every formula has reached its Gaussian limit."""
-    return jnp.minimum(dof, 1e40)
+    return namespace(dof).minimum(dof, 1e40)
 
 
 def _log_gamma_ratio(a: Number, h: Number | float) -> Number:
@@ -55,14 +58,21 @@ def noise_ratio(rss: Number, n: Number, prior_dof: Number | None) -> Number:
     """The posterior's squared noise scale over sigma_y², given n free residuals."""
     if prior_dof is None:
         return jnp.ones_like(rss)
-    return jnp.where(prior_dof == jnp.inf, 1, (finite(prior_dof) + rss) / (finite(prior_dof) + n))
+    ratio = (finite(prior_dof) + rss) / (finite(prior_dof) + n)
+    return namespace(ratio).where(prior_dof == jnp.inf, 1, ratio)
+
+
+def updated_noise(rss: Number, n: Number, prior_dof: Number) -> tuple[Number, Number]:
+    """The posterior's noise scale over sigma_y, and its degrees of freedom."""
+    ratio = noise_ratio(rss, n, prior_dof)
+    return namespace(ratio).sqrt(ratio), prior_dof + n
 
 
 def inflate(value: Number, dof: Number, power: float) -> Number:
     """Turn a scale into an SD (power 1/2), or a scale matrix into a covariance (power 1)."""
-    heavy = dof <= 2
-    ratio = 1 + 2 / (jnp.where(heavy, 3.0, finite(dof)) - 2)
-    return jnp.where(heavy & (abs(value) > 0), jnp.copysign(jnp.inf, value), value * ratio**power)
+    xp, heavy = namespace(value, dof), dof <= 2
+    ratio = 1 + 2 / (xp.where(heavy, 3.0, finite(dof)) - 2)
+    return xp.where(heavy & (abs(value) > 0), xp.copysign(xp.inf, value), value * ratio**power)
 
 
 def _log_cosh(x: Number) -> Number:
