@@ -51,6 +51,12 @@ def judge_fit(found, *problem):
     return oracle.agrees(found, awkward.truth(*problem))
 
 
+def truth_with_matrix(name, X, y, weights, mean, root, sigma, dof):
+    B = oracle.matrix(root[:, root.any(0)].T)
+    prior = oracle.of_penalty(B) if name == "from_precision" else oracle.of_cov(B.transpose() * B)
+    return oracle.fit(X, y, weights, mean, prior, sigma, dof)
+
+
 def with_matrix(name):
     """The family of priors from one constructor. Whole numbers keep a singular matrix exact."""
 
@@ -75,12 +81,8 @@ def with_matrix(name):
         )
         return blr.fit(X, y, prior, sigma, noise_dof=dof, weights=weights)
 
-    def judge(found, X, y, weights, mean, root, sigma, dof):
-        B = oracle.matrix(root[:, root.any(0)].T)
-        prior = (
-            oracle.of_penalty(B) if name == "from_precision" else oracle.of_cov(B.transpose() * B)
-        )
-        return oracle.agrees(found, oracle.fit(X, y, weights, mean, prior, sigma, dof))
+    def judge(found, *problem):
+        return oracle.agrees(found, truth_with_matrix(name, *problem))
 
     return Family(plainly(compute), judge, prepare)
 
@@ -235,25 +237,26 @@ def survives_storage(result):
     )
 
 
+def prepared(name, kind, seed):
+    return FAMILIES[name][0].prepare(np.random.default_rng(seed), *awkward.problem(seed, *kind))
+
+
 def verdicts(name, kind, seeds):
     """For each seed, "right", "flagged" or "wrong". Every batch also goes through storage."""
     family, found = FAMILIES[name][0], []
     compute, length = jax.jit(jax.vmap(family.compute)), min(len(seeds), 2000)
     for start in range(0, len(seeds), length):
-        own = seeds[start : start + length]
-        problems = [
-            family.prepare(np.random.default_rng(s), *awkward.problem(s, *kind)) for s in own
-        ]
+        problems = [prepared(name, kind, seed) for seed in seeds[start : start + length]]
         with jax.enable_x64(kind[1] == "float64"):
             result, values = compute(*jax.tree.map(lambda *a: np.stack(a), *problems))
             survives_storage(result)
-        flagged = np.asarray(result.status).reshape(len(own), -1).any(1)
+        flagged = np.asarray(result.status).reshape(len(problems), -1).any(1)
         flagged |= ~np.asarray(getattr(result, "converged", True))
         values = jax.device_get(values)
-        for i, problem in enumerate(problems):
+        for i, arguments in enumerate(problems):
             one = SimpleNamespace(**{key: a[i] for key, a in values.items()})
             found += [
-                "flagged" if flagged[i] else "right" if family.judge(one, *problem) else "wrong"
+                "flagged" if flagged[i] else "right" if family.judge(one, *arguments) else "wrong"
             ]
     return np.array(found)
 

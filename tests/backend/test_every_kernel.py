@@ -1,5 +1,7 @@
 """Every kernel at awkward sizes, with every instruction set. CI runs this under the sanitizers."""
 
+from functools import cache
+
 import jax
 import numpy as np
 import pytest
@@ -84,21 +86,28 @@ def test_filters(x64, shape, instructions):
         assert_allclose(*jax.jit(jax.vmap(both_ways))(X, Y), 1e-9)
 
 
-@pytest.mark.parametrize("instructions", library.instruction_sets())
-def test_searches(x64, instructions):
-    def searches():
-        for (n, d), mode in ((20, 3), "shared"), ((5, 9), "ard"), ((90, 35), "shared"):
-            X, y = ordinary(n, d, batch=(5,))
-            yield blr.learn_batch(X, y, scale_mode=mode, sigma_y=0.5).log_evidence
-            learned = blr.learn_batch(X, y, scale_mode=mode, integrate=True)
-            yield learned.posterior.std
-        X, y = ordinary(150, 2)
-        groups = blr.summarize_groups(X, y + np.arange(150) % 11, np.arange(150) % 11, 11)
-        for cov in "full", "diagonal":
-            yield blr.learn_pooled(groups, cov=cov, integrate=False).posterior.std
-            yield blr.learn_pooled(groups, cov=cov, integrate=True).posterior.std
+def searches():
+    for (n, d), mode in ((20, 3), "shared"), ((5, 9), "ard"), ((90, 35), "shared"):
+        X, y = ordinary(n, d, batch=(5,))
+        yield blr.learn_batch(X, y, scale_mode=mode, sigma_y=0.5).log_evidence
+        yield blr.learn_batch(X, y, scale_mode=mode, integrate=True).posterior.std
+    X, y = ordinary(150, 2)
+    groups = blr.summarize_groups(X, y + np.arange(150) % 11, np.arange(150) % 11, 11)
+    for cov in "full", "diagonal":
+        yield blr.learn_pooled(groups, cov=cov, integrate=False).posterior.std
+        yield blr.learn_pooled(groups, cov=cov, integrate=True).posterior.std
 
-    with library.forced(instructions):
-        found = list(searches())
-    for a, b in zip(found, searches(), strict=True):
-        assert_allclose(a, b, atol=1e-5)
+
+@cache
+def searched(path):
+    with library.forced(path):
+        return jax.device_get(list(searches()))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("other", ["baseline", pytest.param("jax", marks=pytest.mark.slow)])
+def test_searches(x64, other):
+    """The JAX path is the independent one. The quick case is for the sanitizers and newer JAX."""
+    for instructions in library.instruction_sets():
+        for found, expected in zip(searched(instructions), searched(other), strict=True):
+            assert_allclose(found, expected, atol=1e-5, equal_nan=False)

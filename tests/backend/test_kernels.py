@@ -1,5 +1,8 @@
 """Both paths, on both sides of each size at which they choose other code."""
 
+import math
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -125,12 +128,21 @@ def test_temporaries_are_smaller_than_the_input(shape):
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes
 
 
-def test_the_work_on_x_is_shared_by_outputs_with_their_own_noise():
+def products_over_rows(sigma):
+    """The sizes of the operands and the result of each product that a fit of 1,000 rows makes."""
     X, Y = (jax.ShapeDtypeStruct(s, float) for s in ((1000, 12), (1000, 7)))
     with library.forced("jax"):
-        traced = jax.jit(blr.fit).trace(X, Y, blr.Prior(), np.ones(7))
+        traced = jax.jit(blr.fit).trace(X, Y, blr.Prior(), sigma)
         text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    assert "(tensor<1000x12xf64>, tensor<1000x12xf64>) -> tensor<12x12xf64>" in text
+    products = [line for line in text.splitlines() if "dot_general" in line and "1000x" in line]
+    size = lambda shape: math.prod(map(int, shape.split("x")))
+    return sorted([size(s) for s in re.findall(r"tensor<([\dx]+)xf64>", p)] for p in products)
+
+
+def test_the_products_with_x_are_shared_by_outputs_with_their_own_noise():
+    projection, gram, residuals = [12_000, 7000, 84], [12_000, 12_000, 144], [12_000, 84, 7000]
+    for sigma in 1.0, np.ones(7):
+        assert products_over_rows(sigma) == sorted([projection, gram, residuals])
 
 
 @pytest.mark.parametrize("n, d", [(3000, 5), (40, 33), (6, 130), (600, 522)])

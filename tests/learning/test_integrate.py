@@ -92,16 +92,21 @@ def test_plenty_of_data_cost_no_width(x64, mode):
     assert_allclose(np.asarray(a.std / b.std)[clear], 1, 0.02)
 
 
+def widths(shares):
+    """The widths of intervals with this coverage, over those that would cover as they claim."""
+    return np.divide(*stats.norm.ppf((1 + np.array([shares, coverage.LEVELS])) / 2))
+
+
 @pytest.mark.parametrize("name", coverage.CASES)
 def test_intervals_cover(name):
-    for i, shares in enumerate(coverage.CASES[name](1000)):
-        # An interval that covers 88 or 99% in place of 95% is too narrow or too wide by a factor.
-        # The other levels may be off by the same factors.
-        z = stats.norm.ppf((1 + np.array([shares, coverage.LEVELS])) / 2)
-        least, most = stats.norm.ppf([0.94, 0.995]) / stats.norm.ppf(0.975)
-        assert (least < z[0] / z[1]).all(), shares
-        # Two groups say so little of their population that its intervals err on the wide side.
-        assert (z[0] / z[1] < most).all() or (i, name) == (2, "2 groups of 6 rows"), shares
+    weights, new, *population = map(widths, coverage.CASES[name](1000))
+    # The weights are not drawn from the hyperprior, which shows where it outweighs the data.
+    scant = name.startswith("ARD") or name in ("12 features, 6 rows", "12 features, 12 rows")
+    assert (weights > (0.794 if scant else 0.92)).all() and (weights < 1.12).all(), weights
+    assert (new > 0.92).all() and (new < 1.15).all(), new
+    for width in population:  # a few groups say so little of it that it errs on the wide side
+        most = 1.5 if name.startswith("2 ") else 1.32
+        assert (width > 0.9).all() and (width < most).all(), width
 
 
 @pytest.mark.slow
@@ -274,17 +279,26 @@ def test_constant_groups_do_not_decide_the_others(jitter):
     assert 0.7 < fit.predict(table)["mean"].mean() / counts.mean() < 1.1
 
 
+def coverage_of_a_second_row(seed, rows, noise, between):
+    """The chance that the intervals hold new values. A share of the variance is between groups."""
+    rng, g = np.random.default_rng(seed), np.arange(rows) % 72
+    x, e = rng.normal(size=(2, rows))
+    mean, sd = x + np.sqrt(2 * between) * rng.normal(size=72)[g], np.sqrt(2 * (1 - between))
+    table = pd.DataFrame({"g": g, "x": x, "y": mean + sd * e})
+    pred = blr.fit_groups(table, y="y", x="x", by="g", noise=noise).predict(table)
+    assert (pred.upper - pred.lower).max() < 2 * 3.92 * np.sqrt(2)  # twice that with no groups
+    return np.mean(stats.norm.cdf(pred.upper, mean, sd) - stats.norm.cdf(pred.lower, mean, sd))
+
+
 @pytest.mark.parametrize("noise", ["shared", "independent"])
 @pytest.mark.parametrize("rows", [72, 73, 144])
 def test_groups_without_spare_rows_keep_their_noise(rows, noise):
-    for seed in range(6):
-        rng = np.random.default_rng(seed)
-        x, e, again = rng.normal(size=(3, rows))
-        table = pd.DataFrame({"g": np.arange(rows) % 72, "x": x, "y": x + 1.4 * e})
-        fit = blr.fit_groups(table, y="y", x="x", by="g", noise=noise, integrate=True)
-        pred = fit.predict(table)
-        assert coverage.covers((pred.lower, pred.upper), x + 1.4 * again) > 0.6
-        assert (pred.upper - pred.lower).max() < 20
+    """One row a group cannot split the variance, so only the mean over the splits can be 95%."""
+    case = partial(coverage_of_a_second_row, rows=rows, noise=noise)
+    splits = [case(seed, between=(seed + 0.5) / 60) for seed in range(60)]
+    only_noise = [case(seed, between=0) for seed in range(6)]
+    assert_allclose(np.mean(splits), 0.95, atol=0.02)
+    assert np.mean(only_noise) > (0.92 if rows == 144 else 0.8) and min(only_noise) > 0.6
 
 
 def test_the_evidence_of_independent_noises_is_their_integral():

@@ -34,7 +34,16 @@ def test_a_slice_of_the_survey(name):
     i = list(survey.FAMILIES).index(name)
     kind = (2, 5, 20)[i % 3], ("float32", "float64")[i % 2], ("known", "unknown")[i // 2 % 2]
     found = survey.verdicts(name, kind, range(60))
-    assert "wrong" not in found and (found == "right").mean() > 0.6
+    assert "wrong" not in found
+    # A flag needs a cause: the problem has no answer, or defeats QR too.
+    solved, allowed = awkward.survey(kind, 60, [])[0]["Householder QR"] == "right", 2
+    if name.startswith("learn"):  # these make problems of their own, which all have an answer
+        solved[:], allowed = True, 0
+    if name == "from_precision":  # it also refuses a rank that is unclear in the given units
+        problems = (survey.prepared(name, kind, seed) for seed in range(60))
+        solved &= [survey.truth_with_matrix(name, *problem) is not None for problem in problems]
+        allowed = 6
+    assert solved.sum() > 35 and (found[solved] == "flagged").sum() <= allowed
 
 
 @pytest.mark.accuracy
