@@ -16,12 +16,19 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 1)
 gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
 
-# Most programs here run once, so generating their machine code quickly saves most of the time.
-# XLA still rewrites and fuses them as usual. Setting XLA_FLAGS, even to nothing, turns this off.
-QUICK = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_backend_optimization_level=0"]
-if jax.__version_info__ < (0, 11):
-    QUICK += ["--xla_cpu_use_fusion_emitters=false"]
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+
+def xla_flags(quick):
+    """With the first of these flags, XLA reads the variable again for each program."""
+    flags = ["--xla_flags_reset=true", "--xla_cpu_parallel_codegen_split_count=1"]
+    flags += [f"--xla_backend_optimization_level={0 if quick else 3}"]
+    if jax.__version_info__ < (0, 11):  # this still has an older emitter, which is far quicker
+        flags += [f"--xla_cpu_use_fusion_emitters={'false' if quick else 'true'}"]
+    return " ".join(flags)
+
+
+# Most programs here run once, so their machine code is generated quickly. XLA still rewrites and
+# fuses them as usual. Setting XLA_FLAGS, even to nothing, turns this off.
+os.environ.setdefault("XLA_FLAGS", xla_flags(quick=True))
 
 settings.register_profile(
     "quick",
@@ -37,6 +44,16 @@ settings.load_profile("quick")
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Compile as for a user. For tests of rounding, and of XLA's own faults."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ["XLA_FLAGS"] == xla_flags(quick=True):
+            patch.setenv("XLA_FLAGS", xla_flags(quick=False))
+            jax.clear_caches()
         yield
 
 

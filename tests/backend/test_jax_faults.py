@@ -13,7 +13,7 @@ from benchmarks import reference
 
 from ..problems import ordinary
 
-pytestmark = pytest.mark.accuracy
+pytestmark = [pytest.mark.accuracy, pytest.mark.usefixtures("optimised")]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from benchmarks import reference
 from .. import exact
 from ..problems import by_one_summary, hard, ordinary
 
-pytestmark = pytest.mark.accuracy
+pytestmark = [pytest.mark.accuracy, pytest.mark.usefixtures("optimised")]
 
 
 def truth(X, y, weights, mean, scale, sigma, dof):

@@ -17,7 +17,7 @@ import jaxblr as blr
 from .. import exact
 from ..problems import HARD, by_one_summary, by_summaries, hard, in_a_batch
 
-pytestmark = pytest.mark.accuracy
+pytestmark = [pytest.mark.accuracy, pytest.mark.usefixtures("optimised")]
 
 ROUTES = [blr.fit, in_a_batch, by_one_summary]
 
