@@ -42,7 +42,7 @@ class Ascent {
         unit_(size),
         gradient_(size),
         room_(size),
-        at_(size),
+        position_(size),
         target_(size),
         reciprocals_(size),
         pivots_(size),
@@ -53,8 +53,12 @@ class Ascent {
   // of the Local. `lower`, `movable` and `x` may be anything that takes an index.
   Summit maximise(auto&& evaluate, const auto& lower, const auto& movable, auto&& x, long max_steps,
                   double tol, double rounding = 0) {
-    for (long i = 0; i < size_; i++)
-      lower_[i] = lower[i], movable_[i] = bool(movable[i]), x_[i] = x[i], step_[i] = 0;
+    for (long i = 0; i < size_; i++) {
+      lower_[i] = lower[i];
+      movable_[i] = bool(movable[i]);
+      x_[i] = x[i];
+      step_[i] = 0;
+    }
     Summit best;
     double gain = 0, length = 1;
     do {
@@ -68,9 +72,12 @@ class Ascent {
       if (is_finite(next_gain)) {
         const bool straight =
             best.steps > 0 && rise > 1.6 * length * gain + noise && next_gain > gain / 2;
-        best.value = local_.value, best.converged = next_gain <= tol;
-        gain = next_gain, length = straight ? 2 * length : 1;
-        std::swap(x_, trial_), std::swap(step_, next_step_);
+        best.value = local_.value;
+        best.converged = next_gain <= tol;
+        gain = next_gain;
+        length = straight ? 2 * length : 1;
+        std::swap(x_, trial_);
+        std::swap(step_, next_step_);
       } else {
         length /= 3;
       }
@@ -98,8 +105,11 @@ class Ascent {
       if (!movable_[i] || size == 0 || (trial_[i] <= lower_[i] && slope <= 0)) continue;
       const long j = count_++;
       const double root = sqrt(abs(size));
-      free_[j] = i, unit_[j] = 1 / root, room_[j] = (lower_[i] - trial_[i]) * root;
-      target_[j] = gradient_[j] = unit_[j] * slope, near &= abs(gradient_[j]) < 0.5;
+      free_[j] = i;
+      unit_[j] = 1 / root;
+      room_[j] = (lower_[i] - trial_[i]) * root;
+      target_[j] = gradient_[j] = unit_[j] * slope;
+      near &= abs(gradient_[j]) < 0.5;
     }
     if (!(near && factorize(local_.curvature))) factorize(local_.information);
     solve(target_.data());
@@ -122,7 +132,8 @@ class Ascent {
       for (long j = i; j < count_; j++) row[j] = unit_[i] * M[free_[i]][free_[j]] * unit_[j];
       row[i] += kRidge;
       for (long k = 0; k < i; k++) subtract(U[k][i] * reciprocals_[k], U[k], i, row);
-      reciprocals_[i] = 1 / row[i], definite &= row[i] > 0;
+      reciprocals_[i] = 1 / row[i];
+      definite &= row[i] > 0;
     }
     return definite;
   }
@@ -145,14 +156,17 @@ class Ascent {
 
   // `ascent._within`. It forms only the columns of the inverse curvature whose bounds are met.
   void keep_within_bounds() {
-    for (long j = 0; j < count_; j++) at_[j] = 0;
+    for (long j = 0; j < count_; j++) position_[j] = 0;
     for (long held = 0; held < count_; held++) {
       long hit = -1;
       double share = kInf;
       for (long j = 0; j < count_; j++) {
         if (!(target_[j] < room_[j])) continue;
-        const double own = (room_[j] - at_[j]) / (target_[j] - at_[j]);
-        if (hit < 0 || own < share) hit = j, share = own;
+        const double reach = (room_[j] - position_[j]) / (target_[j] - position_[j]);
+        if (hit < 0 || reach < share) {
+          hit = j;
+          share = reach;
+        }
       }
       if (hit < 0) return;
       double* pull = pulls_[held];
@@ -163,11 +177,12 @@ class Ascent {
       pivots_[held] = pull[hit];
       for (long j = 0; j < count_; j++) {
         // A variable that is already held has `at` infinite, and stays on its bound.
-        pull[j] = at_[j] == kInf ? 0 : pull[j] * reciprocal;
-        if (at_[j] != kInf) at_[j] += smaller(share, 1.0) * (target_[j] - at_[j]);
+        pull[j] = position_[j] == kInf ? 0 : pull[j] * reciprocal;
+        if (position_[j] != kInf) position_[j] += smaller(share, 1.0) * (target_[j] - position_[j]);
         target_[j] += pull[j] * shortfall;
       }
-      target_[hit] = room_[hit], at_[hit] = kInf;
+      target_[hit] = room_[hit];
+      position_[hit] = kInf;
     }
   }
 
@@ -175,7 +190,8 @@ class Ascent {
   Local local_;
   Matrix<double> factor_, pulls_;
   Vector<double> lower_, x_, trial_, step_, next_step_;
-  Vector<double> unit_, gradient_, room_, at_, target_, reciprocals_, pivots_;  // of the free ones
+  Vector<double> unit_, gradient_, room_, position_, target_, reciprocals_,
+      pivots_;  // of the free ones
   std::vector<char> movable_;
   std::vector<long> free_;
 };

@@ -49,7 +49,8 @@ class BidiagonalSvd {
     work_.clear();
     for (long i = 0; i < count; i++) std::copy_n(rows[i], d_, work_[i]);
     for (long i = 0; i < count; i++) {
-      normal_.clear(), std::copy(work_[i] + i, work_[i] + d_, &normal_[i]);
+      normal_.clear();
+      std::copy(work_[i] + i, work_[i] + d_, &normal_[i]);
       diagonal[i] = reflect(i, d_);
       if (i + 1 == count) return;
       for (long r = i + 1; r < count; r++)
@@ -63,7 +64,8 @@ class BidiagonalSvd {
         for (long r = i + 1; r < count; r++)
           add_multiple(-2 * normal_[r], &sums_[0], first, last, M[r]);
       };
-      apply(work_, i + 1, d_), apply(rows, first_, columns_);
+      apply(work_, i + 1, d_);
+      apply(rows, first_, columns_);
     }
   }
 
@@ -81,7 +83,8 @@ class BidiagonalSvd {
         double bulge = std::exchange(e[first - 1], 0);
         for (long i = first; i <= last && abs(bulge) > small; i++) {
           const Givens turn(s[i], bulge);
-          s[i] = turn.length, bulge = 0;
+          s[i] = turn.length;
+          bulge = 0;
           if (i < last) turn(e[i], bulge);
         }
       }
@@ -99,11 +102,14 @@ class BidiagonalSvd {
         const Givens of_rows(x, y);
         if (i > first) e[i - 1] = of_rows.length;
         double bulge = 0;
-        of_rows(s[i], e[i]), of_rows(bulge, s[i + 1]);
+        of_rows(s[i], e[i]);
+        of_rows(bulge, s[i + 1]);
         of_rows(rows[i], rows[i + 1], first_, columns_);
         const Givens of_columns(s[i], bulge);
-        s[i] = of_columns.length, of_columns(e[i], s[i + 1]);
-        x = e[i], y = 0;
+        s[i] = of_columns.length;
+        of_columns(e[i], s[i + 1]);
+        x = e[i];
+        y = 0;
         if (i + 1 < last) of_columns(y, e[i + 1]);
       }
     }

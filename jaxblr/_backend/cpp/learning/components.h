@@ -10,8 +10,8 @@
 
 namespace jaxblr::INSTRUCTION_SET::single {
 
-// One member's `spectrum.Problem`, with only the `rank` rows in which A is not zero.
-struct Problem {
+// One member's `spectrum.Reduced`, with only the `rank` rows in which A is not zero.
+struct Reduced {
   long d, rank = 0;
   Matrix<double> A;
   Vector<double> z, spectrum;
@@ -19,7 +19,7 @@ struct Problem {
   double n = 0, rss = 0, floor = 0, dof = kInf;
   double explained = 0, least_squares = 0;
 
-  Problem(long rows, long d) : d(d), A(rows, d), z(rows), spectrum(rows), useful(d) {}
+  Reduced(long rows, long d) : d(d), A(rows, d), z(rows), spectrum(rows), useful(d) {}
 
   double spare() const { return n - rank; }
 
@@ -42,26 +42,26 @@ struct Problem {
   }
 };
 
-// `components.Terms`, which explains them.
-struct Terms {
+// `components.Parts`, which explains them.
+struct Parts {
   double log_det = 0, squares = 0;
   Vector<double> traces, fits;
   Matrix<double> trace_pairs, fit_pairs;
 
-  explicit Terms(long size)
+  explicit Parts(long size)
       : traces(size), fits(size), trace_pairs(size, size), fit_pairs(size, size) {}
 };
 
-// A form is a function (v, noise, z, terms) that sets the terms within the rows of A.
+// A form is a function (v, noise, z, parts) that sets the parts within the rows of A.
 class Evidence {
  public:
-  explicit Evidence(const Problem& problem) : problem_(problem), d_(problem.d), terms_(d_ + 1) {}
+  explicit Evidence(const Reduced& reduced) : reduced_(reduced), d_(reduced.d), parts_(d_ + 1) {}
 
   // `components.evaluate`, but for a constant in the value.
   void evaluate(auto&& form, const double* x, Local& local) {
-    const Terms& t = terms(form, x);
-    const double w = weight(), mixing = 0.5 / (problem_.dof + problem_.n);
-    local.value = -(t.log_det + misfit(t.squares, problem_.n, problem_.dof)) / 2;
+    const Parts& t = parts(form, x);
+    const double w = weight(), mixing = 0.5 / (reduced_.dof + reduced_.n);
+    local.value = -(t.log_det + misfit(t.squares, reduced_.n, reduced_.dof)) / 2;
     for (long i = 0; i <= d_; i++) {
       const double fit = mixing * w * w * t.fits[i], trace = mixing * (1 - 1e-6) * t.traces[i];
       for_vectors<double>(0, d_ + 1, [&](long c) {
@@ -71,34 +71,34 @@ class Evidence {
       });
       local.gradient[i] = (w * t.fits[i] - t.traces[i]) / 2;
     }
-    if (problem_.spare() < 0) local.information[d_][d_] -= problem_.spare() / (x[d_] * x[d_]);
+    if (reduced_.spare() < 0) local.information[d_][d_] -= reduced_.spare() / (x[d_] * x[d_]);
   }
 
   // One step of MacKay's fixed-point iteration: `components.growth`. The form may omit the pairs.
   void grow(auto&& form, const double* x, double* grown) {
-    const Terms& t = terms(form, x);
+    const Parts& t = parts(form, x);
     for (long i = 0; i <= d_; i++) grown[i] = x[i] * (weight() * t.fits[i] / or_one(t.traces[i]));
   }
 
  private:
-  double weight() const { return 1 / noise_ratio(terms_.squares, problem_.n, problem_.dof); }
+  double weight() const { return 1 / noise_ratio(parts_.squares, reduced_.n, reduced_.dof); }
 
-  // `components.terms`.
-  const Terms& terms(auto&& form, const double* x) {
-    form(x, x[d_], problem_.z.data(), terms_);
-    const double once = 1 / x[d_], m = problem_.spare(), q = problem_.rss * once;
-    terms_.log_det += m * log(x[d_]);
-    terms_.squares += q;
-    terms_.traces[d_] += m * once;
-    terms_.fits[d_] += q * once;
-    terms_.trace_pairs[d_][d_] += m * once * once;
-    terms_.fit_pairs[d_][d_] += q * once * once;
-    return terms_;
+  // `components.parts`.
+  const Parts& parts(auto&& form, const double* x) {
+    form(x, x[d_], reduced_.z.data(), parts_);
+    const double once = 1 / x[d_], m = reduced_.spare(), q = reduced_.rss * once;
+    parts_.log_det += m * log(x[d_]);
+    parts_.squares += q;
+    parts_.traces[d_] += m * once;
+    parts_.fits[d_] += q * once;
+    parts_.trace_pairs[d_][d_] += m * once * once;
+    parts_.fit_pairs[d_][d_] += q * once * once;
+    return parts_;
   }
 
-  const Problem& problem_;
+  const Reduced& reduced_;
   const long d_;
-  Terms terms_;
+  Parts parts_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::single

@@ -38,12 +38,12 @@ class Mixture {
         ratio(problem.d),
         fields_(fields),
         limits_(limits),
-        at_(problem),
+        reduced_(problem),
         d_(problem.d),
         flat_row_(1, form.top.columns),
         u_(d_, 1),
         mean_(d_, 1),
-        root_(at_.T.full ? d_ : 0, d_),
+        root_(reduced_.T.full ? d_ : 0, d_),
         scale_(d_),
         stretch_(d_),
         sums_(form.top.columns),
@@ -55,13 +55,13 @@ class Mixture {
   void begin(V ridge, V noise, long spreads) {
     form.clear();
     form.k = 1 + spreads;
-    for (long j = 0; j < d_; j++) form.top[j][j] = at_.T.flat(j) ? V{} : ridge;
-    const V inverse = 1 / (at_.y_unit * sqrt(noise));
-    for (long f = 0; f < at_.flat_count; f++) {
-      const Vector<V>& taken = at_.flat_rows[f];
+    for (long j = 0; j < d_; j++) form.top[j][j] = reduced_.T.flat(j) ? V{} : ridge;
+    const V inverse = 1 / (reduced_.y_unit * sqrt(noise));
+    for (long f = 0; f < reduced_.flat_count; f++) {
+      const Vector<V>& taken = reduced_.flat_rows[f];
       flat_row_.clear();
       for (long j = 0; j < d_; j++) flat_row_[0][j] = taken[j] * inverse;
-      flat_row_[0][d_] = taken[at_.z] * inverse;
+      flat_row_[0][d_] = taken[reduced_.z] * inverse;
       reflector_.absorb(form, flat_row_, 1, 0);
     }
   }
@@ -75,11 +75,11 @@ class Mixture {
 
   // `of_mixture`. `gain` is added to the log evidence.
   void write(const Members<V>& members, V noise, V dof, V repeats, Mask<V> accurate, V gain = V{}) {
-    const Basis<V>& T = at_.T;
+    const Basis<V>& T = reduced_.T;
     Matrix<V>& R = form.top;
     for (long j = 0; j < d_; j++) {
       u_[j][0] = R[j][d_];
-      mean_[j][0] = at_.mean[j][0];
+      mean_[j][0] = reduced_.mean[j][0];
     }
     invert_diagonal(R, d_, form.reciprocals.data());
     solve<V>(R, form.reciprocals.data(), d_, u_, 1);
@@ -87,8 +87,8 @@ class Mixture {
     for (long c = d_ + 1; c < d_ + form.k; c++) widen(c);
 
     const PosteriorFields& out = fields_.result;
-    const V n = at_.n, share = repeats > 0 ? n / (n + repeats) : splat<V>(1);
-    const V relative_sigma = sqrt(noise * share), sigma = relative_sigma * at_.y_unit;
+    const V n = reduced_.n, share = repeats > 0 ? n / (n + repeats) : splat<V>(1);
+    const V relative_sigma = sqrt(noise * share), sigma = relative_sigma * reduced_.y_unit;
     const double big = limits_.largest;
     for (long j = 0; j < d_; j++) {
       const Mask<V> flat = T.flat(j), pinned = T.scale[j] == 0;
@@ -111,13 +111,13 @@ class Mixture {
     const V evidence =
         (members.read(fields_.plain.log_evidence) + gain) * nan_unless<V>(status < kImproper);
     const V count = n + T.flat_count;
-    const V own = density_(n, n, dof - n) - count * log(sigma) - log_det.value();
+    const V from_rows = density_(n, n, dof - n) - count * log(sigma) - log_det.value();
     packed_.write(members, out.factor, 0, R);
     members.write(out.mean, 0, d_, 1, mean_);
     members.write(out.rss, n);
     members.write(out.magnitude, 1 / relative_sigma);
     members.write(out.count, count);
-    members.write(out.offset, evidence - own);
+    members.write(out.offset, evidence - from_rows);
     members.write(out.scale, 0, out.scale.size, scale_.data());
     members.write(out.root, 0, d_, d_, root_);
     members.write(out.sigma, sigma);
@@ -138,9 +138,9 @@ class Mixture {
       V* row = form.top[i];
       const V p = row[column], total = below + p * p, inverse = 1 / sqrt(total * below);
       for_vectors<V>(i, d_ + form.k, [&](long c) {
-        const Vec found = (load(row + c) - p * load(sums + c)) * (below * inverse);
-        store(row + c, found);
-        store(sums + c, load(sums + c) + (p * inverse) * found);
+        const Vec widened = (load(row + c) - p * load(sums + c)) * (below * inverse);
+        store(row + c, widened);
+        store(sums + c, load(sums + c) + (p * inverse) * widened);
       });
       below = total;
     }
@@ -148,7 +148,7 @@ class Mixture {
 
   const IntegralFields& fields_;
   const Limits& limits_;
-  const Reduction<V>& at_;
+  const Reduction<V>& reduced_;
   const long d_;
   Matrix<V> flat_row_, u_, mean_, root_;
   Vector<V> scale_, stretch_, sums_;

@@ -15,7 +15,7 @@ struct Arguments {
   struct Found {
     SettingsFields settings;
     Field converged, steps, block_scales, repeats;
-  } found;
+  } result;
   struct Maximum {
     Field factors, free, repeats, share;
   } saved;
@@ -25,7 +25,7 @@ struct Arguments {
         restarts(call.list("restarts")),
         data(call, 0, task.summarized),
         given(call.argument<SettingsFields>(1)),
-        found(call.argument<Found>(2)),
+        result(call.argument<Found>(2)),
         saved(call.argument<Maximum>(3)) {
     if (restarts.size() % (data.d + 1)) Call::mismatch();
   }
@@ -40,7 +40,7 @@ class Learn {
         task_(a.task),
         d_(a.data.d),
         p_(task_.ard ? d_ : 1),
-        problem_(task_.reduction, a.data, a.given, task_.ard, task_.ard),
+        reduced_(task_.reduction, a.data, a.given, task_.ard, task_.ard),
         x_(p_ + 1),
         factors_(p_ + 1),
         free_(p_ + 1) {
@@ -48,21 +48,21 @@ class Learn {
   }
 
   void operator()(const Members<V>& members) {
-    Reduction<V>& at = problem_;
-    at.project(members);
-    at.rotate();
-    const V repeats = task_.learn_noise ? at.repeats(task_.rounding) : V{};
-    const V share = repeats > 0 ? 1 - repeats / at.n : splat<V>(1);
-    at.n -= repeats;
+    reduced_.project(members);
+    reduced_.rotate();
+    const V repeats = task_.learn_noise ? reduced_.repeats(task_.rounding) : V{};
+    const V share = repeats > 0 ? 1 - repeats / reduced_.n : splat<V>(1);
+    reduced_.n -= repeats;
     const V sigma = members.read(a_.given.sigma), given_dof = members.read(a_.given.noise_dof);
     const V dof = task_.student ? given_dof : splat<V>(kInf);
-    const V floor = task_.learn_noise ? at.floor : V{};
+    const V floor = task_.learn_noise ? reduced_.floor : V{};
     auto as_given = [&](long i) {
-      const V unit = (i < p_ ? at.x_unit[i] : sigma) / at.y_unit;
+      const V unit = (i < p_ ? reduced_.x_unit[i] : sigma) / reduced_.y_unit;
       return unit * unit;
     };
 
-    const OneScale<V> one_scale(at, dof, task_.grid_step, task_.learn_scale, task_.learn_noise);
+    const OneScale<V> one_scale(reduced_, dof, task_.grid_step, task_.learn_scale,
+                                task_.learn_noise);
     const auto start = one_scale.start({as_given(0), as_given(p_)});
     V converged{}, steps{};
     if (task_.ard) {
@@ -75,16 +75,16 @@ class Learn {
       steps = top.steps;
     }
 
-    const Mask<V> informed = at.n > 0;
+    const Mask<V> informed = reduced_.n > 0;
     for (long i = 0; i <= p_; i++) {
       const Mask<V> moved = (i < p_ ? task_.learn_scale : task_.learn_noise) ? informed : Mask<V>{};
       factors_[i] = moved ? sqrt(x_[i] / as_given(i)) : splat<V>(1);
       free_[i] = count_if<V>(moved & (x_[i] > (i < p_ ? V{} : floor)));
     }
-    const Mask<V> done = ((converged != 0) & at.resolved) | !informed;
-    members.write(a_.found.converged, count_if<V>(done));
-    members.write(a_.found.steps, informed ? steps : V{});
-    members.write(a_.found.repeats, repeats);
+    const Mask<V> done = ((converged != 0) & reduced_.resolved) | !informed;
+    members.write(a_.result.converged, count_if<V>(done));
+    members.write(a_.result.steps, informed ? steps : V{});
+    members.write(a_.result.repeats, repeats);
     members.write(a_.saved.factors, 0, p_ + 1, factors_.data());
     members.write(a_.saved.free, 0, p_ + 1, free_.data());
     members.write(a_.saved.repeats, repeats);
@@ -97,9 +97,9 @@ class Learn {
                    V& steps) {
     RelevanceSearch& search = *relevance_;
     for (int l = 0; l < members.count; l++) {
-      search.problem.extract(problem_, l);
-      search.problem.dof = lane(dof, l);
-      if (!(search.problem.n > 0)) continue;
+      search.reduced.extract(reduced_, l);
+      search.reduced.dof = lane(dof, l);
+      if (!(search.reduced.n > 0)) continue;
       const Summit top = search(lane(start[0], l), lane(start[1], l));
       for (long i = 0; i <= p_; i++) set_lane(x_[i], l, search.x[i]);
       set_lane(converged, l, top.converged);
@@ -116,20 +116,20 @@ class Learn {
 
   // `single._found`.
   void write_settings(const Members<V>& members, V sigma, V root_share, V dof) {
-    const SettingsFields& out = a_.found.settings;
-    Basis<V>& T = problem_.T;
+    const SettingsFields& out = a_.result.settings;
+    Basis<V>& T = reduced_.T;
     Mask<V> good = (dof >= 0) & is_finite(sigma) & (sigma > 0);
     V largest{};
     for (long j = 0; j < out.scale.size; j++) {
       const V factor = T.flat(j) ? splat<V>(1) : factors_[task_.ard ? j : 0];
-      good &= is_finite(problem_.mean[j][0]) & (T.scale[j] >= 0);
+      good &= is_finite(reduced_.mean[j][0]) & (T.scale[j] >= 0);
       const V scale = T.scale[j] *= factor;
       good &= scale == scale;
       largest = scale == kInf ? largest : larger(scale, largest);
       for (long i = 0; i < T.root.rows; i++) T.root[i][j] *= factor;
     }
     good &= (largest == 0) | ((largest > task_.tiny) & (largest < task_.huge));
-    members.write(out.mean, 0, out.scale.size, 1, problem_.mean);
+    members.write(out.mean, 0, out.scale.size, 1, reduced_.mean);
     members.write(out.scale, 0, out.scale.size, T.scale.data());
     members.write(out.root, 0, d_, d_, T.root);
     members.write(out.sigma, sigma * factors_[p_] * root_share * nan_unless<V>(good));
@@ -139,7 +139,7 @@ class Learn {
   const Arguments& a_;
   const Task& task_;
   const long d_, p_;
-  Reduction<V> problem_;
+  Reduction<V> reduced_;
   std::unique_ptr<RelevanceSearch> relevance_;
   Vector<V> x_, factors_, free_;
 };
@@ -149,7 +149,7 @@ struct Reported {
 };
 
 struct ReportArguments {
-  Reported found;
+  Reported values;
   Field status;
   Reported result;
 };
@@ -166,8 +166,9 @@ struct Report {
       for (long i = 0; i < to.size; i++)
         members.write(to, good ? members.read(from, i) : splat<V>(otherwise), i);
     };
-    copy(a.found.scale, a.result.scale, kNaN), copy(a.found.sigma, a.result.sigma, kNaN);
-    copy(a.found.converged, a.result.converged, false);
+    copy(a.values.scale, a.result.scale, kNaN);
+    copy(a.values.sigma, a.result.sigma, kNaN);
+    copy(a.values.converged, a.result.converged, false);
   }
 };
 

@@ -21,21 +21,21 @@ class OneScale {
   };
 
   // `dof` is infinite for a Gaussian.
-  OneScale(const Reduction<V>& problem, V dof, double grid_step, bool learn_scale, bool learn_noise)
-      : at_(problem), dof_(dof), step_(grid_step), learned_{learn_scale, learn_noise} {}
+  OneScale(const Reduction<V>& reduced, V dof, double grid_step, bool learn_scale, bool learn_noise)
+      : reduced_(reduced), dof_(dof), step_(grid_step), learned_{learn_scale, learn_noise} {}
 
   // `one_scale.start`.
   Point start(Point given) const {
     const auto [learn_scale, learn_noise] = learned_;
     if (!learn_scale && !learn_noise) return given;
     const auto [v, noise] = given;
-    const V least = larger(at_.floor, at_.rss / larger(at_.spare(), splat<V>(1)));
-    const V most = larger(at_.floor, (at_.rss + at_.explained()) / at_.n);
-    const V widest = at_.least_squares();
+    const V least = larger(reduced_.floor, reduced_.rss / larger(reduced_.spare(), splat<V>(1)));
+    const V most = larger(reduced_.floor, (reduced_.rss + reduced_.explained()) / reduced_.n);
+    const V widest = reduced_.least_squares();
     V largest{}, smallest = splat<V>(kInf);
-    for (long i = 0; i < at_.count; i++) {
-      largest = larger(largest, at_.spectrum[i]);
-      smallest = at_.spectrum[i] > 0 ? smaller(smallest, at_.spectrum[i]) : smallest;
+    for (long i = 0; i < reduced_.count; i++) {
+      largest = larger(largest, reduced_.spectrum[i]);
+      smallest = reduced_.spectrum[i] > 0 ? smaller(smallest, reduced_.spectrum[i]) : smallest;
     }
     V low = 0.05 / largest, high = 20 / smallest;
     std::array<Point, 3> points{Point{V{}, most}, Point{widest, least}};
@@ -45,7 +45,7 @@ class OneScale {
       points = {Point{V{}, noise}, Point{widest, noise}};
     } else if (!learn_scale) {
       const V share = ((dof_ < kInf) & (v > 0)) ? smaller(v / widest, splat<V>(1)) : splat<V>(1);
-      low = larger(at_.floor, share * least);
+      low = larger(reduced_.floor, share * least);
       high = most;
       points = {Point{v, most}, Point{v, low}};
     }
@@ -54,10 +54,10 @@ class OneScale {
     Point best = points[0];
     V highest = height(best);
     for (const Point& x : {points[1], points[2]}) {
-      const V found = height(x);
-      const Mask<V> better = (found > highest) | (highest != highest);
+      const V value = height(x);
+      const Mask<V> better = (value > highest) | (highest != highest);
       best = choose(better, x, best);
-      highest = better ? found : highest;
+      highest = better ? value : highest;
     }
     return best;
   }
@@ -109,30 +109,34 @@ class OneScale {
     return {first ? a[0] : b[0], first ? a[1] : b[1]};
   }
 
-  // `at`, inside `one_scale.start`.
+  // `place`, inside `one_scale.start`.
   Point place(V t, const Point& given) const {
     if (!learned_[0]) return {given[0], t};
     if (!learned_[1]) return {t, given[1]};
-    V left = at_.rss;
-    for (long i = 0; i < at_.count; i++) left += at_.squares[i] / (1 + t * at_.spectrum[i]);
-    const V noise = larger(at_.floor, left / at_.n);
+    V left = reduced_.rss;
+    for (long i = 0; i < reduced_.count; i++)
+      left += reduced_.squares[i] / (1 + t * reduced_.spectrum[i]);
+    const V noise = larger(reduced_.floor, left / reduced_.n);
     return {t * noise, noise};
   }
 
   V variance(const Point& x, long i) const {
-    return at_.spectrum[i] > 0 ? x[0] * at_.spectrum[i] + x[1] : splat<V>(1);
+    return reduced_.spectrum[i] > 0 ? x[0] * reduced_.spectrum[i] + x[1] : splat<V>(1);
   }
 
   // `components.value`, but for a constant.
   V height(const Point& x) const {
     const auto each = [&](long i) { return variance(x, i); };
-    const auto [log_det, squares] = misfit_of(at_.count, at_.squares.data(), splat<V>(1), each);
-    return -(log_det + at_.spare() * log(x[1]) + misfit(at_.rss / x[1] + squares, at_.n, dof_)) / 2;
+    const auto [log_det, squares] =
+        misfit_of(reduced_.count, reduced_.squares.data(), splat<V>(1), each);
+    return -(log_det + reduced_.spare() * log(x[1]) +
+             misfit(reduced_.rss / x[1] + squares, reduced_.n, dof_)) /
+           2;
   }
 
   // `one_scale._scan`.
   V scan(V low, V high, const Point& given) const {
-    V before = splat<V>(-kInf), middle = before, best = before, found = low, shift{};
+    V before = splat<V>(-kInf), middle = before, best = before, best_t = low, shift{};
     const double growth = exp(step_);
     for (V t = low; any((t > 0) & (t < high)); t *= growth) {
       const V after = height(place(t, given));
@@ -141,22 +145,22 @@ class OneScale {
       const V offset = slope / bend, top = peak ? middle + slope * offset / 2 : after;
       const Mask<V> better = (t < high) & (top > best);
       best = better ? top : best;
-      found = better ? t : found;
+      best_t = better ? t : best_t;
       shift = better ? (peak ? offset - 1 : V{}) : shift;
       before = std::exchange(middle, after);
     }
-    return found * exp(step_ * shift);
+    return best_t * exp(step_ * shift);
   }
 
   // `components.evaluate` of `one_scale.form`.
   Local evaluate(const Point& x) const {
-    const V once = 1 / x[1], m = at_.spare();
-    V squares = at_.rss * once;
+    const V once = 1 / x[1], m = reduced_.spare();
+    V squares = reduced_.rss * once;
     Point traces{V{}, m * once}, fits{V{}, squares * once};
     Symmetric trace_pairs{V{}, V{}, traces[1] * once}, fit_pairs{V{}, V{}, fits[1] * once};
-    for (long i = 0; i < at_.count; i++) {
-      const V b = at_.spectrum[i] > 0 ? 1 / variance(x, i) : V{}, a = at_.spectrum[i] * b;
-      const V q = at_.squares[i] * b, slopes[] = {a, b}, pairs[] = {a * a, a * b, b * b};
+    for (long i = 0; i < reduced_.count; i++) {
+      const V b = reduced_.spectrum[i] > 0 ? 1 / variance(x, i) : V{}, a = reduced_.spectrum[i] * b;
+      const V q = reduced_.squares[i] * b, slopes[] = {a, b}, pairs[] = {a * a, a * b, b * b};
       squares += q;
       for (int j = 0; j < 2; j++) {
         traces[j] += slopes[j];
@@ -167,7 +171,7 @@ class OneScale {
         fit_pairs[j] += q * pairs[j];
       }
     }
-    const V w = 1 / noise_ratio(squares, at_.n, dof_), mixing = 0.5 / (dof_ + at_.n);
+    const V w = 1 / noise_ratio(squares, reduced_.n, dof_), mixing = 0.5 / (dof_ + reduced_.n);
     Local local{height(x), {}, {}, {}};
     for (int i = 0; i < 2; i++) {
       local.gradient[i] = (w * fits[i] - traces[i]) / 2;
@@ -225,7 +229,7 @@ class OneScale {
     return {step, gain};
   }
 
-  const Reduction<V>& at_;
+  const Reduction<V>& reduced_;
   const V dof_;
   const double step_;
   const std::array<bool, 2> learned_;

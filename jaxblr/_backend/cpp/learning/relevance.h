@@ -9,23 +9,24 @@ namespace jaxblr::INSTRUCTION_SET::single {
 // `relevance.form`, which is right for any columns.
 class GeneralForm {
  public:
-  explicit GeneralForm(const Problem& problem)
-      : problem_(problem),
-        triangle_(problem.A.rows, 0),
-        reflector_(problem.A.rows),
-        block_(std::min(problem.d, 64L), problem.A.rows),
-        whitened_(problem.A.rows, problem.d + problem.A.rows + 1),
+  explicit GeneralForm(const Reduced& reduced)
+      : reduced_(reduced),
+        triangle_(reduced.A.rows, 0),
+        reflector_(reduced.A.rows),
+        block_(std::min(reduced.d, 64L), reduced.A.rows),
+        whitened_(reduced.A.rows, reduced.d + reduced.A.rows + 1),
         products_(whitened_.columns, whitened_.columns),
         squares_(whitened_.columns) {}
 
-  void operator()(const double* v, double noise, const double* z, Terms& t, bool pairs = true) {
-    const long d = problem_.d, r = problem_.rank, size = d + r;
+  void operator()(const double* v, double noise, const double* z, Parts& t, bool pairs = true) {
+    const long d = reduced_.d, r = reduced_.rank, size = d + r;
     factorize(v, noise);
     LogSum<double> log_det;
     whitened_.clear();
     for (long i = 0; i < r; i++) {
       log_det.add(triangle_.top[i][i]);
-      std::copy_n(problem_.A[i], d, whitened_[i]), whitened_[i][d + i] = 1;
+      std::copy_n(reduced_.A[i], d, whitened_[i]);
+      whitened_[i][d + i] = 1;
       whitened_[i][size] = z[i];
     }
     solve_transposed<double>(triangle_.top, triangle_.reciprocals.data(), r, whitened_, size + 1);
@@ -37,42 +38,58 @@ class GeneralForm {
     };
     const double* q = products_[size];
     multiply(size, 1);
-    squares_.clear(), add_squares<double>(r, 0, size, whitened_, squares_.data());
-    t.log_det = 2 * log_det.value(), t.squares = q[size], t.traces.clear(), t.fits.clear();
-    for (long i = 0; i < size; i++)
-      t.traces[std::min(i, d)] += squares_[i], t.fits[std::min(i, d)] += q[i] * q[i];
+    squares_.clear();
+    add_squares<double>(r, 0, size, whitened_, squares_.data());
+    t.log_det = 2 * log_det.value();
+    t.squares = q[size];
+    t.traces.clear();
+    t.fits.clear();
+    for (long i = 0; i < size; i++) {
+      t.traces[std::min(i, d)] += squares_[i];
+      t.fits[std::min(i, d)] += q[i] * q[i];
+    }
     if (!pairs) return;
-    multiply(0, d), multiply(d, r);
-    t.trace_pairs.clear(), t.fit_pairs.clear();
+    multiply(0, d);
+    multiply(d, r);
+    t.trace_pairs.clear();
+    t.fit_pairs.clear();
     for (long i = 0; i < size; i++) {
       const double* S = products_[i];
       double *traces = t.trace_pairs[std::min(i, d)], *fits = t.fit_pairs[std::min(i, d)];
       double trace = 0, fit = 0;
-      for (long j = 0; j < d; j++) traces[j] += S[j] * S[j], fits[j] += q[i] * S[j] * q[j];
-      for (long j = d; j < size; j++) trace += S[j] * S[j], fit += S[j] * q[j];
-      traces[d] += trace, fits[d] += q[i] * fit;
+      for (long j = 0; j < d; j++) {
+        traces[j] += S[j] * S[j];
+        fits[j] += q[i] * S[j] * q[j];
+      }
+      for (long j = d; j < size; j++) {
+        trace += S[j] * S[j];
+        fit += S[j] * q[j];
+      }
+      traces[d] += trace;
+      fits[d] += q[i] * fit;
     }
   }
 
  private:
   // C = R'R, by reflections since the noise may be 16 orders below the rest.
   void factorize(const double* v, double noise) {
-    const long r = triangle_.d = problem_.rank;
-    triangle_.clear(), block_.clear();
+    const long r = triangle_.d = reduced_.rank;
+    triangle_.clear();
+    block_.clear();
     for (long i = 0; i < r; i++) triangle_.top[i][i] = sqrt(noise);
-    for (long j = 0, count = 0; j < problem_.d; j++) {
+    for (long j = 0, count = 0; j < reduced_.d; j++) {
       if (v[j] != 0) {
         const double root = sqrt(v[j]);
-        for (long i = 0; i < r; i++) block_[count][i] = problem_.A[i][j] * root;
+        for (long i = 0; i < r; i++) block_[count][i] = reduced_.A[i][j] * root;
         count++;
       }
-      if (count == block_.rows || j + 1 == problem_.d)
+      if (count == block_.rows || j + 1 == reduced_.d)
         reflector_.absorb(triangle_, block_, std::exchange(count, 0), 0);
     }
     invert_diagonal(triangle_.top, r, triangle_.reciprocals.data());
   }
 
-  const Problem& problem_;
+  const Reduced& reduced_;
   Triangle<double> triangle_;
   Reflector<double> reflector_;
   Matrix<double> block_, whitened_, products_;
@@ -82,10 +99,10 @@ class GeneralForm {
 // `relevance.distinct_form`, in the coordinates of the least-squares weights.
 class DistinctForm {
  public:
-  explicit DistinctForm(const Problem& problem)
-      : problem_(problem),
-        d_(problem.d),
-        P_(problem.A.rows, d_),
+  explicit DistinctForm(const Reduced& reduced)
+      : reduced_(reduced),
+        d_(reduced.d),
+        P_(reduced.A.rows, d_),
         H_(d_, d_),
         S_(d_, d_),
         root_(d_ > kMaxSwept ? d_ : 0, d_),
@@ -96,25 +113,28 @@ class DistinctForm {
 
   // Call this once for each member. It holds the transpose of the definition's P.
   void prepare() {
-    for (long i = 0; i < problem_.rank; i++) {
-      const double inverse = 1 / problem_.spectrum[i];
-      for (long j = 0; j < d_; j++) P_[i][j] = problem_.A[i][j] * inverse;
+    for (long i = 0; i < reduced_.rank; i++) {
+      const double inverse = 1 / reduced_.spectrum[i];
+      for (long j = 0; j < d_; j++) P_[i][j] = reduced_.A[i][j] * inverse;
     }
-    H_.clear(), add_product<double>(d_, d_, problem_.rank, P_, P_, H_);
+    H_.clear();
+    add_product<double>(d_, d_, reduced_.rank, P_, P_, H_);
   }
 
-  void operator()(const double* v, double noise, const double* z, Terms& t) {
+  void operator()(const double* v, double noise, const double* z, Parts& t) {
     const long d = d_;
     double *w = w_.data(), *q = q_.data();
-    std::copy_n(v, d, v_.data()), w_.clear(), q_.clear();
-    for (long i = 0; i < problem_.rank; i++) add_multiple(z[i], P_[i], 0, d, w);
+    std::copy_n(v, d, v_.data());
+    w_.clear();
+    q_.clear();
+    for (long i = 0; i < reduced_.rank; i++) add_multiple(z[i], P_[i], 0, d, w);
     for (long i = 0; i < d; i++) {
       for_vectors<double>(0, d, [&](long c) { store(S_[i] + c, noise * load(H_[i] + c)); });
-      S_[i][i] += problem_.useful[i] ? v[i] : 1;
+      S_[i][i] += reduced_.useful[i] ? v[i] : 1;
     }
     t.log_det = d <= kMaxSwept ? invert_by_sweeps() : invert_by_cholesky();
     for (long i = 0; i < d; i++) {
-      if (!problem_.useful[i]) S_[i][i] = 0;
+      if (!reduced_.useful[i]) S_[i][i] = 0;
       add_multiple(w[i], S_[i], 0, d, q);
     }
     t.squares = dot(q, w, 0, d);
@@ -124,14 +144,22 @@ class DistinctForm {
     auto with_noise = [&](double* a, double whole) {
       return a[d] = (whole - dot(a, v_.data(), 0, d)) * once;
     };
-    t.traces.clear(), t.fits.clear(), t.trace_pairs.clear(), t.fit_pairs.clear();
-    for (long i = 0; i < d; i++) t.traces[i] = S_[i][i], t.fits[i] = q[i] * q[i];
-    with_noise(t.traces.data(), problem_.rank), with_noise(t.fits.data(), t.squares);
+    t.traces.clear();
+    t.fits.clear();
+    t.trace_pairs.clear();
+    t.fit_pairs.clear();
+    for (long i = 0; i < d; i++) {
+      t.traces[i] = S_[i][i];
+      t.fits[i] = q[i] * q[i];
+    }
+    with_noise(t.traces.data(), reduced_.rank);
+    with_noise(t.fits.data(), t.squares);
     for (long i = 0; i <= d; i++) {
       if (i < d)
         for_vectors<double>(0, d, [&](long c) {
           const Vec S = load(S_[i] + c);
-          store(t.trace_pairs[i] + c, S * S), store(t.fit_pairs[i] + c, q[i] * S * load(q + c));
+          store(t.trace_pairs[i] + c, S * S);
+          store(t.fit_pairs[i] + c, q[i] * S * load(q + c));
         });
       t.trace_pairs[d][i] = with_noise(t.trace_pairs[i], t.traces[i]);
       t.fit_pairs[d][i] = with_noise(t.fit_pairs[i], t.fits[i]);
@@ -165,14 +193,18 @@ class DistinctForm {
     LogSum<double> log_det;
     cholesky(S_, d_, d_, row_.data());
     root_.clear();
-    for (long i = 0; i < d_; i++) root_[i][i] = 1, log_det.add(S_[i][i]);
+    for (long i = 0; i < d_; i++) {
+      root_[i][i] = 1;
+      log_det.add(S_[i][i]);
+    }
     solve_transposed<double>(S_, row_.data(), d_, root_, d_);
-    S_.clear(), add_product<double>(d_, d_, d_, root_, root_, S_);
+    S_.clear();
+    add_product<double>(d_, d_, d_, root_, root_, S_);
     for (long i = 0; i < d_; i++) std::fill(S_[i] + d_, S_[i] + S_.stride, 0.0);
     return 2 * log_det.value();
   }
 
-  const Problem& problem_;
+  const Reduced& reduced_;
   const long d_;
   Matrix<double> P_, H_, S_, root_;
   Vector<double> v_, w_, q_, row_;

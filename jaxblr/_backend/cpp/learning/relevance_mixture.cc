@@ -39,9 +39,9 @@ class RelevanceMixture {
         d_(a.fields.data.d),
         w_(Matrix<double>::padded(d_)),
         nodes_(c_.nodes),
-        at_(std::make_unique<Reduction<double>>(c_.reduction, a.fields.data, a.fields.given, true,
-                                                true)),
-        mixture_(a.fields, c_.reduction.limits, *at_, d_, 0),
+        reduced_(std::make_unique<Reduction<double>>(c_.reduction, a.fields.data, a.fields.given,
+                                                     true, true)),
+        mixture_(a.fields, c_.reduction.limits, *reduced_, d_, 0),
         G_(d_, w_ + 1),
         factor_(d_, 2 * w_),
         cov_(d_, d_),
@@ -56,31 +56,31 @@ class RelevanceMixture {
         odds_(3, d_) {}
 
   void operator()(const Members<double>& one) {
-    Reduction<double>& at = *at_;
-    at.project(one);
+    Reduction<double>& reduced = *reduced_;
+    reduced.project(one);
     const double repeats = one.read(a_.fields.plain.repeats);
-    at.n -= repeats;
+    reduced.n -= repeats;
     pose(one);
     for (int round = 0;; round++) {
       fit();
       for (long j = 0; j < d_; j++)
-        if (at.useful(j)) shrink(j);
+        if (reduced.useful(j)) shrink(j);
       if (round >= c_.rounds) break;
       for_vectors<double>(0, d_, [&](long c) {
         const Vec old = load(&ratio_[c]);
         store(&ratio_[c], old * exp(c_.damping * log(load(&next_[c]) / old)));
       });
     }
-    const double dof = dof_ + at.n;
+    const double dof = dof_ + reduced.n;
     add_rivalry();
     spread_between();
     double taken = 0, useful = 0, trace = 0;
     for (long j = 0; j < d_; j++) {
-      taken += at.useful(j) ? 1 - cov_[j][j] / ratio_[j] : 0;
+      taken += reduced.useful(j) ? 1 - cov_[j][j] / ratio_[j] : 0;
       taken += spare_ ? inner(G_[j], between_[j]) / noise_ : 0;
-      useful += at.useful(j);
-      trace += at.T.flat(j) ? 1 : cov_[j][j];
-      mixture_.ratio[j] = ratio_[j] / (at.x_unit[j] * at.x_unit[j]);
+      useful += reduced.useful(j);
+      trace += reduced.T.flat(j) ? 1 : cov_[j][j];
+      mixture_.ratio[j] = ratio_[j] / (reduced.x_unit[j] * reduced.x_unit[j]);
     }
     taken = smaller(taken, useful);
     const double noise = noise_ * exp(log_inflation(dof - taken) - log_inflation(dof));
@@ -95,22 +95,22 @@ class RelevanceMixture {
 
   // Form G, with A'z beside it, and choose the first ratios.
   void pose(const Members<double>& one) {
-    const Reduction<double>& at = *at_;
+    const Reduction<double>& reduced = *reduced_;
     const SettingsFields& given = a_.fields.given;
     G_.clear();
-    add_product<double>(d_, w_ + 1, at.count, at.rows, at.rows, G_);
-    sigma_ = one.read(given.sigma) / at.y_unit;
+    add_product<double>(d_, w_ + 1, reduced.count, reduced.rows, reduced.rows, G_);
+    sigma_ = one.read(given.sigma) / reduced.y_unit;
     dof_ = c_.learn_noise ? 0 : given.noise_dof ? one.read(given.noise_dof) : kInf;
     long count = 0;
-    for (long j = 0; j < d_; j++) count += at.useful(j);
-    spare_ = at.n > count;
+    for (long j = 0; j < d_; j++) count += reduced.useful(j);
+    spare_ = reduced.n > count;
     const double parts = std::max(count, 1L);
-    centre_ = larger(at.n, 1.0) / (spare_ ? parts : sqrt(parts));
+    centre_ = larger(reduced.n, 1.0) / (spare_ ? parts : sqrt(parts));
     one.read_broadcast(a_.top.scale, d_, row_.data());
     const double top_sigma = one.read(a_.top.sigma);
     for (long j = 0; j < d_; j++) {
-      const double learned = row_[j] / or_one(at.T.scale[j]) * at.x_unit[j] / top_sigma;
-      ratio_[j] = at.useful(j) && spare_ ? larger(learned * learned, centre_) : centre_;
+      const double learned = row_[j] / or_one(reduced.T.scale[j]) * reduced.x_unit[j] / top_sigma;
+      ratio_[j] = reduced.useful(j) && spare_ ? larger(learned * learned, centre_) : centre_;
       next_[j] = centre_;
       excess_[j] = 0;
     }
@@ -125,7 +125,7 @@ class RelevanceMixture {
 
   // `fit`, inside `_integrate`.
   void fit() {
-    const Reduction<double>& at = *at_;
+    const Reduction<double>& reduced = *reduced_;
     factor_.clear();
     cov_.clear();
     for (long j = 0; j < d_; j++) {
@@ -136,11 +136,11 @@ class RelevanceMixture {
     add_product<double>(d_, d_, d_, {factor_, 0, w_}, {factor_, 0, w_}, cov_);
     mean_.clear();
     for (long j = 0; j < d_; j++) add_multiple(G_[j][w_], cov_[j], 0, d_, mean_.data());
-    double rss = at.rss;
+    double rss = reduced.rss;
     for (long j = 0; j < d_; j++) rss += mean_[j] * mean_[j] / ratio_[j];
-    for (long i = 0; i < at.count; i++)
-      rss += std::pow(at.rows[i][at.z] - inner(at.rows[i], mean_.data()), 2);
-    noise_ = sigma_ * sigma_ * noise_ratio(rss / (sigma_ * sigma_), at.n, dof_);
+    for (long i = 0; i < reduced.count; i++)
+      rss += std::pow(reduced.rows[i][reduced.z] - inner(reduced.rows[i], mean_.data()), 2);
+    noise_ = sigma_ * sigma_ * noise_ratio(rss / (sigma_ * sigma_), reduced.n, dof_);
     const double least = c_.reduction.limits.rank_tolerance, floor = c_.reduction.noise_floor;
     if (c_.learn_noise && rss <= least * least) noise_ += floor * floor;
   }
@@ -187,7 +187,7 @@ class RelevanceMixture {
 
   // `_rivalry`. It moves the mean, and leaves B in `between_`.
   void add_rivalry() {
-    const Reduction<double>& at = *at_;
+    const Reduction<double>& reduced = *reduced_;
     double *odds = odds_[0], *own_moves = odds_[1], *other_moves = odds_[2];
     moves_.clear();
     between_.clear();
@@ -196,15 +196,15 @@ class RelevanceMixture {
       for (long j = 0; j < d_; j++) {
         const double change = 1 / ratio_[j] - 1 / ratio_[i], mi = mean_[i], mj = mean_[j];
         odds[j] = own_moves[j] = other_moves[j] = 0;
-        if (!(at.useful(i) && at.useful(j) && change > 0)) continue;
-        const double own = 1 + change * cov_[i][i], cross = change * cov_[i][j];
-        const double other = larger(1 - change * cov_[j][j], 0x1p-53);
-        const double det = own * other + cross * cross;
-        const double ai = own_moves[j] = -change * (other * mi + cross * mj) / det;
-        const double aj = other_moves[j] = change * (own * mj - cross * mi) / det;
+        if (!(reduced.useful(i) && reduced.useful(j) && change > 0)) continue;
+        const double grow_i = 1 + change * cov_[i][i], cross = change * cov_[i][j];
+        const double grow_j = larger(1 - change * cov_[j][j], 0x1p-53);
+        const double det = grow_i * grow_j + cross * cross;
+        const double ai = own_moves[j] = -change * (grow_j * mi + cross * mj) / det;
+        const double aj = other_moves[j] = change * (grow_i * mj - cross * mi) / det;
         const double together = smaller(((ai * mi + aj * mj) / noise_ - log(det)) / 2, 0.0);
         const double alone =
-            (change * (mj * mj / other - mi * mi / own) / noise_ - log(own * other)) / 2;
+            (change * (mj * mj / grow_j - mi * mi / grow_i) / noise_ - log(grow_i * grow_j)) / 2;
         if (alone < together) total += odds[j] = exp(together) - exp(alone);
       }
       for (long j = 0; j < d_; j++) {
@@ -234,7 +234,7 @@ class RelevanceMixture {
 
   // Hand the mean and the scale matrix over, as the rows of the scale matrix's inverse root.
   void mix(double noise, double deflated) {
-    const Reduction<double>& at = *at_;
+    const Reduction<double>& reduced = *reduced_;
     factor_.clear();
     for (long j = 0; j < d_; j++) {
       add_multiple(noise, cov_[j], 0, d_, factor_[j]);
@@ -244,10 +244,10 @@ class RelevanceMixture {
     mixture_.begin(0, noise, 0);
     long count = 0;
     for (long i = 0; i < d_; i++) {
-      if (at.T.flat(i)) continue;
+      if (reduced.T.flat(i)) continue;
       const double* inverse = factor_[i] + w_;
       double* row = mixture_.rows[count++];
-      for (long j = 0; j < d_; j++) row[j] = inverse[j] * at.x_unit[j] / at.y_unit;
+      for (long j = 0; j < d_; j++) row[j] = inverse[j] * reduced.x_unit[j] / reduced.y_unit;
       row[d_] = inner(inverse, mean_.data());
     }
     mixture_.add_rows(count);
@@ -255,8 +255,8 @@ class RelevanceMixture {
 
   const Arguments& a_;
   const Arguments::Constants& c_;
-  const long d_, w_, nodes_;               // the right half of a wide matrix begins at column w_
-  std::unique_ptr<Reduction<double>> at_;  // `mixture_` refers to it, so it must not move
+  const long d_, w_, nodes_;  // the right half of a wide matrix begins at column w_
+  std::unique_ptr<Reduction<double>> reduced_;  // `mixture_` refers to it, so it must not move
   Mixture<double> mixture_;
   Matrix<double> G_, factor_, cov_, moves_, between_, grid_;
   Vector<double> ratio_, next_, mean_, excess_, row_;

@@ -37,19 +37,22 @@ struct Givens {
 
   Givens(V x, V y) : length(sqrt(x * x + y * y)) {
     const V inverse = 1 / length;
-    cos = length > 0 ? x * inverse : splat<V>(1), sin = length > 0 ? y * inverse : V{};
+    cos = length > 0 ? x * inverse : splat<V>(1);
+    sin = length > 0 ? y * inverse : V{};
   }
 
   void operator()(auto& a, auto& b) const {
     const auto old = a;
-    a = cos * a + sin * b, b = cos * b - sin * old;
+    a = cos * a + sin * b;
+    b = cos * b - sin * old;
   }
 
   [[gnu::always_inline]] void operator()(V* a, V* b, long first, long last) const {
     for_vectors<V>(first, last, [&](long c) {
       Vec x = load(a + c), y = load(b + c);
       (*this)(x, y);
-      store(a + c, x), store(b + c, y);
+      store(a + c, x);
+      store(b + c, y);
     });
   }
 };
@@ -90,7 +93,8 @@ class Jacobi {
         pending |= turns & (ab * ab > settled * aa * bb);
         const V x = abs(gap) + sqrt(gap * gap + ab * ab), y = gap < 0 ? -ab : ab;
         Givens<V>(turns ? x : V{}, turns ? y : V{})(a, b, 0, rows.columns);
-        aa = dot(a, a, 0, d_), bb = dot(b, b, 0, d_);
+        aa = dot(a, a, 0, d_);
+        bb = dot(b, b, 0, d_);
       }
     }
   }

@@ -32,10 +32,11 @@ class ScaleMixture {
       : a_(a),
         c_(a.constants),
         nodes_(c_.nodes),
-        at_(std::make_unique<Reduction<V>>(c_.reduction, a.fields.data, a.fields.given, false,
-                                           true)),
-        most_rows_(at_->rows.rows),
-        mixture_(a.fields, c_.reduction.limits, *at_, most_rows_, std::min(most_rows_, nodes_)),
+        reduced_(std::make_unique<Reduction<V>>(c_.reduction, a.fields.data, a.fields.given, false,
+                                                true)),
+        most_rows_(reduced_->rows.rows),
+        mixture_(a.fields, c_.reduction.limits, *reduced_, most_rows_,
+                 std::min(most_rows_, nodes_)),
         spread_(most_rows_, 0),
         reflector_(most_rows_),
         gains_(nodes_, most_rows_),
@@ -48,46 +49,46 @@ class ScaleMixture {
         precision_(most_rows_) {}
 
   void operator()(const Members<V>& members) {
-    Reduction<V>& at = *at_;
-    at.project(members);
-    at.rotate();
+    Reduction<V>& reduced = *reduced_;
+    reduced.project(members);
+    reduced.rotate();
     const V repeats = members.read(a_.fields.plain.repeats);
-    at.n -= repeats;
+    reduced.n -= repeats;
     const double least = c_.reduction.limits.rank_tolerance, noise_floor = c_.reduction.noise_floor;
-    const Mask<V> exact = (at.rss == 0) & (at.n > at.rank);
-    const V floor = exact ? at.n * noise_floor * noise_floor : splat<V>(least * least);
-    at.rss += floor;
+    const Mask<V> exact = (reduced.rss == 0) & (reduced.n > reduced.rank);
+    const V floor = exact ? reduced.n * noise_floor * noise_floor : splat<V>(least * least);
+    reduced.rss += floor;
     read_model(members);
 
     find_grid();
     const V gain = c_.marginal ? evidence_gain() : V{};
-    const V dof = c_.learn_noise ? at.n : dof_ + at.n;
+    const V dof = c_.learn_noise ? reduced.n : dof_ + reduced.n;
     weigh(dof);
     const V noise = mix(deflation(dof));
-    mixture_.write(members, noise, dof, repeats, at.resolved, gain);
+    mixture_.write(members, noise, dof, repeats, reduced.resolved, gain);
 
     if (!a_.saved.low) return;
-    const V shift = 2 * log(at.x_unit[0]);
+    const V shift = 2 * log(reduced.x_unit[0]);
     members.write(a_.saved.low, low_ - shift);
     members.write(a_.saved.high, high_ - shift);
-    members.write(a_.saved.log_floor, log(floor * at.y_unit * at.y_unit));
-    members.write(a_.saved.rank, at.rank);
+    members.write(a_.saved.log_floor, log(floor * reduced.y_unit * reduced.y_unit));
+    members.write(a_.saved.rank, reduced.rank);
   }
 
  private:
   // `_Model`.
   void read_model(const Members<V>& members) {
-    const Reduction<V>& at = *at_;
+    const Reduction<V>& reduced = *reduced_;
     const SettingsFields& given = a_.fields.given;
-    sigma_ = members.read(given.sigma) / at.y_unit;
+    sigma_ = members.read(given.sigma) / reduced.y_unit;
     dof_ = given.noise_dof ? members.read(given.noise_dof) : splat<V>(kInf);
-    scale_ = at.x_unit[0] / at.y_unit;
+    scale_ = reduced.x_unit[0] / reduced.y_unit;
     signal_ = V{};
-    for (long i = 0; i < at.count; i++) signal_ += at.spectrum[i];
+    for (long i = 0; i < reduced.count; i++) signal_ += reduced.spectrum[i];
     signal_ = or_one(signal_);
-    centre_ = larger(at.n, splat<V>(1)) / signal_;
-    has_hyperprior_ = c_.learn_scale ? yes<V>() : at.n <= at.rank;
-    flat_tail_ = c_.marginal ? Mask<V>{} : (at.rank > 0) & (at.n > at.rank);
+    centre_ = larger(reduced.n, splat<V>(1)) / signal_;
+    has_hyperprior_ = c_.learn_scale ? yes<V>() : reduced.n <= reduced.rank;
+    flat_tail_ = c_.marginal ? Mask<V>{} : (reduced.rank > 0) & (reduced.n > reduced.rank);
   }
 
   struct Node {
@@ -96,31 +97,32 @@ class ScaleMixture {
 
   // `_fits` at one ratio, with the log of `divisor` added to the log determinant.
   [[gnu::always_inline]] Misfit<V> fit(V ratio, V divisor) const {
-    const Reduction<V>& at = *at_;
-    const auto growth = [&](long i) { return 1 + ratio * at.spectrum[i]; };
-    const auto [log_det, squares] = misfit_of(at.count, at.squares.data(), divisor, growth);
-    return {log_det, at.rss + squares};
+    const Reduction<V>& reduced = *reduced_;
+    const auto growth = [&](long i) { return 1 + ratio * reduced.spectrum[i]; };
+    const auto [log_det, squares] =
+        misfit_of(reduced.count, reduced.squares.data(), divisor, growth);
+    return {log_det, reduced.rss + squares};
   }
 
   // `_evidence` at x, whose exponential is `ratio`.
-  [[gnu::always_inline]] Node node(V x, V ratio, Misfit<V> found) const {
-    const Reduction<V>& at = *at_;
-    const auto [log_det, rss] = found;
+  [[gnu::always_inline]] Node node(V x, V ratio, Misfit<V> fit) const {
+    const Reduction<V>& reduced = *reduced_;
+    const auto [log_det, rss] = fit;
     if (!c_.learn_noise) {
       const V squares = rss / (sigma_ * sigma_);
-      return {-(misfit(squares, at.n, dof_) + log_det) / 2,
-              sigma_ * sigma_ * noise_ratio(squares, at.n, dof_)};
+      return {-(misfit(squares, reduced.n, dof_) + log_det) / 2,
+              sigma_ * sigma_ * noise_ratio(squares, reduced.n, dof_)};
     }
-    if (c_.learn_scale) return {-(at.n * log(rss) + log_det) / 2, rss};
+    if (c_.learn_scale) return {-(reduced.n * log(rss) + log_det) / 2, rss};
     const V noise = scale_ * scale_ / ratio;
-    return {(at.n * x - rss / noise - log_det) / 2, noise};
+    return {(reduced.n * x - rss / noise - log_det) / 2, noise};
   }
 
   V step() const { return (high_ - low_) / steps_; }
 
   // `_nodes`. The lanes all take as many as any of them needs.
   void count_nodes(double spacing) {
-    const double fewest = at_->d <= c_.few_features ? c_.nodes / 2 : c_.nodes;
+    const double fewest = reduced_->d <= c_.few_features ? c_.nodes / 2 : c_.nodes;
     nodes_ = 0;
     for (int l = 0; l < kLanes<V>; l++) {
       const double wanted = std::floor(lane(high_ - low_, l) / spacing) + 1;
@@ -137,17 +139,17 @@ class ScaleMixture {
     // In one loop, the processor would wait for each node's logarithms before it began the next.
     for (long g = 0; g < nodes_; g++, ratio *= growth) {
       const V once = 1 + ratio * inverse;
-      const Misfit<V> found =
+      const Misfit<V> here =
           fit(ratio, has_hyperprior_ ? (flat_tail_ ? once : once * once) : V{} + 1);
       ratios_[g] = ratio;
-      heights_[g] = found.log_det;
-      noises_[g] = found.squares;
+      heights_[g] = here.log_det;
+      noises_[g] = here.squares;
     }
     for (long g = 0; g < nodes_; g++) {
       const V x = low_ + double(g) * spacing;
-      const Node found = node(x, ratios_[g], {heights_[g], noises_[g]});
-      noises_[g] = found.noise;
-      const V height = found.height + (has_hyperprior_ ? (x - origin) / 2 : V{});
+      const Node here = node(x, ratios_[g], {heights_[g], noises_[g]});
+      noises_[g] = here.noise;
+      const V height = here.height + (has_hyperprior_ ? (x - origin) / 2 : V{});
       heights_[g] = double(g) <= steps_ ? height : splat<V>(-kInf);
       top = larger(heights_[g], top);
     }
@@ -156,26 +158,27 @@ class ScaleMixture {
 
   // `_grid`. It leaves the nodes evaluated.
   void find_grid() {
-    const Reduction<V>& at = *at_;
-    const V n = larger(at.n, splat<V>(1));
+    const Reduction<V>& reduced = *reduced_;
+    const V n = larger(reduced.n, splat<V>(1));
     V lowest = centre_ / n, highest = centre_, weakest = splat<V>(1);
     auto mark = [&](V ratio) {
       lowest = smaller(lowest, ratio);
       highest = larger(highest, ratio);
     };
-    for (long i = 0; i < at.count; i++)
-      weakest = at.spectrum[i] > 0 ? smaller(weakest, at.spectrum[i]) : weakest;
+    for (long i = 0; i < reduced.count; i++)
+      weakest = reduced.spectrum[i] > 0 ? smaller(weakest, reduced.spectrum[i]) : weakest;
     mark(1 / weakest);
     if (c_.learn_scale) {
-      mark(1 + at.rank * at.least_squares() / (c_.learn_noise ? at.rss / n : sigma_ * sigma_));
+      mark(1 + reduced.rank * reduced.least_squares() /
+                   (c_.learn_noise ? reduced.rss / n : sigma_ * sigma_));
     } else {
-      mark(scale_ * scale_ * n / at.rss);
-      mark(scale_ * scale_ * n / (at.rss + at.explained()));
+      mark(scale_ * scale_ * n / reduced.rss);
+      mark(scale_ * scale_ * n / (reduced.rss + reduced.explained()));
     }
     low_ = log(lowest) - c_.margin;
     high_ = log(highest) + c_.margin;
     for (long zooms = 0;; zooms++) {
-      const bool scouting = zooms == 0 && at.d <= c_.few_features;
+      const bool scouting = zooms == 0 && reduced.d <= c_.few_features;
       count_nodes(c_.spacing * (1 + scouting));
       top_ = evaluate();
       V first = splat<V>(nodes_), last = splat<V>(-1);
@@ -204,9 +207,9 @@ class ScaleMixture {
 
   // `_weights`.
   void weigh(V dof) {
-    const Reduction<V>& at = *at_;
+    const Reduction<V>& reduced = *reduced_;
     if (!c_.learn_scale) {
-      const Mask<V> as_scale = (at.n <= 2) & !has_hyperprior_;
+      const Mask<V> as_scale = (reduced.n <= 2) & !has_hyperprior_;
       top_ = splat<V>(-kInf);
       for (long g = 0; g < nodes_; g++)
         top_ = larger(heights_[g] += as_scale ? double(g) * step() : V{}, top_);
@@ -214,7 +217,7 @@ class ScaleMixture {
     V total{};
     for (long g = 0; g < nodes_; g++) total += weights_[g] = exp(heights_[g] - top_);
     if (c_.learn_noise && c_.learn_scale) total -= limit_noisiest(c_.tail * total);
-    V factor = c_.learn_noise ? 1 / at.n : splat<V>(1);
+    V factor = c_.learn_noise ? 1 / reduced.n : splat<V>(1);
     if (!c_.learn_scale) factor = deflation(dof);
     const V inverse = 1 / total;
     for (long g = 0; g < nodes_; g++) {
@@ -243,9 +246,9 @@ class ScaleMixture {
 
   // The middle of `_integrate`. Returns the squared scale of the noise.
   V mix(V deflated) {
-    const Reduction<V>& at = *at_;
-    const long d = at.d, count = at.count;
-    const V typical = signal_ / larger(at.rank, splat<V>(1));
+    const Reduction<V>& reduced = *reduced_;
+    const long d = reduced.d, count = reduced.count;
+    const V typical = signal_ / larger(reduced.rank, splat<V>(1));
     V noise{}, variance{}, left{}, central{};
     for (Vector<V>* sums : {&gain_, &within_, &precision_}) sums->clear();
     for (long g = 0; g < nodes_; g++) {
@@ -256,7 +259,7 @@ class ScaleMixture {
       left += share;
       central += share * ratio;
       for_vectors<V>(0, count, [&](long c) {
-        const Vec gain = ratio / (1 + ratio * load(&at.spectrum[c]));
+        const Vec gain = ratio / (1 + ratio * load(&reduced.spectrum[c]));
         store(gains_[g] + c, gain);
         store(&gain_[c], load(&gain_[c]) + weights_[g] * gain);
         store(&within_[c], load(&within_[c]) + noises_[g] * gain);
@@ -264,17 +267,17 @@ class ScaleMixture {
       });
     }
     central = c_.learn_scale ? central / left : scale_ * scale_ / noise;
-    std::fill_n(mixture_.ratio.data(), d, central / (at.x_unit[0] * at.x_unit[0]));
+    std::fill_n(mixture_.ratio.data(), d, central / (reduced.x_unit[0] * reduced.x_unit[0]));
 
     const long spreads = compress_spread(deflated);
     mixture_.begin(scale_ / sqrt(variance), noise, spreads);
     for (long i = 0; i < count; i++) {
-      const Mask<V> live = at.spectrum[i] > 0;
+      const Mask<V> live = reduced.spectrum[i] > 0;
       const V root = sqrt(precision_[i] / (variance * within_[i]));
       const V factor = live ? scale_ * root : V{};
-      const V target = live ? at.rows[i][at.z] / (within_[i] * root) : V{};
+      const V target = live ? reduced.rows[i][reduced.z] / (within_[i] * root) : V{};
       V* row = mixture_.rows[i];
-      for (long j = 0; j < d; j++) row[j] = factor * at.rows[i][j];
+      for (long j = 0; j < d; j++) row[j] = factor * reduced.rows[i][j];
       row[d] = target * gain_[i];
       for (long s = 0; s < spreads; s++) row[d + 1 + s] = target * spread_.top[s][i];
     }
@@ -284,7 +287,7 @@ class ScaleMixture {
 
   // Replace the nodes' rows `apart` by a few with the same products. Returns how many.
   long compress_spread(V deflated) {
-    const long count = spread_.d = at_->count;
+    const long count = spread_.d = reduced_->count;
     for (long g = 0; g < nodes_; g++) {
       const V root = sqrt(deflated * weights_[g]);
       for_vectors<V>(0, count, [&](long c) {
@@ -301,8 +304,8 @@ class ScaleMixture {
 
   const Arguments& a_;
   const Arguments::Constants& c_;
-  long nodes_;                        // at first, the most that there can be
-  std::unique_ptr<Reduction<V>> at_;  // `mixture_` refers to it, so it must not move
+  long nodes_;                             // at first, the most that there can be
+  std::unique_ptr<Reduction<V>> reduced_;  // `mixture_` refers to it, so it must not move
   const long most_rows_;
   Mixture<V> mixture_;
   Triangle<V> spread_;

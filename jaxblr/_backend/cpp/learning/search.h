@@ -19,17 +19,17 @@ struct Task {
 // Its parts refer to each other, so it cannot be moved.
 class RelevanceSearch {
  public:
-  Problem problem;
+  Reduced reduced;
   Vector<double> x;  // the maximum
 
   // `restarts` holds the entries of `relevance.restarts`.
   RelevanceSearch(const Task& task, std::span<const double> restarts, const Data& data)
-      : problem(data.total_rows(), data.d),
+      : reduced(data.total_rows(), data.d),
         x(data.d + 1),
         task_(task),
         restarts_(restarts),
         d_(data.d),
-        evidence_(problem),
+        evidence_(reduced),
         ascent_(d_ + 1),
         lower_(d_ + 1),
         start_(d_ + 1),
@@ -42,51 +42,53 @@ class RelevanceSearch {
 
   // Climb from the best shared variance and its noise.
   Summit operator()(double v, double noise) {
-    for (long j = 0; j < d_; j++) x[j] = problem.useful[j] ? v : 0;
+    for (long j = 0; j < d_; j++) x[j] = reduced.useful[j] ? v : 0;
     x[d_] = noise;
-    lower_[d_] = task_.learn_noise ? problem.floor : 0;
-    const long useful = std::count(problem.useful.begin(), problem.useful.end(), true);
+    lower_[d_] = task_.learn_noise ? reduced.floor : 0;
+    const long useful = std::count(reduced.useful.begin(), reduced.useful.end(), true);
     if (!distinct(useful)) return best_of_several(useful);
-    if (!distinct_form_) distinct_form_.emplace(problem);
+    if (!distinct_form_) distinct_form_.emplace(reduced);
     distinct_form_->prepare();
     return climb(*distinct_form_, x);
   }
 
  private:
   Summit climb(auto& form, Vector<double>& from) {
-    auto evaluate = [&](const double* at, Local& local) { evidence_.evaluate(form, at, local); };
+    auto evaluate = [&](const double* point, Local& local) {
+      evidence_.evaluate(form, point, local);
+    };
     return ascent_.maximise(evaluate, lower_, movable_, from, task_.max_steps, task_.tol);
   }
 
   // `relevance.distinct`.
   bool distinct(long useful) const {
     long large = 0;
-    for (long i = 0; i < problem.rank; i++)
-      large += problem.spectrum[i] > task_.distinct_eigenvalue;
-    return large == useful && problem.n >= task_.distinct_rows * useful;
+    for (long i = 0; i < reduced.rank; i++)
+      large += reduced.spectrum[i] > task_.distinct_eigenvalue;
+    return large == useful && reduced.n >= task_.distinct_rows * useful;
   }
 
   Summit best_of_several(long useful) {
-    if (!general_form_) general_form_.emplace(problem);
-    const double size = problem.rss + problem.explained, typical = size / std::max(useful, 1L);
+    if (!general_form_) general_form_.emplace(reduced);
+    const double size = reduced.rss + reduced.explained, typical = size / std::max(useful, 1L);
     std::swap(start_, x);
     Summit best;
     for (long restart = 0; restart * (d_ + 1) < std::ssize(restarts_); restart++) {
       const double* draws = &restarts_[restart * (d_ + 1)];
-      const double variance = restart % 4 == 1 ? problem.least_squares : typical;
+      const double variance = restart % 4 == 1 ? reduced.least_squares : typical;
       for (long i = 0; i <= d_; i++)
         trial_[i] = !restart || !movable_[i] ? start_[i]
-                    : i < d_                 ? problem.useful[i] * draws[i] * variance
-                                             : larger(lower_[i], draws[d_] * size / problem.n);
+                    : i < d_                 ? reduced.useful[i] * draws[i] * variance
+                                             : larger(lower_[i], draws[d_] * size / reduced.n);
       for (long step = 0; step < task_.warm_up; step++) {
-        evidence_.grow([&](auto&&... at) { (*general_form_)(at..., false); }, trial_.data(),
+        evidence_.grow([&](auto&&... given) { (*general_form_)(given..., false); }, trial_.data(),
                        grown_.data());
         for (long i = 0; i <= d_; i++)
           if (movable_[i]) trial_[i] = larger(lower_[i], grown_[i]);
       }
-      const Summit found = climb(*general_form_, trial_);
-      if (restart && !found.beats(best)) continue;
-      best = found;
+      const Summit summit = climb(*general_form_, trial_);
+      if (restart && !summit.beats(best)) continue;
+      best = summit;
       std::swap(x, trial_);
     }
     return best;

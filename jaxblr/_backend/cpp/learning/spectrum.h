@@ -50,7 +50,7 @@ struct ReductionConstants {
   bool few_rows(const Data& data) const { return data.total_rows() <= rotation.max_jacobi_rows; }
 };
 
-// `spectrum.reduce`. Its public members are those of `spectrum.Problem`. V may be a vector only if
+// `spectrum.reduce`. Its public members are those of `spectrum.Reduced`. V may be a vector only if
 // there are few rows.
 template <class V>
 class Reduction {
@@ -219,8 +219,8 @@ class Reduction {
     }
     V* factors = left;
     for (long j = 0; j < d; j++) {
-      const V own = left[j] > 0 ? left[j] : largest;
-      x_unit[j] = or_one(each_column_ ? own : largest);
+      const V norm = left[j] > 0 ? left[j] : largest;
+      x_unit[j] = or_one(each_column_ ? norm : largest);
       factors[j] = left[j] > constants_.least_column * x_unit[j] ? 1 / x_unit[j] : V{};
       norms_[j] = factors[j] == 0 ? V{} : norms_[j] * factors[j];
     }

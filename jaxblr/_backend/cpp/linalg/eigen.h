@@ -17,7 +17,12 @@ class Eigen {
     for (long last = n_ - 1, sweeps = 0; last > 0 && sweeps < 30 * n_;) {
       long first = last;
       while (first > 0 && !negligible(first - 1)) first--;
-      first == last ? void(last--) : (sweep(first, last), void(sweeps++));
+      if (first == last) {
+        last--;
+      } else {
+        sweep(first, last);
+        sweeps++;
+      }
     }
   }
 
@@ -30,15 +35,20 @@ class Eigen {
       work.clear();
       std::copy(A[k] + k + 1, A[k] + n_, v + k + 1);
       const double norm = sqrt(sum_over(n_, [&](long i) { return v[i] * v[i]; }));
-      values[k] = A[k][k], size_ = larger(size_, abs(values[k]) + norm);
+      values[k] = A[k][k];
+      size_ = larger(size_, abs(values[k]) + norm);
       if (!(norm > 1e-150)) continue;
-      beside_[k] = -std::copysign(norm, v[k + 1]), v[k + 1] -= beside_[k];
+      beside_[k] = -std::copysign(norm, v[k + 1]);
+      v[k + 1] -= beside_[k];
       scale_row(v, 0, n_, 1 / sqrt(norm * abs(v[k + 1])));
-      for (long i = k + 1; i < n_; i++)
-        add_row(n_, v[i], A[i], w), add_row(n_, v[i], axes[i], along);
+      for (long i = k + 1; i < n_; i++) {
+        add_row(n_, v[i], A[i], w);
+        add_row(n_, v[i], axes[i], along);
+      }
       add_row(n_, -sum_over(n_, [&](long i) { return v[i] * w[i]; }) / 2, v, w);
       for (long i = k + 1; i < n_; i++) {
-        add_row(n_, -v[i], w, A[i]), add_row(n_, -w[i], v, A[i]);
+        add_row(n_, -v[i], w, A[i]);
+        add_row(n_, -w[i], v, A[i]);
         add_row(n_, -v[i], along, axes[i]);
       }
     }
@@ -56,12 +66,17 @@ class Eigen {
       const double gap = values[k + 1] - values[k], b = beside_[k],
                    moved = s * (s * gap + 2 * c * b);
       if (k > first) beside_[k - 1] = r;
-      values[k] += moved, values[k + 1] -= moved;
+      values[k] += moved;
+      values[k + 1] -= moved;
       x = beside_[k] = c * s * gap + (c * c - s * s) * b;
-      if (k + 1 < last) z = s * beside_[k + 1], beside_[k + 1] *= c;
+      if (k + 1 < last) {
+        z = s * beside_[k + 1];
+        beside_[k + 1] *= c;
+      }
       for_vectors<double>(0, n_, [&](long j) {
         const Vec upper = load(axes[k] + j), lower = load(axes[k + 1] + j);
-        store(axes[k] + j, c * upper + s * lower), store(axes[k + 1] + j, c * lower - s * upper);
+        store(axes[k] + j, c * upper + s * lower);
+        store(axes[k + 1] + j, c * lower - s * upper);
       });
     }
   }

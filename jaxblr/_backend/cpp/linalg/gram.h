@@ -40,7 +40,8 @@ class GramAccumulator {
       for (long j = 0; j <= std::min(i, data_.d); j++) lower[i][j] += other.lower[i][j];
       squares[i] += other.squares[i];
     }
-    tally.count += other.tally.count, tally.log_weight += other.tally.log_weight;
+    tally.count += other.tally.count;
+    tally.log_weight += other.tally.log_weight;
   }
 
  private:
@@ -65,9 +66,8 @@ class GramAccumulator {
       if (!tiles_)
         for (long i = 0; i < square; i += kTileRows)
           tiles_ += ceil_div(std::min(i + kTileRows, square), kWidth * kTileVectors);
-      next.address += 2048,
-          next.step =
-              with_X ? std::min<int>(64, int(next.step * length) / int(tiles_ * rows) + 1) : 0;
+      next.address += 2048;
+      next.step = with_X ? std::min<int>(64, int(next.step * length) / int(tiles_ * rows) + 1) : 0;
     }
     for (long i = done; i < square; i += kTileRows) {
       const long end = std::min(square, i + kTileRows);
@@ -123,7 +123,8 @@ class Gram {
     }
     for (long i = 0; i < d; i++)
       std::fill(upper[i] + (with_X ? i / 4 * 4 : d), upper[i] + columns, V{});
-    squares.clear(), tally = {};
+    squares.clear();
+    tally = {};
     for (long first = 0; first < n; first += block_.rows) {
       const long count = std::min(block_.rows, n - first);
       data_.load(members, first, count, block_, tally, with_X || n > block_.rows);
@@ -157,8 +158,8 @@ class Gram {
       }
     }
     for (long c = d; c < upper.columns; c++) set_lane(squares[c], l, sums.squares[c]);
-    set_lane(tally.count, l, sums.tally.count),
-        set_lane(tally.log_weight, l, sums.tally.log_weight);
+    set_lane(tally.count, l, sums.tally.count);
+    set_lane(tally.log_weight, l, sums.tally.log_weight);
   }
 
   const Data& data_;

@@ -120,7 +120,11 @@ struct Triangle {
   V dropped{};  // see `householder.Triangle`
 
   Triangle(long d, long k) : d(d), k(k), top(d, d + k), rss(k), reciprocals(d) {}
-  void clear() { top.clear(), rss.clear(), dropped = V{}; }
+  void clear() {
+    top.clear();
+    rss.clear();
+    dropped = V{};
+  }
 };
 
 // Householder reflections that add rows to a triangle, at any rank: see `householder._absorb`.
@@ -154,7 +158,8 @@ class Reflector {
       const V inverse = dependent ? V{} : 1 / pivot, step = dependent ? V{} : 1 / (old + pivot);
       for_vectors<V>(j, columns, [&](long c) {
         const Vec before = load(top + c), after = (old * before + load(dots + c)) * inverse;
-        store(top + c, after), store(dots + c, (before + after) * step);
+        store(top + c, after);
+        store(dots + c, (before + after) * step);
       });
       std::fill(top + left, top + j, V{});
       for (long i = 0; i < rows; i++) {

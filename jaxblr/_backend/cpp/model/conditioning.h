@@ -108,8 +108,13 @@ class Fit {
 
     if (T.full) {
       if (!square_.rows) square_ = Matrix<V>(d_, d_);
-      T.adjoint(G, d_, A), transpose<V>(d_, d_, A, square_), T.adjoint(square_, d_, A);
-      for (long i = 0; i < d_; i++) std::fill_n(A[i], i, V{}), scale_row(A[i], i, d_, precision);
+      T.adjoint(G, d_, A);
+      transpose<V>(d_, d_, A, square_);
+      T.adjoint(square_, d_, A);
+      for (long i = 0; i < d_; i++) {
+        std::fill_n(A[i], i, V{});
+        scale_row(A[i], i, d_, precision);
+      }
     } else {
       for (long i = 0; i < d_; i++) {
         const V left = T.diagonal[i] * precision;
@@ -167,7 +172,8 @@ class Fit {
     const PosteriorFields &start = a_.start, &post = a_.post;
     const Matrix<V>&R = form_.top, &u = back_.u;
     const V precision = start_.precision;
-    back_(form_), measure_columns(precision);
+    back_(form_);
+    measure_columns(precision);
     for (long i = 0; i < d_; i++) std::copy_n(start_.mean[i], k_, mean_[i]);
     start_.T.add_applied(u, k_, mean_);
 
@@ -177,7 +183,8 @@ class Fit {
     const double tolerance = limits_.rank_tolerance * limits_.rank_tolerance;
     for (long j = 0; j < d_; j++) {
       const V share = sizes_[j] * back_.variances[j];
-      condition += share, extent += sizes_[j] + back_.variances[j];
+      condition += share;
+      extent += sizes_[j] + back_.variances[j];
       log_det.add(R[j][j] == 0 ? splat<V>(1) : R[j][j]);
       valid &= is_finite(x_norms_[j]);
       proper &= (R[j][j] != 0) & !(start_.T.flat(j) & (share * tolerance > 1));
@@ -197,12 +204,15 @@ class Fit {
       for (long j = 0; j < d_ && !start_.centred; j++)
         magnitude += x_norms_[j] * start_.mean[j][c] * start_.mean[j][c];
       magnitude *= precision;
-      for (long j = 0; j < d_; j++)
-        magnitude += sizes_[j] * u[j][c] * u[j][c], size += mean_[j][c] * mean_[j][c];
+      for (long j = 0; j < d_; j++) {
+        magnitude += sizes_[j] * u[j][c] * u[j][c];
+        size += mean_[j][c] * mean_[j][c];
+      }
       if (a_.constants.update) {
         const V earlier = members.read(start.magnitude, output);
         magnitude += earlier * earlier;
-        rss += members.read(start.rss, output), offset += members.read(start.offset, output);
+        rss += members.read(start.rss, output);
+        offset += members.read(start.offset, output);
       }
       const V noise = start.noise_dof ? noise_ratio(rss, free, start_.dof) : splat<V>(1);
       const V evidence = evidences_[output] = constant + offset + density_(rss, free, start_.dof);
@@ -227,12 +237,14 @@ class Fit {
       }
       if (a_.saved.rss) members.write(a_.saved.rss, form_.rss[c], output);
       if (!post.rss) continue;
-      members.write(post.rss, rss, output), members.write(post.offset, offset, output);
+      members.write(post.rss, rss, output);
+      members.write(post.offset, offset, output);
       members.write(post.magnitude, sqrt(magnitude), output);
     }
-    packed_.write(members, post.factor, factor, R),
-        packed_.write(members, a_.saved.factor, factor, R);
-    write_columns(members, post.mean, factor, mean_), write_columns(members, a_.saved.u, factor, u);
+    packed_.write(members, post.factor, factor, R);
+    packed_.write(members, a_.saved.factor, factor, R);
+    write_columns(members, post.mean, factor, mean_);
+    write_columns(members, a_.saved.u, factor, u);
     members.write(post.sigma, start_.sigma, factor);
     return worst(tally_.status, valid, proper, accurate);
   }
@@ -251,13 +263,15 @@ class Fit {
     for (long c = 0; c < a_.data.k; c++)
       total += evidences_[c] *= nan_unless<V>(status < kImproper);
     if (a_.saved.status) members.write(a_.saved.status, status);
-    if (!post.status)
-      return members.write(a_.evidence.log_evidence, total),
-             members.write(a_.evidence.status, status);
-    members.write(post.log_evidence, 0, a_.data.k, evidences_.data()),
-        members.write(post.status, status);
-    members.write(post.count, start_.count + tally_.count),
-        members.write(post.noise_dof, start_.dof);
+    if (!post.status) {
+      members.write(a_.evidence.log_evidence, total);
+      members.write(a_.evidence.status, status);
+      return;
+    }
+    members.write(post.log_evidence, 0, a_.data.k, evidences_.data());
+    members.write(post.status, status);
+    members.write(post.count, start_.count + tally_.count);
+    members.write(post.noise_dof, start_.dof);
     members.write(post.origin, a_.start.origin ? members.read(a_.start.origin) : splat<V>(kFit));
     members.write(post.scale, 0, post.scale.size, start_.T.scale.data());
     if (post.root) members.write(post.root, 0, d_, d_, start_.T.root);

@@ -81,15 +81,16 @@ struct RowBlock {
             bool dormant = false) {
     const bool complete = !rows.weights && !rows.mask;
     if (!complete) {
-      std::fill_n(weights.data(), count, splat<V>(1)),
-          std::fill_n(roots.data(), count, splat<V>(1));
+      std::fill_n(weights.data(), count, splat<V>(1));
+      std::fill_n(roots.data(), count, splat<V>(1));
       if (rows.weights) members.read(rows.weights, first, count, weights.data());
       if (rows.mask) members.read(rows.mask, first, count, roots.data());
       for_vectors<V>(0, count, [&](long c) {
         Vec weight = load(&weights[c]);
         if (dormant) weight = weight == 0 ? splat<Vec>(1) : Vec{};
         weight = load(&roots[c]) != 0 ? weight : Vec{};
-        store(&weights[c], weight), store(&roots[c], rows.weights ? sqrt(weight) : weight);
+        store(&weights[c], weight);
+        store(&roots[c], rows.weights ? sqrt(weight) : weight);
       });
     }
     for (auto [field, to] : {std::pair(&rows.X, &X), std::pair(&rows.y, &Y)}) {
@@ -174,7 +175,8 @@ struct FitPart {
     fill<V>(d, count, b.a, [&](long i, long c) { return psi_scale * load(b.q[i] + c); });
     if (general) add_product<V>(d, count, d, psi, b.q, b.a);
     if (moves_mean) {
-      add_product<V>(k, count, d, v, b.q, b.e_bar), add_product<V>(d, count, k, v_rows, b.e, b.a);
+      add_product<V>(k, count, d, v, b.q, b.e_bar);
+      add_product<V>(d, count, k, v_rows, b.e, b.a);
       if (corrected) add_product<V>(k, count, d, {corrections, 0, k}, b.q, b.e_bar, -1);
     }
     for_vectors<V>(0, count, [&](long c) {
@@ -249,7 +251,8 @@ class FitPullback {
          {&given.log_evidence, &given.mean, &given.factor, &given.rss, &given.count, &given.offset,
           &given.scale, &given.root, &given.sigma, &given.noise_dof})
       io.note(*field);
-    read_solutions(members), pull_evidence(members, io);
+    read_solutions(members);
+    pull_evidence(members, io);
 
     // For a diagonal prior, the prior's own rows give its cotangent, without a pass over the data.
     const Basis<V>& T = parts_[0].start.T;
@@ -259,14 +262,16 @@ class FitPullback {
     noise_from_data_ = out.sigma && large_prior_misfit();
     const bool careful = (through_data_ || a_.wants_rows || noise_from_data_) && loses_digits();
     const bool corrects = through_data_ || careful;
-    sums_.clear(corrects), block_.exact = careful;
+    sums_.clear(corrects);
+    block_.exact = careful;
     for (auto& part : parts_) part.corrected = false;
     for (auto& part : parts_) part.general = bool(a_.given.factor);
     if (corrects) correct_residuals(members);
     if (careful) correct_psi(members);
     if (through_data_ || a_.wants_rows) pull_data(members, io);
 
-    scale_bar_.clear(), mean_bar_.clear();
+    scale_bar_.clear();
+    mean_bar_.clear();
     if (out.mean || out.scale || out.root || out.sigma || out.factor) {
       for (long factor = 0; factor < a_.factors; factor++) pull_prior(members, io, factor);
       write_prior(io);
@@ -284,10 +289,13 @@ class FitPullback {
     Sums(const FitPullbackArguments& a, const RowBlock<V>& block)
         : d(a.data.d), k(a.data.k), depth(block.stored.rows) {}
     void clear(bool needed) {
-      if (needed && !products)
-        products.emplace(std::max(d, 2 * k), depth), basis_bar = Matrix<V>(d, d),
-                                                     mean_bar = Matrix<V>(d, k + kWidth);
-      basis_bar.clear(), mean_bar.clear();
+      if (needed && !products) {
+        products.emplace(std::max(d, 2 * k), depth);
+        basis_bar = Matrix<V>(d, d);
+        mean_bar = Matrix<V>(d, k + kWidth);
+      }
+      basis_bar.clear();
+      mean_bar.clear();
     }
   };
 
@@ -295,7 +303,8 @@ class FitPullback {
     for (long factor = 0; factor < a_.factors; factor++) {
       FitPart<V>& part = parts_[factor];
       part.start.read(members, factor, true);
-      packed_.read(members, a_.saved.factor, factor, part.R.R), part.R.prepare();
+      packed_.read(members, a_.saved.factor, factor, part.R.R);
+      part.R.prepare();
       members.read(a_.saved.rss, factor * k_, k_, part.rss.data());
     }
     for (auto [field, target] : {std::pair(&a_.saved.u, &FitPart<V>::u),
@@ -310,7 +319,8 @@ class FitPullback {
       fill<V>(d_, k_, part.w, [&](long i, long c) { return load(part.start.mean[i] + c); });
       part.start.T.add_applied(part.u, k_, part.w);
       if (!part.moves_mean) continue;
-      part.start.T.adjoint(part.mean_bar, k_, part.v), part.R.transposed(part.v, k_);
+      part.start.T.adjoint(part.mean_bar, k_, part.v);
+      part.R.transposed(part.v, k_);
       transpose<V>(d_, k_, part.v, part.v_rows);
     }
   }
@@ -343,7 +353,8 @@ class FitPullback {
             free = n - parts_[0].start.T.flat_count;
     const V spoil = nan_unless<V>(members.read(a_.saved.status) < kImproper);
     V dof_bar = io.read(given.noise_dof);
-    count_bar_ = io.read(given.count), log_weight_bar_ = V{};
+    count_bar_ = io.read(given.count);
+    log_weight_bar_ = V{};
     for (long factor = 0; factor < a_.factors; factor++) {
       FitPart<V>& part = parts_[factor];
       V total{};
@@ -351,7 +362,8 @@ class FitPullback {
         V bar = io.read(given.log_evidence, a_.constants.with_state ? output : 0),
           ratio = splat<V>(1);
         const Mask<V> live = bar != 0;
-        bar = live ? bar * spoil : V{}, total += bar;
+        bar = live ? bar * spoil : V{};
+        total += bar;
         V by_n = splat<V>(-kLogTwoPi / 2), by_dof{};
         if (student) {
           ratio =
@@ -360,25 +372,30 @@ class FitPullback {
           if (out.noise_dof || out.count || a_.constants.summarized)
             std::tie(by_n, by_dof) = density_slopes(ratio, free, part.start.dof);
         }
-        count_bar_ += bar * (by_n - part.start.log_sigma), dof_bar += bar * by_dof;
+        count_bar_ += bar * (by_n - part.start.log_sigma);
+        dof_bar += bar * by_dof;
         part.rss_bar[c] = io.read(given.rss, output) - bar / (2 * ratio);
         const V offset_bar = io.read(given.offset, output) + bar;
         log_weight_bar_ += offset_bar / 2;
-        io.write(out.rss, part.rss_bar[c], output), io.write(out.offset, offset_bar, output);
-        io.write(out.magnitude, V{}, output), io.write(out.log_evidence, V{}, output);
+        io.write(out.rss, part.rss_bar[c], output);
+        io.write(out.offset, offset_bar, output);
+        io.write(out.magnitude, V{}, output);
+        io.write(out.log_evidence, V{}, output);
       }
       part.psi_scale = -total;
       sigma_bar_[factor] = io.read(given.sigma, factor) - total * n / part.start.sigma;
       if (!part.R_bar.rows) continue;
       packed_.read_cotangent(members, given.factor, factor, part.R_bar);
       if (!square_.rows) square_ = Matrix<V>(d_, d_);
-      transpose<V>(d_, d_, part.R.R, square_), part.psi.clear();
+      transpose<V>(d_, d_, part.R.R, square_);
+      part.psi.clear();
       add_plain_product<V>(d_, d_, d_, part.R_bar, square_, part.psi);
       for_blocks(d_, d_, [&](long i, long j) {
         if (j < i) part.psi[i][j] = part.psi[j][i];
       });
     }
-    io.write(out.count, count_bar_), io.write(out.noise_dof, dof_bar);
+    io.write(out.count, count_bar_);
+    io.write(out.noise_dof, dof_bar);
   }
 
   void for_blocks_of(long first, long last, const RowBlock<V>& block, auto f) const {
@@ -388,35 +405,36 @@ class FitPullback {
 
   // Whether rss is so large, and so much of it is the prior's, that the rest is lost in it.
   bool large_prior_misfit() const {
-    Mask<V> found{};
+    Mask<V> large{};
     for (const FitPart<V>& part : parts_)
       for (long c = 0; c < k_; c++) {
         V misfit{};
         for (long j = 0; j < d_; j++) misfit += part.start.ridge(j) * part.u[j][c] * part.u[j][c];
-        found |= (part.rss[c] > 1e4) & (misfit > 0.99 * part.rss[c]);
+        large |= (part.rss[c] > 1e4) & (misfit > 0.99 * part.rss[c]);
       }
-    return !a_.constants.update && any(found);
+    return !a_.constants.update && any(large);
   }
 
   // Whether rounding can take all but four digits of a row's residual, or of its q. With few rows
   // and a small noise, the relative errors of both grow as the square of the condition number.
   bool loses_digits() const {
     const double limit = through_data_ ? 1e8 : 1e12;  // the sums over the data cancel further
-    Mask<V> found{};
+    Mask<V> loses{};
     for (const FitPart<V>& part : parts_) {
-      norms_.clear(), add_squares<V>(d_, 0, d_, part.R.R, norms_.data());
+      norms_.clear();
+      add_squares<V>(d_, 0, d_, part.R.R, norms_.data());
       for (long j = 0; j < d_; j++)
-        found |= norms_[j] * part.R.reciprocal(j) * part.R.reciprocal(j) > limit;
+        loses |= norms_[j] * part.R.reciprocal(j) * part.R.reciprocal(j) > limit;
       for (long c = 0; c < k_; c++) {
         V magnitude{};
         for (long j = 0; j < d_; j++) {
           const V size = part.start.T.full ? part.u[j][c] : part.w[j][c] / part.start.T.diagonal[j];
           magnitude += norms_[j] * larger(size * size, V{});
         }
-        found |= magnitude > limit * part.rss[c];
+        loses |= magnitude > limit * part.rss[c];
       }
     }
-    return any(found);
+    return any(loses);
   }
 
   // Rounding leaves Σ q q' = U'U slightly off I. Replace Ψ by Ψ (U'U)⁻¹, as the definition does,
@@ -429,12 +447,15 @@ class FitPullback {
       FitPart<V>& part = parts_[factor];
       U.clear();
       for_rows(members, factor, [&](long count) {
-        part.R.transposed(b.q, count), sums_.products->add(d_, d_, count, b.q, b.q, U);
+        part.R.transposed(b.q, count);
+        sums_.products->add(d_, d_, count, b.q, b.q, U);
       });
       if (!part.psi.rows) part.psi = Matrix<V>(d_, d_);
       if (!std::exchange(part.general, true)) part.psi.clear();
-      for (long j = 0; j < d_; j++)
-        U[j][j] += part.R.R[j][j] == 0 ? splat<V>(1) : V{}, part.psi[j][j] += part.psi_scale;
+      for (long j = 0; j < d_; j++) {
+        U[j][j] += part.R.R[j][j] == 0 ? splat<V>(1) : V{};
+        part.psi[j][j] += part.psi_scale;
+      }
       cholesky(U, d_, d_, reciprocals.data());
       solve_transposed<V>(U, reciprocals.data(), d_, part.psi, d_);
       solve<V>(U, reciprocals.data(), d_, part.psi, d_);
@@ -455,10 +476,14 @@ class FitPullback {
     const FitPart<V>& part = parts_[factor];
     for (const auto& source : a_.sources)
       for_blocks_of(0, source.rows.X.shape[0], b, [&](long first, long count) {
-        b.read(members, source.rows, first, count), part.whiten(b, count, factor * k_), f(count);
+        b.read(members, source.rows, first, count);
+        part.whiten(b, count, factor * k_);
+        f(count);
       });
-    for_blocks_of(0, d_ * with_prior, b,
-                  [&](long first, long count) { part.prior_rows(b, first, count), f(count); });
+    for_blocks_of(0, with_prior ? d_ : 0, b, [&](long first, long count) {
+      part.prior_rows(b, first, count);
+      f(count);
+    });
   }
 
   // Measure Σ q e and Σ q q'v - v over all rows. Both would be 0 without rounding, and the data's
@@ -469,14 +494,16 @@ class FitPullback {
     for (long factor = 0; factor < a_.factors; factor++) {
       FitPart<V>& part = parts_[factor];
       fill<V>(d_, k_, direction, [&](long i, long c) { return load(part.v[i] + c); });
-      part.R.plain(direction, k_), part.corrections.clear();
+      part.R.plain(direction, k_);
+      part.corrections.clear();
       for_rows(members, factor, [&](long count) {
         fill<V>(2 * k_, count, both,
                 [&](long i, long c) { return i < k_ ? load(b.e[i] + c) : Vec{}; });
         add_product<V>(k_, count, d_, direction, b.q, {both, k_});
         sums_.products->add(d_, 2 * k_, count, b.q, both, part.corrections);
       });
-      part.R.transposed(part.corrections, 2 * k_), part.corrected = true;
+      part.R.transposed(part.corrections, 2 * k_);
+      part.corrected = true;
       for (long i = 0; i < d_; i++)
         for (long c = 0; c < k_; c++) part.corrections[i][k_ + c] -= part.v[i][c];
     }
@@ -493,15 +520,17 @@ class FitPullback {
       while (long(sums.size()) < tasks) sums.emplace_back(a_, block_);
       a_.threads->run(tasks, kInf, [&] {
         return [&, block = RowBlock<V>(d_, a_.data.k, block_.stored.rows)](long i) mutable {
-          sums[i].clear(through_data_), block.exact = block_.exact;
+          sums[i].clear(through_data_);
+          block.exact = block_.exact;
           pull_range(members, io, source, n * i / tasks, n * (i + 1) / tasks, block, sums[i]);
         };
       });
-      for (const Sums& own : sums)
+      for (const Sums& stretch : sums)
         for (auto target : {&Sums::basis_bar, &Sums::mean_bar})
-          fill<V>((own.*target).rows, (own.*target).columns, sums_.*target, [&](long i, long c) {
-            return load((sums_.*target)[i] + c) + load((own.*target)[i] + c);
-          });
+          fill<V>((stretch.*target).rows, (stretch.*target).columns, sums_.*target,
+                  [&](long i, long c) {
+                    return load((sums_.*target)[i] + c) + load((stretch.*target)[i] + c);
+                  });
     }
   }
 
@@ -510,12 +539,15 @@ class FitPullback {
                   Sums& sums) const {
     const RowFields &rows = source.rows, &bar = source.bar;
     for_blocks_of(begin, end, b, [&](long first, long count) {
-      b.read(members, rows, first, count), b.sensitivity.clear();
+      b.read(members, rows, first, count);
+      b.sensitivity.clear();
       Mask<V> singular{};
       for (long factor = 0; factor < a_.factors; factor++) {
         const FitPart<V>& part = parts_[factor];
         const V inverse = part.start.sigma * part.start.precision;
-        part.whiten(b, count, factor * k_), part.pull_rows(b, count), singular |= part.R.singular;
+        part.whiten(b, count, factor * k_);
+        part.pull_rows(b, count);
+        singular |= part.R.singular;
         for (long i = 0; i < k_; i++) scale_row(b.e_bar[i], 0, count, inverse);
         for (long i = 0; i < d_; i++) scale_row(b.a[i], 0, count, inverse);
         fill<V>(k_, count, {b.Y_bar, factor * k_},
@@ -523,8 +555,8 @@ class FitPullback {
         if (through_data_) sums.products->add(d_, d_, count, b.X, b.a, sums.basis_bar);
         if (!bar.X) continue;
         if (factor == 0) b.X_bar.clear();
-        part.start.T.add_applied(b.a, count, b.X_bar),
-            part.subtract_fitted(part.w, b, count, b.X_bar);
+        part.start.T.add_applied(b.a, count, b.X_bar);
+        part.subtract_fitted(part.w, b, count, b.X_bar);
       }
       if (through_data_) sums.products->add(d_, a_.data.k, count, b.X, b.Y_bar, sums.mean_bar, -1);
       for (long i = 0; i < d_ && any(singular); i++)
@@ -575,8 +607,9 @@ class FitPullback {
     V data_share{};
     for (long c = 0; c < k_; c++) data_share += 2 * part.rss_bar[c] * part.rss[c];
     for (long j = 0; j < d_; j++) {
-      const V own = part.R.R[j][j] == 0 ? V{} : part.psi_scale;
-      data_share += own, scale_bar_[j] += own;
+      const V from_pivot = part.R.R[j][j] == 0 ? V{} : part.psi_scale;
+      data_share += from_pivot;
+      scale_bar_[j] += from_pivot;
       for (long i = j; i < d_ && part.R_bar.rows; i++)
         data_share += part.R.R[j][i] * part.R_bar[j][i];
       // A fit's result keeps its scales still: see `conditioning._with_still_scales`.
@@ -586,7 +619,9 @@ class FitPullback {
         scale_bar_[j] += part.R.R[i][j] * part.R_bar[i][j];
     }
     for_blocks_of(0, d_, b, [&](long first, long count) {
-      b.sensitivity.clear(), part.prior_rows(b, first, count), part.pull_rows(b, count);
+      b.sensitivity.clear();
+      part.prior_rows(b, first, count);
+      part.pull_rows(b, count);
       part.subtract_fitted(part.u, b, count, b.a);
       for (long i = 0; i < count; i++) {
         data_share -= b.sensitivity[i];
@@ -605,15 +640,17 @@ class FitPullback {
           data_share += 2 * part.rss_bar[c] * residual * residual * part.start.precision;
         }
       auto add = [&](long count) {
-        b.sensitivity.clear(), part.pull_rows(b, count);
+        b.sensitivity.clear();
+        part.pull_rows(b, count);
         for (long i = 0; i < count; i++) data_share += b.sensitivity[i];
       };
       for_rows(members, factor, add, false);
     }
     sigma_bar_[factor] -= data_share / part.start.sigma;
-    if (P_bar_.rows)
-      io.screen(d_, d_, P_bar_),
-          packed_.write_cotangent(members, a_.start_bar.factor, factor, P_bar_);
+    if (P_bar_.rows) {
+      io.screen(d_, d_, P_bar_);
+      packed_.write_cotangent(members, a_.start_bar.factor, factor, P_bar_);
+    }
   }
 
   void write_prior(const Cotangents<V>& io) {
@@ -640,9 +677,10 @@ class FitPullback {
       scale_bar_[j] += a_.constants.update || T.full ? direct : T.scale[j] == 0 ? direct : V{};
     }
     io.write_broadcast(out.scale, d_, scale_bar_.data());
-    if (out.root)
-      io.add_given(given.root, d_, d_, sums_.basis_bar),
-          io.write(out.root, 0, d_, d_, sums_.basis_bar);
+    if (out.root) {
+      io.add_given(given.root, d_, d_, sums_.basis_bar);
+      io.write(out.root, 0, d_, d_, sums_.basis_bar);
+    }
     io.write(out.sigma, 0, a_.factors, 1, {sigma_bar_.data(), 1});
     if (a_.start.mean.shape.size() == 2) return io.write(out.mean, 0, d_, a_.data.k, mean_bar_);
     for (long j = 0; j < d_; j++)
@@ -657,7 +695,10 @@ class FitPullback {
       FitPart<V>& part = parts_[factor];
       for (long i = 0; i < d_; i++)
         for (long c = 0; c < k_; c++) part.w[i][c] *= -2 * part.rss_bar[c];
-      if (part.moves_mean) part.R.plain(part.v, k_), part.start.T.add_applied(part.v, k_, part.w);
+      if (part.moves_mean) {
+        part.R.plain(part.v, k_);
+        part.start.T.add_applied(part.v, k_, part.w);
+      }
       for (long i = 0; i < d_; i++)
         for (long c = 0; c < k_; c++)
           columns_[i][factor * k_ + c] = part.w[i][c] * part.start.precision;
@@ -666,11 +707,13 @@ class FitPullback {
       const SummaryFields& out = a_.summaries_bar[s];
       for (long c = 0; c < a_.data.k; c++) {
         const V bar = parts_[c / k_].rss_bar[c % k_] * parts_[c / k_].start.precision;
-        io.write(out.rss, bar, c),
-            io.write(out.residual, 2 * bar * members.read(a_.data.summaries[s].residual, c), c);
+        io.write(out.rss, bar, c);
+        io.write(out.residual, 2 * bar * members.read(a_.data.summaries[s].residual, c), c);
       }
-      io.write(out.cross, 0, d_, a_.data.k, columns_), io.write(out.count, count_bar_);
-      io.write(out.log_weight, log_weight_bar_), io.write(out.error, V{});
+      io.write(out.cross, 0, d_, a_.data.k, columns_);
+      io.write(out.count, count_bar_);
+      io.write(out.log_weight, log_weight_bar_);
+      io.write(out.error, V{});
     }
   }
 
@@ -692,8 +735,8 @@ void condition_pullback(const Call& call) {
   const double d = a.data.d, n = a.data.total_rows();
   const bool lanes =
       !a.wants_rows || (d <= 2 * kWidth && (n <= 256 || call.members >= 8 * kWidth)) || n <= 16;
-  for_members<FitPullback>(call, a, d, 200 + (n * a.wants_rows + d) * (10 + d * (d + 24) / kWidth),
-                           lanes);
+  for_members<FitPullback>(call, a, d,
+                           200 + (a.wants_rows ? n + d : d) * (10 + d * (d + 24) / kWidth), lanes);
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

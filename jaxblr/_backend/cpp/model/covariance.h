@@ -51,8 +51,8 @@ class Covariance {
       scale_[i] = scale * nan_unless<V>(plausible & valid);
       for (long j = 0; j < d_; j++) work_[i][j] = R_[j][i] * unit_[i];
     }
-    members.write(a_.basis.scale, 0, d_, scale_.data()),
-        members.write(a_.kept, 0, d_, kept_.data());
+    members.write(a_.basis.scale, 0, d_, scale_.data());
+    members.write(a_.kept, 0, d_, kept_.data());
     members.write(a_.basis.root, 0, d_, d_, work_);
   }
 
@@ -64,8 +64,10 @@ class Covariance {
   Mask<V> read(const Members<V>& members) {
     members.read(a_.cov, 0, d_, d_, C_);
     for (long i = 0; i < d_; i++) {
-      variances_[i] = C_[i][i], unit_[i] = sqrt(alone(i) ? splat<V>(1) : C_[i][i]);
-      scale_[i] = 1 / unit_[i], C_[i][i] = C_[i][i] == 0 ? V{} : unit_[i] * scale_[i];
+      variances_[i] = C_[i][i];
+      unit_[i] = sqrt(alone(i) ? splat<V>(1) : C_[i][i]);
+      scale_[i] = 1 / unit_[i];
+      C_[i][i] = C_[i][i] == 0 ? V{} : unit_[i] * scale_[i];
     }
     Mask<V> plausible = yes<V>();
     for_blocks(d_, d_, [&](long i, long j) {
@@ -103,7 +105,10 @@ class Covariance {
   void choose_independent(int l, double tolerance) {
     Matrix<double> columns(d_, d_);
     Vector<double> left(d_);
-    for (long i = 0; i < d_; i++) left[i] = lane(C_[i][i], l), set_lane(kept_[i], l, 0);
+    for (long i = 0; i < d_; i++) {
+      left[i] = lane(C_[i][i], l);
+      set_lane(kept_[i], l, 0);
+    }
     for (long step = 0; step < d_; step++) {
       const long j = std::max_element(left.data(), left.data() + d_) - left.data();
       if (!(left[j] > tolerance)) return;
@@ -111,26 +116,35 @@ class Covariance {
       add_product<double>(1, d_, step, {columns, 0, j}, columns, {columns, step}, -1);
       scale_row(columns[step], 0, d_, 1 / sqrt(left[j]));
       for (long i = 0; i < d_; i++) left[i] -= columns[step][i] * columns[step][i];
-      left[j] = -1, set_lane(kept_[j], l, 1);
+      left[j] = -1;
+      set_lane(kept_[j], l, 1);
     }
   }
 
   // R moves by U'⁻¹ dC - upper_half(U'⁻¹ dC U⁻¹)' R, where dC has only the kept rows.
   void pull_back(const Members<V>& members) {
-    members.read(a_.kept, 0, d_, kept_.data()), factorize(0);
+    members.read(a_.kept, 0, d_, kept_.data());
+    factorize(0);
     Matrix<V> R_bar(d_, d_), &S = C_;
-    members.read(a_.basis.root, 0, d_, d_, work_),
-        members.read(a_.basis.scale, 0, d_, scale_.data());
+    members.read(a_.basis.root, 0, d_, d_, work_);
+    members.read(a_.basis.scale, 0, d_, scale_.data());
     Mask<V> used{};
     for (long i = 0; i < d_; i++) {
       used |= scale_[i] != 0;
-      for (long j = 0; j < d_; j++)
-        used |= work_[j][i] != 0, R_bar[i][j] = work_[j][i] * unit_[j] * kept_[i];
+      for (long j = 0; j < d_; j++) {
+        used |= work_[j][i] != 0;
+        R_bar[i][j] = work_[j][i] * unit_[j] * kept_[i];
+      }
     }
-    transpose<V>(d_, d_, R_bar, work_), S.clear();
+    transpose<V>(d_, d_, R_bar, work_);
+    S.clear();
     add_plain_product<V>(d_, d_, d_, R_, work_, S, -1);
-    for (long i = 0; i < d_; i++) std::fill_n(S[i], i, V{}), S[i][i] /= 2;
-    transpose<V>(d_, d_, S, work_), solve<V>(U_, reciprocals_.data(), d_, work_, d_);
+    for (long i = 0; i < d_; i++) {
+      std::fill_n(S[i], i, V{});
+      S[i][i] /= 2;
+    }
+    transpose<V>(d_, d_, S, work_);
+    solve<V>(U_, reciprocals_.data(), d_, work_, d_);
     transpose<V>(d_, d_, work_, S);
     fill<V>(d_, d_, S, [&](long i, long c) { return load(S[i] + c) + load(R_bar[i] + c); });
     solve<V>(U_, reciprocals_.data(), d_, S, d_);

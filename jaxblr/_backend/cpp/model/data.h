@@ -28,10 +28,14 @@ class Data {
     if (summarized) {
       for (long i = 0; i < call.count<SummaryFields>(argument); i++)
         summaries.push_back(call.argument<SummaryFields>(argument, i));
-      d = summaries.at(0).z.shape[0], k = summaries[0].z.shape[1], n_ = d * summaries.size();
+      d = summaries.at(0).z.shape[0];
+      k = summaries[0].z.shape[1];
+      n_ = d * summaries.size();
     } else {
       rows = call.argument<RowFields>(argument);
-      n_ = rows.X.shape[0], d = rows.X.shape[1], k = rows.y.shape.size() > 1 ? rows.y.shape[1] : 1;
+      n_ = rows.X.shape[0];
+      d = rows.X.shape[1];
+      k = rows.y.shape.size() > 1 ? rows.y.shape[1] : 1;
     }
   }
 
@@ -59,11 +63,16 @@ class Data {
     tally.count += count;
     auto row = [&](long i) { return chosen[i]; };
     if (order) member = table;
-    if (!rows.weights) return copy_rows(member, count, to, row, one), count;
+    if (!rows.weights) {
+      copy_rows(member, count, to, row, one);
+      return count;
+    }
     LogSum<Vec> logs;
     store(roots + count, splat<Vec>(1));
-    for (long i = 0; i < count; i += kWidth)
-      logs.add(widen(roots + i)), store(roots + i, sqrt(widen(roots + i)));
+    for (long i = 0; i < count; i += kWidth) {
+      logs.add(widen(roots + i));
+      store(roots + i, sqrt(widen(roots + i)));
+    }
     tally.log_weight += sum(logs.value());
     copy_rows(member, count, to, row, [&](long i) { return roots[i]; });
     return count;
@@ -73,10 +82,16 @@ class Data {
   // Without `with_X`, the columns of X are left as they are.
   void load(const Members<Vec>& members, long first, long count, View<Vec> to, Tally<Vec>& tally,
             bool with_X = true) const {
-    if (!summaries.empty()) return void(load_summaries(members, first, count, to));
+    if (!summaries.empty()) {
+      load_summaries(members, first, count, to);
+      return;
+    }
     if (with_X) members.read(rows.X, first * d, count, d, to);
     members.read(rows.y, first * k, count, k, to.from(0, d));
-    if (!rows.weights && !rows.mask) return void(tally.count += double(count));
+    if (!rows.weights && !rows.mask) {
+      tally.count += double(count);
+      return;
+    }
     Vec weights[kMaxLaneBlock], mask[kMaxLaneBlock], kept{};
     if (rows.weights) members.read(rows.weights, first, count, weights);
     if (rows.mask) members.read(rows.mask, first, count, mask);
@@ -87,7 +102,8 @@ class Data {
         for (Vec *x = to[i] + begin, *last = to[i] + end; x < last; x++) *x = live ? *x : Vec{};
         kept += mask[i];
       }
-      return void(tally.count += kept);
+      tally.count += kept;
+      return;
     }
     LogSum<Vec> logs;
     for (long i = 0; i < count; i++) {
@@ -96,9 +112,11 @@ class Data {
       const Vec weight = live ? weights[i] : splat<Vec>(1), root = sqrt(weight);
       for (Vec *x = to[i] + begin, *last = to[i] + end; x < last; x++)
         *x = live ? *x * root : Vec{};
-      logs.add(weight), kept += live ? splat<Vec>(1) : Vec{};
+      logs.add(weight);
+      kept += live ? splat<Vec>(1) : Vec{};
     }
-    tally.count += kept, tally.log_weight += logs.value();
+    tally.count += kept;
+    tally.log_weight += logs.value();
   }
 
   // The rows that exist among `count` from `first` on, and their weights.
@@ -116,11 +134,15 @@ class Data {
       convert(rows.weights, rows.weights.start(member) + first, count, weights);
       for (long i = 0; i < count; i++) {
         const double weight = weights[i];
-        chosen[kept] = first + i, weights[kept] = weight;
+        chosen[kept] = first + i;
+        weights[kept] = weight;
         kept += (weight != 0) & (!mask || mask[first + i]);
       }
     } else {
-      for (long i = first; i < first + count; i++) chosen[kept] = i, kept += !mask || mask[i];
+      for (long i = first; i < first + count; i++) {
+        chosen[kept] = i;
+        kept += !mask || mask[i];
+      }
     }
     return kept;
   }

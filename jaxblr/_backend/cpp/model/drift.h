@@ -41,17 +41,23 @@ class Step {
 
   // `_in_basis`.
   void read(const Members<V>& members, const Basis<V>& T) {
-    S_.read(members, fields_.scale, fields_.root), read_mean(members, fields_.mean, 0, mean);
-    valid = yes<V>(), B_.clear();
+    S_.read(members, fields_.scale, fields_.root);
+    read_mean(members, fields_.mean, 0, mean);
+    valid = yes<V>();
+    B_.clear();
     for (long i = 0; i < d_; i++) {
       valid &= (S_.scale[i] >= 0) & (S_.scale[i] < kInf);
-      B_[i][i] = S_.scale[i], std::copy_n(mean[i], k_, B_[i] + d_);
+      B_[i][i] = S_.scale[i];
+      std::copy_n(mean[i], k_, B_[i] + d_);
       if (S_.full) std::copy_n(S_.root[i], d_, B_[i]);
       V unit = T.diagonal[i];
       if (T.full) unit = sqrt(std::inner_product(T.root[i], T.root[i] + d_, T.root[i], V{}));
       const V inverse = unit == 0 ? splat<V>(1) : 1 / unit;
-      for (long j = diagonal_ ? i : 0; j < d_ + k_; j = diagonal_ && j == i ? d_ : j + 1)
-        valid &= is_finite(B_[i][j]), valid &= (unit != 0) | (B_[i][j] == 0), B_[i][j] *= inverse;
+      for (long j = diagonal_ ? i : 0; j < d_ + k_; j = diagonal_ && j == i ? d_ : j + 1) {
+        valid &= is_finite(B_[i][j]);
+        valid &= (unit != 0) | (B_[i][j] == 0);
+        B_[i][j] *= inverse;
+      }
       for (long j = 0; j < d_ && T.full; j++) C_[i][j] = T.root[i][j] * inverse;
     }
     if (T.full) solve_for_basis();
@@ -63,14 +69,16 @@ class Step {
       for (long j = 0; j < d_; j++)
         for (long i = 0; i < d_; i++) rows_[j][d_ - 1 - i] = i <= j ? R[i][j] * B_[j][j] : V{};
     } else {
-      C_.clear(), add_plain_product<V>(d_, d_, d_, R, B_, C_);
+      C_.clear();
+      add_plain_product<V>(d_, d_, d_, R, B_, C_);
       for (long j = 0; j < d_; j++)
         for (long i = 0; i < d_; i++) rows_[j][d_ - 1 - i] = C_[i][j];
     }
     V squares = splat<V>(d_);
     for (long j = 0; j < d_; j++)
       squares = std::inner_product(rows_[j], rows_[j] + d_, rows_[j], squares);
-    cancelled = constants_.margin * sqrt(squares), U_.clear();
+    cancelled = constants_.margin * sqrt(squares);
+    U_.clear();
     for (long i = 0; i < d_; i++) U_.top[i][i] = splat<V>(1);
     reflector_.absorb(U_, rows_, d_, 0);
     // The triangle holds U' with its coordinates reversed.
@@ -136,7 +144,8 @@ class Drift {
 
   void operator()(const Members<V>& members) {
     const PosteriorFields &in = a_.post, &out = a_.result;
-    T_.read(members, in.scale, in.root), members.read(in.mean, 0, d_, k_, mean_);
+    T_.read(members, in.scale, in.root);
+    members.read(in.mean, 0, d_, k_, mean_);
     const V factor = a_.factor ? members.read(a_.factor) : V{};
     if (!a_.factor) step_.read(members, T_);
     const Mask<V> valid = a_.factor ? (factor > 0) & (factor < kInf) : step_.valid;
@@ -174,7 +183,8 @@ class Drift {
       Mask<V> free = T_.full ? Mask<V>{} : T_.diagonal[j] != 0;
       for (long i = 0; i < T_.root.rows; i++) free |= T_.root[i][j] != 0;
       free &= R_[j][j] != 0;
-      scale_row(R_[j], j, d_, free ? sqrt(factor) : splat<V>(1)), rank += free ? splat<V>(1) : V{};
+      scale_row(R_[j], j, d_, free ? sqrt(factor) : splat<V>(1));
+      rank += free ? splat<V>(1) : V{};
     }
     return -rank * log(factor) / 2;
   }

@@ -35,7 +35,8 @@ class Factored {
     status = members.read(post_.status);
     const V good = nan_unless<V>(status < kImproper);
     T.read(members, post_.scale, post_.root);
-    members.read(post_.mean, 0, d, k, mean), members.read_broadcast(post_.sigma, k, sigma.data());
+    members.read(post_.mean, 0, d, k, mean);
+    members.read_broadcast(post_.sigma, k, sigma.data());
     for (long i = 0; i < d; i++) scale_row(mean[i], 0, k, good);
     std::fill_n(spread.data(), k, good);
     const V prior_dof = members.read(post_.noise_dof);

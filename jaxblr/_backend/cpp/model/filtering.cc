@@ -43,14 +43,20 @@ struct Stretch {
   V count{}, log_weight{};
 
   Stretch(long d, long k) : form(d, k), norms(d + k) {}
-  void clear() { form.clear(), norms.clear(), count = log_weight = V{}; }
+  void clear() {
+    form.clear();
+    norms.clear();
+    count = log_weight = V{};
+  }
 
   void assign(const Stretch& other) {
     fill<V>(form.d, form.d + form.k, form.top,
             [&](long i, long c) { return load(other.form.top[i] + c); });
     std::copy_n(other.form.rss.data(), form.k, form.rss.data());
     std::copy_n(other.norms.data(), form.d + form.k, norms.data());
-    form.dropped = other.form.dropped, count = other.count, log_weight = other.log_weight;
+    form.dropped = other.form.dropped;
+    count = other.count;
+    log_weight = other.log_weight;
   }
 };
 
@@ -75,30 +81,40 @@ class Filter : Fit<V> {
   }
 
   void operator()(const Members<V>& members) {
-    members_ = members, start_.forget(), start_.read(members, 0);
+    members_ = members;
+    start_.forget();
+    start_.read(members, 0);
     if (a_.step.scale) step_.read(members, start_.T);
     V total{};
     long first = 0, middle = 0;  // of the rows in `earlier_[0]`, and of those in `recent_`
     if (a_.factor) earlier_[0].clear();
-    restart(), fit(0, nullptr);
+    restart();
+    fit(0, nullptr);
     for (long t = 0; t < n_; t++) {
       if (a_.step.scale && t) move();
       const V density = forecast(t);
       total += density == density ? density : V{};
       if (a_.factor) {
-        fade(earlier_[0], factor(t)), add(t, earlier_[0]), fit(t, &earlier_[0]);
+        fade(earlier_[0], factor(t));
+        add(t, earlier_[0]);
+        fit(t, &earlier_[0]);
         continue;
       }
       const long start = std::max(window_start(t), first);
-      if (start > middle) next_block(first = start, middle = t);
-      add(t, recent_), fit(t, start < middle ? &earlier_[start - first] : nullptr);
+      if (start > middle) {
+        first = start;
+        middle = t;
+        next_block(first, t);
+      }
+      add(t, recent_);
+      fit(t, start < middle ? &earlier_[start - first] : nullptr);
     }
     members.write(a_.result.total, total);
   }
 
  private:
   // The members' places in a result that has an entry for each row.
-  Members<V> at(long t) const {
+  Members<V> places_of(long t) const {
     Members<V> places = members_;
     for (long& index : places.index) index = index * n_ + t;
     return places;
@@ -123,8 +139,10 @@ class Filter : Fit<V> {
   // earlier_[i] becomes the rows from `first + i` up to the new block, which begins at row t.
   void next_block(long first, long t) {
     earlier_[t - first].clear();
-    for (long i = t - first - 1; i >= 0; i--)
-      earlier_[i].assign(earlier_[i + 1]), add(first + i, earlier_[i]);
+    for (long i = t - first - 1; i >= 0; i--) {
+      earlier_[i].assign(earlier_[i + 1]);
+      add(first + i, earlier_[i]);
+    }
     restart();
   }
 
@@ -135,7 +153,8 @@ class Filter : Fit<V> {
     else if (!a_.data.load(members_.index[0], t, 1, row_, tally))
       return;
     add_squares<V>(1, 0, d_ + k_, row_, to.norms.data());
-    to.count += tally.count, to.log_weight += tally.log_weight;
+    to.count += tally.count;
+    to.log_weight += tally.log_weight;
     reflector_.absorb(to.form, this->whiten(row_, 1, 0, rows_), 1,
                       a_.step_constants.rank_tolerance);
   }
@@ -145,8 +164,10 @@ class Filter : Fit<V> {
     Triangle<V>& form = stretch.form;
     const V root = sqrt(factor);
     for (long i = 0; i < d_; i++) scale_row(form.top[i], i, d_ + k_, root);
-    scale_row(form.rss.data(), 0, k_, factor), scale_row(stretch.norms.data(), 0, d_ + k_, factor);
-    stretch.count *= factor, stretch.log_weight *= factor;
+    scale_row(form.rss.data(), 0, k_, factor);
+    scale_row(stretch.norms.data(), 0, d_ + k_, factor);
+    stretch.count *= factor;
+    stretch.log_weight *= factor;
     // A pivot that is no longer renewed decays for ever. Drop it before its square underflows.
     bool gone = false;
     for (long j = 0; j < d_; j++) gone |= any((form.top[j][j] > 0) & (form.top[j][j] < 1e-140));
@@ -154,7 +175,8 @@ class Filter : Fit<V> {
     for (long i = 0; i < d_; i++)
       for (long j = 0; j < d_ + k_; j++)
         rows_[i][j] = abs(form.top[i][j]) < 1e-130 ? V{} : form.top[i][j];
-    form.top.clear(), reflector_.absorb(form, rows_, d_, a_.step_constants.rank_tolerance);
+    form.top.clear();
+    reflector_.absorb(form, rows_, d_, a_.step_constants.rank_tolerance);
   }
 
   // Take the step, in the state and in the last fit, from which the next row is forecast.
@@ -162,7 +184,8 @@ class Filter : Fit<V> {
     recent_.log_weight -= 2 * step_.widen(recent_.form.top, d_ + k_);
     const V cancelled = step_.cancelled * start_.sigma;
     for (long c = 0; c < k_; c++) recent_.norms[d_ + c] += cancelled * cancelled;
-    start_.valid &= step_.valid, start_.centred = false;
+    start_.valid &= step_.valid;
+    start_.centred = false;
     status_ = step_.valid ? status_ : splat<V>(kInvalid);
     for (Matrix<V>* mean : {&start_.mean, &mean_})
       fill<V>(d_, k_, *mean,
@@ -182,21 +205,26 @@ class Filter : Fit<V> {
       fill<V>(d_, d_ + k_, rows_, [&](long i, long c) { return load(others->form.top[i] + c); });
       reflector_.absorb(form_, rows_, d_, a_.step_constants.rank_tolerance);
       for (long j = 0; j < d_; j++) this->x_norms_[j] += others->norms[j];
-      for (long c = 0; c < k_; c++)
-        form_.rss[c] += others->form.rss[c], this->y_norms_[c] += others->norms[d_ + c];
-      tally_.count += others->count, tally_.log_weight += others->log_weight;
+      for (long c = 0; c < k_; c++) {
+        form_.rss[c] += others->form.rss[c];
+        this->y_norms_[c] += others->norms[d_ + c];
+      }
+      tally_.count += others->count;
+      tally_.log_weight += others->log_weight;
       tally_.error += others->form.dropped;
     }
     tally_.error = a_.constants.limits.summary_error(sqrt(tally_.error), tally_.count);
     invert_diagonal(form_.top, d_, form_.reciprocals.data());
-    const Members<V> places = at(t);
-    status_ = this->finish(places, 0, false), this->write_shared(places, status_);
+    const Members<V> places = places_of(t);
+    status_ = this->finish(places, 0, false);
+    this->write_shared(places, status_);
   }
 
   // `_forecast`, from the last fit. Returns the row's log density.
   V forecast(long t) {
     const RowFields& rows = a_.data.rows;
-    members_.read(rows.X, t * d_, d_, 1, x_), members_.read(rows.y, t * k_, k_, row_[0]);
+    members_.read(rows.X, t * d_, d_, 1, x_);
+    members_.read(rows.y, t * k_, k_, row_[0]);
     V weight = rows.weights ? members_.read(rows.weights, t) : splat<V>(1);
     Mask<V> live = weight != 0, usable = is_finite(weight) & (weight >= 0);
     if (rows.mask) live &= members_.read(rows.mask, t) != 0;
@@ -213,18 +241,20 @@ class Filter : Fit<V> {
             spoil = nan_unless<V>(status < kImproper);
     const V free = tally_.count - start_.T.flat_count;
     const V dof = (start_.dof + free) * nan_unless<V>(status_ < kImproper);
-    const Members<V> places = at(t);
+    const Members<V> places = places_of(t);
     for (long c = 0; c < k_; c++) {
       V mean{}, noise = noise_ratio(form_.rss[c], free, start_.dof) * spoil;
       for (long j = 0; j < d_; j++) mean += x_[j][0] * mean_[j][c];
       const V square = (variance + start_.sigma * start_.sigma / weight) * noise;
-      places.write(a_.result.mean, mean * spoil, c), places.write(a_.result.scale, sqrt(square), c);
+      places.write(a_.result.mean, mean * spoil, c);
+      places.write(a_.result.scale, sqrt(square), c);
       places.write(a_.result.latent_scale, sqrt(variance * noise), c);
       const V y = row_[0][c] + 0 * row_[0][c], t2 = (y - mean) * (y - mean) / square;
       density += density_(t2, splat<V>(1), dof) - log(square) / 2;
     }
     density = live ? density : V{};
-    places.write(a_.result.dof, dof), places.write(a_.result.status, status);
+    places.write(a_.result.dof, dof);
+    places.write(a_.result.status, status);
     places.write(a_.result.densities, density);
     return density;
   }

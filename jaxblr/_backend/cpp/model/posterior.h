@@ -54,7 +54,8 @@ class Describe {
   void unit_covariance(const Members<V>& members, long factor) {
     const long d = post_.d;
     post_.read_factor(members, factor);
-    root_.clear(), cov_.clear();
+    root_.clear();
+    cov_.clear();
     if (post_.T.full) transpose<V>(d, d, post_.T.root, root_);
     for (long i = 0; i < d && !post_.T.full; i++) root_[i][i] = post_.T.diagonal[i];
     solve_transposed<V>(post_.R, post_.reciprocals.data(), d, root_, d);
@@ -105,7 +106,8 @@ class Sample {
         for (long j = 0; j < d && n < count_; j++)
           members.read(a_.normal, (c * d + j) * count_ + first, n, t_[j]);
         solve<V>(post_.R, post_.reciprocals.data(), d, t_, n);
-        offsets_.clear(), post_.T.add_applied(t_, n, offsets_);
+        offsets_.clear();
+        post_.T.add_applied(t_, n, offsets_);
         for (long i = 0; i < n; i++) {
           V spread = post_.spread[c];
           if (a_.log_ratio) {
@@ -153,7 +155,10 @@ inline void interval(const Call& call) {
       for (; first < last; first++) {
         const Members<double> member(first, last);
         const double tail = member.read(tails), dof = member.read(in.dof);
-        if (tail != known_tail || known.size() > 4096) known.clear(), known_tail = tail;
+        if (tail != known_tail || known.size() > 4096) {
+          known.clear();
+          known_tail = tail;
+        }
         double quantile = kNaN;
         if (tail > 0 && tail <= 0.5 && dof == dof) {
           auto [entry, fresh] = known.try_emplace(dof);
@@ -165,12 +170,15 @@ inline void interval(const Call& call) {
         double lower[kBlock], upper[kBlock];
         for (long from = 0; from < in.mean.size; from += kBlock) {
           const long count = std::min(kBlock, in.mean.size - from);
-          member.read(in.mean, from, count, lower), member.read(in.scale, from, count, upper);
+          member.read(in.mean, from, count, lower);
+          member.read(in.scale, from, count, upper);
           for (long i = 0; i < count; i++) {
             const double half = upper[i] == 0 && std::isinf(quantile) ? 0 : quantile * upper[i];
-            upper[i] = lower[i] + half, lower[i] -= half;
+            upper[i] = lower[i] + half;
+            lower[i] -= half;
           }
-          member.write(out.lower, from, count, lower), member.write(out.upper, from, count, upper);
+          member.write(out.lower, from, count, lower);
+          member.write(out.upper, from, count, upper);
         }
       }
     };

@@ -51,7 +51,8 @@ struct NewRows {
         if (given) store(X[j] + c, x = ((weight == 0) & !is_finite(x)) ? Vec{} : x);
         bad += x * 0;
       }
-      store(&spoil[c], bad), store(&weights[c], weight);
+      store(&spoil[c], bad);
+      store(&weights[c], weight);
     });
   }
 };

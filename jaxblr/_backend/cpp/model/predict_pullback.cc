@@ -37,8 +37,10 @@ class PredictPullback {
         spread_bar_(k_),
         sigma_bar_(k_),
         weights_bar_(rows_.X.columns) {
-    for (long factor = 0; factor < post_.factors; factor++)
-      solvers_.emplace_back(d_), R_bars_.emplace_back(d_, d_);
+    for (long factor = 0; factor < post_.factors; factor++) {
+      solvers_.emplace_back(d_);
+      R_bars_.emplace_back(d_, d_);
+    }
   }
 
   void operator()(const Members<V>& members) {
@@ -47,27 +49,34 @@ class PredictPullback {
     for (const Field* field :
          {&a_.given.mean, &a_.given.scale, &a_.given.latent_scale, &a_.given.dof})
       io.note(*field);
-    post_.read(members), T_.read(members, a_.post.scale, a_.post.root);
+    post_.read(members);
+    T_.read(members, a_.post.scale, a_.post.root);
     for (long factor = 0; factor < post_.factors; factor++) {
-      packed_.read(members, a_.post.factor, factor, solvers_[factor].R), solvers_[factor].prepare();
+      packed_.read(members, a_.post.factor, factor, solvers_[factor].R);
+      solvers_[factor].prepare();
       R_bars_[factor].clear();
     }
-    mean_bar_.clear(), root_bar_.clear(), scale_bar_.clear(), spread_bar_.clear(),
-        sigma_bar_.clear();
+    mean_bar_.clear();
+    root_bar_.clear();
+    scale_bar_.clear();
+    spread_bar_.clear();
+    sigma_bar_.clear();
     for (long first = 0; first < m_; first += rows_.X.columns)
       pull_rows(members, io, first, std::min(rows_.X.columns, m_ - first));
 
     const V good = nan_unless<V>(post_.status < kImproper);
-    for (long factor = 0; factor < post_.factors && out.factor; factor++)
-      io.screen(d_, d_, R_bars_[factor]),
-          packed_.write_cotangent(members, out.factor, factor, R_bars_[factor]);
+    for (long factor = 0; factor < post_.factors && out.factor; factor++) {
+      io.screen(d_, d_, R_bars_[factor]);
+      packed_.write_cotangent(members, out.factor, factor, R_bars_[factor]);
+    }
     for (long j = 0; j < d_; j++) {
       scale_row(mean_bar_[j], 0, k_, good);
       scale_bar_[j] = T_.flat(j) ? V{} : scale_bar_[j];
     }
-    io.write(out.mean, 0, d_, k_, mean_bar_), io.write(out.root, 0, d_, d_, root_bar_);
-    io.write_broadcast(out.scale, d_, scale_bar_.data()),
-        io.write_broadcast(out.sigma, k_, sigma_bar_.data());
+    io.write(out.mean, 0, d_, k_, mean_bar_);
+    io.write(out.root, 0, d_, d_, root_bar_);
+    io.write_broadcast(out.scale, d_, scale_bar_.data());
+    io.write_broadcast(out.sigma, k_, sigma_bar_.data());
 
     // spread² = (noise_dof + rss) / dof, and dof = noise_dof + count - flat weights.
     const Mask<V> known = members.read(a_.post.noise_dof) == kInf;
@@ -81,7 +90,8 @@ class PredictPullback {
       for (const Field* unused : {&out.magnitude, &out.offset, &out.log_evidence})
         io.write(*unused, V{}, c);
     }
-    io.write(out.count, count_bar), io.write(out.noise_dof, count_bar + rss_total);
+    io.write(out.count, count_bar);
+    io.write(out.noise_dof, count_bar + rss_total);
   }
 
  private:
@@ -92,16 +102,20 @@ class PredictPullback {
     long row = 0;
     for (const Field* field : {&a_.given.mean, &a_.given.scale, &a_.given.latent_scale}) {
       members.read(*field, first * k_, count * k_, b.stored.data());
-      transpose<V>(count, k_, {b.stored.data(), k_}, {given_, row}), row += k_;
+      transpose<V>(count, k_, {b.stored.data(), k_}, {given_, row});
+      row += k_;
     }
-    X_bar_.clear(), weights_bar_.clear();
+    X_bar_.clear();
+    weights_bar_.clear();
     add_plain_product<V>(d_, count, k_, post_.mean, given_, X_bar_);
     if (a_.post_bar.mean) products_.add(d_, k_, count, b.X, given_, mean_bar_);
 
     for (long factor = 0; factor < post_.factors && (a_.given.scale || a_.given.latent_scale);
          factor++) {
-      T_.adjoint(b.X, count, b.whitened), solvers_[factor].transposed(b.whitened, count);
-      b.variances.clear(), add_squares<V>(d_, 0, count, b.whitened, b.variances.data());
+      T_.adjoint(b.X, count, b.whitened);
+      solvers_[factor].transposed(b.whitened, count);
+      b.variances.clear();
+      add_squares<V>(d_, 0, count, b.whitened, b.variances.data());
       const V sigma = post_.sigma[factor];
       // From here on `variances` holds twice their cotangents.
       for (long i = 0; i < count; i++) {
@@ -116,14 +130,15 @@ class PredictPullback {
           b.variances[i] += slope;
           if (a_.given.latent_scale)
             b.variances[i] += latent == 0 ? V{} : latent_bar * post_.spread[c] / latent;
-          spread_bar_[c] += (live ? scale_bar * scale : V{}) + latent_bar * latent,
-              sigma_bar_[c] += noise_share / sigma;
+          spread_bar_[c] += (live ? scale_bar * scale : V{}) + latent_bar * latent;
+          sigma_bar_[c] += noise_share / sigma;
           if (a_.weights_bar) weights_bar_[i] -= live ? noise_share / (2 * b.weights[i]) : V{};
         }
       }
       fill<V>(d_, count, a_rows_,
               [&](long i, long c) { return load(&b.variances[c]) * load(b.whitened[i] + c); });
-      solvers_[factor].plain(a_rows_, count), T_.add_applied(a_rows_, count, X_bar_);
+      solvers_[factor].plain(a_rows_, count);
+      T_.add_applied(a_rows_, count, X_bar_);
       if (a_.post_bar.factor)
         products_.add(d_, d_, count, b.whitened, a_rows_, R_bars_[factor], -1);
       if (a_.post_bar.root) products_.add(d_, d_, count, b.X, a_rows_, root_bar_);

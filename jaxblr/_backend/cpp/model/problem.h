@@ -18,15 +18,19 @@ struct FitInputs {
 
   explicit FitInputs(const Call& call) : constants{call}, data(call, 1, constants.summarized) {
     start = start_fields(call, 0);
-    factors = start.sigma.size, outputs = data.k / factors;
+    factors = start.sigma.size;
+    outputs = data.k / factors;
   }
 
   PosteriorFields start_fields(const Call& call, size_t argument) const {
     if (constants.update) return call.argument<PosteriorFields>(argument);
     const auto given = call.argument<SettingsFields>(argument);
     PosteriorFields fields;
-    fields.mean = given.mean, fields.scale = given.scale, fields.root = given.root;
-    fields.sigma = given.sigma, fields.noise_dof = given.noise_dof;
+    fields.mean = given.mean;
+    fields.scale = given.scale;
+    fields.root = given.root;
+    fields.sigma = given.sigma;
+    fields.noise_dof = given.noise_dof;
     return fields;
   }
 };
@@ -69,14 +73,17 @@ class Start {
       T.read(members, s.scale, s.root);
       dof = s.noise_dof ? members.read(s.noise_dof) : splat<V>(kInf);
     }
-    sigma = members.read(s.sigma, factor), log_sigma = log(sigma), precision = 1 / (sigma * sigma);
+    sigma = members.read(s.sigma, factor);
+    log_sigma = log(sigma);
+    precision = 1 / (sigma * sigma);
     if (in_.constants.update) {
       if (in_.factors == 1)
         members.read(s.mean, 0, d, k, mean);
       else
         for (long i = 0; i < d; i++) mean[i][0] = members.read(s.mean, i * in_.factors + factor);
       packed_.read(members, s.factor, factor, P);
-      count = members.read(s.count), valid = members.read(s.status) != kInvalid;
+      count = members.read(s.count);
+      valid = members.read(s.status) != kInvalid;
       return;
     }
     read_mean(members, s.mean, factor * k, mean);
@@ -84,7 +91,10 @@ class Start {
     Mask<V> moved{};
     for (long i = 0; i < d; i++) {
       valid &= T.scale[i] >= 0;
-      for (long c = 0; c < k; c++) valid &= is_finite(mean[i][c]), moved |= mean[i][c] != 0;
+      for (long c = 0; c < k; c++) {
+        valid &= is_finite(mean[i][c]);
+        moved |= mean[i][c] != 0;
+      }
     }
     centred = !any(moved);
   }

@@ -34,7 +34,10 @@ class Cotangents {
   }
 
   void write(const Field& field, long from, long rows, long columns, View<V> values) const {
-    if (field) screen(rows, columns, values), members_.write(field, from, rows, columns, values);
+    if (field) {
+      screen(rows, columns, values);
+      members_.write(field, from, rows, columns, values);
+    }
   }
 
   void write(const Field& field, V value, long entry = 0) const {
@@ -107,7 +110,8 @@ class OuterProducts {
   OuterProducts(long size, long depth) : A_(depth, size), B_(depth, size) {}
 
   void add(long rows, long columns, long depth, View<V> A, View<V> B, View<V> C, double sign = 1) {
-    transpose<V>(rows, depth, A, A_), transpose<V>(columns, depth, B, B_);
+    transpose<V>(rows, depth, A, A_);
+    transpose<V>(columns, depth, B, B_);
     add_product<V>(rows, columns, depth, A_, B_, C, sign);
   }
 

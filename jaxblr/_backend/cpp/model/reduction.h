@@ -52,7 +52,8 @@ class Summarize {
         rss -= A[j][d_ + c] * A[j][d_ + c];
         magnitude += norms_[j] * back_.u[j][c] * back_.u[j][c];
       }
-      form_.rss[c] = rss, trusted &= error * magnitude <= a_.limits.cholesky_error * rss;
+      form_.rss[c] = rss;
+      trusted &= error * magnitude <= a_.limits.cholesky_error * rss;
     }
     form_.dropped = V{};
     return trusted & (write(members, gram.tally) == kOk);
@@ -74,7 +75,8 @@ class Summarize {
     const double big = a_.limits.largest * a_.limits.largest;
     for (long c = 0; c < d_ + k_; c++) {
       const V norm = c < d_ ? norms_[c] : norms_[c] + rest_[c - d_];
-      valid &= is_finite(norm), in_range &= (norm == 0) | ((norm > 1 / big) & (norm < big));
+      valid &= is_finite(norm);
+      in_range &= (norm == 0) | ((norm > 1 / big) & (norm < big));
     }
     const V status = worst(tally.status, valid, yes<V>(), in_range),
             spoil = nan_unless<V>(status != kInvalid);
@@ -85,14 +87,17 @@ class Summarize {
     for (long& index : members.index) index += a_.offset;
     for (const SavedSummary& to : {SavedSummary{out.R, out.z, out.status}, a_.saved}) {
       if (!to.R) continue;
-      members.write(to.R, 0, d_, d_, form_.top), members.write(to.z, 0, d_, k_, {form_.top, 0, d_});
+      members.write(to.R, 0, d_, d_, form_.top);
+      members.write(to.z, 0, d_, k_, {form_.top, 0, d_});
       members.write(to.status, status);
     }
     for (long c = 0; c < k_; c++)
       members.write(out.residual, sqrt(form_.rss[c] + rest_[c]) * spoil, c);
     const V zero{}, error = larger(splat<V>(a_.limits.storage_error), tally.error);
-    members.write(out.cross, 0, d_ * k_, &zero, 0), members.write(out.rss, 0, k_, &zero, 0);
-    members.write(out.count, tally.count * spoil), members.write(out.log_weight, tally.log_weight);
+    members.write(out.cross, 0, d_ * k_, &zero, 0);
+    members.write(out.rss, 0, k_, &zero, 0);
+    members.write(out.count, tally.count * spoil);
+    members.write(out.log_weight, tally.log_weight);
     members.write(out.error, sqrt(error * error + form_.dropped) * spoil);
     members.write(out.copies, splat<V>(1));
     if (spoilt) form_.clear();  // the Cholesky route counts on zeros below the diagonal
@@ -128,7 +133,10 @@ inline bool sort_rows(const Data& data, const Field& ids, long table, std::vecto
       convert(ids, ids.start(table) + first, length, values);
       for (long i = 0; i < count; i++) {
         const double id = values[chosen[i] - first];
-        id >= 0 && id < groups ? f(chosen[i], long(id)) : void(known = false);
+        if (id >= 0 && id < groups)
+          f(chosen[i], long(id));
+        else
+          known = false;
       }
     }
   };
@@ -156,7 +164,9 @@ inline void summarize_groups(const Call& call) {
   for (long table = 0; table < call.members; table++) {
     a.data.status =
         sort_rows(rows, call.argument<Field>(1), table, starts, order.get()) ? kOk : kInvalid;
-    a.data.order = order.get(), a.data.starts = starts.data(), a.data.table = table,
+    a.data.order = order.get();
+    a.data.starts = starts.data();
+    a.data.table = table;
     a.offset = table * groups;
     TwoRoutes<Summarize, SummaryArguments>::run(call, a, a.data, groups, true);
   }
@@ -184,10 +194,13 @@ class Discount {
     V factor = members.read(a_.factor);
     const Mask<V> valid = (factor >= 0) & (factor < kInf);
     factor *= nan_unless<V>(valid);
-    members.read(in.R, 0, d_, d_, rows_), members.read(in.z, 0, d_, k_, {rows_, 0, d_});
-    std::fill_n(rows_[d_], d_, V{}), members.read(in.residual, 0, k_, rows_[d_] + d_);
+    members.read(in.R, 0, d_, d_, rows_);
+    members.read(in.z, 0, d_, k_, {rows_, 0, d_});
+    std::fill_n(rows_[d_], d_, V{});
+    members.read(in.residual, 0, k_, rows_[d_] + d_);
     for (long i = 0; i <= d_; i++) scale_row(rows_[i], 0, d_ + k_, sqrt(factor));
-    norms_.clear(), add_squares<V>(d_ + 1, 0, d_ + k_, rows_, norms_.data());
+    norms_.clear();
+    add_squares<V>(d_ + 1, 0, d_ + k_, rows_, norms_.data());
 
     const double big = a_.limits.largest * a_.limits.largest;
     Mask<V> storable = yes<V>();
@@ -195,10 +208,12 @@ class Discount {
       storable &= norms_[c] < big;
       for (long i = 0; i <= d_; i++) rows_[i][c] = norms_[c] < 4 / big ? V{} : rows_[i][c];
     }
-    members.write(out.R, 0, d_, d_, rows_), members.write(out.z, 0, d_, k_, {rows_, 0, d_});
+    members.write(out.R, 0, d_, d_, rows_);
+    members.write(out.z, 0, d_, k_, {rows_, 0, d_});
     members.write(out.residual, 0, k_, rows_[d_] + d_);
     const V zero = 0 * factor;
-    members.write(out.cross, 0, d_ * k_, &zero, 0), members.write(out.rss, 0, k_, &zero, 0);
+    members.write(out.cross, 0, d_ * k_, &zero, 0);
+    members.write(out.rss, 0, k_, &zero, 0);
     members.write(out.count, members.read(in.count) * factor);
     members.write(out.log_weight, members.read(in.log_weight) * factor);
     members.write(out.error, members.read(in.error));

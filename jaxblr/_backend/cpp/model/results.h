@@ -51,9 +51,9 @@ constexpr double kFit = 0, kMixture = 1;  // `posterior.Origin`
 // See `status.worst`.
 template <class V>
 V worst(V inherited, Mask<V> valid, Mask<V> proper, Mask<V> accurate) {
-  V own = accurate ? splat<V>(kOk) : splat<V>(kIllConditioned);
-  own = proper ? own : splat<V>(kImproper);
-  return larger(inherited, valid ? own : splat<V>(kInvalid));
+  V status = accurate ? splat<V>(kOk) : splat<V>(kIllConditioned);
+  status = proper ? status : splat<V>(kImproper);
+  return larger(inherited, valid ? status : splat<V>(kInvalid));
 }
 
 template <class V>

@@ -42,7 +42,8 @@ class Householder {
  private:
   void for_blocks(const Members<V>& members, long first, long last, const auto& transform,
                   auto use) {
-    norms.clear(), tally = {};
+    norms.clear();
+    tally = {};
     for (; first < last; first += loaded_.rows) {
       const long count = load(members, first, std::min(last, first + loaded_.rows));
       View<V> rows(rows_[0], rows_.stride);
@@ -55,16 +56,19 @@ class Householder {
   // Members with fewer rows than the others get rows of zeros.
   long load(const Members<V>& members, long first, long last) {
     if constexpr (kLanes<V> > 1) {
-      if (!data_.order) return data_.load(members, first, last - first, rows_, tally), last - first;
+      if (!data_.order) {
+        data_.load(members, first, last - first, rows_, tally);
+        return last - first;
+      }
     }
     long counts[kLanes<V>] = {}, longest = 0;
     for (int l = 0; l < members.count; l++) {
-      Tally<double> own;
+      Tally<double> one;
       const long wanted = std::min(last, data_.length(members.index[l])) - first;
-      if (wanted > 0) counts[l] = data_.load(members.index[l], first, wanted, loaded_, own);
+      if (wanted > 0) counts[l] = data_.load(members.index[l], first, wanted, loaded_, one);
       longest = std::max(longest, counts[l]);
-      set_lane(tally.count, l, lane(tally.count, l) + own.count);
-      set_lane(tally.log_weight, l, lane(tally.log_weight, l) + own.log_weight);
+      set_lane(tally.count, l, lane(tally.count, l) + one.count);
+      set_lane(tally.log_weight, l, lane(tally.log_weight, l) + one.log_weight);
       if constexpr (kLanes<V> > 1)
         for (long i = 0; i < counts[l]; i++)
           for (long c = 0; c < loaded_.columns; c++) set_lane(rows_[i][c], l, loaded_[i][c]);
@@ -92,13 +96,15 @@ class Householder {
       };
     });
     Triangle<V> whole(form.d, form.k);
-    norms.clear(), tally = {};
+    norms.clear();
+    tally = {};
     for (auto& part : parts) {
       auto& [source, triangle] = *part;
       reflector_.absorb(whole, triangle.top, form.d, 0);
       for (long c = 0; c < form.k; c++) form.rss[c] += triangle.rss[c];
       for (long c = 0; c < loaded_.columns; c++) norms[c] += source.norms[c];
-      tally.count += source.tally.count, tally.log_weight += source.tally.log_weight;
+      tally.count += source.tally.count;
+      tally.log_weight += source.tally.log_weight;
     }
     reflector_.absorb(form, whole.top, form.d, tolerance);
     for (long c = 0; c < form.k; c++) form.rss[c] += whole.rss[c];
@@ -118,7 +124,8 @@ class Householder {
     };
     for_blocks(members, 0, n, transform, [&](View<V> rows, long count) {
       if (held + count > waiting.columns) flush();
-      transpose<V>(count, size, rows, {waiting, 0, held}), held += count;
+      transpose<V>(count, size, rows, {waiting, 0, held});
+      held += count;
     });
     flush();
     for (long first = 0; first < size; first += block_.rows) {
@@ -164,7 +171,10 @@ class TwoRoutes {
       attempt(many_, first, last);
     else
       attempt(one_, first, last);
-    if (waiting_.count) with_care(many_, waiting_), waiting_ = {};
+    if (waiting_.count) {
+      with_care(many_, waiting_);
+      waiting_ = {};
+    }
   }
 
  private:
@@ -204,7 +214,10 @@ class TwoRoutes {
     if (!lanes_ || n > (data_.d <= 16 ? 1024 : 32))
       return with_care(one_, Members<double>(member, member + 1));
     waiting_.add(member);
-    if (waiting_.full()) with_care(many_, waiting_), waiting_ = {};
+    if (waiting_.full()) {
+      with_care(many_, waiting_);
+      waiting_ = {};
+    }
   }
 
   template <class V>

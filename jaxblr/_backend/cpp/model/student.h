@@ -46,7 +46,8 @@ class StudentDensity {
     V constant{};
     for (int l = 0; l < kLanes<V>; l++) {
       if (lane(n, l) != n_ || lane(nu, l) != nu_) {
-        n_ = lane(n, l), nu_ = lane(nu, l);
+        n_ = lane(n, l);
+        nu_ = lane(nu, l);
         constant_ = nu_ == 0 ? log_gamma(n_ / 2) : log_gamma_ratio(nu_ / 2, n_ / 2);
       }
       set_lane(constant, l, constant_);

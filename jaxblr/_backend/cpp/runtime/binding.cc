@@ -64,15 +64,19 @@ Type type_of(ffi::DataType type) {
 // batch axis has another length than the results' is shared along that axis.
 void describe(Field& field, const ffi::AnyBuffer& buffer, std::span<const int64_t> batch) {
   std::span<const int64_t> dimensions(buffer.dimensions().begin(), buffer.dimensions().size());
-  field.present = true, field.type = type_of(buffer.element_type());
-  field.high = buffer.untyped_data(), field.size = 1;
-  field.batch = batch, field.own_batch = dimensions.first(batch.size());
+  field.present = true;
+  field.type = type_of(buffer.element_type());
+  field.high = buffer.untyped_data();
+  field.size = 1;
+  field.batch = batch;
+  field.own_batch = dimensions.first(batch.size());
   field.shape = dimensions.subspan(batch.size());
   for (long length : field.shape) field.size *= length;
   bool all = true, none = true;
   for (size_t axis = 0; axis < batch.size(); axis++) {
     bool mapped = field.own_batch[axis] == batch[axis];
-    all &= mapped, none &= !mapped || batch[axis] == 1;
+    all &= mapped;
+    none &= !mapped || batch[axis] == 1;
   }
   field.stride = none ? 0 : all ? field.size : -1;
 }
@@ -92,7 +96,8 @@ Call call_of(ffi::RemainingArgs args, ffi::RemainingRets results, int depth,
   std::span<const int64_t> batch(buffer(args.size()).dimensions().begin(), depth);
   Call call;
   for (long length : batch) call.members *= length;
-  call.fields.reserve(layout.size()), call.ends.reserve(8);
+  call.fields.reserve(layout.size());
+  call.ends.reserve(8);
   for (int parts : layout) {
     if (parts == kEnd) call.ends.push_back(call.fields.size());
     if (parts == kIgnored) next++;

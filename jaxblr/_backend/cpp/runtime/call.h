@@ -46,7 +46,10 @@ struct Field {
   // A result whose first axis is taken as one more batch axis.
   Field unstacked() const {
     Field field = *this;
-    if (present) field.stride = field.size = size / shape[0], field.shape = shape.subspan(1);
+    if (present) {
+      field.stride = field.size = size / shape[0];
+      field.shape = shape.subspan(1);
+    }
     return field;
   }
 };

@@ -34,7 +34,10 @@ class Matrix {
   V* operator[](long row) const { return data_ + row * stride; }
   void clear() {
     const long size = rows * stride;
-    if (size > 4 * kPack<V>) return void(std::memset(data_, 0, size * sizeof(V)));
+    if (size > 4 * kPack<V>) {
+      std::memset(data_, 0, size * sizeof(V));
+      return;
+    }
 #pragma GCC unroll 4
     for (long i = 0; i < 4 * kPack<V>; i += kPack<V>)
       if (i < size) store(data_ + i, Vec{});
@@ -94,7 +97,9 @@ template <int I, int J, class V>
     for (int i = 0; i < I; i++)
 #pragma GCC unroll 8
       for (int j = 0; j < J; j++) sums[chain][i][j] += a[i] * load(b + j * kPack<V>);
-    a += a_stride, b += b_stride, ahead += step;
+    a += a_stride;
+    b += b_stride;
+    ahead += step;
   };
   for (; depth >= kChains; depth -= kChains)
 #pragma GCC unroll 4
@@ -184,8 +189,10 @@ template <class V>
   for_vectors<V>(first, last, [&](long c) {
     Vec even{}, odd{};
     long i = 0;
-    for (; i + 1 < rows; i += 2)
-      even += load(A[i] + c) * load(A[i] + c), odd += load(A[i + 1] + c) * load(A[i + 1] + c);
+    for (; i + 1 < rows; i += 2) {
+      even += load(A[i] + c) * load(A[i] + c);
+      odd += load(A[i + 1] + c) * load(A[i + 1] + c);
+    }
     if (i < rows) even += load(A[i] + c) * load(A[i] + c);
     store(norms + c, load(norms + c) + (even + odd));
   });

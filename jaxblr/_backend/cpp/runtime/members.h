@@ -102,7 +102,10 @@ struct Members {
       }
     }
     const long step = columns == 1 ? to.stride : 1;
-    if (columns == 1 || columns == to.stride) columns *= rows, rows = 1;
+    if (columns == 1 || columns == to.stride) {
+      columns *= rows;
+      rows = 1;
+    }
     for (long i = 0; i < rows; i++) {
       double* first = reinterpret_cast<double*>(to[i]);
       for (int l = 0; l < (field.shared() ? 1 : kCount) && field; l++)
@@ -190,7 +193,10 @@ struct Members {
     long columns, column = 0;
     [[gnu::always_inline]] V& next() {
       V& entry = row.data[column];
-      if (++column == columns) column = 0, row.data += row.stride;
+      if (++column == columns) {
+        column = 0;
+        row.data += row.stride;
+      }
       return entry;
     }
   };

@@ -58,9 +58,9 @@ inline void set_lane(Vec& x, int l, double value) { reinterpret_cast<double*>(&x
 
 inline bool any(bool mask) { return mask; }
 inline bool any(Mask<Vec> mask) {
-  auto found = mask[0];
-  for (int l = 1; l < kWidth; l++) found |= mask[l];
-  return found;
+  auto some = mask[0];
+  for (int l = 1; l < kWidth; l++) some |= mask[l];
+  return some;
 }
 
 // Unlike memcpy, this type lets the compiler know that a store changes no pointer or length.
@@ -157,7 +157,8 @@ template <int kTerms>
 inline Vec log(Vec x) {
   Vec exponent{}, m = mantissa(x, exponent);
   auto high = m > std::numbers::sqrt2;
-  m = high ? m / 2 : m, exponent = high ? exponent + 1 : exponent;
+  m = high ? m / 2 : m;
+  exponent = high ? exponent + 1 : exponent;
   Vec s = (m - 1) / (m + 1),
       series = polynomial<11>(s * s, [](int k) { return 2.0 / (2 * k + 1); });
   Vec special = x == 0 ? splat<Vec>(-kInf) : x > 0 ? x : splat<Vec>(kNaN);
@@ -185,7 +186,8 @@ template <class V>
 class LogSum {
  public:
   void add(V x) {
-    product_ = mantissa(product_ * mantissa(x, exponent_), exponent_), nan_ += x * 0;
+    product_ = mantissa(product_ * mantissa(x, exponent_), exponent_);
+    nan_ += x * 0;
   }
   V value() const { return log(product_) + exponent_ * std::numbers::ln2 + nan_; }
 
