@@ -15,12 +15,11 @@ struct IntegralFields {
   } plain;
   PosteriorFields result;
 
-  // `plain` is the last argument, and the result follows it.
-  IntegralFields(const Call& call, bool summarized, size_t last)
+  IntegralFields(const Call& call, bool summarized, size_t plain_argument)
       : data(call, 0, summarized),
         given(call.argument<SettingsFields>(1)),
-        plain(call.argument<Plain>(last)),
-        result(call.argument<PosteriorFields>(last + 1)) {}
+        plain(call.argument<Plain>(plain_argument)),
+        result(call.result<PosteriorFields>()) {}
 };
 
 // Builds an `integrated.Mixture` as a fit to made-up rows, and stores it.

@@ -25,8 +25,8 @@ struct Arguments {
         restarts(call.list("restarts")),
         data(call, 0, task.summarized),
         given(call.argument<SettingsFields>(1)),
-        result(call.argument<Found>(2)),
-        saved(call.argument<Maximum>(3)) {
+        result(call.result<Found>()),
+        saved(call.saved<Maximum>()) {
     if (restarts.size() % (data.d + 1)) Call::mismatch();
   }
 };
@@ -184,7 +184,7 @@ void learn(const Call& call) {
 void report_learned(const Call& call) {
   using single::Reported;
   const single::ReportArguments a{call.argument<Reported>(0), call.argument<Field>(1),
-                                  call.argument<Reported>(2)};
+                                  call.result<Reported>()};
   for_members<single::Report>(call, a, 1, 10 * (3 + a.result.scale.size));
 }
 

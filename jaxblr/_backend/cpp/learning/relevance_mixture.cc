@@ -8,6 +8,7 @@ namespace single {
 namespace {
 
 struct Arguments {
+  enum { kData, kGiven, kTop, kPlain };
   struct Constants {
     const Call& call;
     ReductionConstants reduction{call};
@@ -20,8 +21,8 @@ struct Arguments {
 
   explicit Arguments(const Call& call)
       : constants{call},
-        fields(call, constants.summarized, 3),
-        top(call.argument<SettingsFields>(2)) {
+        fields(call, constants.summarized, kPlain),
+        top(call.argument<SettingsFields>(kTop)) {
     if (long(constants.nodes) % kWidth) Call::mismatch();
   }
 };
@@ -197,14 +198,15 @@ class RelevanceMixture {
         const double change = 1 / ratio_[j] - 1 / ratio_[i], mi = mean_[i], mj = mean_[j];
         odds[j] = own_moves[j] = other_moves[j] = 0;
         if (!(reduced.useful(i) && reduced.useful(j) && change > 0)) continue;
-        const double grow_i = 1 + change * cov_[i][i], cross = change * cov_[i][j];
-        const double grow_j = larger(1 - change * cov_[j][j], 0x1p-53);
-        const double det = grow_i * grow_j + cross * cross;
-        const double ai = own_moves[j] = -change * (grow_j * mi + cross * mj) / det;
-        const double aj = other_moves[j] = change * (grow_i * mj - cross * mi) / det;
+        const double growth_i = 1 + change * cov_[i][i], cross = change * cov_[i][j];
+        const double growth_j = larger(1 - change * cov_[j][j], 0x1p-53);
+        const double det = growth_i * growth_j + cross * cross;
+        const double ai = own_moves[j] = -change * (growth_j * mi + cross * mj) / det;
+        const double aj = other_moves[j] = change * (growth_i * mj - cross * mi) / det;
         const double together = smaller(((ai * mi + aj * mj) / noise_ - log(det)) / 2, 0.0);
-        const double alone =
-            (change * (mj * mj / grow_j - mi * mi / grow_i) / noise_ - log(grow_i * grow_j)) / 2;
+        const double alone = (change * (mj * mj / growth_j - mi * mi / growth_i) / noise_ -
+                              log(growth_i * growth_j)) /
+                             2;
         if (alone < together) total += odds[j] = exp(together) - exp(alone);
       }
       for (long j = 0; j < d_; j++) {

@@ -6,6 +6,7 @@ namespace single {
 namespace {
 
 struct Arguments {
+  enum { kData, kGiven, kPlain };
   struct Constants {
     const Call& call;
     ReductionConstants reduction{call};
@@ -19,7 +20,7 @@ struct Arguments {
   } saved;
 
   explicit Arguments(const Call& call)
-      : constants{call}, fields(call, constants.summarized, 2), saved(call.argument<Saved>(4)) {}
+      : constants{call}, fields(call, constants.summarized, kPlain), saved(call.saved<Saved>()) {}
 };
 
 // The spread of the nodes' means has few directions that matter. Smaller ones are dropped.

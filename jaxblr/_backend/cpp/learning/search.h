@@ -76,10 +76,10 @@ class RelevanceSearch {
     for (long restart = 0; restart * (d_ + 1) < std::ssize(restarts_); restart++) {
       const double* draws = &restarts_[restart * (d_ + 1)];
       const double variance = restart % 4 == 1 ? reduced.least_squares : typical;
-      for (long i = 0; i <= d_; i++)
-        trial_[i] = !restart || !movable_[i] ? start_[i]
-                    : i < d_                 ? reduced.useful[i] * draws[i] * variance
-                                             : larger(lower_[i], draws[d_] * size / reduced.n);
+      for (long j = 0; j < d_; j++)
+        trial_[j] = !restart ? start_[j] : reduced.useful[j] ? draws[j] * variance : 0;
+      trial_[d_] = restart && task_.learn_noise ? larger(lower_[d_], draws[d_] * size / reduced.n)
+                                                : start_[d_];
       for (long step = 0; step < task_.warm_up; step++) {
         evidence_.grow([&](auto&&... given) { (*general_form_)(given..., false); }, trial_.data(),
                        grown_.data());

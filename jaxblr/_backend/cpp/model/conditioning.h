@@ -14,11 +14,11 @@ struct FitArguments : FitInputs {
   SavedFields saved;
 
   explicit FitArguments(const FitInputs& inputs) : FitInputs(inputs) {}
-  explicit FitArguments(const Call& call) : FitInputs(call), saved(call.argument<SavedFields>(3)) {
+  explicit FitArguments(const Call& call) : FitInputs(call), saved(call.saved<SavedFields>()) {
     if (constants.with_state)
-      post = call.argument<PosteriorFields>(2);
+      post = call.result<PosteriorFields>();
     else
-      evidence = call.argument<EvidenceFields>(2);
+      evidence = call.result<EvidenceFields>();
   }
 };
 

@@ -29,16 +29,18 @@ struct FitPullbackArguments : FitInputs {
   bool wants_rows = false;
   const Threads* threads;  // for the rows of one member
 
-  explicit FitPullbackArguments(const Call& call)
-      : FitInputs(call), saved(call.argument<SavedFields>(2)) {
+  explicit FitPullbackArguments(const Call& call) : FitInputs(call) {
+    const Pullback back{call};
+    saved = back.saved<SavedFields>();
     if (constants.with_state)
-      given = call.argument<PosteriorFields>(3);
+      given = back.result_bar<PosteriorFields>();
     else
-      given.log_evidence = call.argument<EvidenceFields>(3).log_evidence;
-    start_bar = start_fields(call, 4);
-    if (!constants.summarized) sources.push_back({data.rows, call.argument<RowFields>(5)});
+      given.log_evidence = back.result_bar<EvidenceFields>().log_evidence;
+    start_bar = constants.update ? back.bar<PosteriorFields>(kStart)
+                                 : as_posterior(back.bar<SettingsFields>(kStart));
+    if (!constants.summarized) sources.push_back({data.rows, back.bar<RowFields>(kData)});
     for (const SummaryFields& summary : data.summaries) {
-      const auto& bar = summaries_bar.emplace_back(call.argument<SummaryFields>(5, sources.size()));
+      const auto& bar = summaries_bar.emplace_back(back.bar<SummaryFields>(kData, sources.size()));
       sources.push_back({{summary.R, summary.z, {}, {}}, {bar.R, bar.z, {}, {}}});
     }
     for (const Source& source : sources)

@@ -6,15 +6,17 @@
 
 namespace jaxblr::INSTRUCTION_SET {
 
+struct BasisFields {
+  Field scale, root;
+};
+
 struct CovarianceArguments {
   struct Constants {
     const Call& call;
     double CONSTANT(asymmetry), CONSTANT(least_pivot), CONSTANT(rounded_pivot),
         CONSTANT(residual_factor);
   } limits;
-  struct BasisFields {
-    Field scale, root;
-  } basis;  // the result, or in the pullback its cotangent
+  BasisFields basis;  // the result, or in the pullback its cotangent
   Field cov, kept, cov_bar;
 };
 
@@ -164,16 +166,26 @@ class Covariance {
   Vector<V> variances_, unit_, kept_, reciprocals_, scale_;
 };
 
-template <bool Pullback>
-void covariance(const Call& call) {
-  using A = CovarianceArguments;
-  const A a{{call},
-            call.argument<A::BasisFields>(Pullback ? 2 : 1),
-            call.argument<Field>(0),
-            call.argument<Field>(Pullback ? 1 : 2),
-            Pullback ? call.argument<Field>(3) : Field{}};
+inline void for_covariances(const Call& call, const CovarianceArguments& a) {
   const double d = a.cov.shape[0];
   for_members<Covariance>(call, a, d, 100 + d * d * (8 + d / 8));
+}
+
+inline void covariance(const Call& call) {
+  for_covariances(call, {.limits{call},
+                         .basis = call.result<BasisFields>(),
+                         .cov = call.argument<Field>(0),
+                         .kept = call.saved<Field>(),
+                         .cov_bar{}});
+}
+
+inline void covariance_pullback(const Call& call) {
+  const Pullback back{call};
+  for_covariances(call, {.limits{call},
+                         .basis = back.result_bar<BasisFields>(),
+                         .cov = call.argument<Field>(0),
+                         .kept = back.saved<Field>(),
+                         .cov_bar = back.bar<Field>(0)});
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

@@ -199,7 +199,7 @@ class Drift {
 
 inline void drift(const Call& call) {
   DriftArguments a{
-      {call}, call.argument<PosteriorFields>(0), call.argument<PosteriorFields>(2), {}, {}};
+      {call}, call.argument<PosteriorFields>(0), call.result<PosteriorFields>(), {}, {}};
   if (call.constant("moves"))
     a.step = call.argument<PriorFields>(1);
   else

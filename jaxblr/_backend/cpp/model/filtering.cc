@@ -25,7 +25,7 @@ struct FilterArguments : FitArguments {
         window(call.constant("window")),
         factor(call.argument<Field>(2)),
         starts(call.argument<Field>(3)),
-        result(call.argument<Result>(5)) {
+        result(call.result<Result>()) {
     if (call.count<PriorFields>(4)) step = call.argument<PriorFields>(4);
     if (starts && !starts.shared() && call.members > 1) Call::mismatch();
     post = result.post.unstacked();

@@ -73,7 +73,7 @@ class Describe {
 
 template <Quantity quantity>
 void describe(const Call& call) {
-  const DescribeArguments a{quantity, call.argument<PosteriorFields>(0), call.argument<Field>(1)};
+  const DescribeArguments a{quantity, call.argument<PosteriorFields>(0), call.result<Field>()};
   const double d = a.post.mean.shape[0];
   for_members<Describe>(call, a, d, 50 + d * d * (2 + d / 16));
 }
@@ -132,7 +132,7 @@ class Sample {
 
 inline void sample(const Call& call) {
   const SampleArguments a{call.argument<PosteriorFields>(0), call.argument<Field>(1),
-                          call.argument<Field>(2), call.argument<Field>(3)};
+                          call.argument<Field>(2), call.result<Field>()};
   const double d = a.post.mean.shape[0];
   for_members<Sample>(call, a, d, 50 + d * d + a.normal.size * (4 + d / 4));
 }
@@ -146,7 +146,7 @@ inline void interval(const Call& call) {
     Field lower, upper;
   };
   const auto in = call.argument<Inputs>(0);
-  const auto out = call.argument<Ends>(2);
+  const auto out = call.result<Ends>();
   const Field tails = call.argument<Field>(1);
   for_ranges(call.threads, call.members, 100 + 4.0 * in.mean.size, 1, [&] {
     // The members of a batch have few distinct degrees of freedom, and a quantile is costly.

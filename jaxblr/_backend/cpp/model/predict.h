@@ -138,7 +138,7 @@ inline void predict(const Call& call) {
   const Field X = call.argument<Field>(1);
   const long m = X.shape[0], d = X.shape[1];
   const PredictArguments a{call.argument<PosteriorFields>(0), X, call.argument<Field>(2),
-                           call.argument<PredictiveFields>(3),
+                           call.result<PredictiveFields>(),
                            threads_for(call, call.members < 16 ? d : kLapackSize)};
   for_members<Predict>(call, a, d, 100 + (m + 8.0) * (10 + d * (d + 16.0) / 16), m <= 64);
 }

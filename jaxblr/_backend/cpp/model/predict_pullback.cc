@@ -166,13 +166,15 @@ class PredictPullback {
 };
 
 void predict_pullback(const Call& call) {
-  const PredictPullbackArguments a{call.argument<PosteriorFields>(0),
-                                   call.argument<Field>(1),
-                                   call.argument<Field>(2),
-                                   call.argument<PredictiveFields>(4),
-                                   call.argument<PosteriorFields>(5),
-                                   call.argument<Field>(6),
-                                   call.argument<Field>(7)};
+  enum { kPosterior, kX, kWeights };
+  const Pullback back{call};
+  const PredictPullbackArguments a{call.argument<PosteriorFields>(kPosterior),
+                                   call.argument<Field>(kX),
+                                   call.argument<Field>(kWeights),
+                                   back.result_bar<PredictiveFields>(),
+                                   back.bar<PosteriorFields>(kPosterior),
+                                   back.bar<Field>(kX),
+                                   back.bar<Field>(kWeights)};
   const long m = a.X.shape[0], d = a.X.shape[1];
   for_members<PredictPullback>(call, a, d, 200 + (m + 8.0) * (30 + d * (d + 16.0) / 4),
                                d <= 2 * kWidth || m <= 16);

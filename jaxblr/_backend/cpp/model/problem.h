@@ -7,6 +7,7 @@ namespace jaxblr::INSTRUCTION_SET {
 
 // The first two arguments of a fit, and of its pullback.
 struct FitInputs {
+  enum { kStart, kData };
   struct Constants {
     const Call& call;
     Limits limits{call};
@@ -16,15 +17,14 @@ struct FitInputs {
   PosteriorFields start;  // a prior fills only some of these
   long factors, outputs;  // the number of distinct noises, and of outputs that share each
 
-  explicit FitInputs(const Call& call) : constants{call}, data(call, 1, constants.summarized) {
-    start = start_fields(call, 0);
+  explicit FitInputs(const Call& call) : constants{call}, data(call, kData, constants.summarized) {
+    start = constants.update ? call.argument<PosteriorFields>(kStart)
+                             : as_posterior(call.argument<SettingsFields>(kStart));
     factors = start.sigma.size;
     outputs = data.k / factors;
   }
 
-  PosteriorFields start_fields(const Call& call, size_t argument) const {
-    if (constants.update) return call.argument<PosteriorFields>(argument);
-    const auto given = call.argument<SettingsFields>(argument);
+  static PosteriorFields as_posterior(const SettingsFields& given) {
     PosteriorFields fields;
     fields.mean = given.mean;
     fields.scale = given.scale;

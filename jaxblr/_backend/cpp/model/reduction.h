@@ -113,8 +113,8 @@ class Summarize {
 
 inline void summarize(const Call& call) {
   const bool summarized = call.constant("summarized");
-  const SummaryArguments a{Limits{call}, Data(call, 0, summarized), call.argument<SummaryFields>(1),
-                           call.argument<SavedSummary>(2)};
+  const SummaryArguments a{Limits{call}, Data(call, 0, summarized), call.result<SummaryFields>(),
+                           call.saved<SavedSummary>()};
   const bool cholesky = !summarized && a.data.total_rows() > a.data.d;
   TwoRoutes<Summarize, SummaryArguments>::run(call, a, a.data, call.members, cholesky);
 }
@@ -152,8 +152,7 @@ inline void summarize_groups(const Call& call) {
   if (rows.total_rows() > UINT32_MAX)
     throw std::length_error(
         "summarize_groups takes under 2^32 rows. Merge the results for parts of them.");
-  SummaryArguments a{Limits{call}, rows, call.argument<SummaryFields>(2),
-                     call.argument<SavedSummary>(3)};
+  SummaryArguments a{Limits{call}, rows, call.result<SummaryFields>(), call.saved<SavedSummary>()};
   const long groups = a.summary.status.size;
   auto& [R, z, residual, cross, rss, count, log_weight, error, status, copies] = a.summary;
   for (Field* field : {&R, &z, &residual, &cross, &rss, &count, &log_weight, &error, &status,
@@ -230,7 +229,7 @@ class Discount {
 
 inline void discount(const Call& call) {
   const DiscountArguments a{Limits{call}, call.argument<SummaryFields>(0), call.argument<Field>(1),
-                            call.argument<SummaryFields>(2)};
+                            call.result<SummaryFields>()};
   for_members<Discount>(call, a, a.summary.z.shape[0], 100 + 4.0 * a.summary.R.size);
 }
 

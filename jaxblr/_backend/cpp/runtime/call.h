@@ -99,7 +99,8 @@ struct Name {
 struct Call {
   long members = 1;
   std::vector<Field> fields;
-  std::vector<size_t> ends;  // where each argument's fields end. The results follow the arguments.
+  std::vector<size_t>
+      ends;  // of each argument's fields, and then of the result's and the saved ones
   std::span<const uint32_t> names;
   const double* constants = nullptr;  // for each name its number, or where its list's length is
   Threads threads;
@@ -116,6 +117,17 @@ struct Call {
     size_t bytes = (ends.at(argument) - begin(argument)) * sizeof(Field);
     if (index >= count<T>(argument) || bytes % sizeof(T)) mismatch();
     return copy<T>(&fields[begin(argument) + index * (sizeof(T) / sizeof(Field))]);
+  }
+
+  template <class T>
+  T result() const {
+    return argument<T>(ends.size() - 2);
+  }
+
+  // What the operation keeps for its derivatives. Its fields are absent unless those are wanted.
+  template <class T>
+  T saved() const {
+    return argument<T>(ends.size() - 1);
   }
 
   double constant(Name name) const {
@@ -141,6 +153,27 @@ struct Call {
     T result;
     std::memcpy(static_cast<void*>(&result), from, sizeof result);
     return result;
+  }
+};
+
+// What a pullback is given beside its operation's arguments. A `bar` is a cotangent.
+struct Pullback {
+  const Call& call;
+  const size_t arguments = (call.ends.size() - 2) / 2;
+
+  template <class T>
+  T saved() const {
+    return call.argument<T>(arguments);
+  }
+
+  template <class T>
+  T result_bar() const {
+    return call.argument<T>(arguments + 1);
+  }
+
+  template <class T>
+  T bar(size_t argument, long index = 0) const {
+    return call.argument<T>(arguments + 2 + argument, index);
   }
 };
 

@@ -21,8 +21,8 @@ void learn_pooled(const Call& call);
 void run(std::string_view name, const Call& call) {
   constexpr std::pair<std::string_view, void (*)(const Call&)> kernels[] = {
       {"sample", sample},
-      {"covariance", covariance<false>},
-      {"covariance_pullback", covariance<true>},
+      {"covariance", covariance},
+      {"covariance_pullback", covariance_pullback},
       {"condition_pullback", condition_pullback},
       {"predict_pullback", predict_pullback},
       {"condition", condition},
