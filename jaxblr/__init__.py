@@ -22,14 +22,12 @@ from ._model.summary import Summary
 from ._storage.files import load, save
 from ._storage.pickles import _unpickle as _unpickle
 from ._tables.compare import compare
+from ._tables.fit_groups import fit_groups
 from ._tables.fit_table import fit_table
-from ._tables.group_fit import GroupFit
-from ._tables.groups import fit_groups
 from ._tables.rolling_table import RollingTableFit, rolling_table
 from ._tables.table_fit import TableFit
 
 __all__ = [
-    "GroupFit",
     "Learned",
     "Pooled",
     "Posterior",

@@ -19,7 +19,6 @@ from ._model.predict import predict
 from ._model.rolling import RollingFit
 from ._model.sample import sample_predictive
 from ._tables.estimates import Student
-from ._tables.group_fit import GroupFit
 from ._tables.table_fit import TableFit
 
 try:
@@ -100,7 +99,7 @@ def draws(
 
 
 def coefficients(
-    result: Posterior | GroupFit | TableFit,
+    result: Posterior | TableFit,
     names: Sequence[str] | None = None,
     *,
     level: float = 0.95,
@@ -108,8 +107,8 @@ def coefficients(
     ax: Axes | None = None,
 ) -> Axes:
     """Each weight's mean and interval: of one regression, or of the population of pooled groups."""
-    if isinstance(result, GroupFit | TableFit):
-        if isinstance(result, GroupFit) or result._options.pool:
+    if isinstance(result, TableFit):
+        if result._options.pool:
             table = result._population(level)
         elif result._options.by:
             raise ValueError("Groups that are fitted alone have no population. Use plot.groups.")
@@ -128,7 +127,7 @@ def coefficients(
 
 
 def groups(
-    result: GroupFit | TableFit | Posterior,
+    result: TableFit | Posterior,
     term: str | int,
     *,
     level: float = 0.95,
@@ -140,12 +139,12 @@ def groups(
     `term` is its name in the fit of a table, or its index in a batch of posteriors.
     """
     ax = ax or plt.gca()
-    if isinstance(result, GroupFit | TableFit) and result.labels:
+    if isinstance(result, TableFit) and result.labels:
         inputs.one_of("term", term, *result.terms)
         j, d = result.terms.index(str(term)), len(result.terms)
         table, names = nw.from_native(result.coefficients(level)), result.labels
         parts = [table[name].to_numpy()[j::d] for name in _PARTS]
-        if isinstance(result, GroupFit) or result._options.pool:
+        if result._options.pool:
             centre = result._population(level)["mean"][j]
             ax.axvline(centre, color="0.4", linestyle="--", linewidth=1, label="population mean")
     elif isinstance(result, Posterior) and len(result._batch_shape) == 1:
@@ -164,7 +163,7 @@ def residuals(model: TableFit, table: Any, *, level: float = 0.95, ax: Axes | No
     `table` is the one that the model was fitted on. Larger points have more leverage.
     """
     if not isinstance(model, TableFit):
-        raise TypeError(f"model must be a result of fit_table, got {type(model).__name__}.")
+        raise TypeError(f"model must be a TableFit, got {type(model).__name__}.")
     found, ax = nw.from_native(model.residuals(table)), ax or plt.gca()
     mean, z, leverage = (found[name].to_numpy() for name in ("mean", "z", "leverage"))
     band = Student(*np.array([[0], [1], [np.inf]])).ends(level)

@@ -89,7 +89,7 @@ def numbers(name, value):
     if isinstance(value, blr.Learned):
         own = [value.prior.scale, value.sigma_y, value.log_evidence, value.converged, value.steps]
         return [*own, value.posterior.mean, value.posterior.std, getattr(value, "mean_cov", 0)]
-    if isinstance(value, blr.GroupFit):
+    if isinstance(value, blr.TableFit):
         found = nw.from_native(value.predict(table(name.split()[0]), "raise"))
         return [found["mean"].to_numpy(), found["std"].to_numpy(), value.log_evidence]
     if name == "distribution":

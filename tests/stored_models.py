@@ -82,9 +82,11 @@ def numbers(value):
     if isinstance(value, BayesianLinearRegressor):
         return [value.coef_, value.coef_std_, *value.predict_interval(X[:3, 1:])]
     tables = [value.coefficients(), value.predict(TABLE)]
-    if isinstance(value, blr.GroupFit) or value._options.pool:
+    if value._options.pool:
         tables += [value.population(), value.predict(TABLE.assign(g="new"))]
-    if isinstance(value, blr.TableFit):
+    if value._options.maximised:  # `fit_groups` answered with less
+        tables[0] = tables[0].drop(columns=["scale", "dof"])
+    else:
         tables += [value.predict(TABLE, total_by="f"), value.contrast({"intercept": 2})]
     return [value.sigma_y, value.log_evidence, *numeric(*tables)]
 

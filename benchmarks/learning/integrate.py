@@ -23,8 +23,10 @@ def pooled(X, y, ids, weights, sigma=None):
     rows, x = pd.DataFrame(columns), list(columns)[3:]
     options = {"intercept": False, "weights": "w", "sigma_y": sigma}
     fit = blr.fit_groups(rows, y="y", x=x, by="g", **options)
-    post, population = fit._learned.posterior, fit.population()
-    return [np.vstack([getattr(post, name), population[name]]) for name in ("mean", "std")]
+    new = pd.DataFrame(np.eye(len(x)), columns=x).assign(g=ids.max() + 1, w=1.0)
+    unseen = fit.predict(new).drop(columns="std").rename(columns={"latent_std": "std"})
+    parts = pd.concat([fit.coefficients(), unseen, fit.population()])
+    return [parts[name].to_numpy().reshape(-1, len(x)) for name in ("mean", "std")]
 
 
 def alone(X, y, sigma=None, ard=False):

@@ -1,6 +1,7 @@
 """Pickle each result as a versioned record of plain fields, which `jaxblr._unpickle` reads."""
 
 import copyreg
+from collections import namedtuple
 from typing import Any
 
 import jax
@@ -10,9 +11,8 @@ import numpy as np
 
 from .._base import columns
 from .._base.status import Status
-from .._tables.group_fit import GroupFit
 from .._tables.rolling_table import RollingTableFit
-from .._tables.table import Columns, Frame
+from .._tables.table import Frame
 from .._tables.table_fit import TableFit
 from . import fields, records, table_records, unversioned
 from .records import Record
@@ -69,12 +69,17 @@ def _record(kind: str, parts: fields.Fields) -> Record:
     return {"kind": kind, "fields": plain, "jax_arrays": arrays}
 
 
-def _group_record(fit: GroupFit) -> Record:
-    record = records.group_fields(fit) | {"learned": fit._learned}
-    try:
-        return record | {"keys": records.key_records(fit)}
-    except (TypeError, ValueError):  # the table's library can pickle keys that have no record
-        return record | {"key_table": fit._keys.to_native()}
+class GroupFit:
+    """It becomes a `TableFit` as its state is set."""
+
+    def __setstate__(self, old: Record) -> None:
+        record = {"columns": old["_columns"]._asdict(), "cause": old.get("_cause")}
+        record |= {"bare_labels": old["_bare_labels"], "rows": old["_n_rows"]}
+        self.__dict__ = vars(records.group_fit(record, old["_learned"], old["_keys"]))
+        self.__class__ = TableFit  # type: ignore[assignment]
+
+
+Columns = namedtuple("Columns", "y x by weights intercept")
 
 
 def _frame_record(df: Frame) -> Record:
@@ -87,8 +92,6 @@ def _frame_record(df: Frame) -> Record:
 def _reduce(value: Any) -> tuple[Any, tuple[Record]]:
     if isinstance(value, Status):
         record: Record = {"kind": "Status", "value": int(value)}
-    elif isinstance(value, GroupFit):
-        record = _group_record(value)
     elif isinstance(value, TableFit):
         record = table_records.of(value, _frame_record)
     elif isinstance(value, RollingTableFit):
@@ -101,7 +104,7 @@ def _reduce(value: Any) -> tuple[Any, tuple[Record]]:
 
 
 _unpickle.__module__ = "jaxblr"
-for _class in (*fields.CLASSES.values(), GroupFit, TableFit, RollingTableFit, Status):
+for _class in (*fields.CLASSES.values(), TableFit, RollingTableFit, Status):
     copyreg.pickle(_class, _reduce)
 unversioned.install(
     lambda kind, parts: _unpickle({"version": 2, **_record(kind, parts)}),

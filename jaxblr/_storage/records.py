@@ -12,8 +12,9 @@ from .._base.status import Status
 from .._linalg import triangular
 from .._model import accuracy
 from .._model.posterior import Origin
-from .._tables.group_fit import GroupFit
-from .._tables.table import Columns
+from .._tables.fit_groups import of_learned
+from .._tables.formula import Columns
+from .._tables.table_fit import TableFit
 from . import fields, keys
 
 Record = dict[str, Any]
@@ -41,12 +42,10 @@ class Float64Needed(ValueError):
 
 
 def of(value: Any) -> Record:
-    if isinstance(value, GroupFit):
-        return group_fields(value) | {"learned": of(value._learned), "keys": key_records(value)}
     if type(value) not in _CLASSES:
         raise TypeError(
             "save(path, result) takes a Prior, Posterior, Predictive, Summary, Learned, Pooled, "
-            f"RollingFit, GroupFit or TableFit as its second argument, got {type(value).__name__}."
+            f"RollingFit or TableFit as its second argument, got {type(value).__name__}."
         )
     leaves = jax.tree.leaves(value)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
@@ -224,33 +223,14 @@ def _shapes(kind: str, parts: Record) -> dict[str, list[Any]]:
     }
 
 
-def group_fields(fit: GroupFit) -> Record:
-    """All of a group fit but its learned result and its keys."""
-    return {
-        "kind": "GroupFit",
-        "library": str(fit._keys.implementation),
-        "columns": fit._columns._asdict(),
-        "bare_labels": fit._bare_labels,
-        "rows": fit._n_rows,
-        "cause": fit._cause,
-    }
-
-
-def key_records(fit: GroupFit) -> Record:
-    return {str(i): keys.to_record(column) for i, column in enumerate(fit._keys.iter_columns())}
-
-
 def key_frame(record: Record) -> nw.DataFrame[Any]:
     library, by = record["library"], record["columns"]["by"]
     columns = {n: keys.from_record(record["keys"][str(i)], library, n) for i, n in enumerate(by)}
     return nw.from_dict(columns)
 
 
-def group_fit(record: Record, learned: Any, frame: nw.DataFrame[Any]) -> GroupFit:
+def group_fit(record: Record, learned: Any, frame: nw.DataFrame[Any]) -> TableFit:
     names = record["columns"]
-    columns = Columns(**names)._replace(x=tuple(names["x"]), by=tuple(names["by"]))
-    post = learned.posterior
-    if (*post._batch_shape, post._n_features) != (len(frame) + 1, len(columns.terms)):
-        raise ValueError("its keys and terms do not match its posteriors")
+    columns = Columns(names["y"], tuple(names["x"]), names["intercept"])
     rest = record["bare_labels"], record["rows"], record.get("cause") or ""
-    return GroupFit(learned, frame, columns, *rest)
+    return of_learned(learned, frame, columns, names["weights"], *rest)

@@ -5,48 +5,50 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from .._base import inputs
 from .._base.status import Status, warn
 from . import key_order
 from . import table as tables
-from .estimates import Estimates, Student
+from .estimates import Estimates, Means, Members, Student
 from .table import Frame
 
-Columns = dict[str, Any]
+Answer = dict[str, Any]
 
 
-def population(
-    terms: Sequence[str], found: Float[np.ndarray, "4 D"], groups: int, level: float
-) -> Columns:
-    mean, std, between, dof = found
+def population(terms: Sequence[str], means: Means, groups: int, level: float) -> Answer:
+    mean, std, between, dof = map(np.array, means)
     # Where no variance exists, `std` holds the scale.
     scale = std * np.sqrt(1 - 2 / np.where(dof > 2, dof, np.inf))
     ends = Student(mean, scale, dof).ends(level)
     if groups > 1 and np.isfinite(dof).any():
         # The hyperprior understates the spread of a few groups that clearly differ. There the
         # t interval of their own spread is exact, so no integrated interval is narrower.
-        own = Student(mean, between / np.sqrt(groups), np.full(len(mean), groups - 1.0)).ends(level)
+        t = Student(mean, between / np.sqrt(groups), np.full(len(mean), groups - 1.0)).ends(level)
         ends = {
-            "lower": np.fmin(ends["lower"], own["lower"]),
-            "upper": np.fmax(ends["upper"], own["upper"]),
+            "lower": np.fmin(ends["lower"], t["lower"]),
+            "upper": np.fmax(ends["upper"], t["upper"]),
         }
     return {"term": list(terms), "mean": mean, "std": std, **ends, "between_std": between}
 
 
-def coefficients(terms: Sequence[str], found: Estimates, level: float) -> Columns:
-    """A row for each member and term."""
-    weights, status = found.weights()
+def coefficients(terms: Sequence[str], fits: Estimates, members: Members, level: float) -> Answer:
+    """A row for each of these members and each term."""
+    weights, status = fits.marginals(members)
     w = Student(*(a.ravel() for a in weights))
     values = {"mean": w.mean, "std": w.std, "scale": w.scale, "dof": w.dof, **w.ends(level)}
-    return {"term": list(terms) * len(found.mean), **values, "status": status.ravel()}
+    return {"term": list(terms) * len(members), **values, "status": status.ravel()}
 
 
-def per_group(keys: Frame, values: Columns) -> Any:
-    """A table in which each row of `keys` has an equal share of the rows. It may be empty."""
+def per_group(keys: Frame, values: Answer) -> Any:
+    """A table in which each row of `keys` has an equal share of the rows. It may be empty.
+
+    A key keeps its column, in place of a value of the same name.
+    """
     if not keys.columns:
         return nw.from_dict(values, backend=keys.implementation).to_native()
+    values = {name: a for name, a in values.items() if name not in keys.columns}
     repeats = len(values["mean"]) // max(len(keys), 1)
     return _beside(
         nw.maybe_reset_index(keys[np.arange(len(keys)).repeat(repeats)]), values
@@ -56,7 +58,7 @@ def per_group(keys: Frame, values: Columns) -> Any:
 def per_row(
     df: Frame,
     live: Bool[np.ndarray, " N"],
-    values: Columns,
+    values: Answer,
     nulls: Sequence[str] = (),
     keep: bool = False,
 ) -> Any:
@@ -87,7 +89,7 @@ def needing_weights(df: Frame, weights: str | None) -> tuple[str, ...]:
     return "std", "lower", "upper"
 
 
-def _beside(df: Frame, values: Columns) -> Frame:
+def _beside(df: Frame, values: Answer) -> Frame:
     if not df.columns:
         return nw.from_dict(values, backend=df.implementation)
     series = (nw.new_series(name, v, backend=df.implementation) for name, v in values.items())
@@ -95,20 +97,20 @@ def _beside(df: Frame, values: Columns) -> Frame:
 
 
 def fitted_groups(
-    df: Frame, live: Bool[np.ndarray, " N"], keys: Frame, found: Estimates, unseen: str
+    df: Frame, live: Bool[np.ndarray, " N"], keys: Frame, fits: Estimates, unseen: str
 ) -> Int[np.ndarray, " M"]:
     """The member for each live row. A group that was not fitted gets -1, the last."""
     inputs.one_of("unseen", unseen, "population", "raise")
     if not keys.columns:
         return np.zeros(live.sum(), int)
-    groups, own = tables.groups(df, keys.columns, live)
-    ids = key_order.match(own, keys)[groups]
+    groups, present = tables.groups(df, keys.columns, live)
+    ids = key_order.match(present, keys)[groups]
     new = live.copy()
     new[live] = ids < 0
     if unseen == "raise":
         problem, remedy = "a group that was not fitted", 'unseen="population" predicts those.'
         tables.refuse(", ".join(keys.columns), new, problem, remedy)
-    if new.any() and found.status[-1] == Status.IMPROPER:
+    if new.any() and fits.status[-1] == Status.IMPROPER:
         message = (
             f"IMPROPER: {new.sum():,} rows are in groups that were not fitted, so their "
             "predictions are NaN. A new group needs a learned population, or a finite prior scale "

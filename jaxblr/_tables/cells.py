@@ -75,18 +75,25 @@ def kind(column: Column) -> str:
 
 
 def read(
-    df: Frame, keys: Collection[str], numbers: Collection[str], levels: dict[str, Collection[Any]]
+    df: Frame,
+    keys: Collection[str],
+    exact: Collection[str],
+    numbers: Collection[str],
+    levels: dict[str, Collection[Any]],
 ) -> Frame:
     """The table with its gaps as nulls, and with text that holds numbers or dates as those.
 
     Args:
         df: The columns that a model uses.
         keys: Columns in which nothing changes, except that a blank cell is a gap.
+        exact: Columns in which nothing changes at all.
         numbers: Columns that must hold numbers or dates.
         levels: Columns that are categories whatever they hold, with the levels or the keys
             that are already known. None of those is a gap.
     """
     for name in (name for name, dtype in df.schema.items() if not dtype.is_numeric()):
+        if name in exact:
+            continue
         column = df[name]
         if not (text := is_text(column)) and column.dtype not in (nw.Categorical, nw.Enum):
             continue

@@ -12,6 +12,7 @@ from . import dependence, table_priors
 from .dependence import triangle
 from .evidence import Evidence
 from .expressions import columns, label
+from .table_data import TableData
 from .table_fit import TableFit, fitted
 
 
@@ -26,14 +27,10 @@ def compare(models: Mapping[str, TableFit]) -> Any:
         raise TypeError("compare takes a dict from name to model, such as {'a': a, 'b': b}.")
     for name, model in models.items():
         if not isinstance(model, TableFit):
-            raise TypeError(f"{name!r} must be a result of fit_table, got {type(model).__name__}.")
+            raise TypeError(f"{name!r} must be a TableFit, got {type(model).__name__}.")
         if not np.isfinite(model.log_evidence):
             raise ValueError(f"{name!r} has no evidence, since its fit failed. See blr.check.")
-    # A stored model may lack the parts of its evidence.
-    fits = [
-        m if m._solution.evidence else fitted(m._design, m._options, m._data, m._next_prior)
-        for m in models.values()
-    ]
+    fits = [_with_evidence(name, model) for name, model in models.items()]
     (first, *names), (one, *others) = models, fits
     flat = _span(one, one._prior.flat & ~_weak(one))
     for name, other in zip(names, others):
@@ -59,7 +56,21 @@ def compare(models: Mapping[str, TableFit]) -> Any:
             )
     evidence = fits[best].log_evidence + odds[:, best]
     table = {"name": list(models), "log_evidence": evidence, "probability": softmax(evidence)}
-    return nw.from_dict(table, backend=one._data.keys.implementation).to_native()
+    return nw.from_dict(table, backend=one._keys.implementation).to_native()
+
+
+def _with_evidence(name: str, model: TableFit) -> TableFit:
+    """A model with the parts of its integrated evidence. `fit_groups` and stored ones lack them."""
+    data, options = _data(model), model._options
+    if options.prior == "population":
+        raise ValueError(
+            f"{name!r} has a given population, so its evidence is not integrated like the others'. "
+            "Use its log_evidence, or give fit_table the prior as a dict."
+        )
+    if model._solution.evidence:
+        return model
+    options = options._replace(integrate=True, maximised=False)
+    return fitted(model._design, options, model._keys, data, model._next_prior)
 
 
 def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:
@@ -96,6 +107,10 @@ def _shrinks_weak_columns(a: TableFit, b: TableFit) -> bool:
     return a._options.prior == "learned" and any(_weak(b)) and set(a.terms) <= set(b.terms)
 
 
+def _data(model: TableFit) -> TableData:
+    return model._needing_data("compare")
+
+
 def _is_learned(model: TableFit) -> bool:
     return model._options.pool or model._options.prior == "learned"
 
@@ -123,12 +138,12 @@ class _Span(NamedTuple):
 
 def _difference(a: TableFit, b: TableFit, flat: _Span) -> str:
     """Why they cannot be compared, or "". `flat` is the span of the flat columns of a."""
-    if (rows := [m._data.counts.sum() for m in (a, b)])[0] != rows[1]:
+    if (rows := [m._solution.rows for m in (a, b)])[0] != rows[1]:
         return (
             f"they have {rows[0]:,.0f} and {rows[1]:,.0f} rows. Fit both on one table, and drop "
             "its incomplete rows first."
         )
-    if a._data.checksum != b._data.checksum:
+    if _data(a).checksum != _data(b).checksum:
         left, right = (label(m._design.formula.response) for m in (a, b))
         if left != right:
             return f"their responses differ: {left} and {right}. Give both the same left side."
@@ -162,20 +177,22 @@ def _difference(a: TableFit, b: TableFit, flat: _Span) -> str:
 
 
 def _span(model: TableFit, columns: Bool[np.ndarray, " D"]) -> _Span:
-    data, options = model._data, model._options
+    data, options = _data(model), model._options
     names = str([term for term, marked in zip(model.terms, columns) if marked])
     if not columns.any():
         return _Span(names, 0, 0, 0)
     if options.by and not options.pool:
-        rows, names = data.triangles()[_fitted(model)], f"{names} in each {', '.join(options.by)}"
+        groups, names = (
+            data.groups.members(_fitted(model)),
+            f"{names} in each {', '.join(options.by)}",
+        )
+        rows = np.pad(groups.rows(), ((0, 0), (0, 1), (0, 0)))
+        rows[:, -1, -1] = groups.residual
     else:
         rows = data.triangle()[None]
-    # A dependent column gives way to one that is 1 in a row of its own, which adds no volume.
-    X, y = rows[..., :-1][..., columns], rows[..., -1:]
-    kept = dependence.independent(X)[:, None]
-    stand_ins = np.eye(X.shape[2]) * ~kept
-    R = triangle(np.block([[np.where(kept, X, 0), y], [stand_ins, np.zeros_like(kept.mT)]]))
-    pivots = abs(np.linalg.diagonal(R))
+    rows = rows[..., [*columns, True]]
+    kept, y = dependence.independent(rows[..., :-1]), rows[..., -1]
+    pivots = abs(np.linalg.diagonal(triangle(dependence.with_stand_ins(rows, ~kept))))
     with np.errstate(divide="ignore"):
         left = np.log(np.linalg.norm(pivots[:, -1]) + 1e-9 * np.linalg.norm(y))
     return _Span(names, kept.sum(), np.log(pivots[:, :-1]).sum(), left)
@@ -183,9 +200,11 @@ def _span(model: TableFit, columns: Bool[np.ndarray, " D"]) -> _Span:
 
 def _noises(model: TableFit) -> int:
     """How many noises have an improper prior."""
-    options, data, prior = model._options, model._data, model._prior
+    options, data, prior = model._options, _data(model), model._prior
     unknown = np.isfinite(model._solution.log_evidence) & (options.sigma_y is None)
     if not options.pool and options.prior != "learned" and (~prior.flat & (prior.scale > 0)).any():
         # Where the weights can fit every row, the noise gets a proper prior.
-        unknown &= data.counts > (np.linalg.diagonal(data.R) != 0)[:, prior.scale > 0].sum(1)
+        unknown &= data.groups.count > (np.linalg.diagonal(data.groups.R) != 0)[
+            :, prior.scale > 0
+        ].sum(1)
     return int(unknown.sum())

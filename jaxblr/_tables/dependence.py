@@ -51,17 +51,30 @@ def independent(
     return ((tolerance * inverse) ** 2).sum(-2) < 0.5
 
 
+def with_stand_ins(
+    rows: Float[np.ndarray, "*batch N W"], marks: Bool[np.ndarray, "*batch D"]
+) -> Float[np.ndarray, "*batch N+D W"]:
+    """Each marked one of the first D columns gives way to one that is 1 in a new row, and else 0.
+
+    A flat weight fits that row exactly. So the other weights, the residual and the volume are those
+    of the model without the column, and yet every member of a batch has one shape.
+    """
+    d, width = marks.shape[-1], rows.shape[-1]
+    marks = np.pad(marks, [(0, 0)] * (marks.ndim - 1) + [(0, width - d)])[..., None, :]
+    return np.concatenate([np.where(marks, 0, rows), np.where(marks, np.eye(d, width), 0)], axis=-2)
+
+
 def find(X: Float[np.ndarray, "*batch N D"], tolerance: float = EXACTLY) -> Dependence:
     kept, unit, d = independent(X, tolerance), lengths(X), X.shape[-1]
     if kept.all():
         return Dependence(kept, np.zeros((*kept.shape, d)))
     # Each dependent column is regressed on the kept ones before it.
-    left_out = np.eye(d) * ~kept[..., None, :]
     X = X / unit
-    Q, R = np.linalg.qr(np.concatenate([np.where(kept[..., None, :], X, 0), left_out], axis=-2))
+    rows = with_stand_ins(X, ~kept)
+    Q, R = np.linalg.qr(rows)
     targets = Q[..., :-d, :].mT @ np.where(kept[..., None, :], 0, X)
     weights = np.linalg.solve(R, np.where(kept[..., None], np.triu(targets), 0))
-    return Dependence(kept, (left_out - weights) * unit / unit.mT)
+    return Dependence(kept, (rows[..., -d:, :] - weights) * unit / unit.mT)
 
 
 def sentences(

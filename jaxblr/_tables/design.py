@@ -103,7 +103,8 @@ class Design:
                 numbers.update(names)
         for known in self.levels.values():
             levels |= known.to_dict(as_series=False)
-        return cells.read(df, keys, numbers, levels | dict(keys))
+        exact = () if isinstance(formula.source, str) else keys  # `fit_groups` takes any key
+        return cells.read(df, keys, exact, numbers, levels | dict(keys))
 
     def origin(self, df: Frame, rows: Int[np.ndarray, " M"]) -> float:
         """A number to take from y and give to the intercept, so that y's offset costs no digits.
@@ -174,7 +175,7 @@ class Design:
     def terms(self) -> list[str]:
         """The names of the columns of X. Within a product, the first factor changes fastest."""
         return [
-            ":".join(names[::-1]) or "intercept"
+            ":".join(names[::-1]) if names else "intercept"
             for product in self._products
             for names in itertools.product(*(factor[2] for factor in product[::-1]))
         ]
@@ -189,7 +190,7 @@ class Design:
             return np.array([name == term for term in self.terms])
         labels = list(map(self.formula.label, self.formula.terms))
         matches = [t for t, text in enumerate(labels) if text == name]
-        if not matches and isinstance(name, str):
+        if not matches and isinstance(name, str) and isinstance(self.formula.source, str):
             wanted, factors = factors_of(name), list(map(label, self.formula.factors))
             terms = enumerate(self.formula.terms)
             matches = [t for t, term in terms if {factors[i] for i in term} == wanted]
@@ -259,10 +260,10 @@ class Design:
                     found = _transformed(node, arguments[0], dict(self.constants[node.text]))
                     values = np.array([*found.values()]) if isinstance(found, dict) else found
         if not np.isfinite(values).all():
-            at = rows[np.isfinite(np.atleast_2d(values)).all(0).argmin()].item()
-            where = ", ".join(f"column {n!r} is {df[n][at]}" for n in expressions.columns(node))
+            row = rows[np.isfinite(np.atleast_2d(values)).all(0).argmin()].item()
+            where = ", ".join(f"column {n!r} is {df[n][row]}" for n in expressions.columns(node))
             raise ValueError(
-                f"{label(node)} is NaN or infinite at position {at}, where {where}. Drop or mend "
+                f"{label(node)} is NaN or infinite at position {row}, where {where}. Drop or mend "
                 "such rows, or change the transform."
             )
         return values

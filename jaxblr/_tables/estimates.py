@@ -12,10 +12,12 @@ from .._base.pair import joined
 from .._base.status import Status, warn
 from .._learning.learned import Pooled
 from .._linalg import triangular
-from .._model import accuracy
+from .._linalg.factors import Blocked, Dense
+from .._model import accuracy, formulas, student
 from .._model.posterior import Posterior
 
 Values = Float[np.ndarray, "*shape"]
+Members = Int[np.ndarray, " P"]
 
 _BLOCK = 2**19  # the numbers that are gathered at a time
 NO_UNIT = 1e-100  # the size of a column of zeros, beside which any value in it counts
@@ -30,9 +32,8 @@ class Student(NamedTuple):
 
     @property
     def std(self) -> Values:
-        with np.errstate(all="ignore"):
-            inflated = self.scale / np.sqrt(np.maximum(1 - 2 / self.dof, 0))
-        return np.where(self.scale == 0, 0, inflated)
+        std = student.inflate(self.scale, self.dof, 0.5)  # type: ignore[arg-type]
+        return np.where(self.scale == 0, 0, std)
 
     def ends(self, level: float) -> dict[str, Values]:
         """Of the central intervals."""
@@ -54,111 +55,241 @@ class Student(NamedTuple):
 class Forecast(NamedTuple):
     observed: Student
     latent: Student
-    status: Int[np.ndarray, " M"]
+    status: Int[np.ndarray, " P"]
 
     def columns(self, level: float) -> dict[str, Values]:
         new = self.observed
         return {"mean": new.mean, "std": new.std, "latent_std": self.latent.std, **new.ends(level)}
 
 
-class Estimates(NamedTuple):
-    """Member g has the weights `mean[g] + root[g] t`, for a standard Student-t vector t.
+class Separate(NamedTuple):
+    """Member m has the weights `mean[m] + root[m] t`, for a standard Student-t vector t."""
 
-    The columns of `root` that are marked `open` are directions of which nothing is known. A member
-    that failed is NaN. One without degrees of freedom has a mean, and an infinite scale.
+    mean: Float[np.ndarray, "M D"]
+    root: Float[np.ndarray, "M D D"]
+
+    @property
+    def gathered(self) -> int:
+        """How many numbers the prediction of a row needs."""
+        return self.mean.shape[1] if len(self.mean) == 1 else self.root[0].size
+
+    def prediction(self, members: Members, X: Float[np.ndarray, "P D"]) -> tuple[Values, Values]:
+        """The mean and the squared scale of each row's x'w."""
+        if len(self.mean) == 1:
+            return X @ self.mean[0], Dense(self.root[0]).variances(X)
+        squares = Dense(self.root[members]).variances(X[:, None])[:, 0]
+        return np.vecdot(X, self.mean[members]), squares
+
+    def marginals(self, members: Members) -> tuple[Values, Values]:
+        """The same of each weight, `(P, D)`."""
+        return self.mean[members], np.vecdot(self.root, self.root)[members]
+
+    def widened(self, kept: Bool[np.ndarray, " W"], shift: Float[np.ndarray, " W"]) -> "Separate":
+        """As some of more weights, with 0 for the others, and then shifted."""
+        return Separate(spread(self.mean, kept, 1) + shift, spread(self.root, kept, 1, 2))
+
+
+class Linked(NamedTuple):
+    """Pooled members: each has the shared weights, and its own deviations in those that vary.
+
+    All are one Student-t, whose `Blocked` factor has these roots.
     """
 
-    mean: Float[np.ndarray, "G D"]
-    root: Float[np.ndarray, "G D D"]
-    noise: Float[np.ndarray, " G"]  # the scale of the noise
-    dof: Float[np.ndarray, " G"]
-    status: Int[np.ndarray, " G"]
-    open: Bool[np.ndarray, "G D"]
-    units: Float[np.ndarray, "G D"]  # the sizes of the columns of X, to tell rounding from signal
+    mean: Float[np.ndarray, " D"]
+    varying: Int[np.ndarray, " Q"]
+    deviations: Float[np.ndarray, "M Q"]
+    level_root: Float[np.ndarray, "M Q Q"]
+    slope: Float[np.ndarray, "M Q D"]
+    shared_root: Float[np.ndarray, "D D"]
 
-    def of(self, members: Any) -> "Estimates":
-        return Estimates(*(a[members] for a in self))
+    @property
+    def gathered(self) -> int:
+        return len(self.mean) + self.slope[0].size
 
-    def weights(self) -> tuple[Student, Int[np.ndarray, "G D"]]:
-        """Each weight alone, and its status."""
-        scale = np.linalg.norm(self.root * ~self.open[:, None], axis=2)
-        unknown: Any = np.zeros(scale.shape, bool)
-        if self.open.any():
-            unknown = self._leaves_open(self.root, 1 / self.units).any(2)
-        return _known(self.mean, scale, self.dof[:, None], self.status[:, None], unknown)
+    def prediction(self, members: Members, X: Float[np.ndarray, "P D"]) -> tuple[Values, Values]:
+        Z = X[:, self.varying]
+        factor = Blocked(Dense(self.level_root), self.slope, Dense(self.shared_root))
+        mean = X @ self.mean + np.vecdot(Z, self.deviations[members])
+        return mean, factor.variances(members, Z, X)
 
-    def at(self, ids: Int[np.ndarray, " M"], X: Float[np.ndarray, "M D"]) -> tuple[Student, Any]:
-        """The distribution of `X[i] w` in member `ids[i]`, and its status."""
-        (mean, scale), unknown = np.empty((2, len(X))), np.zeros(len(X), bool)
-        length = max(1, _BLOCK // X.shape[1] ** min(len(self.mean), 2))
-        for start in range(0, len(X), length):
-            rows = slice(start, start + length)
-            x, own = X[rows], self if len(self.mean) == 1 else self.of(ids[rows])
-            V = x @ own.root[0] if len(own.root) == 1 else np.einsum("mi,mij->mj", x, own.root)
-            if own.open.any():
-                size = np.linalg.norm(x / own.units, axis=1, keepdims=True)
-                unknown[rows] = own._leaves_open(V[:, None], size).any((1, 2))
-            mean[rows], scale[rows] = (x * own.mean).sum(1), np.linalg.norm(V * ~own.open, axis=1)
-        return _known(mean, scale, self.dof[ids], self.status[ids], unknown)
+    def marginals(self, members: Members) -> tuple[Values, Values]:
+        mean = np.tile(self.mean, (len(members), 1))
+        squares = np.tile(np.vecdot(self.shared_root, self.shared_root), (len(members), 1))
+        for j in self.varying:
+            X = np.broadcast_to(np.eye(len(self.mean))[j], mean.shape)
+            mean[:, j], squares[:, j] = _prediction(self, members, X)
+        return mean, squares
 
-    def _leaves_open(self, parts: Float[np.ndarray, "G M D"], sizes: Values) -> np.ndarray:
-        lengths = np.linalg.norm(self.root * self.units[..., None], axis=1)[:, None]
-        return self.open[:, None] & (abs(parts) > accuracy.OPEN_SHARE * lengths * sizes[..., None])
+    def widened(self, kept: Bool[np.ndarray, " W"], shift: Float[np.ndarray, " W"]) -> "Linked":
+        return self._replace(
+            mean=spread(self.mean, kept, 0) + shift,
+            varying=np.flatnonzero(kept)[self.varying],
+            slope=spread(self.slope, kept, 2),
+            shared_root=spread(self.shared_root, kept, 0, 1),
+        )
 
-    def forecast(self, ids: np.ndarray, X: Any, weights: Any, offset: Any = 0) -> Forecast:
-        latent, status = self.at(ids, X)
+
+def _prediction(
+    weights: Separate | Linked, members: Members, X: Float[np.ndarray, "P D"]
+) -> Float[np.ndarray, "2 P"]:
+    moments, length = np.empty((2, len(X))), max(1, _BLOCK // weights.gathered)
+    for start in range(0, len(X), length):
+        rows = slice(start, start + length)
+        moments[:, rows] = weights.prediction(members[rows], X[rows])
+    return moments
+
+
+def spread(values: np.ndarray, kept: Bool[np.ndarray, " W"], *axes: int, fill: float = 0) -> Any:
+    """Along these axes the values go where `kept` is true, with `fill` between them."""
+    for axis in () if kept.all() else axes:
+        values = np.insert(values, np.cumsum(kept)[~kept], fill, axis)
+    return values
+
+
+class OpenDirections(NamedTuple):
+    """Nothing is known of member m's weights along the columns of `directions[pattern[m]]`.
+
+    Most of those columns are 0, and most members have the first pattern.
+    """
+
+    pattern: Int[np.ndarray, " M"]
+    directions: Float[np.ndarray, "K D D"]
+    units: Float[np.ndarray, "K D"]  # the sizes of the columns of X, to tell rounding from signal
+
+    def of_weights(self, members: Members) -> Bool[np.ndarray, "P D"]:
+        """Which weights move along an open direction."""
+        moves = abs(self.directions) * self.units[..., None] > self._rounding()[:, None]
+        # A direction always moves the weight of its own column, however large the others' units.
+        unknown = moves.any(2) | (np.linalg.diagonal(self.directions) != 0)
+        return unknown[self.pattern[members]]
+
+    def of_rows(self, members: Members, X: Float[np.ndarray, "P D"]) -> Bool[np.ndarray, " P"]:
+        """The same for each row's x'w."""
+        pattern, rounding, moves = self.pattern[members], self._rounding(), np.zeros(len(X), bool)
+        suspects = np.flatnonzero(rounding.any(1)[pattern])
+        length = max(1, _BLOCK // X.shape[1] ** min(len(self.units), 2))
+        for start in range(0, len(suspects), length):
+            rows = suspects[start : start + length]
+            k, x = pattern[rows] if len(self.units) > 1 else 0, X[rows]
+            size = np.linalg.norm(x / self.units[k], axis=1, keepdims=True)
+            parts = np.einsum("...i,...ij->...j", x, self.directions[k])
+            moves[rows] = (abs(parts) > rounding[k] * size).any(1)
+        return moves
+
+    def _rounding(self) -> Float[np.ndarray, "K D"]:
+        return accuracy.OPEN_SHARE * np.linalg.norm(self.directions * self.units[..., None], axis=1)
+
+
+def open_directions(
+    count: int, members: Members, directions: Float[np.ndarray, "P D D"], units: Values
+) -> OpenDirections:
+    """Of `count` members, only the given ones have any."""
+    pattern, d = np.zeros(count, int), directions.shape[1]
+    pattern[members] = 1 + np.arange(len(members))
+    units = np.vstack([np.ones(d), np.broadcast_to(units, (len(members), d))])
+    return OpenDirections(pattern, np.vstack([np.zeros((1, d, d)), directions]), units)
+
+
+class Estimates(NamedTuple):
+    """A member that failed is NaN. One without degrees of freedom has an infinite scale."""
+
+    weights: Separate | Linked
+    noise: Float[np.ndarray, " M"]  # the scale of the noise
+    dof: Float[np.ndarray, " M"]
+    status: Int[np.ndarray, " M"]
+    open: OpenDirections
+
+    def marginals(self, members: Members) -> tuple[Student, Int[np.ndarray, "P D"]]:
+        """The distribution of each of these members' weights, and its status."""
+        moments = self.weights.marginals(members)
+        return self._student(members[:, None], *moments, self.open.of_weights(members))
+
+    def latent(self, members: Members, X: Float[np.ndarray, "P D"]) -> tuple[Student, np.ndarray]:
+        """The distribution of `X[i] w` in `members[i]`, and its status."""
+        mean, squares = _prediction(self.weights, members, X)
+        return self._student(members, mean, squares, self.open.of_rows(members, X))
+
+    def _student(
+        self, members: np.ndarray, mean: Values, squares: Values, unknown: np.ndarray
+    ) -> tuple[Student, np.ndarray]:
+        dof, status = self.dof[members], self.status[members]
+        scale = np.where((dof == 0) & (squares > 0), np.inf, np.sqrt(squares))
+        status = np.where(unknown, np.maximum(status, np.int32(Status.IMPROPER)), status)
+        return Student(*(np.where(unknown, np.nan, a) for a in (mean, scale, dof))), status
+
+    def forecast(
+        self, members: Members, X: Values, weights: Values | None, offset: Values | float
+    ) -> Forecast:
+        latent, status = self.latent(members, X)
         latent = latent._replace(mean=latent.mean + offset)
         with np.errstate(divide="ignore"):
-            noise = self.noise[ids] / (1 if weights is None else np.sqrt(weights))
+            noise = self.noise[members] / (1 if weights is None else np.sqrt(weights))
         return Forecast(latent._replace(scale=np.hypot(latent.scale, noise)), latent, status)
 
-    def left_out(self, ids: np.ndarray, X: np.ndarray, y: np.ndarray, weights: Any) -> list[Values]:
+    def left_out(
+        self, members: Members, X: Values, y: Values, weights: Values | float
+    ) -> list[Values]:
         """For fitted rows and a known noise: the prediction from the others, z and the leverage."""
-        fit, noise = self.at(ids, X)[0], self.noise[ids] / np.sqrt(weights)
+        fit, noise = self.latent(members, X)[0], self.noise[members] / np.sqrt(weights)
         leverage = (fit.scale / noise) ** 2
-        rest = np.where(leverage < accuracy.FULL_LEVERAGE, 1 - leverage, np.nan)
-        error, std = (y - fit.mean) / rest, noise / np.sqrt(rest)
-        return [y - error, std, error / std, leverage]
+        usable = np.where(leverage < accuracy.FULL_LEVERAGE, leverage, np.nan)
+        mean, variance = formulas.left_out(fit.mean, y - fit.mean, usable)
+        std = noise * np.sqrt(1 + variance)
+        return [mean, std, (y - mean) / std, leverage]
 
 
-def _known(mean: Values, scale: Values, dof: Values, status: Any, unknown: Any) -> Any:
-    spoil, scale = np.where(unknown, np.nan, 1), np.where((dof == 0) & (scale > 0), np.inf, scale)
-    status = np.maximum(status, np.int32(Status.IMPROPER) * unknown)
-    return Student(mean * spoil, scale * spoil, dof + 0 * spoil), status
+def of_roots(
+    mean: Float[np.ndarray, "M D"],
+    root: Float[np.ndarray, "M D D"],
+    noise: Float[np.ndarray, " M"],
+    dof: Float[np.ndarray, " M"],
+    status: Int[np.ndarray, " M"],
+    open: Bool[np.ndarray, "M D"],
+    units: Float[np.ndarray, "M D"],
+) -> Estimates:
+    """The columns of `root` that are marked `open` are directions of which nothing is known."""
+    members = np.flatnonzero(open.any(1))
+    marks = open[members, None]
+    unknown = open_directions(len(mean), members, np.where(marks, root[members], 0), units[members])
+    if len(members):
+        root = np.where(open[:, None] & ~np.isnan(root), 0, root)
+    return Estimates(Separate(mean, root), noise, dof, status, unknown)
 
 
-def of(post: Posterior, partial: bool = False) -> Estimates:
+def of_posteriors(post: Posterior, partial: bool = False) -> Estimates:
     """From a batch of float64 posteriors of one output.
 
     With `partial`, a member whose rows leave some flat weights open keeps what they do determine.
     """
     post = joined(jax.tree.map(np.asarray, post))
-    (factor, mean, rss, magnitude, count, _), (scale, T) = post._state, post._basis
-    R: Any = triangular.unpack(factor, np)
+    packed, mean, rss, magnitude, count, _ = post._state
+    R: Any = triangular.unpack(packed, np)
     mean, rss, status = mean[..., 0], rss[:, 0], np.asarray(post.status)
-    scale = np.broadcast_to(scale.reshape(len(R), -1), mean.shape)
+    scale = np.broadcast_to(post._basis.scale.reshape(len(R), -1), mean.shape)
     unseen, eye = np.linalg.diagonal(R) == 0, np.eye(R.shape[1])
     R = np.where(np.isfinite(R).all((1, 2), keepdims=True), R, eye)
-    inverse, units = np.linalg.inv(R + eye * unseen[:, None]), np.linalg.norm(R, axis=1)
-    dof = post._noise_dof + count - (scale == np.inf).sum(1) + unseen.sum(1)
+    basis = post._basis._replace(scale=scale)
+    root, units = basis.factor(R + eye * unseen[:, None]).colour(eye), np.linalg.norm(R, axis=1)
+    free = count - (scale == np.inf).sum(1) + unseen.sum(1)
     with np.errstate(all="ignore"):
-        spread = np.where(dof == np.inf, 1, np.sqrt((post._noise_dof + rss) / dof))
+        size, dof = map(np.asarray, student.updated_noise(rss, free, post._noise_dof))
+        diagonal = np.where(scale == np.inf, 1, scale)
+        units = np.where((units > 0) & (diagonal > 0), units / diagonal, NO_UNIT)
         if partial and unseen.any():
-            condition = np.linalg.norm(units[..., None] * inverse * ~unseen[:, None], axis=(1, 2))
+            known = np.where(unseen[:, None], 0, root)
+            condition = np.linalg.norm(units[..., None] * known, axis=(1, 2))
             usable = (status == Status.IMPROPER) & unseen.any(1) & (dof > 0)
             exact = np.isfinite(dof) & (rss <= (accuracy.PARTIAL_RESIDUAL * magnitude[:, 0]) ** 2)
             usable &= condition < accuracy.PARTIAL_CONDITION
-            status = np.where(usable, np.int32(Status.ILL_CONDITIONED) * exact, status)
-        good = np.where(status < Status.IMPROPER, 1, np.nan)
-        diagonal = np.where(scale == np.inf, 1, scale)
-        root = diagonal[..., None] * inverse if T is None else T @ inverse
-        root *= np.where(unseen, 1, (spread * good)[:, None])[:, None]
-        units = np.where((units > 0) & (diagonal > 0), units / diagonal, NO_UNIT)
-    noise = post._sigma * spread * good
-    return Estimates(mean * good[:, None], root, noise, dof * good, status, unseen, units)
+            status = np.where(usable, np.where(exact, Status.ILL_CONDITIONED, Status.OK), status)
+    failed = status >= Status.IMPROPER
+    size, dof = (np.where(failed, np.nan, a) for a in (size, dof))
+    mean, unseen = np.where(failed[:, None], np.nan, mean), unseen & ~failed[:, None]
+    root *= np.where(unseen, 1, size[:, None])[:, None]
+    return of_roots(mean, root, size * post._sigma, dof, status.astype(np.int32), unseen, units)
 
 
-def warn_if_open(status: Int[np.ndarray, " M"], fitted: Int[np.ndarray, "#M"]) -> None:
+def warn_if_open(status: Int[np.ndarray, " P"], fitted: Int[np.ndarray, "#P"]) -> None:
     """`fitted` is the status of the fit behind each answer."""
     if count := (status > fitted).sum():
         message = (
@@ -169,17 +300,22 @@ def warn_if_open(status: Int[np.ndarray, " M"], fitted: Int[np.ndarray, "#M"]) -
         warn(message)
 
 
-def population(learned: Pooled) -> Float[np.ndarray, "4 D"]:
-    """Each weight's population mean, its SD, the SD between groups, and the mean's dof.
+class Means(NamedTuple):
+    """The Student-t of each weight's mean in the population, and the SD between groups."""
 
-    The last posterior must be that of a new group.
-    """
-    prior, post = jax.device_get(learned.prior), learned.posterior
-    variance = np.diag(learned.mean_cov)
-    mean, between = (np.broadcast_to(a, len(variance)) for a in (prior.mean, prior.scale))
-    # An integrated posterior of a new group is centred on the population's mean.
-    if np.asarray(post._origin).any() and variance.any():
-        shift = np.asarray(post._state.mean.high)[-1, :, 0] - mean
-        mean, variance = mean + shift, variance - shift**2
-    dof = np.full(len(mean), np.inf) if learned.mean_dof is None else learned.mean_dof
-    return np.array([mean, np.sqrt(variance), between, dof], float)
+    mean: Float[np.ndarray, " D"]
+    std: Float[np.ndarray, " D"]
+    between_std: Float[np.ndarray, " D"]
+    dof: Float[np.ndarray, " D"]
+
+
+def means(learned: Pooled, fits: Estimates) -> Means:
+    """The last member must be a new group."""
+    prior, variance = jax.device_get(learned.prior), np.diag(learned.mean_cov)
+    mean, between = (np.full(len(variance), a, float) for a in (prior.mean, prior.scale))
+    # `mean_cov` is about the maximum, but a new group is centred on the posterior's mean.
+    if variance.any():
+        centre = fits.marginals(np.array([-1]))[0].mean[0]
+        mean, variance = centre, variance - (centre - mean) ** 2
+    dof = np.full(len(mean), np.inf if learned.mean_dof is None else np.asarray(learned.mean_dof))
+    return Means(mean, np.sqrt(variance), between, dof)

@@ -10,10 +10,10 @@ from .._base import inputs
 from .._learning.learn_pooled import Cov, Noise
 from . import formula as formulas
 from . import table as tables
-from . import table_data, table_fit, table_priors
+from . import table_fit, table_priors
 from .design import Design
 from .table_fit import TableFit
-from .table_solution import Options
+from .table_solution import TableOptions
 
 NamedPrior = Literal["weak", "flat", "learned"] | Mapping[str, tuple[float, float]]
 
@@ -66,29 +66,27 @@ def fit_table(
             "varying, noise, cov and reml describe pooled groups. Drop them, or pass `by` and "
             "leave pool=True."
         )
+    table_fit.require_pooling(cov, noise)
+    table_fit.require_free(keys)
     parsed = formulas.written_for(formula, tables.column_names(table), [*keys, weights])
     df = table_fit.frame(table, Design(parsed), dict.fromkeys(keys, ()), weights)
     live = tables.weighted(df, table_fit.complete(df, keys, missing), weights)
     design = Design.learned(parsed, df, live, missing)
-    marks = np.full(len(design.terms), varying is None)
-    for term in () if varying is None else tables.names("varying", varying):
-        marks |= design.select("varying", term)
-    if not marks.any():
+    if not any(marks := table_fit.marks(design, varying)):
         raise ValueError("varying names no term, so the groups do not differ. Drop `by` instead.")
     rest = noise_sd(sigma_y), weights, missing, noise, cov, bool(reml), varying is None
-    options = Options(keys, pool, tuple(marks.tolist()), kind, *rest)
+    options = TableOptions(keys, pool, marks, kind, *rest)
 
     built = table_priors.given(prior, design)
-    origin = design.origin(df, np.flatnonzero(live))
-    data = table_data.read(design, df, live, keys, weights, origin)
-    if pool and (count := np.count_nonzero(data.counts)) < 3:
+    labels, data = table_fit.first_data(design, options, df, live)
+    if pool and len(labels) < 3:
         raise ValueError(
-            f"Pooling needs at least three groups to learn how they differ, got {count}. "
+            f"Pooling needs at least three groups to learn how they differ, got {len(labels)}. "
             "Pass pool=False to fit each alone."
         )
     if kind == "learned":
-        built = table_priors.standardised(design, data.triangle(), data.counts.sum())
-    return table_fit.fitted(design, options, data, built)
+        built = table_priors.standardised(design, data.triangle(), data.groups.count.sum())
+    return table_fit.fitted(design, options, labels, data, built)
 
 
 def noise_sd(sigma_y: Any) -> float | None:

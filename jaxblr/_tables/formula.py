@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .expressions import QUOTED, Call, Expression, Reader, columns, formulaic, is_plain, label
 from .terms import Expansion
 
@@ -18,8 +20,16 @@ _NAME = re.compile(r"""`(.*)`|Q\(\s*["']([^"'\\]*)["']\s*\)|([^\d.(){}][^(){}]*)
 _INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
+class Columns(NamedTuple):
+    """A model that names its columns of numbers, in place of a formula's text."""
+
+    y: str
+    x: tuple[str, ...]
+    intercept: bool
+
+
 class Formula(NamedTuple):
-    text: str
+    source: str | Columns
     response: Expression
     factors: tuple[Expression, ...]
     terms: tuple[tuple[int, ...], ...]  # the factors that each multiplies: none for the intercept
@@ -29,6 +39,14 @@ class Formula(NamedTuple):
     parents: tuple[int, ...]  # the factors in which others were nested
     quotients: tuple[tuple[int, ...], ...]  # the factors on both sides of each /
     absent: tuple[str, ...]  # the terms that were subtracted without being there
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.source, str):
+            return self.source
+        y, x, intercept = self.source
+        terms = [*map(quoted, x)] if intercept else ["0", *map(quoted, x)]
+        return f"{quoted(y)} ~ {' + '.join(terms) or 1}"
 
     def label(self, term: tuple[int, ...]) -> str:
         return ":".join(label(self.factors[i]) for i in term) or "intercept"
@@ -155,6 +173,21 @@ def quoted(name: str) -> str:
 
 def _letters(part: re.Match[str]) -> str:
     return "q" * len(part[0])
+
+
+def read(source: str | Columns) -> Formula:
+    """Only a text needs formulaic."""
+    if isinstance(source, str):
+        return parse(source)
+    y, x, intercept = source
+    if not x and not intercept:
+        raise ValueError("The model needs an intercept or a column in x.")
+    if intercept and "intercept" in x:
+        raise ValueError("The results use the name 'intercept'. Rename that column.")
+    # As in I(x), each column must hold numbers, and is never taken for a category.
+    factors = tuple(Call(np.asarray, (name,), {}, name) for name in x)
+    terms = [(i,) for i in range(len(x))]
+    return Formula(source, y, factors, ((), *terms) if intercept else (*terms,), (), (), (), (), ())
 
 
 def parse(text: str) -> Formula:

@@ -36,7 +36,7 @@ class Duration(NamedTuple):
     nanoseconds: int
 
 
-def of(
+def remembered(
     times: Column,
     series: Int[np.ndarray, " T"],
     time: Int[np.ndarray, " N"],

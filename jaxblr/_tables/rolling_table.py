@@ -45,7 +45,7 @@ class RollingTableFit:
     def coefficients(self, level: float = 0.95) -> Any:
         """A table with a row for each row and term: the fit once that row's time has been seen."""
         rows = np.flatnonzero(self._fit_of >= 0)
-        values = answers.coefficients(self._terms, self._fits.of(self._fit_of[rows]), level)
+        values = answers.coefficients(self._terms, self._fits, self._fit_of[rows], level)
         return answers.per_group(self._keys[rows], values)
 
     def forecasts(self, level: float = 0.95) -> Any:
@@ -100,6 +100,7 @@ def rolling_table(
     sigma = noise_sd(sigma_y)
     parsed = formulas.written_for(formula, tables.column_names(table), [*groups, order, weights])
     _require_causal(parsed, table_priors.kind(prior), sigma)
+    table_fit.require_free([*groups, order])
     df = table_fit.frame(table, Design(parsed), dict.fromkeys(groups, ()), weights, order)
     fitted = table_fit.complete(df, groups, missing)
     placed = tables.present(df, [*groups, order], None)
@@ -125,19 +126,23 @@ def rolling_table(
     X, (y, w, offset), mask = np.zeros((n, len(design.terms))), np.ones((3, n)), np.zeros(n, bool)
     for wanted, response in (fitted, True), (predicted & ~fitted, False):
         for chunk in design.chunks(df, np.flatnonzero(wanted), response, weights):
-            at = place[chunk.rows]
-            X[at], mask[at], y[at] = chunk.X, response, chunk.target() if response else 0
-            offset[at] = chunk.offset
-            w[at] = 1 if chunk.weights is None else chunk.weights
-    own = tables.frame(table, [*groups, order])
-    memory.require_one_zone(own[order], window, halflife)
-    factors, starts = memory.of(keys[order], series, time, window, halflife)
+            places = place[chunk.rows]
+            X[places], mask[places], y[places] = (
+                chunk.X,
+                response,
+                chunk.target() if response else 0,
+            )
+            offset[places] = chunk.offset
+            w[places] = 1 if chunk.weights is None else chunk.weights
+    times = tables.frame(table, [*groups, order])
+    memory.require_one_zone(times[order], window, halflife)
+    factors, starts = memory.remembered(keys[order], series, time, window, halflife)
 
     longest = None if starts is None else bucket(int((np.arange(n) - starts).max()) + 1)
     rows = Rows._make(resized(a, bucket(n)) for a in (X, y, w, mask))
     starts = None if starts is None else np.append(starts, np.arange(n, bucket(n)))
     dof: Any = np.float64(0) if sigma is None else None
-    settings = Settings(given.of(np.ones(len(design.terms), bool)), np.float64(sigma or 1), dof)  # type: ignore[arg-type]
+    settings = Settings(given.whole(), np.float64(sigma or 1), dof)  # type: ignore[arg-type]
     with jax.enable_x64(True):
         post = _filtered(settings, rows, resized(factors, bucket(n)), starts, longest)
     # After the fit at the end of each time comes one without rows, for the first forecasts.
@@ -147,10 +152,10 @@ def rolling_table(
             settings, jax.tree.map(lambda a: np.zeros_like(a[:1]), rows), None, None, None
         )
     post = jax.tree.map(lambda a, b: np.concatenate([np.asarray(a)[ends], b]), post, none)
-    fits = estimates.of(post, partial=True)
+    fits = estimates.of_posteriors(post, partial=True)
     before = np.where(np.diff(series, prepend=-1) == 0, np.arange(len(keys)) - 1, -1)
-    at = place[predicted]
-    forecast = fits.forecast(before[time[at]], X[at], w[at], offset[at])
+    places = place[predicted]
+    forecast = fits.forecast(before[time[places]], X[places], w[places], offset[places])
     if (fits.status == Status.INVALID_INPUT).any():
         raise ValueError("The table has numbers whose squares overflow. Rescale its columns.")
     if (fits.status == Status.ILL_CONDITIONED).any():
@@ -162,7 +167,7 @@ def rolling_table(
         )
         warn(message)
     return RollingTableFit(
-        design.terms, own, fits, np.where(placed, time[place], -1), forecast, predicted
+        design.terms, times, fits, np.where(placed, time[place], -1), forecast, predicted
     )
 
 

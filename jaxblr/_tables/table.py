@@ -3,31 +3,16 @@
 import difflib
 import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import narwhals as nw
 import numpy as np
 
 from .._base import inputs
-from .._base.rows import Rows
 from .._base.status import warn
 from . import key_order
 
 Frame = nw.DataFrame[Any]
-
-
-class Columns(NamedTuple):
-    """The names of a model's columns."""
-
-    y: str
-    x: tuple[str, ...]
-    by: tuple[str, ...]
-    weights: str | None
-    intercept: bool
-
-    @property
-    def terms(self) -> list[str]:
-        return ["intercept"] * self.intercept + list(self.x)
 
 
 def names(argument: str, value: Any) -> tuple[str, ...]:
@@ -207,28 +192,6 @@ def floats(df: Frame, name: str, live: np.ndarray) -> np.ndarray:
     refuse(name, live & np.isnan(values), "missing", "Mend or drop those rows.")
     refuse(name, live & np.isinf(values), "infinite", "Mend or drop those rows.")
     return values
-
-
-def rows(df: Frame, columns: Columns, live: np.ndarray, length: int) -> Rows:
-    """The model's numbers in float64, padded with masked rows. Absent columns count as 1."""
-
-    def padded(name: str | None) -> np.ndarray:
-        values = np.ones(length)
-        if name in df.columns:
-            values[: len(df)] = floats(df, name, live)  # type: ignore[arg-type]
-        return values
-
-    X = np.column_stack([padded(name) for name in (None,) * columns.intercept + columns.x])
-    weights = None
-    if columns.weights in df.columns:
-        weights = padded(columns.weights)
-        refuse(
-            str(columns.weights),
-            live & (weights[: len(df)] < 0),
-            "negative",
-            "Use 0 to drop a row.",
-        )
-    return Rows._make([X, padded(columns.y), weights, np.pad(live, (0, length - len(df)))])
 
 
 def groups(

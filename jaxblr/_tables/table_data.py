@@ -1,6 +1,5 @@
-"""All that a model keeps of its rows: a summary for each group, as NumPy arrays."""
+"""All that a model keeps of its rows: a few rows with the same sums of squares, in NumPy."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,40 +13,82 @@ from .._base.pair import Pair
 from .._base.rows import Rows
 from .._base.status import Status
 from .._model.summarize import by_group, of_data
-from .._model.summary import Summary, summary_type
-from . import key_order
+from .._model.summary import Summary
+from . import dependence, key_order
 from . import table as tables
 from .dependence import triangle
 from .design import CHUNK, Chunk, Design
 from .table import Frame
 
+Ids = Int[np.ndarray, " N"]
+Varying = Int[np.ndarray, " H"]  # the columns for which each group keeps a row
 
-class Data(NamedTuple):
-    keys: Frame  # it has no columns if there are no groups
-    summaries: Summary
+
+class Triangles(NamedTuple):
+    """Each group's weighted sum of squares at w is |z - R w|² + residual²."""
+
+    R: Float[np.ndarray, "G H D"]
+    z: Float[np.ndarray, "G H"]
+    residual: Float[np.ndarray, " G"]
+    count: Float[np.ndarray, " G"]  # type: ignore[assignment]
+    log_weight: Float[np.ndarray, " G"]
+    error: Float[np.ndarray, " G"]  # as in `Summary`
+    status: Int[np.ndarray, " G"]
+
+    @property
+    def whole(self) -> bool:
+        return self.R.shape[1] == self.R.shape[2]
+
+    def members(self, ids: Ids) -> "Triangles":
+        return Triangles._make(a[ids] for a in self)
+
+    def put(self, ids: Ids, new: "Triangles") -> None:
+        for mine, theirs in zip(self, new):
+            mine[ids] = theirs
+
+    def rows(self) -> Float[np.ndarray, "G H D+1"]:
+        """Of [X y], without the residual."""
+        return np.dstack([self.R, self.z])
+
+    def padded(self, count: int) -> "Triangles":
+        """With empty groups up to a shared length of at least `count`."""
+        return Triangles._make(resized(a, bucket(count)) for a in self)
+
+    def summaries(self) -> Summary:
+        """They must be whole."""
+        z, residual = self.z[..., None], self.residual[:, None]
+        parts = self.R, z, residual, *map(np.zeros_like, (z, residual)), self.count, self.log_weight
+        rest = self.error, self.status, np.ones_like(self.status), ()
+        return Summary(*(Pair(a, None) for a in parts), *rest)  # type: ignore[call-arg, arg-type]
+
+
+def triangles_of(batch: Summary, count: int | None = None) -> Triangles:
+    """Of the first members of a batch in float64."""
+    batch = first(batch, count)
+    parts: Any = batch._R.high, batch._z.high[..., 0], batch._residual.high[:, 0], batch.count
+    return Triangles._make([*parts, batch._log_weight.high, batch._error, batch.status])
+
+
+def first(batch: Any, count: int | None) -> Any:
+    return jax.tree.map(lambda a: np.asarray(a)[:count], batch)
+
+
+class TableData(NamedTuple):
+    """If only some weights vary, a group keeps only as many rows, and all groups share the rest."""
+
+    groups: Triangles
+    shared: Float[np.ndarray, "N D+1"]  # rows of [X y] that are 0 in the varying columns
     checksum: int  # of the responses and the weights, in any order
     origin: float  # it was subtracted from y, and belongs to the intercept
 
-    @property
-    def R(self) -> Float[np.ndarray, "G D D"]:
-        return self.summaries._R.high
-
-    @property
-    def counts(self) -> Float[np.ndarray, " G"]:
-        return np.asarray(self.summaries.count)
-
-    def triangles(self) -> Float[np.ndarray, "G D+1 D+1"]:
-        """For each group, rows with the Gram matrix of [X y]."""
-        (g, d, _), s = self.R.shape, self.summaries
-        rows = np.zeros((g, d + 1, d + 1))
-        rows[:, :d, :d], rows[:, :d, d:], rows[:, d, d:] = self.R, s._z.high, s._residual.high
-        return rows
-
     def triangle(self) -> Float[np.ndarray, "D+1 D+1"]:
-        """The same for the whole table."""
-        return triangle(self.triangles().reshape(-1, self.R.shape[1] + 1))
+        """Rows with the Gram matrix of the whole table's [X y]."""
+        width = self.shared.shape[1]
+        last = np.zeros((width, width))  # so that there are enough rows
+        last[-1, -1] = np.linalg.norm(self.groups.residual)
+        return triangle(np.vstack([self.groups.rows().reshape(-1, width), self.shared, last]))
 
-    def agrees(self, checksum: int, cross: Any) -> bool:
+    def agrees(self, checksum: int, cross: Float[np.ndarray, " D"]) -> bool:
         """Whether some rows have these responses and weights, and the same X'Wy."""
         top = self.triangle()
         norms, gap = np.linalg.norm(top, axis=0), cross - top[:, -1] @ top[:, :-1]
@@ -55,24 +96,42 @@ class Data(NamedTuple):
             checksum % 2**64 == self.checksum and (abs(gap) <= 1e-10 * norms[:-1] * norms[-1]).all()
         )
 
+    def with_columns(self, kept: Bool[np.ndarray, " D"]) -> "TableData":
+        """The data of a model that has only some of the columns."""
+        if kept.all():
+            return self
+        groups = self.groups._replace(R=self.groups.R[..., kept])
+        if self.groups.whole:
+            groups = _with_rows(groups, groups.rows())
+        return self._replace(groups=groups, shared=self.shared[:, [*kept, True]])
+
 
 def read(
-    design: Design, df: Frame, live: np.ndarray, by: tuple[str, ...], weights: Any, origin: float
-) -> Data:
-    found, keys = tables.groups(df, by, live)
-    rows, count, d = np.flatnonzero(live), max(len(keys), 1) if by else 1, len(design.terms)
+    design: Design,
+    df: Frame,
+    live: Bool[np.ndarray, " N"],
+    by: tuple[str, ...],
+    weights: str | None,
+    varying: Varying,
+    origin: float,
+) -> tuple[Frame, TableData]:
+    """The keys of the groups, and their data."""
+    group, keys = tables.groups(df, by, live)
+    rows, d = np.flatnonzero(live), len(design.terms)
     if by and len(rows) * d > CHUNK // 2:  # in this order, few groups span two chunks
-        order = np.argsort(found, kind="stable")
-        rows, found = rows[order], found[order]
-    total, checksum, start = _empty(count, d), 0, 0
+        order = np.argsort(group, kind="stable")
+        rows, group = rows[order], group[order]
+    total, shared = _empty(group.max() + 1, len(varying), d), np.zeros((0, d + 1))
+    checksum, start = 0, 0
     for chunk in design.chunks(df, rows, True, weights):
-        ids, start = found[start:][: len(chunk.X)], start + len(chunk.X)
-        new = _summaries(chunk, origin, ids - ids.min())
-        _add(total, np.arange(ids.min(), ids.max() + 1), new)
+        ids, start = group[start:][: len(chunk.X)], start + len(chunk.X)
+        new, rest = _reduced(chunk, origin, ids - ids.min(), varying)
+        more = _add(total, np.arange(ids.min(), ids.max() + 1), new, varying)
+        shared = triangle(np.vstack([shared, rest, more]))
         checksum += checksum_of(chunk)
     if (total.status == Status.INVALID_INPUT).any():
         raise ValueError("The table has numbers whose squares overflow. Rescale its columns.")
-    return Data(keys, total, checksum % 2**64, origin)
+    return keys, TableData(total, shared, checksum % 2**64, origin)
 
 
 def checksum_of(chunk: Chunk) -> int:
@@ -86,19 +145,21 @@ def checksum_of(chunk: Chunk) -> int:
     return int(np.sum(bits))
 
 
-def combined(old: Data, new: Data) -> Data:
+def combined(
+    keys: Frame, old: TableData, new_keys: Frame, new: TableData, varying: Varying
+) -> tuple[Frame, TableData]:
     """The data of both, with the new groups among the old in the order of their keys."""
-    keys, places, ids = old.keys, np.zeros(1, int), np.zeros(1, int)
+    places, ids = np.zeros(1, int), np.zeros(1, int)
     if keys.columns:
-        ids, count = key_order.match(new.keys, keys), len(keys)
+        ids, count = key_order.match(new_keys, keys), len(keys)
         if (fresh := np.flatnonzero(ids < 0)).size:
-            keys, ids[fresh] = _stacked(keys, new.keys[fresh]), count + np.arange(len(fresh))
+            keys, ids[fresh] = _stacked(keys, new_keys[fresh]), count + np.arange(len(fresh))
         places, keys = tables.groups(keys, keys.columns)
         places, ids = places[:count], places[ids]
-    total = _empty(max(places.max(), ids.max()) + 1, old.R.shape[1])
-    _add(total, places, old.summaries)
-    _add(total, ids, new.summaries)
-    return Data(keys, total, (old.checksum + new.checksum) % 2**64, old.origin)
+    total = _empty(max(places.max(), ids.max()) + 1, *old.groups.R.shape[1:])
+    total.put(places, old.groups)
+    shared = triangle(np.vstack([old.shared, new.shared, _add(total, ids, new.groups, varying)]))
+    return keys, TableData(total, shared, (old.checksum + new.checksum) % 2**64, old.origin)
 
 
 def _stacked(old: Frame, new: Frame) -> Frame:
@@ -133,75 +194,101 @@ def _stacked(old: Frame, new: Frame) -> Frame:
     ) from cause
 
 
-def padded(summaries: Summary, count: int) -> Summary:
-    """With empty groups up to a shared length of at least `count`."""
-    return jax.tree.map(lambda a: resized(a, bucket(count)), summaries)
-
-
-def with_columns(summaries: Summary, kept: Bool[np.ndarray, " D"]) -> Summary:
-    """The summaries of a model that has only some of the columns."""
-    if kept.all():
-        return summaries
-    return _with_rows(summaries, summaries._R.high[..., kept], summaries._z.high[..., 0])
-
-
-def with_stand_ins(summaries: Summary, unseen: Bool[np.ndarray, "G D"]) -> Summary:
-    """Each marked column is replaced by one that is 1 in a new row, and 0 in all the others.
-
-    A flat weight fits that row exactly. So the other weights, the degrees of freedom and the
-    evidence are those of the model without the column, and yet all groups have one shape.
-    """
+def with_stand_ins(groups: Triangles, unseen: Bool[np.ndarray, "G D"]) -> Triangles:
+    """Whole triangles with `dependence.with_stand_ins` for the marked columns."""
     if not len(ids := np.flatnonzero(unseen.any(1))):
-        return summaries
-    old, marks = jax.tree.map(lambda a: a[ids], summaries), unseen[ids, None]
-    X = np.hstack([np.where(marks, 0, old._R.high), np.eye(unseen.shape[1]) * marks])
-    new = _with_rows(old, X, np.pad(old._z.high[..., 0], ((0, 0), (0, unseen.shape[1]))))
-    new = dataclasses.replace(new, _count=Pair(old.count + unseen[ids].sum(1), None))
-    summaries = jax.tree.map(np.array, summaries)
-    jax.tree.map(lambda a, b: a.__setitem__(ids, b), summaries, new)
-    return summaries
+        return groups
+    old, groups = groups.members(ids), Triangles._make(map(np.array, groups))
+    new = _with_rows(old, dependence.with_stand_ins(old.rows(), unseen[ids]))
+    groups.put(ids, new._replace(count=old.count + unseen[ids].sum(1)))
+    return groups
 
 
-def _with_rows(old: Summary, X: Float[np.ndarray, "G M K"], z: Float[np.ndarray, "G M"]) -> Summary:
-    """With other rows in place of R and z."""
+def _with_rows(old: Triangles, rows: Float[np.ndarray, "G M K+1"]) -> Triangles:
+    """Whole triangles, with other rows in place of R and z."""
+    longer = resized(rows, bucket(len(rows)))
     with jax.enable_x64(True):
-        new = first(_each(tuple(resized(a, bucket(len(X))) for a in (X, z))), len(X))
-    residual = Pair(np.hypot(new._residual.high, old._residual.high), None)
-    error = np.maximum(new._error, old._error)
-    return dataclasses.replace(
-        old, _R=new._R, _z=new._z, _cross=new._cross, _residual=residual, _error=error
+        new = triangles_of(_each(longer[..., :-1], longer[..., -1]), len(rows))
+    residual, error = np.hypot(new.residual, old.residual), np.maximum(new.error, old.error)
+    return old._replace(R=new.R, z=new.z, residual=residual, error=error)
+
+
+def _empty(count: int, h: int, d: int) -> Triangles:
+    totals = (np.zeros(count) for _ in range(4))
+    return Triangles._make(
+        [np.zeros((count, h, d)), np.zeros((count, h)), *totals, np.zeros(count, np.int32)]
     )
 
 
-def _empty(count: int, d: int) -> Summary:
-    return jax.tree.map(
-        lambda t: np.zeros(t.shape, t.dtype), summary_type(d, (), np.float64, count)
-    )
-
-
-def first(batch: Any, count: int) -> Any:
-    return jax.tree.map(lambda a: np.asarray(a)[:count], batch)
-
-
-def _summaries(chunk: Chunk, origin: float, ids: Int[np.ndarray, " M"]) -> Summary:
+def _reduced(
+    chunk: Chunk, origin: float, ids: Ids, varying: Varying
+) -> tuple[Triangles, Float[np.ndarray, "M D+1"]]:
+    """Each group's rows, and those that the groups share."""
+    count, d = int(ids.max()) + 1, chunk.X.shape[1]
+    if len(varying) < d:
+        weights = np.ones(len(ids)) if chunk.weights is None else chunk.weights
+        columns = np.vstack([chunk.X.T, chunk.target(origin)]) * np.sqrt(weights)
+        new, live = _eliminated(columns, ids, count, varying), weights > 0
+        totals = (np.bincount(ids[live], a, count) for a in (None, np.log(weights[live])))
+        new.count[:], new.log_weight[:] = totals
+        return new, triangle(columns.T)
     parts: Iterable[Any] = chunk.X, chunk.target(origin), chunk.weights, np.ones(len(ids), bool)
-    rows, count = Rows._make(resized(a, bucket(len(ids))) for a in parts), ids.max() + 1
+    rows = Rows._make(resized(a, bucket(len(ids))) for a in parts)
     with jax.enable_x64(True):
         if count == 1:
-            return jax.tree.map(lambda a: np.asarray(a)[None], of_data(rows, ()))
-        return first(by_group(rows, resized(ids, len(rows.X)), bucket(int(count)), ()), count)
+            batch = jax.tree.map(lambda a: np.asarray(a)[None], of_data(rows, ()))
+        else:
+            batch = by_group(rows, resized(ids, len(rows.X)), bucket(count), ())
+    return triangles_of(batch, count), np.zeros((0, d + 1))
 
 
-def _add(total: Summary, ids: Int[np.ndarray, " G"], new: Summary) -> None:
-    """Merge summaries into some members of `total`, in place."""
-    shared = np.flatnonzero(total.count[ids] != 0)
-    pairs = [jax.tree.map(lambda a, i=i: a[i], s) for s, i in ((total, ids[shared]), (new, shared))]
-    jax.tree.map(lambda a, b: a.__setitem__(ids, b), total, new)
-    if len(shared):
+def _eliminated(
+    columns: Float[np.ndarray, "D+1 N"], ids: Ids, count: int, varying: Varying
+) -> Triangles:
+    """Take from the columns of [X y], in place, what the varying ones explain within each group.
+
+    This is the modified Gram-Schmidt method for all groups at once, so its work and memory are in
+    proportion to the rows. It returns what it took, without the counts.
+    """
+    taken, left = _empty(count, len(varying), len(columns) - 1), list(range(len(columns)))
+    if not np.isfinite(np.einsum("ij,ij->", columns, columns)):
+        taken.status[:] = Status.INVALID_INPUT
+        return taken
+    for h, j in enumerate(varying):
+        direction = columns[j] / (abs(columns[j]).max() or 1)
+        lengths = np.sqrt(np.bincount(ids, direction**2, count))
+        direction /= np.where(lengths > 0, lengths, 1)[ids]
+        row = np.zeros((len(columns), count))
+        for k in left:
+            row[k] = np.bincount(ids, direction * columns[k], count)
+            columns[k] -= direction * row[k, ids]
+        taken.R[:, h], taken.z[:, h], columns[j] = row[:-1].T, row[-1], 0
+        left.remove(j)
+    return taken
+
+
+def _add(
+    total: Triangles, ids: Ids, new: Triangles, varying: Varying
+) -> Float[np.ndarray, "M D+1"]:
+    """Merge rows into some groups of `total`, in place. Returns those that the groups share."""
+    both, width = np.flatnonzero(total.count[ids] != 0), total.R.shape[2] + 1
+    a, b, shared = total.members(ids[both]), new.members(both), np.zeros((0, width))
+    total.put(ids, new)
+    if not len(both):
+        return shared
+    if total.whole:
         with jax.enable_x64(True):
-            merged = first(_merged(*(padded(s, len(shared)) for s in pairs)), len(shared))
-        jax.tree.map(lambda a, b: a.__setitem__(ids[shared], b), total, merged)
+            batch = _merged(*(part.padded(len(both)).summaries() for part in (a, b)))
+        merged = triangles_of(batch, len(both))
+    else:
+        columns = np.hstack([a.rows(), b.rows()]).reshape(-1, width).T.copy()
+        group = np.arange(len(both)).repeat(2 * len(varying))
+        merged, shared = _eliminated(columns, group, len(both), varying), triangle(columns.T)
+        merged = merged._replace(count=a.count + b.count, log_weight=a.log_weight + b.log_weight)
+        merged = merged._replace(status=np.max([merged.status, a.status, b.status], 0))
+    total.put(ids[both], merged)
+    return shared
 
 
-_each = jax.jit(jax.vmap(lambda rows: of_data(Rows(*rows), ())))
+_each = jax.jit(jax.vmap(lambda X, y: of_data(Rows(X, y), ())))
 _merged = jax.jit(jax.vmap(lambda a, b: of_data((a, b), ())))

@@ -4,17 +4,18 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from .._base import inputs
-from .._base.pair import Pair
+from .._base.pair import Pair, joined
 from .._model.prior import Prior
 from .design import Design
 
 
 class TablePrior(NamedTuple):
-    """The leaves of a `Prior`, in NumPy. Only stored models can have a root."""
+    """The leaves of a `Prior`, in NumPy. A population, or a stored model, may have a root."""
 
     mean: Float[np.ndarray, " D"]
     scale: Float[np.ndarray, " D"]
@@ -24,9 +25,19 @@ class TablePrior(NamedTuple):
     def flat(self) -> Bool[np.ndarray, " D"]:
         return self.scale == np.inf
 
+    def whole(self) -> Prior:
+        return self.of(np.ones(len(self.mean), bool))
+
     def of(self, kept: Bool[np.ndarray, " D"]) -> Prior:
         root = None if self.root is None else Pair(self.root[kept][:, kept], None)
         return Prior.tree_unflatten(1, (self.mean[kept], self.scale[kept], root))
+
+
+def of_prior(prior: Prior, d: int) -> TablePrior:
+    """`prior` is in float64, and has one output."""
+    mean, scale = (np.full(d, np.ravel(np.asarray(a)), float) for a in (prior.mean, prior._scale))
+    root = None if prior._root is None else np.array(joined(jax.device_get(prior._root)), float)
+    return TablePrior(mean, scale, root)
 
 
 def kind(prior: Any) -> str:

@@ -1,6 +1,7 @@
-"""From a table's summaries and its prior to the posteriors, alone or pooled."""
+"""From a table's data and its prior to the posteriors: alone, pooled, or of a given population."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,24 +11,25 @@ from jaxtyping import Bool, Float
 from .._backend.padding import resized
 from .._base.status import Status
 from .._learning import learn_pooled, marginal
+from .._learning.learned import Pooled
 from .._model.accuracy import EPS, ORIGIN_ROUNDING, RANK_TOLERANCE
-from .._model.summary import Summary
-from . import dependence, estimates, evidence, table_data, table_priors, variances
+from . import dependence, estimates, evidence, given_population, table_data, table_priors, variances
 from .dependence import Dependence
 from .design import Design
-from .estimates import Estimates
+from .estimates import Estimates, Means, OpenDirections, Separate, spread
 from .evidence import Evidence
-from .table_data import Data
+from .table import Frame
+from .table_data import TableData, Triangles
 from .table_priors import TablePrior
 
 
-class Options(NamedTuple):
-    """The arguments of `fit_table`, checked. `prior` is its name, or "given" for a dict."""
+class TableOptions(NamedTuple):
+    """The arguments of `fit_table` or `fit_groups`, checked."""
 
     by: tuple[str, ...]
     pool: bool
     varying: tuple[bool, ...]  # for each column
-    prior: str
+    prior: str  # its name, or "given" for a dict, or "population" for a `Prior` of pooled groups
     sigma_y: float | None
     weights: str | None
     missing: str
@@ -35,28 +37,38 @@ class Options(NamedTuple):
     cov: str
     reml: bool
     default_varying: bool  # if so, more rows may change `varying`
+    integrate: bool = True
+    maximised: bool = False  # whether the evidence is that of the maximum, and not integrated
+    tuple_labels: bool = False  # whether a label is a tuple even if `by` has one column
 
 
-class Solution(NamedTuple):
+class TableSolution(NamedTuple):
     estimates: Estimates  # with groups, the last member is a new group
+    rows: float
     sigma_y: Float[np.ndarray, "*G"]
     log_evidence: Float[np.ndarray, " G"]  # of each group alone, or one for all if they are pooled
     converged: bool
-    population: Float[np.ndarray, "4 D"] | None
     cause: str  # the sentences that say what the rows leave open
-    evidence: Evidence | None  # a stored model may lack it
+    evidence: Evidence | None  # a stored model may lack it, and one that is `maximised` does
+    # Only pooled groups have these. The population is that of the maximum.
+    means: Means | None = None
+    population: TablePrior | None = None
+    noise_dof: float | None = None
 
 
 def solve(
-    design: Design, options: Options, data: Data, prior: TablePrior, integrate: bool = True
-) -> Solution:
+    design: Design, options: TableOptions, keys: Frame, data: TableData, prior: TablePrior
+) -> TableSolution:
+    if options.prior == "population":
+        return _given(design, options, keys, data, prior)
+
     # Flat columns that depend on each other are left out, and become open directions.
     top = data.triangle()[:, :-1]
-    found = dependence.find(top)
-    cause = dependence.sentences(top, found, design.terms)
+    columns = dependence.find(top)
+    cause = dependence.sentences(top, columns, design.terms)
     if cause and not prior.flat.all():
-        found = _among(prior.flat, top)
-    if not (kept := found.kept).any():
+        columns = _among(prior.flat, top)
+    if not (kept := columns.kept).any():
         raise ValueError("Every column of the model is 0 in every row. Give it an intercept.")
     if cause:
         fate = "depend on the prior" if kept.all() else "are NaN"
@@ -65,51 +77,51 @@ def solve(
             "looks dependent because of a huge offset, as powers of dates do, centre it."
         )
 
-    origin = np.eye(1, len(kept))[0] * data.origin
-    summaries = table_data.with_columns(data.summaries, kept)
+    intercept = np.eye(1, len(kept))
+    origin, data = intercept[0] * data.origin, data.with_columns(kept)
     weak = table_priors.weak(prior, options.prior, design)[kept]
     with jax.enable_x64(True):
         if options.pool:
-            solution = _pooled(design, options, summaries, kept, weak, integrate)
+            terms = [term for term, used in zip(design.terms, kept) if used]
+            solution = _pooled(terms, options, data, np.array(options.varying)[kept], weak)
         else:
             shifted = prior._replace(mean=np.where(prior.flat, 0, prior.mean - origin))
-            solution = _alone(options, summaries, shifted, kept, weak, integrate)
+            solution = _alone(options, data.groups, shifted, kept, weak)
+    solution = _widened(solution, columns, top, origin)
 
-    fits, population = _widened(solution.estimates, found, top), solution.population
-    # Even an exact intercept is rounded when the origin is added back.
-    rounded = EPS * abs(data.origin) > ORIGIN_ROUNDING * np.linalg.norm(fits.root[:, 0], axis=1)
-    status = np.maximum(fits.status, np.int32(rounded & (prior.scale[0] > 0)))
-    fits = fits._replace(mean=fits.mean + origin, status=status)
-    if population is not None:
-        population[0] += origin
-        population[:, fits.of([-1]).weights()[1][0] >= Status.IMPROPER] = np.nan
+    fits, members = solution.estimates, np.arange(len(solution.estimates.status))
+    if options.pool and not cause and (fits.status == Status.IMPROPER).all():
+        cause = dependence.describe(top, design.terms)  # they may be nearly dependent
+    if data.origin and prior.scale[0] > 0:  # even an exact intercept is rounded when it is added
+        scale = fits.latent(members, np.broadcast_to(intercept, (len(members), len(kept))))[0].scale
+        rounded = EPS * abs(data.origin) > ORIGIN_ROUNDING * scale
+        worse = np.maximum(fits.status, np.int32(Status.ILL_CONDITIONED))
+        fits = fits._replace(status=np.where(rounded, worse, fits.status))
     return solution._replace(estimates=fits, cause=f"{cause} {solution.cause}".strip())
 
 
 def _alone(
-    options: Options,
-    summaries: Summary,
+    options: TableOptions,
+    groups: Triangles,
     prior: TablePrior,
     kept: Bool[np.ndarray, " D"],
     weak: Bool[np.ndarray, " K"],
-    integrate: bool,
-) -> Solution:
+) -> TableSolution:
     """Each group, or the whole table, from its own rows."""
-    R, rows, flat = summaries._R.high, np.asarray(summaries.count), prior.flat[kept]
+    R, rows, flat = groups.R, groups.count, prior.flat[kept]
     count, members = len(rows), len(rows) + bool(options.by)
-    sigma = _guess(summaries) if options.sigma_y is None else np.full(count, options.sigma_y)
+    sigma = _guess(groups) if options.sigma_y is None else np.full(count, options.sigma_y)
 
     # A group's own rows may leave open some flat weights that the whole table determines.
     lacking = np.flatnonzero(dependence.doubtful(R)) if count > 1 else np.zeros(0, int)
     within = _among(flat, R[lacking])
     unseen = np.zeros((members, len(flat)), bool)
     unseen[lacking] = ~within.kept
-    summaries = table_data.with_stand_ins(summaries, unseen[:count])
-    summaries = table_data.padded(summaries, members)
+    summaries = table_data.with_stand_ins(groups, unseen[:count]).padded(members).summaries()
 
     proper = ((prior.scale > 0) & ~prior.flat).any()
     mode = "shared" if options.prior == "learned" else "fixed"
-    fit = marginal.each if integrate or not proper else marginal.each_at_maximum
+    fit = marginal.each if options.integrate or not proper else marginal.each_at_maximum
     held = mode if proper else None, options.sigma_y is None
     post = fit(summaries, prior.of(kept), resized(sigma, len(summaries.status), fill=1), *held)
     post = table_data.first(post, members)
@@ -121,19 +133,20 @@ def _alone(
         "status": np.where(saturated, np.int32(Status.OK), post.status),
         "_noise_dof": np.where(saturated, np.inf, post._noise_dof),
     }
-    fits = estimates.of(dataclasses.replace(post, **as_if_known))
+    fits = estimates.of_posteriors(dataclasses.replace(post, **as_if_known))
     fits = fits._replace(
         noise=np.where(saturated, np.nan, fits.noise),
-        dof=np.where(saturated, 0, fits.dof if integrate else np.inf),
+        dof=np.where(saturated, 0, fits.dof if options.integrate else np.inf),
         status=post.status,
-        open=unseen,
+        open=estimates.open_directions(members, lacking, within.null, np.ones(len(flat))),
     )
-    fits.root[lacking] = np.where(unseen[lacking, None], within.null, fits.root[lacking])
+    assert isinstance(fits.weights, Separate)
+    root = fits.weights.root
+    root[lacking] = np.where(unseen[lacking, None], 0, root[lacking])
 
-    # An open direction has 1 on the diagonal, so it adds nothing to the determinant of the rest.
+    # With 1 on the diagonal, an open weight adds nothing to the determinant of the rest.
     k = (weak & ~unseen[:count]).sum(1)
-    root = fits.root[:count, weak]
-    root = np.where(unseen[:count, None], np.eye(len(weak))[weak], root)
+    root = np.where(unseen[:count, None], np.eye(len(weak))[weak], root[:count, weak])
     peak = evidence.peak(root, k, fits.dof[:count])
     parts = Evidence(post.log_evidence[:count], peak, k, rows - rank[:count] + k)
     noise = fits.noise[:count] if options.by else fits.noise[0]
@@ -146,44 +159,83 @@ def _alone(
             "A fit with no more rows than weights passes through them, and has infinite "
             'intervals. Add rows, drop terms, give sigma_y, or pass prior="learned".'
         )
-    return Solution(fits, np.asarray(noise), parts.value, True, None, cause, parts)
+    return TableSolution(
+        fits, float(rows.sum()), np.asarray(noise), parts.value, True, cause, parts
+    )
 
 
 def _pooled(
-    design: Design,
-    options: Options,
-    summaries: Summary,
-    kept: Bool[np.ndarray, " D"],
-    weak: Bool[np.ndarray, " K"],
-    integrate: bool,
-) -> Solution:
-    R, rows, varying = summaries._R.high, np.sum(summaries.count), np.array(options.varying)[kept]
-    model = learn_pooled.design(len(varying), options.cov, varying, options.noise, options.reml)
-    model = model._replace(integrate=integrate, marginal=integrate)
-    sigma = None if options.sigma_y is None else np.float64(options.sigma_y)
-    terms = [term for term, used in zip(design.terms, kept) if used]
-    unknown = variances.left_open(R, rows, varying, model.diagonal, sigma is None)
-    if integrate:
+    terms: Sequence[str],
+    options: TableOptions,
+    data: TableData,
+    varying: Bool[np.ndarray, " D"],
+    weak: Bool[np.ndarray, " D"],
+) -> TableSolution:
+    groups, rows = data.groups, float(data.groups.count.sum())
+    count, learn_noise = np.count_nonzero(groups.count), options.sigma_y is None
+    unknown = variances.left_open(
+        groups.R, data.shared[:, :-1], rows, varying, options.cov == "diagonal", learn_noise
+    )
+    if options.integrate:
         unknown.require_means(terms)
-    learned = marginal.pooled(table_data.padded(summaries, len(R) + 1), sigma, model, options.noise)
-    fits = estimates.of(table_data.first(learned.posterior, len(R) + 1))
+    model = learn_pooled.design(len(varying), options.cov, varying, options.noise, options.reml)
+    model = model._replace(
+        integrate=options.integrate, marginal=options.integrate and not options.maximised
+    )
+    sigma = None if learn_noise else np.float64(options.sigma_y)
+    learned = marginal.pooled(
+        groups.padded(len(groups.R) + 1).summaries(), sigma, model, options.noise
+    )
+    fits = estimates.of_posteriors(table_data.first(learned.posterior, len(groups.R) + 1))
 
-    values = estimates.population(learned)
-    values[2, unknown.between] = np.nan
-    population = np.full((4, len(kept)), np.nan)
-    population[:, kept] = values
+    solution = of_learned(learned, fits, rows, unknown.sentence(terms))
+    assert solution.means is not None
+    solution.means.between_std[unknown.between] = np.nan
     # Where the groups' own weights can fit every row, the maximum often lies at a noise of 0.
-    spare = rows > len(R) * varying.sum() or sigma is not None or options.noise != "shared"
-    noise = np.asarray(np.nan if unknown.noise else learned.sigma_y if spare else fits.noise[-1])
-    cause = unknown.sentence(terms)
+    spare = rows > count * varying.sum() or not learn_noise or options.noise != "shared"
+    noise = solution.sigma_y if spare or options.maximised else fits.noise[-1]
+    solution = solution._replace(sigma_y=np.asarray(np.nan if unknown.noise else noise))
+    if options.maximised:
+        return solution
 
     # The means are taken to have the Student-t of least squares, with their integrated covariance.
-    dof = np.array([rows - len(weak) if sigma is None else np.inf])
+    dof = np.array([rows - len(weak) if learn_noise else np.inf])
     root = _root(np.asarray(learned.mean_cov)[np.ix_(weak, weak)])
     root *= np.sqrt(1 - 2 / np.where(dof > 2, dof, np.inf))
-    k, flat = np.array([weak.sum()]), np.ravel(learned.log_evidence)
-    parts = Evidence(flat, evidence.peak(root[None], k, dof), k, rows - len(weak) + k)
-    return Solution(fits, noise, flat, bool(learned.converged), population, cause, parts)
+    k = np.array([weak.sum()])
+    peak = evidence.peak(root[None], k, dof)
+    return solution._replace(
+        evidence=Evidence(solution.log_evidence, peak, k, rows - len(weak) + k)
+    )
+
+
+def _given(
+    design: Design, options: TableOptions, keys: Frame, data: TableData, prior: TablePrior
+) -> TableSolution:
+    count = len(keys)
+    with jax.enable_x64(True):
+        learned = given_population.fit(
+            data.groups.padded(count + 1), prior, options.sigma_y, options.noise, options.integrate
+        )
+    fits = estimates.of_posteriors(table_data.first(learned.posterior, count + 1))
+    cause = given_population.cause(fits.status[:count], keys, data, prior, design.terms)
+    return of_learned(learned, fits, float(data.groups.count.sum()), cause)
+
+
+def of_learned(learned: Pooled, fits: Estimates, rows: float, cause: str) -> TableSolution:
+    """The solution for pooled groups that have these estimates."""
+    return TableSolution(
+        estimates=fits,
+        rows=rows,
+        sigma_y=np.asarray(learned.sigma_y),
+        log_evidence=np.ravel(np.asarray(learned.log_evidence)),
+        converged=bool(learned.converged),
+        cause=cause,
+        evidence=None,
+        means=estimates.means(learned, fits),
+        population=table_priors.of_prior(learned.prior, len(learned.mean_cov)),
+        noise_dof=None if learned.noise_dof is None else float(learned.noise_dof),
+    )
 
 
 def _root(cov: Float[np.ndarray, "K K"]) -> Float[np.ndarray, "K K"]:
@@ -203,23 +255,32 @@ def _among(flat: Bool[np.ndarray, " D"], R: Float[np.ndarray, "*batch M D"]) -> 
     return Dependence(kept, null)
 
 
-def _guess(summaries: Summary) -> Float[np.ndarray, " G"]:
+def _guess(groups: Triangles) -> Float[np.ndarray, " G"]:
     """Each group's residual SD, or if its rows are fitted exactly, the size of its y."""
-    residual = summaries._residual.high[:, 0]
-    size = np.hypot(residual, np.linalg.norm(summaries._z.high[..., 0], axis=1))
-    guess = np.where(residual > RANK_TOLERANCE * size, residual, size)
-    return np.where(guess > 0, guess / np.sqrt(np.maximum(summaries.count, 1)), 1)
+    size = np.hypot(groups.residual, np.linalg.norm(groups.z, axis=1))
+    guess = np.where(groups.residual > RANK_TOLERANCE * size, groups.residual, size)
+    return np.where(guess > 0, guess / np.sqrt(np.maximum(groups.count, 1)), 1)
 
 
-def _widened(fits: Estimates, found: Dependence, top: Float[np.ndarray, "M D"]) -> Estimates:
-    """With the columns that were left out."""
-    (kept, null), count = found, len(fits.mean)
-    units = np.tile(dependence.lengths(top), (count, 1))
-    units[:, ~top.any(0)] = estimates.NO_UNIT
-    if kept.all():
-        return fits._replace(units=units)
-    mean, root = np.zeros(units.shape), np.tile(null, (count, 1, 1))
-    unknown, index = np.tile(~kept, (count, 1)), np.flatnonzero(kept)
-    mean[:, kept], unknown[:, kept] = fits.mean, fits.open
-    root[:, index[:, None], index] = fits.root
-    return fits._replace(mean=mean, root=root, open=unknown, units=units)
+def _widened(
+    solution: TableSolution,
+    columns: Dependence,
+    top: Float[np.ndarray, "M D"],
+    origin: Float[np.ndarray, " D"],
+) -> TableSolution:
+    """With the columns that were left out, and with the origin."""
+    (kept, null), fits = columns, solution.estimates
+    units = np.where(top.any(0), dependence.lengths(top), estimates.NO_UNIT)
+    directions = spread(fits.open.directions, kept, 1, 2) + null
+    unknown = OpenDirections(fits.open.pattern, directions, units.repeat(len(directions), 0))
+    fits = fits._replace(weights=fits.weights.widened(kept, origin), open=unknown)
+    if solution.means is None or solution.population is None:
+        return solution._replace(estimates=fits)
+
+    means = np.array([spread(a, kept, 0) for a in solution.means])
+    means[0] += origin
+    means[:, fits.marginals(np.array([-1]))[1][0] >= Status.IMPROPER] = np.nan
+    mean, scale, root = solution.population
+    root = None if root is None else spread(root, kept, 0, 1)
+    population = TablePrior(spread(mean, kept, 0) + origin, spread(scale, kept, 0), root)
+    return solution._replace(estimates=fits, means=Means(*means), population=population)

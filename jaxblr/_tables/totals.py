@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from .dependence import triangle
 from .estimates import Estimates, Forecast, Student
-from .table_data import Data
+from .table_data import TableData
 
 _NODES = 13  # for the size of the population's covariance
 
@@ -27,11 +27,11 @@ class Shares(NamedTuple):
 
 
 def forecast(
-    shares: Shares, found: Estimates, factor: np.ndarray | float, one_noise: bool
+    shares: Shares, fits: Estimates, factor: np.ndarray | float, one_noise: bool
 ) -> tuple[Forecast, dict[str, np.ndarray]]:
     """The totals, and their SDs. `factor` is the `dependence` of the groups' weights."""
-    each, status = found.at(shares.member, shares.x)
-    noise = Student(each.mean, found.noise[shares.member] * np.sqrt(shares.noise), each.dof)
+    each, status = fits.latent(shares.member, shares.x)
+    noise = Student(each.mean, fits.noise[shares.member] * np.sqrt(shares.noise), each.dof)
     latent, latent_std = (factor * shares.summed(a**2) for a in (each.scale, each.std))
     square, variance = (
         latent + shares.summed(noise.scale**2),
@@ -55,7 +55,7 @@ def forecast(
 
 
 def dependence(
-    shares: Shares, found: Estimates, data: Data, varying: Bool[np.ndarray, " D"]
+    shares: Shares, fits: Estimates, data: TableData, varying: Bool[np.ndarray, " D"]
 ) -> Float[np.ndarray, " T"]:
     """The latent variance of each total, over what it would be if the groups were independent.
 
@@ -64,16 +64,16 @@ def dependence(
     The shape of that covariance, and each group's noise, are taken from the fit.
     """
     # A new group's weights, given those that do not vary, have the covariance F F'.
-    kept = ~found.open[-1]
-    root, varying = found.root[-1][kept][:, kept], varying[kept]
+    kept = ~fits.open.directions[fits.open.pattern[-1]].any(0)
+    root, varying = fits.weights[1][-1][kept][:, kept], varying[kept]
     order, q = np.argsort(varying, kind="stable"), varying.sum()
     F = np.zeros((len(root), q))
     F[varying] = triangle(root[order].T).T[len(root) - q :, len(root) - q :]
     # A last group without rows stands for the new ones.
-    rows = np.pad(data.triangles()[:, :-1, [*kept, True]], ((0, 1), (0, 0), (0, 0)))
-    rows, x = rows / found.noise[:, None, None], shares.x[:, kept]
-    A, own, groups = rows[..., :-1] @ F, x @ F, np.count_nonzero(data.counts)
-    signal = (A * A).sum() / data.counts.sum()
+    rows = np.pad(data.groups.rows()[..., [*kept, True]], ((0, 1), (0, 0), (0, 0)))
+    rows, x = rows / fits.noise[:, None, None], shares.x[:, kept]
+    A, own, groups = rows[..., :-1] @ F, x @ F, np.count_nonzero(data.groups.count)
+    signal = (A * A).sum() / data.groups.count.sum()
 
     def node(size: float) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
         """Its log weight, each share's mean, and the variances of each share and of each total."""

@@ -42,7 +42,7 @@ class Open(NamedTuple):
                 f"The terms {_marked(terms, self.means)} use up the differences between the "
                 f"groups, so nothing is left to show how much {_marked(terms, self.between)} vary. "
                 "Drop the terms that only tell the groups apart, or name others in `varying`, or "
-                "pass pool=False."
+                "fit each group alone, as fit_table does with pool=False."
             )
 
     def sentence(self, terms: Sequence[str]) -> str:
@@ -68,13 +68,14 @@ def _marked(terms: Sequence[str], marks: Bool[np.ndarray, " D"]) -> list[str]:
 
 
 def left_open(
-    R: Float[np.ndarray, "G D D"],
+    R: Float[np.ndarray, "G H D"],
+    shared: Float[np.ndarray, "N D"],
     rows: float,
     marks: Bool[np.ndarray, " D"],
     diagonal: bool,
     learn_noise: bool,
 ) -> Open:
-    """The columns of R must be independent over all the groups."""
+    """R and `shared` are as in `TableData`. Their columns must be independent over all the rows."""
     count, q = len(R), marks.sum()
     between = np.zeros(len(marks), bool)
     if not q:
@@ -89,21 +90,23 @@ def left_open(
         Z = _APART * R[..., marks] @ _whitening(R[..., marks])
         prior = np.broadcast_to(np.eye(q, q + R.shape[2]), (count, q, q + R.shape[2]))
         apart = triangle(np.hstack([prior, np.dstack([Z, R])]))[:, q:, q:]
-        between[marks], means = (v > _LIMIT for v in _uncertainty(apart, count, marks, diagonal))
+        uncertainty = _uncertainty(apart, shared, count, marks, diagonal)
+        between[marks], means = (v > _LIMIT for v in uncertainty)
 
     if learn_noise and rows <= count * q + len(marks):  # else some row is spare
-        vague = _uncertainty(R, rows, marks, diagonal, True)[0] > _ONE_ROW * (1 + 1e-6)
+        vague = _uncertainty(R, shared, rows, marks, diagonal, True)[0] > _ONE_ROW * (1 + 1e-6)
         if noise := bool(vague[-1]):
             between[marks] |= vague[:-1]
     return Open(noise, between, means)
 
 
-def _whitening(X: Float[np.ndarray, "G M D"]) -> Float[np.ndarray, "D D"]:
-    return np.linalg.inv(triangle(X.reshape(-1, X.shape[2])))
+def _whitening(X: Float[np.ndarray, "*G M D"]) -> Float[np.ndarray, "D D"]:
+    return np.linalg.inv(triangle(X.reshape(-1, X.shape[-1])))
 
 
 def _uncertainty(
     R: Float[np.ndarray, "G M D"],
+    shared: Float[np.ndarray, "N D"],
     rows: float,
     marks: Bool[np.ndarray, " D"],
     diagonal: bool,
@@ -129,7 +132,7 @@ def _uncertainty(
         summed = lambda a, b: np.tensordot(E, np.tensordot(a, b, (0, 0)), ((1, 2), (0, 2)))
         paired = lambda a, b: np.tensordot(summed(a, b), E, ((1, 2), (1, 2)))
 
-    Z, U = R[..., marks] @ T * np.sqrt(rows), _whitening(R)
+    Z, U = R[..., marks] @ T * np.sqrt(rows), _whitening(np.vstack([R.reshape(-1, d), shared]))
     G, M = Z.mT @ Z, Z.mT @ (R @ U)
     through, whole, cross = summed(M, M), paired(G, G), paired(G, M @ M.mT)
     information = whole - cross - cross.T + np.tensordot(through, through, ((1, 2), (1, 2)))

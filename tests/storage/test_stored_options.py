@@ -34,6 +34,8 @@ def test_it_answers_as_it_did_and_can_be_stored_again(file, tmp_path):
         names = [name for name in archive if name.startswith(f"{path.stem}/")]
         expected = {name.partition("/")[2]: archive[name] for name in names}
     assert expected
+    if path.stem.startswith("groups") and not expected["prior cov"].ndim:  # a scalar prior's
+        expected["prior cov"] = np.diag([expected["prior cov"]] * 3)
     for given in answers(path.stem, value), answers(path.stem, twin):
         for name, a in expected.items():
             if a.dtype.kind != "f":

@@ -39,6 +39,15 @@ def test_pooling_is_that_of_fit_groups(noise):
     assert model.labels == groups.labels and model.converged and "8 groups" in repr(model)
     alone = model.predict(new.assign(row=new.index), total_by="row").drop(columns="row")
     same(alone, model.predict(new))
+    for ask in (
+        lambda fit: fit.coefficients().drop(columns="term"),
+        lambda fit: fit.predict(new, total_by="day"),
+        lambda fit: fit.residuals(t),
+        lambda fit: fit.update(new).predict(t),
+    ):
+        same(ask(model), ask(groups), 1e-6)
+    assert_allclose(groups.prior.cov, model.prior.cov, 1e-6, 1e-12)
+    assert_allclose(blr.compare({"a": model, "b": groups}).log_evidence, model.log_evidence)
 
 
 def one_way(t, new, S):

@@ -316,7 +316,7 @@ def test_the_variances_that_a_design_leaves_open(
 ):
     X = np.array([[[1, day, g % 2] for day in days] for g in range(20)], float)
     flags = lambda text: np.array(list(text)) == "1"
-    found = variances.left_open(X, 20 * len(days), flags(marks), diagonal, learn_noise)
+    found = variances.left_open(X, X[0, :0], 20 * len(days), flags(marks), diagonal, learn_noise)
     assert found.noise == noise and list(found.between) == list(flags(between))
 
 

@@ -1,8 +1,10 @@
 """`fit_groups` on pandas, Polars and Arrow tables."""
 
 import datetime
+import sys
 import warnings
 from decimal import Decimal
+from functools import partial
 
 import jax
 import narwhals as nw
@@ -12,11 +14,12 @@ import pyarrow as pa
 import pytest
 from scipy.optimize import minimize_scalar
 from statsmodels.datasets import grunfeld
-from statsmodels.formula.api import mixedlm
+from statsmodels.formula.api import mixedlm, ols
 
 import jaxblr as blr
 from benchmarks import reference
 
+from .. import stored_models
 from ..compilations import compiled
 from ..optional import pl, with_polars
 
@@ -55,7 +58,9 @@ def test_an_intercept_alone_is_the_analysis_of_variance():
     population = groups.population().iloc[0]
     np.testing.assert_allclose(population[["mean", "std"]].tolist(), [means.mean(), means.sem()])
     assert groups.labels == list(means.index)
-    assert "11 groups, 220 rows, 11 OK" in str(groups) and "intercept" in str(groups)
+    assert "220 rows, 11 groups by firm, pooled, 11 OK" in str(groups) and "intercept" in str(
+        groups
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -135,16 +140,18 @@ def test_missing_values(kind, column):
         ({"x": ["price"]}, ValueError, "no column 'price'"),
         ({"x": "kind"}, TypeError, "'kind' must hold numbers"),
         ({"varying": ["year"]}, ValueError, "varying names 'year'"),
-        ({"table": DATA.assign(value=np.inf)}, ValueError, "'value' is infinite"),
+        ({"table": DATA.assign(value=np.inf)}, ValueError, "'value' is inf"),
         ({"table": DATA.assign(w=-1), "weights": "w"}, ValueError, "'w' is negative"),
         ({"table": DATA[:0]}, ValueError, "has 0 rows"),
         ({"table": DATA.to_numpy()}, TypeError, "pandas, Polars or Arrow"),
         ({"table": DATA.assign(firm=1)}, ValueError, "One group"),
         ({"by": []}, ValueError, "by must name a column.*blr.fit"),
-        ({"table": DATA.assign(value=DATA.moment - DATA.moment)}, TypeError, "must hold numbers"),
-        ({"table": DATA.assign(value=DATA.day)}, TypeError, "'value' must hold numbers"),
         ({"by": "term"}, ValueError, "Rename"),
-        ({"sigma_y": 0}, ValueError, "sigma_y is not a positive"),
+        ({"sigma_y": 0}, ValueError, "sigma_y must be a positive"),
+        ({"prior": blr.Prior(np.nan)}, ValueError, "prior.mean is NaN"),
+        ({"prior": blr.Prior(0.0, -1.0)}, ValueError, "prior.scale is negative"),
+        ({"prior": blr.Prior(np.zeros(2))}, ValueError, "3"),
+        ({"x": [], "intercept": False}, ValueError, "needs an intercept"),
     ],
 )
 def test_bad_input(options, error, words):
@@ -217,25 +224,34 @@ def test_a_prior_made_without_x64_is_not_rounded(prior):
 
 
 @pytest.mark.parametrize(
-    "dose, prior, words",
+    "dose, words",
     [
-        (5.0, None, "Column 'dose' is constant, like the intercept. Drop"),
-        (0.0, None, "Column 'dose' is 0 in every row"),
-        (2 * DATA.value + 1, None, "'dose' is a combination of 'intercept', 'value'"),
-        (CODES, blr.Prior(0.0, [np.inf, 1, np.inf]), "group 'American Steel': Column 'dose'"),
+        (5.0, "Column 'dose' is constant, like the intercept"),
+        (0.0, "Column 'dose' is 0 in every row"),
+        (2 * DATA.value + 1, "'dose' is a combination of 'intercept', 'value'"),
     ],
 )
-def test_dependent_columns_are_named(dose, prior, words):
-    with pytest.warns(RuntimeWarning, match=f"(?s)IMPROPER.*{words}") as seen:
-        groups = fit(DATA.assign(dose=dose), x=["value", "dose"], prior=prior)
+def test_dependent_columns_are_named(dose, words):
+    table = DATA.assign(dose=dose)
+    with pytest.warns(UserWarning, match=words) as seen:
+        groups = fit(table, x=["value", "dose"])
     assert len(seen) == 1 and seen[0].filename == __file__ and "'dose'" in str(groups)
+    assert np.isnan(groups.population()["mean"].iloc[-1])
+    np.testing.assert_allclose(groups.predict(table), fit(x="value").predict(DATA), 1e-6)
+
+
+@pytest.mark.parametrize("dose, words", [(CODES, "group 'American Steel': "), (5.0, "\n")])
+def test_columns_that_a_given_prior_leaves_open_are_named(dose, words):
+    with pytest.warns(RuntimeWarning, match=f"(?s)IMPROPER.*{words}Column 'dose'") as seen:
+        fit(DATA.assign(dose=dose), x=["value", "dose"], prior=blr.Prior(0.0, [np.inf, 1, np.inf]))
+    assert len(seen) == 1 and seen[0].filename == __file__
 
 
 @pytest.mark.parametrize("start", [2000.0, 1.75e9])
 def test_dependent_columns_with_an_offset_are_named(start):
     table = DATA.assign(t=DATA.year - 1935, year=DATA.year + start)
-    with pytest.warns(RuntimeWarning, match="(?s)IMPROPER.*'t' is a combination of 'inter"):
-        assert (fit(table, x=["year", "t"]).status == blr.Status.IMPROPER).all()
+    with pytest.warns(UserWarning, match="'t' is a combination of 'inter"):
+        assert np.isnan(fit(table, x=["year", "t"]).population()["mean"].iloc[-1])
 
 
 def test_a_new_group_under_a_flat_prior_warns():
@@ -245,23 +261,91 @@ def test_a_new_group_under_a_flat_prior_warns():
 
 
 def test_an_object_that_is_no_number_is_shown():
-    with pytest.raises(TypeError, match=r"'value' must hold numbers.* str 'n/a' in row 219"):
-        fit(DATA.assign(value=[*DATA.value[1:], "n/a"]))
+    with pytest.raises(TypeError, match=r"'value' must hold numbers.* list .* in row 219"):
+        fit(DATA.assign(value=[*DATA.value[1:], [1]]))
 
 
 def test_a_group_fit_is_not_a_posterior():
-    with pytest.raises(TypeError, match=r"got GroupFit.*call fit_groups on the longer table"):
+    with pytest.raises(TypeError, match=r"got TableFit.*its own .predict"):
         blr.update(fit(), np.ones((1, 3)), np.ones(1))
 
 
 def test_student_intervals_are_those_of_the_posteriors(x64):
-    groups = fit(x=[], prior=blr.Prior(0.0, 100.0), noise="independent")
-    post, found = groups._learned.posterior, groups.coefficients(0.8)
+    groups, X = fit(x=[], noise="independent"), np.ones((220, 1))
+    summaries = blr.summarize_groups(X, DATA.invest, CODES, 11)
+    post, found = (
+        blr.learn_pooled(summaries, noise="independent").posterior,
+        groups.coefficients(0.8),
+    )
     for name, value in ("std", post.std), ("upper", post.interval(0.8)[1]):
-        np.testing.assert_allclose(found[name], value[:-1, 0], rtol=1e-12)
-    upper = blr.predict(post[0], np.ones((1, 1))).interval(0.8)[1]
+        np.testing.assert_allclose(found[name], value[:, 0], rtol=1e-7)
+    upper = blr.predict(post[0], X[:1]).interval(0.8)[1]
     new = pd.DataFrame({"firm": groups.labels[:1]})
-    np.testing.assert_allclose(groups.predict(new, level=0.8).upper, upper, rtol=1e-12)
+    np.testing.assert_allclose(groups.predict(new, level=0.8).upper, upper, rtol=1e-7)
+
+
+def test_any_name_and_any_key_work_without_formulaic(monkeypatch, tmp_path):
+    names = {"invest": "y ~ `x`", "value": "a + b", "capital": 'Q("', "firm": "scale"}
+    keys = DATA.firm.replace({"IBM": "", "Chrysler": " 1", "Goodyear": "1", "US Steel": "NA"})
+    table, expected = DATA.assign(firm=keys).rename(columns=names), fit().predict(DATA)
+    for module in "formulaic", "formulaic.parser", "formulaic.errors", "formulaic.transforms":
+        monkeypatch.setitem(sys.modules, module, None)
+    model = {"y": "y ~ `x`", "x": ["a + b", 'Q("'], "by": ["scale"], "missing": "drop"}
+    blr.save(tmp_path / "model", blr.fit_groups(table[:150], **model))
+    groups = blr.load(tmp_path / "model").update(table[150:])
+    assert groups.labels == [(key,) for key in sorted(set(keys))] and "a + b" in str(groups)
+    assert list(groups.coefficients()["scale"][:3]) == [""] * 3
+    np.testing.assert_allclose(groups.predict(table), expected, 1e-5)
+    with pytest.raises(ValueError, match="varying names 'a'"):
+        blr.fit_groups(table, **model, varying="a")
+
+
+def test_text_and_dates_are_read_as_in_a_formula():
+    table = DATA.assign(value=DATA.value.astype(str), when=pd.to_datetime(DATA.year, unit="D"))
+    expected = fit(x=["value", "year"]).predict(DATA)
+    np.testing.assert_allclose(fit(table, x=["value", "when"]).predict(table), expected, 1e-9)
+
+
+@pytest.mark.parametrize("firms", [1, 11])
+def test_with_nothing_varying_it_is_least_squares(firms):
+    table = DATA[firms > CODES]
+    groups, peer = fit(table, varying=[]), ols("invest ~ value + capital", table).fit()
+    found = groups.predict(table)
+    np.testing.assert_allclose(
+        found[["lower", "upper"]], peer.get_prediction().conf_int(True), 1e-6
+    )
+    np.testing.assert_allclose(groups.population()[["lower", "upper"]], peer.conf_int(), 1e-6)
+    total = np.c_[np.ones(len(table)), table[["value", "capital"]]].sum(0)
+    variance = total @ peer.cov_params() @ total * peer.df_resid / (peer.df_resid - 2)
+    np.testing.assert_allclose(groups.predict(table, total_by=[]).latent_std ** 2, variance, 1e-6)
+
+
+def test_a_group_without_weight_is_a_new_group():
+    table = DATA.assign(w=1.0 * (DATA.firm != "IBM"))
+    for varying in None, "intercept":
+        groups = fit(table, weights="w", varying=varying)
+        expected = fit(DATA[DATA.firm != "IBM"], varying=varying).predict(DATA)
+        assert "IBM" in groups.labels
+        np.testing.assert_allclose(groups.predict(DATA.assign(w=1), "raise"), expected, 1e-6)
+
+
+def test_a_given_population_takes_more_rows_and_has_independent_groups():
+    prior = blr.Prior.from_cov([0.0, 0.1, 0.2], [[np.inf, 0, 0], [0, 0.02, 0.01], [0, 0.01, 0.03]])
+    groups, whole = fit(DATA[:100], prior=prior).update(DATA[100:]), fit(prior=prior)
+    np.testing.assert_allclose(groups.predict(DATA), whole.predict(DATA), 1e-6)
+    np.testing.assert_allclose(groups.prior.cov, prior.cov, 1e-6)
+    each, total = (whole.predict(DATA, total_by=by).latent_std ** 2 for by in ("firm", []))
+    np.testing.assert_allclose(total, each.sum())
+    with pytest.raises(ValueError, match="given population"):
+        blr.compare({"given": whole, "learned": fit()})
+
+
+def test_a_stored_model_without_its_data_says_what_it_cannot_do():
+    groups, rows = blr.load(stored_models.FOLDER / "groups_integrated.npz"), stored_models.TABLE
+    totals, weigh = partial(groups.predict, total_by=[]), lambda _: blr.compare({"a": groups})
+    for ask in groups.update, groups.residuals, totals, weigh:
+        with pytest.raises(ValueError, match="Call fit_groups on the table again"):
+            ask(rows)
 
 
 def test_tables_of_other_sizes_compile_nothing(on_cpu):
