@@ -292,6 +292,7 @@ def coverage_of_a_second_row(seed, rows, noise, between):
 
 @pytest.mark.parametrize("noise", ["shared", "independent"])
 @pytest.mark.parametrize("rows", [72, 73, 144])
+@pytest.mark.filterwarnings("ignore:The groups have too few rows")
 def test_groups_without_spare_rows_keep_their_noise(rows, noise):
     """One row a group cannot split the variance, so only the mean over the splits can be 95%."""
     case = partial(coverage_of_a_second_row, rows=rows, noise=noise)

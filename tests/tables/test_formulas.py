@@ -203,7 +203,7 @@ def test_a_model_with_a_shortened_array_is_refused(options, tmp_path):
     blr.save(tmp_path / "model.npz", blr.fit_table(wages(), "wage ~ education", **options))
     with np.load(tmp_path / "model.npz") as file:
         arrays = dict(file)
-    for name in (name for name, array in arrays.items() if array.ndim):
+    for name in (name for name, array in arrays.items() if array.ndim and array.size):
         np.savez(tmp_path / "other.npz", **arrays | {name: arrays[name][:-1]})
         with pytest.raises(ValueError, match="damaged"):
             blr.load(tmp_path / "other.npz")
