@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # These pin OpenBLAS to a slow kernel on some machines, which would flatter us against NumPy.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
-CPP = $(wildcard jaxblr/_backend/cpp/*/*.h jaxblr/_backend/cpp/*/*.cc)
+CPP = $(shell find jaxblr -name "*.h" -o -name "*.cc")
 # The build folder is kept, so that only the C++ that has changed is compiled again.
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile -C build-dir=build/native --editable
 

@@ -1,32 +1,55 @@
-"""A variance for each block of weights, by one Cholesky factor for each step of the search.
+"""A scale for each block of weights, as a model of terms: a block is a term, and a column a level.
 
-There may be thousands of weights, so unlike the other searches this one rotates no rows.
+`cpp/learning/blocks.h` is the same in C++.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
-from .._linalg import triangular
+from .. import _backend
+from .._backend import Kernel, Operation
+from .._linalg import factors
+from .._model import accuracy
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.conditioning import Settings
+from .._model.posterior import Posterior
 from .._model.problem import Basis
 from .._model.summary import Data, observations
-from . import ascent, components, integrated, spectrum
-from .ascent import Objective, Options, Summit
-from .components import Terms
-from .spectrum import Problem, or_one
+from . import integrated, spectrum
+from .ascent import Options
+from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain, Regression
+from .spectrum import or_one
+from .terms import quadrature, search
+from .terms.model import Model, Structure, fit
 
-# A variance of 0 is evaluated at this signal-to-noise ratio, where its derivative has digits left.
-_LEAST_SIGNAL = 1e-7
-_NOISE_FLOOR = 1e-11  # of an exact fit, relative to the variance of y
-_STARTS = 1.0, 1e-3, 1e3  # the share of y's variance that each block has at first
-_MAX_FEATURES_TO_RESTART = 500
+_EXACT_NOISE = 1e-11  # the noise variance of an exact fit, over the sum of the squares of y
+_FLOORED = 1e-2  # if y can be fitted exactly, a noise SD under this share of y's rests on the floor
+_RANK_RIDGE = 1e-10  # relative to a column's square, for counting the directions that rows see
+_ZERO_ENTRY = 1e-9  # entries of a root's row so far below its largest are the rounding of zeros
+
+
+def constants(
+    data: Data, blocks: tuple[int, ...], learn_noise: bool, dtype: DTypeLike
+) -> dict[str, float | Sequence[float]]:
+    """What a kernel needs to make the model."""
+    return {
+        **spectrum.constants(data, dtype),
+        "rounding": spectrum.rounding(dtype),
+        "blocks": blocks,
+        "learn_noise": learn_noise,
+        "exact_noise": _EXACT_NOISE,
+        "floored": _FLOORED,
+        "rank_ridge": _RANK_RIDGE,
+        "zero_entry": _ZERO_ENTRY,
+        "half_cauchy": HALF_CAUCHY,
+        "flat_tail": FLAT_TAIL,
+    }
 
 
 def membership(
@@ -35,77 +58,191 @@ def membership(
     """Which block each proper column of the basis is in, and whether each is in only one."""
     member, proper = np.eye(max(blocks) + 1)[list(blocks)], ~basis.flat(len(blocks))[:, None]
     if basis.root is None:
-        return jnp.asarray(member * proper), jnp.bool(True)
-    # The entries of a row that are far below its largest are the rounding of zeros.
-    sizes = abs(lax.stop_gradient(basis.root)) * proper.T
-    touched = (sizes > 1e-9 * sizes.max(1, keepdims=True)).T @ member > 0
-    return 1.0 * touched, (touched.sum(1) <= 1).all()
+        return jnp.where(proper, member, 0), jnp.bool(True)
+    sizes = jnp.where(proper.T, abs(lax.stop_gradient(basis.root)), 0)
+    touched = (sizes > _ZERO_ENTRY * sizes.max(1, keepdims=True)).T @ member > 0
+    return touched.astype(float), (touched.sum(1) <= 1).all()
 
 
-class Blocks(NamedTuple):
-    """The problem, whose rows are not orthogonal here, and what its form needs beside it."""
-
-    problem: Problem
-    G: Float[Array, "D D"]
-    member: Float[Array, "D P"]
-    valid: Bool[Array, ""]
-
-
-def reduce(data: Data, given: Settings, blocks: tuple[int, ...]) -> Blocks:
-    at, (member, valid) = integrated.regression(data, given), membership(given.prior._basis, blocks)
-    d, flat = len(blocks), given.prior._basis.flat(len(blocks))
-    rows = spectrum.without(flat, jnp.column_stack([at.A, at.z]))[0]
-    A, z = rows[:, :d], rows[:, d]
-    A *= ~flat & (jnp.linalg.norm(A, axis=0) > RANK_TOLERANCE * jnp.linalg.norm(at.A, axis=0))
-    x_unit, size = jnp.sqrt((A * A).sum(0) @ member), z @ z + at.rss
-    member *= x_unit > 0
-    x_unit, y_unit = or_one(x_unit), jnp.sqrt(or_one(size))
-    A, rss = A * (member @ (1 / x_unit)), at.rss / y_unit**2
-    exact, n = at.rss <= RANK_TOLERANCE**2 * at.size, jnp.maximum(at.n, 1)
-    floor = jnp.where(exact, _NOISE_FLOOR, 1e-20 * rss) / n
-    rest = floor, x_unit, y_unit, jnp.bool(True), jnp.ones(len(A)), jnp.float64(len(A))
-    return Blocks(Problem(A, z / y_unit, rss, at.n, given.noise_dof, *rest), A.T @ A, member, valid)
+class _Blocks(NamedTuple):
+    structure: Structure
+    model: Model
+    regression: Regression  # in the model's columns, with y as it was
+    x_unit: Float[Array, " P"]  # a block's columns were divided by this
+    y_unit: Float[Array, ""]
+    ranks: Float[Array, " P"]  # how many directions each adds to the others, with shared ones split
 
 
-def repeats(blocks: Blocks, data: Data, given: Settings, tolerance: float) -> Float[Array, ""]:
+def _as_terms(
+    data: Data, given: Settings, blocks: tuple[int, ...], learn_noise: bool, repeats: Array
+) -> _Blocks:
+    d, p, basis = len(blocks), max(blocks) + 1, given.prior._basis
+    regression, member, flat = (
+        integrated.regression(data, given),
+        membership(basis, blocks)[0],
+        basis.flat(d),
+    )
+    W, norms = integrated.apart_from_flat(regression.A, flat)
+    seen, n = norms > 0, regression.n - repeats
+    counts = jnp.maximum(seen @ member, 1)
+    x_unit = or_one(jnp.sqrt(norms**2 @ member / counts))
+    regression = regression.changed(W / or_one(jnp.where(flat, norms, member @ x_unit)))
+    # A flat weight that no row sees makes the fit improper. The search must leave that to the fit.
+    A, z, flat = jnp.where(seen, regression.A, 0), regression.z, flat & seen
+    G = A.T @ A
+
+    ridge = _RANK_RIDGE * or_one(lax.stop_gradient(G).diagonal())
+    inverse = factors.solve(factors.cholesky(lax.stop_gradient(G) + jnp.diag(ridge)), jnp.eye(d))
+    ranks = (1 - (inverse**2).sum(1) * ridge) @ member
+    spare, used = n - ranks.sum(), seen @ member > 0
+    # Under a flat tail, a direction that no row sees has a variance only beside three that some do.
+    finite = used & ((ranks > 2.5) | (ranks > counts - 0.5))
+    signal = jnp.where(used, integrated.signal(G, flat) @ member, 1) * jnp.maximum(used.sum(), 1)
+
+    size = or_one(
+        lax.stop_gradient(((z - A @ jnp.where(flat, z @ A, 0)) ** 2).sum() + regression.rss)
+    )
+    y_unit, exact = (
+        jnp.sqrt(size / jnp.maximum(n, 1)),
+        regression.rss <= RANK_TOLERANCE**2 * regression.size,
+    )
+    rss = regression.rss + lax.stop_gradient(
+        jnp.where(exact, _EXACT_NOISE * size * jnp.maximum(spare, 1), 0)
+    )
+    rows = jnp.column_stack([A, z / y_unit])
+    edge = jnp.append(jnp.where(seen, regression.cross, 0) / y_unit, rss / y_unit**2 / 2)
+    residual = jnp.zeros(d + 1).at[d].set(jnp.sqrt(lax.stop_gradient(rss)) / y_unit)
+    model = Model(
+        ZZ=jnp.zeros((0, 0, 0)),
+        ZX=jnp.zeros((0, 0, d + 1)),
+        gram=(rows.T @ rows).at[d].add(edge).at[:, d].add(edge),
+        effect=member.argmax(1),
+        flat=flat,
+        n=n + flat.sum(),
+        spare=spare,
+        counts=counts,
+        columns=jnp.eye(p),
+        signal=jnp.diag(signal / jnp.maximum(n, 1)),
+        tail=jnp.where((spare > 0.5) & finite, FLAT_TAIL, HALF_CAUCHY),
+        noise=None if learn_noise else (given.sigma / y_unit) ** 2,
+        noise_dof=None if learn_noise else given.noise_dof,
+        rows=lax.stop_gradient(jnp.vstack([rows, residual])),
+    )
+    x_unit = jnp.where(used, x_unit, 0)
+    return _Blocks(Structure((1,) * p, 0, ((d, 1),)), model, regression, x_unit, y_unit, ranks)
+
+
+def repeats(data: Data, given: Settings, tolerance: float) -> Float[Array, ""]:
     """As `spectrum.repeats`. The rows are rotated for it only if y may be fitted exactly."""
 
     def count() -> Float[Array, ""]:
-        problem = spectrum.reduce(observations(data), given.prior, None, True)[0]
-        return spectrum.repeats(problem, tolerance)
+        return spectrum.repeats(
+            spectrum.reduce(observations(data), given.prior, None, True)[0], tolerance
+        )
 
-    return lax.cond(blocks.problem.rss < spectrum.GAP**2, count, lambda: jnp.float64(0))
-
-
-def _form(blocks: Blocks, problem: Problem, v: Float[Array, " P"], noise: Array) -> Terms:
-    """In the whitened weights u, of whose precision the data give the share H."""
-    v, eye, member = v + _LEAST_SIGNAL * noise, jnp.eye(len(blocks.G)), blocks.member
-    z, spread = problem.z, jnp.sqrt(or_one(member @ v) / noise)
-    R = triangular.cholesky(eye + spread * blocks.G * spread[:, None])
-    root = triangular.solve(R, eye)
-    H, u = eye - root @ root.T, root @ (spread * (z @ problem.A) @ root)
-    e = z - problem.A @ (spread * u)
-    squares, u, per_block = (e @ e + u @ u) / noise, u / jnp.sqrt(noise), member / v
-    log_det = len(z) * jnp.log(noise) + 2 * jnp.log(R.diagonal()).sum()
-    once = H.diagonal() @ per_block, (u * u) @ per_block
-    pairs = (per_block.T @ M @ per_block for M in (H * H, u * H * u[:, None]))
-    return components.with_noise(Terms(log_det, squares, *once, *pairs), v, noise, len(z))
+    regression = integrated.regression(data, given)
+    close = regression.rss <= spectrum.GAP**2 * regression.size
+    return lax.cond(close, count, lambda: jnp.float64(0))
 
 
-def form(blocks: Blocks) -> components.Form:
-    return partial(_form, blocks)
+def maximum(
+    data: Data,
+    given: Settings,
+    blocks: tuple[int, ...],
+    learn_noise: bool,
+    repeats: Array,
+    options: Options,
+) -> tuple[Float[Array, " P+1"], Bool[Array, " P+1"], Bool[Array, ""], Int[Array, ""]]:
+    """The best multipliers of the blocks' scales and of the noise, and which lie off their bounds.
+
+    Also returns whether the search converged, and its steps.
+    """
+    structure, model, regression, x_unit, y_unit, _ = _as_terms(
+        data, given, blocks, learn_noise, repeats
+    )
+    top = search.maximum(structure, model, options)
+    root = top.root(structure)
+    sigma = y_unit * jnp.sqrt(fit(structure, model, root).noise) if learn_noise else given.sigma
+    multipliers = jnp.append(sigma * abs(root.diagonal()) / x_unit, sigma / given.sigma)
+    informed = regression.n - repeats > 0
+    moved = informed & jnp.append(x_unit > 0, learn_noise)
+    exact = regression.rss <= RANK_TOLERANCE**2 * regression.size
+    free = jnp.append(root.diagonal() != 0, ~exact | (sigma > _FLOORED * y_unit))
+    steps = jnp.where(informed, top.steps, 0)
+    return jnp.where(moved, multipliers, 1), moved & free, top.converged | ~informed, steps
 
 
-def search(blocks: Blocks, objective: Objective, as_given: Array, options: Options) -> Summit:
-    """The best of several climbs. What cannot move keeps its value in `as_given`."""
-    problem, p = blocks.problem, blocks.member.shape[1]
-    size = problem.rss + problem.z @ problem.z
-    noise = jnp.maximum((problem.rss + 0.1 * size) / jnp.maximum(problem.n, 1), problem.floor)
+class Best(NamedTuple):
+    """The maximum of the evidence, where the sampling starts."""
 
-    def climb(best: Summit, share: Array) -> tuple[Summit, Any]:
-        x = jnp.append(jnp.full(p, share * size / p), noise)
-        found = ascent.maximise(objective, jnp.where(objective.movable, x, as_given), options)
-        return ascent.choose((best.steps < 0) | found.beats(best), found, best), None
+    multipliers: Float[Array, " P"]
+    sigma: Float[Array, ""]
 
-    starts = _STARTS if len(blocks.G) <= _MAX_FEATURES_TO_RESTART else _STARTS[:1]
-    return lax.scan(climb, ascent.unvisited(as_given), jax.device_put(np.array(starts)))[0]
+
+def posterior(
+    data: Data,
+    given: Settings,
+    best: Best,
+    plain: Plain,
+    blocks: tuple[int, ...],
+    learn_noise: bool,
+) -> Posterior:
+    """Integrated over the blocks' scales."""
+    static = {"blocks": blocks, "learn_noise": learn_noise, "dtype": given.sigma.dtype}
+    return _backend.run(_OPERATION, data, given, best, plain, **static)
+
+
+def _integrate(
+    data: Data,
+    given: Settings,
+    best: Best,
+    plain: Plain,
+    blocks: tuple[int, ...],
+    learn_noise: bool,
+    dtype: DTypeLike,
+) -> Posterior:
+    given, best, plain = _backend.cast((given, best, plain), jnp.float64)
+    structure, model, regression, x_unit, y_unit, ranks = _as_terms(
+        data, given, blocks, learn_noise, plain.repeats
+    )
+    root = jnp.diag(jnp.fmin(best.multipliers * x_unit / best.sigma, 1e15))
+    proposal = quadrature.proposal(structure, *lax.stop_gradient((model, root)))
+    nodes = quadrature.nodes(structure, model, proposal)
+    conditioning = lambda one: (
+        (one.factor.rest.T**2).sum(1) @ model.gram.diagonal()[:-1] / one.noise
+    )
+    post, condition = quadrature.moments(structure, model, nodes, conditioning)
+
+    d, variances = len(blocks), jnp.linalg.diagonal(nodes.roots) ** 2
+    central = integrated.central(
+        nodes.weights[:, None], variances, model.counts / jnp.maximum(ranks, 1)
+    )
+    ratio = jnp.where(model.flat, 1, (central / or_one(x_unit) ** 2)[model.effect])
+    W = y_unit * regression.W
+    R = integrated.inverse_factor((W @ post.factor.rest.T).T)
+    mixture = Mixture(W @ post.mean, R, y_unit**2 * post.noise, post.dof, ratio)
+    accurate = accuracy.rounding(d) * condition < accuracy.limits(dtype, d).variance_error
+    n = regression.n - plain.repeats
+    return integrated.of_mixture(mixture, given, n, regression.size, plain, accurate, dtype)
+
+
+def _declare(
+    data: Data,
+    given: Settings,
+    *_: object,
+    blocks: tuple[int, ...],
+    learn_noise: bool,
+    dtype: DTypeLike,
+) -> Posterior:
+    return integrated.stored_type(len(blocks), (len(blocks),), given.prior._root is not None, dtype)
+
+
+def _kernel(
+    data: Data, *_: object, blocks: tuple[int, ...], learn_noise: bool, dtype: DTypeLike
+) -> Kernel | None:
+    return Kernel(
+        "block_mixture", constants(data, blocks, learn_noise, dtype) | quadrature.CONSTANTS
+    )
+
+
+_OPERATION = Operation(_integrate, _declare, _kernel)

@@ -20,9 +20,9 @@ from .._model.conditioning import Settings
 from .._model.eager import entry_point
 from .._model.prior import Prior
 from .._model.summary import Data, Summary, sizes
-from . import block_mixture, relevance_mixture, scale_mixture, single
+from . import blocks as by_block
+from . import relevance_mixture, scale_mixture, single
 from .ascent import Options
-from .blocks import membership
 from .integrated import Plain
 from .learned import Learned
 from .single import Task
@@ -193,9 +193,9 @@ def _blocks(blocks: Any, prior: Prior, d: int, scale_mode: str) -> tuple[int, ..
 @partial(jax.jit, static_argnames="numbers")
 def _separate(prior: Prior, numbers: tuple[int, ...]) -> Any:
     basis = by_output.of_prior(prior, 0)._basis
-    return membership(jax.tree.map(leading, basis, is_leaf=lambda a: isinstance(a, Pair)), numbers)[
-        1
-    ]
+    return by_block.membership(
+        jax.tree.map(leading, basis, is_leaf=lambda a: isinstance(a, Pair)), numbers
+    )[1]
 
 
 def warn_if_certain(learned: Learned, given: Prior | None) -> None:
@@ -275,7 +275,8 @@ def _one_output(data: Data, given: Settings, task: Task, integrate: bool) -> Lea
     if integrate and (task.learn_noise or task.scale_mode != "fixed"):
         plain = Plain(*conditioning.evidence(top, data, sigma.dtype), found.repeats)
         if task.blocks:
-            post = block_mixture.run(data, given, found, plain, task)
+            best = by_block.Best(found.block_scales, sigma)  # type: ignore[arg-type]
+            post = by_block.posterior(data, given, best, plain, task.blocks, task.learn_noise)
         elif task.scale_mode == "ard":
             post = relevance_mixture.run(data, given, top, plain, task)
         else:

@@ -12,9 +12,10 @@ from .._base.status import warn_once
 from .._model.eager import entry_point
 from .._model.summary import Summary
 from . import independent, pooled
+from .groups import Pooling, groups_of
 from .learn import options
 from .learned import Pooled
-from .mixed import Design
+from .pooled import Request
 
 Cov = Literal["full", "diagonal"]
 Noise = Literal["shared", "independent"]
@@ -67,11 +68,9 @@ def learn_pooled(
     model = design(d, cov, varying, noise, reml, integrate)
     # Empty groups change nothing, and let different numbers of groups share compiled code.
     length = padding.length(summaries._R.high, summaries)
-    longer, search = _resized(summaries._checked(), length), options(None, max_steps, tol or 1e-8)
-    if noise == "independent":
-        result = independent.run(longer, None, None, model, search)
-    else:
-        result = run(longer, None, model, search)
+    groups = groups_of(_resized(summaries._checked(), length))
+    request = Request(model, options(None, max_steps, tol or 1e-8), summaries._outputs, False)
+    result = (independent if noise == "independent" else pooled).run(groups, None, request).learned
     result = dataclasses.replace(result, posterior=_resized(result.posterior, shape[0]))
     warn_once(result)
     return result
@@ -83,7 +82,7 @@ def _resized(batch: Any, length: int | None) -> Any:
 
 def design(
     d: int, cov: str, varying: Any, noise: str, reml: bool, integrate: bool = False
-) -> Design:
+) -> Pooling:
     inputs.switch("integrate", integrate)
     inputs.one_of("cov", cov, "full", "diagonal")
     inputs.one_of("noise", noise, "shared", "independent")
@@ -93,7 +92,4 @@ def design(
     if marks.shape != (d,) or marks.dtype != bool:
         raise ValueError(f"varying must hold True or False for each of {d} weights, got {varying}.")
     indices = tuple(np.flatnonzero(marks).tolist())
-    return Design(cov == "diagonal", indices, bool(reml), bool(integrate))
-
-
-run = jax.jit(pooled.run, static_argnames=("design", "options"))
+    return Pooling(cov == "diagonal", indices, bool(reml), bool(integrate))

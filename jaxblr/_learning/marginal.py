@@ -14,16 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import multigammaln
 
+from .._base.pair import leading
+from .._linalg.factors import Blocked, Dense
 from .._model import conditioning
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.prior import Prior
 from .._model.summary import Summary
-from . import independent, learn_pooled, scale_mixture, single
+from . import independent, scale_mixture, single
+from . import pooled as pooled_groups
+from .groups import Groups, Pooling
 from .integrated import Plain
 from .learn import _learn, options
-from .learned import Pooled
-from .mixed import Design
+from .pooled import Request
+from .population import Population
 from .single import Task
 
 _SEARCH = options(None, None, None)
@@ -65,21 +69,23 @@ def each_at_maximum(
     return jax.vmap(one)(summaries, sigma).posterior
 
 
-def pooled(summaries: Summary, sigma: Any, design: Design, noise: str) -> Pooled:
-    """If `design.marginal` is set, this adds the constants that the sampling leaves out."""
-    search = options(None, None, 1e-8)
-    if noise == "independent":
-        found = independent.run(summaries, sigma, None, design, search)
-    else:
-        found = learn_pooled.run(summaries, sigma, design, search)
-    if not design.marginal:
-        return found
-    counts, (d, q) = np.asarray(summaries.count), (len(found.mean_cov), len(design.varying))
-    size, blocks = (1, q) if design.diagonal else (q, 1)
+def pooled(groups: Groups, sigma: np.float64 | None, pooling: Pooling, noise: str) -> Population:
+    """As NumPy's arrays. If `pooling.marginal` is set, this adds the hyperprior's constants."""
+    own_noises = noise == "independent"
+    request = Request(pooling, options(None, None, 1e-8), (), True)
+    run = independent.run if own_noises else pooled_groups.run
+    result, q = jax.device_get(run(groups, sigma, request)), len(pooling.varying)
+    levels, slope, rest = result.factor
+    factor = Blocked(Dense(levels.T[:, :q, :q]), slope[:, :q], rest)
+    result = result._replace(deviations=result.deviations[:, :q], factor=factor)
+    if not pooling.marginal:
+        return result
+    counts, (size, *others) = np.asarray(leading(groups.count)), pooling.structure.cells
     # The matrix half-Cauchy is a matrix beta distribution, in units of the average row.
     beta = 2 * multigammaln(size / 2, size) - multigammaln(size, size)
     per_row = np.count_nonzero(counts) / counts.sum()
-    constant = blocks * (size * math.log(2) + size**2 / 2 * math.log(per_row) - beta)
-    if sigma is None and noise == "shared" and (half := (counts.sum() - d) / 2) > 0:
+    constant = (1 + len(others)) * (size * math.log(2) + size**2 / 2 * math.log(per_row) - beta)
+    if sigma is None and not own_noises and (half := (counts.sum() - len(result.mean)) / 2) > 0:
         constant += math.lgamma(half) - half * math.log(half) + half
-    return dataclasses.replace(found, log_evidence=np.asarray(found.log_evidence) + constant)
+    evidence = result.learned.log_evidence + constant
+    return result._replace(learned=dataclasses.replace(result.learned, log_evidence=evidence))

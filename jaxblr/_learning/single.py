@@ -19,10 +19,10 @@ from .._base.status import Status, nan_unless
 from .._model import conditioning, student
 from .._model.conditioning import Settings
 from .._model.summary import Data, observations, sizes
-from . import ascent, blocks, components, implicit, one_scale, relevance, spectrum
+from . import ascent, blocks, components, implicit, integrated, one_scale, relevance, spectrum
 from .ascent import Objective, Options, Point, Summit
-from .blocks import Blocks
 from .spectrum import Problem
+from .terms import search
 
 
 class Task(NamedTuple):
@@ -73,18 +73,25 @@ def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: Any) -
     """ARD first climbs once, so that a batch does not wait for a few members' restarts."""
     given = _backend.cast(given, jnp.float64)
     model, tolerance = _searched(given, task), spectrum.rounding(dtype)
+    repeats = jnp.zeros(())
     if task.blocks is None:
-        split, ard = None, task.scale_mode == "ard"
+        ard = task.scale_mode == "ard"
         problem = spectrum.reduce(observations(data), model.prior, model.noise_dof, ard)[0]
-        repeats = spectrum.repeats(problem, tolerance)
+        n, repeats = (
+            problem.n,
+            spectrum.repeats(problem, tolerance) if task.learn_noise else repeats,
+        )
+        problem = problem._replace(n=n - repeats)
+        factors, free, converged, steps = _search(problem, model, task, restart)
     else:
-        split = blocks.reduce(data, model, task.blocks)
-        problem, given = split.problem, given._replace(sigma=given.sigma * nan_unless(split.valid))
-        repeats = blocks.repeats(split, data, model, tolerance)
-    repeats = repeats if task.learn_noise else jnp.zeros(())
-    share = jnp.where(repeats > 0, 1 - repeats / problem.n, 1)
-    problem = problem._replace(n=problem.n - repeats)
-    factors, free, converged, steps = _search(problem, split, model, task, restart)
+        n = integrated.regression(data, model).n
+        repeats = blocks.repeats(data, model, tolerance) if task.learn_noise else repeats
+        factors, free, converged, steps = blocks.maximum(
+            data, model, task.blocks, task.learn_noise, repeats, task.options
+        )
+        separate = blocks.membership(given.prior._basis, task.blocks)[1]
+        given = given._replace(sigma=given.sigma * nan_unless(separate))
+    share = jnp.where(repeats > 0, 1 - repeats / n, 1)
     top = _Maximum(factors, free, repeats, share)
     result = _found(given, top, task, dtype, converged, steps), top
     return result if restart else (result, relevance.distinct(problem))
@@ -110,12 +117,14 @@ def _resume(top: _Maximum, data: Data, given: Settings, task: Task, dtype: Any) 
     return _found(given, top, task, dtype, jnp.bool(True), jnp.int32(0)), top
 
 
-def _found(given: Settings, top: _Maximum, task: Task, dtype: Any, *search: Array) -> Found:
+def _found(
+    given: Settings, top: _Maximum, task: Task, dtype: Any, converged: Array, steps: Array
+) -> Found:
     settings = _scaled(given, top.factors, task)
     # A row and its repeats have one noise between them, so each holds only a share of it.
     settings = _storable(settings._replace(sigma=settings.sigma * top.share**0.5), given, dtype)
     block_scales = None if task.blocks is None else top.factors[:-1]
-    return Found(settings, search[0], search[1], block_scales, top.repeats)
+    return Found(settings, converged, steps, block_scales, top.repeats)
 
 
 def _storable(found: Settings, given: Settings, dtype: Any) -> Settings:
@@ -147,9 +156,13 @@ def _declare(data: Data, given: Settings, task: Task, dtype: Any) -> tuple[Found
 
 def _kernel(data: Data, given: Settings, task: Task, dtype: Any) -> Kernel | None:
     optimizer, max_steps, tol = task.options
-    if optimizer is not None or task.blocks:
+    if optimizer is not None:
         return None
     d, ard, limits = sizes(data)[1], task.scale_mode == "ard", jnp.finfo(dtype)
+    storable = {"tiny": float(limits.tiny), "huge": float(limits.max)}
+    if task.blocks:
+        model = blocks.constants(data, task.blocks, task.learn_noise, dtype)
+        return Kernel("learn_blocks", {**model, **search.constants(task.options), **storable})
     constants = {
         **spectrum.constants(data, dtype),
         "rounding": spectrum.rounding(dtype),
@@ -165,8 +178,7 @@ def _kernel(data: Data, given: Settings, task: Task, dtype: Any) -> Kernel | Non
         "student": _searched(given, task).noise_dof is not None,
         "max_steps": min(max_steps, 2**31 - 1),
         "tol": tol,
-        "tiny": float(limits.tiny),
-        "huge": float(limits.max),
+        **storable,
     }
     return Kernel("learn", constants)
 
@@ -233,7 +245,7 @@ def _climb(
 
 
 def _search(
-    problem: Problem, split: Blocks | None, given: Settings, task: Task, restart: bool
+    problem: Problem, given: Settings, task: Task, restart: bool
 ) -> tuple[Point, Array, Array, Array]:
     """The factors for `_scaled`, which of them lie off their bounds, convergence and steps."""
     p = len(problem.x_unit)
@@ -242,17 +254,12 @@ def _search(
     if task.scale_mode == "ard":
         form = relevance.form if restart else relevance.distinct_form(problem)
     movable = jnp.full(p, task.scale_mode != "fixed")
-    if split is not None:
-        form, movable = blocks.form(split), split.member.any(0)
     objective = Objective(
         partial(components.evaluate, form, problem),
         lower=jnp.append(jnp.zeros(p), problem.floor if task.learn_noise else 0),
         movable=jnp.append(movable, task.learn_noise),
     )
-    if split is not None:
-        top = blocks.search(split._replace(problem=problem), objective, as_given, task.options)
-    else:
-        top = _climb(problem, objective, as_given, task, restart)
+    top = _climb(problem, objective, as_given, task, restart)
 
     informed = problem.n > 0
     moved = objective.movable & informed

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from .._base.status import Status
-from .._learning import independent, learn_pooled
-from .._learning.learn import options
+from .._learning import independent
 from .._learning.learned import Pooled
 from .._model.fit import condition
 from .._model.posterior import Posterior
@@ -31,8 +30,7 @@ def fit(
     summaries, d = groups.summaries(), len(population.mean)
     prior, sigma = population.whole(), None if sigma_y is None else np.float64(sigma_y)
     if noise == "independent":
-        pooling = learn_pooled.design(d, "full", None, noise, True, integrate)
-        return independent.run(summaries, sigma, prior, pooling, options(None, None, 1e-8))
+        return independent.under(summaries, sigma, prior)
 
     if sigma is None:
         sigma = _best_noise(groups, summaries, prior)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from .._backend.padding import resized
 from .._base.status import Status
 from .._learning import learn_pooled, marginal
+from .._learning.groups import groups_of
 from .._learning.learned import Pooled
 from .._model.accuracy import EPS, ORIGIN_ROUNDING, RANK_TOLERANCE
 from . import dependence, estimates, evidence, given_population, table_data, table_priors, variances
@@ -184,8 +185,8 @@ def _pooled(
     )
     sigma = None if learn_noise else np.float64(options.sigma_y)
     learned = marginal.pooled(
-        groups.padded(len(groups.R) + 1).summaries(), sigma, model, options.noise
-    )
+        groups_of(groups.padded(len(groups.R) + 1).summaries()), sigma, model, options.noise
+    ).learned
     fits = estimates.of_posteriors(table_data.first(learned.posterior, len(groups.R) + 1))
 
     solution = of_learned(learned, fits, rows, unknown.sentence(terms))

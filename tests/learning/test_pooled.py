@@ -11,8 +11,10 @@ from statsmodels.regression.mixed_linear_model import MixedLM
 import jaxblr as blr
 from benchmarks import reference
 from jaxblr._backend import library
+from jaxblr._learning import independent, pooled
+from jaxblr._learning.groups import groups_of
 from jaxblr._learning.learn import options
-from jaxblr._learning.learn_pooled import design, run
+from jaxblr._learning.learn_pooled import design
 
 from .. import exact
 from ..problems import HARD, hard
@@ -300,20 +302,25 @@ def readings(learned):
     [
         (3, None, ("full", None, "shared", True)),
         (6, 0.9, ("diagonal", [True, False, True, True, False, True], "shared", False)),
+        pytest.param(2, None, ("full", None, "independent", True), marks=pytest.mark.slow),
         pytest.param(2, None, ("full", None, "shared", False), marks=pytest.mark.slow),
         pytest.param(2, 0.9, ("full", [False, False], "shared", False), marks=pytest.mark.slow),
     ],
 )
 def test_both_paths_agree(x64, d, sigma, model):
-    settings = design(d, *model), options(None, None, 1e-8)
+    request = pooled.Request(design(d, *model), options(None, None, 1e-8), (), False)
+    operation = independent if "independent" in model else pooled
+    run = lambda found: (
+        operation.run(groups_of(found), sigma and np.float64(sigma), request).learned
+    )
     faults = "none", "year", "duplicate", "nan", "exact", "one group", "empty", "shifted copy"
     for seed, fault in enumerate(faults):
         found = awkward(seed, fault, d)
         with path("jax"):
-            expected = run(found, sigma and np.float64(sigma), *settings)
+            expected = run(found)
         for instructions in library.instruction_sets():
             with library.forced(instructions):
-                learned = run(found, sigma and np.float64(sigma), *settings)
+                learned = run(found)
             np.testing.assert_array_equal(learned.status, expected.status, fault)
             if expected.status.min() != blr.Status.ILL_CONDITIONED:
                 assert learned.converged == expected.converged, fault
@@ -336,6 +343,6 @@ def test_similar_numbers_of_groups_share_a_program(x64):
     X, y, ids, *_ = simulated(0)
     found = summaries(X, y, ids)
     blr.learn_pooled(found)
-    programs = run._cache_size()
+    programs = pooled.run._cache_size()
     assert blr.learn_pooled(found[:150]).status.shape == (150,)
-    assert run._cache_size() == programs
+    assert pooled.run._cache_size() == programs

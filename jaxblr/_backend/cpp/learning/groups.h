@@ -1,199 +1,215 @@
-// The groups of one population in a common frame: `frame` and `groups` of `_learning/mixed.py`.
-// A block holds consecutive groups, one in each lane of a vector.
+// Groups of rows as a model of terms: `_learning/groups.py` and `terms/frame.py`.
 #pragma once
 
-#include <optional>
-
-#include "linalg/dense.h"
+#include "learning/terms/model.h"
 #include "model/results.h"
 
-namespace jaxblr::INSTRUCTION_SET::pooling {
+namespace jaxblr::INSTRUCTION_SET::terms {
 
-// `accuracy.PoolingLimits`, which explains them.
-struct PoolingLimits {
+// `groups.Pooling`, and `accuracy.PoolingLimits`, which explains them.
+struct Pooling {
   const Call& call;
+  bool CONSTANT(diagonal), CONSTANT(reml), CONSTANT(integrate), CONSTANT(marginal);
+  std::span<const double> varying = call.list("varying"), cells = call.list("cells");
   double CONSTANT(min_noise), CONSTANT(accurate_noise), CONSTANT(accurate_noise_per_row),
-      CONSTANT(rank_tolerance), CONSTANT(sensitivity);
+      CONSTANT(rank_tolerance), CONSTANT(sensitivity), CONSTANT(noise_floor),
+      CONSTANT(least_excess), CONSTANT(half_cauchy);
 };
 
-// `mixed.Design`, and the entries (i, j) of the symmetric root that a point holds, in order.
-struct Design {
-  bool diagonal, reml, integrate;
-  std::vector<long> varying;
-  long q;
-  std::vector<std::pair<long, long>> entries;
+struct GroupFields {
+  Field R, z, residual, count, log_weight, status, shared, cross, rss;
 };
 
-// The blocks, split into ranges for the threads. The ranges depend only on the number of blocks, so
-// no sum depends on the number of threads.
-struct Ranges {
-  const Threads& threads;
-  long blocks;
+// The stored groups of one member of the batch.
+struct Groups {
+  const GroupFields& fields;
+  const long member, size = fields.status.size, height = fields.R.shape[1], d = fields.R.shape[2];
+  const Vec* precisions = nullptr;  // for each block, what its weights are multiplied by
 
-  long tasks() const { return std::clamp<long>(blocks / 32, 1, 32); }
-
-  // Call f(task, first, last) for each range. `work` is about the cycles for each block.
-  void run(double work, const std::function<void(long, long, long)>& f) const {
-    threads.run(tasks(), work * blocks, [&] {
-      return [&](long i) { f(i, blocks * i / tasks(), blocks * (i + 1) / tasks()); };
-    });
-  }
-
-  // The totals over all groups of the `size` numbers to which add(first, last, sums) adds.
-  Vector<double> total(long size, double work,
-                       const std::function<void(long, long, Vec*)>& add) const {
-    Dense parts(tasks(), size);
-    run(work, [&](long task, long first, long last) {
-      Vector<Vec> sums(size);
-      add(first, last, sums.data());
-      for (long i = 0; i < size; i++) parts[task][i] = sum(sums[i]);
-    });
-    Vector<double> totals(size);
-    for (long task = 0; task < tasks(); task++) add_row(size, 1, parts[task], totals.data());
-    return totals;
-  }
-};
-
-// The stored summaries of one member of the batch. An invalid group reads as an empty one.
-class Summaries {
- public:
-  const long groups, d;
-
-  Summaries(const SummaryFields& fields, long member)
-      : groups(fields.status.size), d(fields.z.shape[1]), fields_(fields), member_(member) {}
-
-  long blocks() const { return ceil_div(groups, kWidth); }
+  long blocks() const { return ceil_div(size, kWidth); }
 
   // The groups of a block, among those of all the members that a field holds.
   Members<Vec> lanes(const Field& field, long block) const {
-    const long first = field.start(member_) / field.size * groups;
-    return {first + block * kWidth, first + groups};
+    const long first = field.start(member) / field.size * size;
+    return {first + block * kWidth, first + size};
   }
 
-  Vec status(long block) const {
-    Vec index{};
-    for (int l = 0; l < kWidth; l++) index[l] = l;
-    const Vec stored = lanes(fields_.status, block).read(fields_.status.unstacked());
-    return index < double(groups - block * kWidth) ? stored : splat<Vec>(kInvalid);
+  void read(const Field& field, long block, long rows, long columns, View<Vec> to) const {
+    lanes(field, block).read(field.unstacked(), 0, rows, columns, to);
   }
 
-  // Read the triangle [R z; 0 residual], the count and the sum of the log weights.
-  void read(long block, const Matrix<Vec>& rows, Vec& n, Vec& log_weight) const {
-    auto from = [&](const Field& field, long height, long width, View<Vec> to) {
-      lanes(field, block).read(field.unstacked(), 0, height, width, to);
-    };
-    from(fields_.R, d, d, rows), from(fields_.z, d, 1, {rows, 0, d});
-    std::fill_n(rows[d], d, Vec{}), from(fields_.residual, 1, 1, {rows, d, d});
-    from(fields_.count, 1, 1, {&n, 0}), from(fields_.log_weight, 1, 1, {&log_weight, 0});
-    const Mask<Vec> valid = status(block) < kImproper;
-    for (long i = 0; i <= d; i++)
-      for (long j = 0; j <= d; j++) rows[i][j] = valid ? rows[i][j] : Vec{};
-    n = valid ? n : Vec{}, log_weight = valid ? log_weight : Vec{};
+  void write(const Field& field, long block, long rows, long columns, View<Vec> from) const {
+    lanes(field, block).write(field.unstacked(), 0, rows, columns, from);
   }
-
- private:
-  const SummaryFields& fields_;
-  const long member_;
 };
 
-// `mixed.Frame` without its spread, and `mixed.Groups`.
-class Groups {
- public:
-  const long d;
-  Ranges ranges;  // it leaves out the empty groups at the end, which are usually padding
-  Dense centre, R, inverse;
-  double unit, noise_guess, condition = 0;
-  bool determined;
-  Vector<Vec> n, log_weight;
-  double rows, count, total_log_weight;  // `count` is the number of groups that have rows
-  std::optional<double> noise;           // the variance, if it is held
+// A block of `valid` groups.
+struct Block {
+  Matrix<Vec> rows;  // [R z]
+  Vec residual{}, count{}, log_weight{}, status{};
 
-  Groups(const Summaries& summaries, const Design& design, const PoolingLimits& limits,
-         double noise_floor, const Threads& threads)
-      : d(summaries.d),
-        ranges{threads, summaries.blocks()},
-        n(ranges.blocks),
-        log_weight(ranges.blocks),
-        grams_(ranges.blocks, (d + 1) * (d + 2) / 2) {
-    find_frame(summaries, design, limits, noise_floor);
-    while (ranges.blocks > 1 && !any(n[ranges.blocks - 1] != 0)) ranges.blocks--;
-    form_grams(limits.min_noise);
+  explicit Block(const Groups& groups) : rows(groups.height, groups.d + 1), groups_(groups) {}
+
+  void read(long block) {
+    const GroupFields& fields = groups_.fields;
+    groups_.read(fields.R, block, rows.rows, groups_.d, rows);
+    groups_.read(fields.z, block, rows.rows, 1, {rows, 0, groups_.d});
+    groups_.read(fields.residual, block, 1, 1, {&residual, 0});
+    groups_.read(fields.count, block, 1, 1, {&count, 0});
+    groups_.read(fields.log_weight, block, 1, 1, {&log_weight, 0});
+    groups_.read(fields.status, block, 1, 1, {&status, 0});
+    for (long l = groups_.size - block * kWidth; l < kWidth; l++) set_lane(status, l, kInvalid);
+    Vec root = splat<Vec>(1);
+    if (groups_.precisions) {
+      root = sqrt(groups_.precisions[block]);
+      log_weight += count * log(groups_.precisions[block]);
+    }
+    const Mask<Vec> valid = status < kImproper;
+    fill<Vec>(rows.rows, rows.columns, rows,
+              [&](long i, long j) { return valid ? root * rows[i][j] : Vec{}; });
+    residual = valid ? root * residual : Vec{};
+    count = valid ? count : Vec{};
+    log_weight = valid ? log_weight : Vec{};
   }
 
-  // The upper triangle of a block's Gram matrices of [X y], row by row.
-  const Vec* gram(long block) const { return grams_[block]; }
+  // The sum of squares at the weights w(0), w(1), ...
+  Vec squares(auto w) const {
+    const long d = groups_.d;
+    return residual * residual + sum_over(rows.rows, [&](long i) {
+             const Vec e = rows[i][d] - sum_over(d, [&](long j) { return rows[i][j] * w(j); });
+             return e * e;
+           });
+  }
 
  private:
-  // It leaves each group's triangle where its Gram matrix will be.
-  void find_frame(const Summaries& summaries, const Design& design, const PoolingLimits& limits,
-                  double noise_floor) {
-    Dense stack(ranges.tasks() * kWidth * (d + 1), d + 1);
-    ranges.run(500 + 2.0 * d * d * d, [&](long task, long first, long last) {
-      Triangle<Vec> form(d + 1, 0);
-      Reflector<Vec> reflector(d + 1);
-      const Matrix<Vec> own(d + 1, d + 1);
+  const Groups& groups_;
+};
+
+// `groups.model`, with its `Units`.
+class GroupModel : public Model {
+ public:
+  Dense centre, R, inverse, spread, place;
+  double unit, condition = 0, log_weight;
+  bool determined;
+
+  GroupModel(const Groups& groups, const Pooling& pooling, std::optional<double> sigma,
+             const Threads& threads)
+      : Model(Structure(pooling.cells, std::max<long>(pooling.varying.size(), 1), pooling.reml),
+              groups.d, {threads, groups.blocks()}) {
+    const Field& stored = groups.fields.shared;
+    const Dense shared(stored ? stored.shape[0] : 0, m + 1);
+    if (shared.rows)
+      Members<double>(groups.member, groups.member + 1).read(stored, 0, shared.rows, m + 1, shared);
+    const double residual = tally(groups);
+    find_frame(groups, pooling, shared, residual);
+    form_grams(groups, shared);
+    gram[m][m] += residual * residual / (unit * unit) + pooling.min_noise * n;
+    signal.assign(structure.size, counts[0] / n);
+    tail.assign(structure.size, pooling.half_cauchy);
+    if (sigma) noise = std::pow(*sigma / unit, 2);
+  }
+
+  double log_jacobian(bool reml) const {
+    const double flat =
+        sum_over(reml ? m : 0, [&](long i) { return log(unit * abs(inverse[i][i])); });
+    return flat - n * log(unit) + log_weight / 2;
+  }
+
+ private:
+  // It returns the norm of the groups' residuals.
+  double tally(const Groups& groups) {
+    enum { kRows, kGroups, kLogWeight, kSquares, kSpare, kSums };
+    std::vector<char> used(ranges.blocks);
+    const Dense total = ranges.total(1, kSums, 100.0 * m, [&](long first, long last, auto sums) {
+      Block one(groups);
       for (long block = first; block < last; block++) {
-        summaries.read(block, own, n[block], log_weight[block]);
-        Vec* to = grams_[block];
-        for (long i = 0; i <= d; i++) to = std::copy(own[i] + i, own[i] + d + 1, to);
-        reflector.absorb(form, own, d + 1, limits.rank_tolerance);
+        one.read(block);
+        used[block] = any(one.count != 0);
+        sums[0][kRows] += one.count;
+        sums[0][kGroups] += one.count > 0 ? splat<Vec>(1) : Vec{};
+        sums[0][kLogWeight] += one.log_weight;
+        sums[0][kSquares] += one.residual * one.residual;
+        sums[0][kSpare] += larger(one.count - double(structure.size), Vec{});
       }
-      for (long i = 0; i <= d; i++)
-        for (long j = i; j <= d; j++)
+    });
+    while (ranges.blocks > 1 && !used[ranges.blocks - 1]) ranges.blocks--;
+    n = total[0][kRows];
+    spare = total[0][kSpare] - (m - structure.size);
+    log_weight = total[0][kLogWeight];
+    counts.assign(structure.size, larger(total[0][kGroups], 1.0));
+    return sqrt(total[0][kSquares]);
+  }
+
+  void find_frame(const Groups& groups, const Pooling& pooling, const Dense& shared,
+                  double residual) {
+    const long width = m + 1, q = structure.size, from_groups = ranges.tasks() * kWidth * width;
+    Dense stack(from_groups + shared.rows + 1, width);
+    ranges.run(500 + 2.0 * groups.height * m * m, [&](long task, long first, long last) {
+      Triangle<Vec> form(width, 0);
+      Reflector<Vec> reflector(width);
+      Block one(groups);
+      for (long block = first; block < last; block++) {
+        one.read(block);
+        reflector.absorb(form, one.rows, groups.height, pooling.rank_tolerance);
+      }
+      for (long i = 0; i < width; i++)
+        for (long j = i; j < width; j++)
           for (int l = 0; l < kWidth; l++)
-            stack[(task * kWidth + l) * (d + 1) + i][j] = form.top[i][j][l];
+            stack[(task * kWidth + l) * width + i][j] = form.top[i][j][l];
     });
-    enum { kRows, kCount, kLogWeight, kRss, kSpare, kSums };
-    const Vector<double> totals = ranges.total(kSums, 20, [&](long first, long last, Vec* sums) {
-      for (long block = first; block < last; block++) {
-        sums[kRows] += n[block], sums[kCount] += n[block] > 0 ? splat<Vec>(1) : Vec{};
-        sums[kLogWeight] += log_weight[block], sums[kSpare] += n[block];
-        const Vec* pivot = grams_[block];
-        for (long i = 0; i < d; pivot += d + 1 - i++)
-          sums[kSpare] -= *pivot != 0 ? splat<Vec>(1) : Vec{};
-        sums[kRss] += *pivot * *pivot;
-      }
-    });
-    rows = totals[kRows], count = totals[kCount], total_log_weight = totals[kLogWeight];
+    for (long i = 0; i < shared.rows; i++) std::copy_n(shared[i], width, stack[from_groups + i]);
+    stack[stack.rows - 1][m] = residual;
 
     const Dense top = triangularized(std::move(stack));
-    determined = rows > d && (count > 1 || design.varying.empty());
-    const Dense roots = transposed(solved(top, identity(d)));
-    for (long j = 0; j < d; j++) {
-      const double inflation = column_norm(top, j) * column_norm(roots, j);
-      determined &= inflation * limits.rank_tolerance < 1, condition = larger(condition, inflation);
+    inverse = solved(top, identity(m));
+    centre = solved(top, tabulate(m, 1, [&](long i, long) { return top[i][m]; }));
+    determined = n > m && (counts[0] > 1 || pooling.varying.empty());
+    for (long j = 0; j < m; j++) {
+      const double inflation = column_norm(top, j) * sqrt(inner(m, inverse[j], inverse[j]));
+      determined &= inflation * pooling.rank_tolerance < 1;
+      condition = larger(condition, inflation);
     }
-    const double size = column_norm(top, d);
-    unit = size == 0 ? noise_floor : larger(top[d][d] / sqrt(rows), limits.rank_tolerance * size);
-    const double within = totals[kRss] / totals[kSpare] / (unit * unit);
-    noise_guess = totals[kSpare] > 0 ? std::clamp(within, limits.min_noise, 1.0) : 1;
-    centre = solved(top, tabulate(d, 1, [&](long i, long) { return top[i][d]; }));
-    R = tabulate(d, d, [&](long i, long j) { return top[i][j] / sqrt(larger(count, 1.0)); });
-    inverse = solved(R, identity(d));
+    const double size = column_norm(top, m);
+    unit = size == 0 ? pooling.noise_floor
+                     : larger(top[m][m] / sqrt(n), pooling.rank_tolerance * size);
+
+    R = tabulate(m, m, [&](long i, long j) { return top[i][j]; });
+    spread = Dense(m, q);
+    if (!pooling.varying.empty()) {
+      const Dense pick = tabulate(m, q, [&](long i, long j) { return pooling.varying[j] == i; });
+      const Dense Z = R * pick;
+      auto norms = [&](long i, long j) { return i == j ? column_norm(Z, j) : 0; };
+      columns =
+          1 / sqrt(counts[0]) * (pooling.diagonal ? tabulate(q, q, norms) : triangularized(1 * Z));
+      spread = pick * solved(columns, identity(q));
+    }
+    place = R * spread;
   }
 
-  void form_grams(double min_noise) {
-    // [X y] in the frame is [X y] T, and T is upper triangular.
-    const Dense T = tabulate(d + 1, d + 1, [&](long i, long j) {
-      return j < d ? (i < d ? inverse[i][j] : 0) : (i < d ? -centre[i][0] : 1) / unit;
+  void form_grams(const Groups& groups, const Dense& shared) {
+    const long q = structure.size, width = m + 1;
+    // [X y] in the frame is [X y] T', and T is lower triangular.
+    const Dense T = tabulate(width, width, [&](long j, long i) {
+      return j < m ? (i < m ? inverse[i][j] : 0) : (i < m ? -centre[i][0] : 1) / unit;
     });
-    ranges.run(100 + 1.0 * d * d * d, [&](long, long first, long last) {
-      const Matrix<Vec> own(d + 1, d + 1);
-      for (long block = first; block < last; block++) {
-        Vec* at = grams_[block];
-        for (long i = 0; i <= d; at += d + 1 - i++)
-          for (long j = i; j <= d; j++)
-            own[i][j] = sum_over(j + 1 - i, [&](long k) { return at[k] * T[i + k][j]; });
-        at = grams_[block];
-        for (long i = 0; i <= d; i++)
-          for (long j = i; j <= d; j++)
-            *at++ = sum_over(i + 1, [&](long k) { return own[k][i] * own[k][j]; });
-        at[-1] += min_noise * n[block];
-      }
-    });
+    const Dense directions = transposed(spread);
+    gram = ranges.total(width, width, 100 + 2.0 * groups.height * m * m,
+                        [&](long first, long last, auto sums) {
+                          Block one(groups);
+                          const Matrix<Vec> both(groups.height, q + width);
+                          for (long block = first; block < last; block++) {
+                            one.read(block);
+                            fill<Vec>(both.rows, q + width, both, [&](long i, long j) {
+                              return j < q ? dot(m, one.rows[i], directions[j])
+                                           : dot(j - q + 1, one.rows[i], T[j - q]);
+                            });
+                            add_product<Vec>(q, q + width, both.rows, both, both, strip(block));
+                            add_gram(both.rows, width, {both, 0, q}, sums);
+                          }
+                        });
+    const Dense rows = shared * transposed(T);
+    add_product<double>(width, width, rows.rows, rows, rows, gram);
   }
-
-  Matrix<Vec> grams_;
 };
 
-}  // namespace jaxblr::INSTRUCTION_SET::pooling
+}  // namespace jaxblr::INSTRUCTION_SET::terms

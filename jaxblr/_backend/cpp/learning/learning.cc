@@ -1,5 +1,6 @@
 // The operations behind `learn`, which `_learning/single.py` defines. This file is compiled once
 // for each instruction set.
+#include "learning/found.h"
 #include "learning/one_scale.h"
 #include "learning/search.h"
 
@@ -12,21 +13,14 @@ struct Arguments {
   std::span<const double> restarts;
   Data data;
   SettingsFields given;
-  struct Found {
-    SettingsFields settings;
-    Field converged, steps, block_scales, repeats;
-  } result;
-  struct Maximum {
-    Field factors, free, repeats, share;
-  } saved;
+  FoundFields found;
 
   explicit Arguments(const Call& call)
       : task{call},
         restarts(call.list("restarts")),
         data(call, 0, task.summarized),
         given(call.argument<SettingsFields>(1)),
-        result(call.result<Found>()),
-        saved(call.saved<Maximum>()) {
+        found(call) {
     if (restarts.size() % (data.d + 1)) Call::mismatch();
   }
 };
@@ -51,7 +45,6 @@ class Learn {
     reduced_.project(members);
     reduced_.rotate();
     const V repeats = task_.learn_noise ? reduced_.repeats(task_.rounding) : V{};
-    const V share = repeats > 0 ? 1 - repeats / reduced_.n : splat<V>(1);
     reduced_.n -= repeats;
     const V sigma = members.read(a_.given.sigma), given_dof = members.read(a_.given.noise_dof);
     const V dof = task_.student ? given_dof : splat<V>(kInf);
@@ -82,14 +75,10 @@ class Learn {
       free_[i] = count_if<V>(moved & (x_[i] > (i < p_ ? V{} : floor)));
     }
     const Mask<V> done = ((converged != 0) & reduced_.resolved) | !informed;
-    members.write(a_.result.converged, count_if<V>(done));
-    members.write(a_.result.steps, informed ? steps : V{});
-    members.write(a_.result.repeats, repeats);
-    members.write(a_.saved.factors, 0, p_ + 1, factors_.data());
-    members.write(a_.saved.free, 0, p_ + 1, free_.data());
-    members.write(a_.saved.repeats, repeats);
-    members.write(a_.saved.share, share);
-    write_settings(members, sigma, sqrt(share), given_dof);
+    const Found<V> found{factors_.data(),   free_.data(),           p_,
+                         count_if<V>(done), informed ? steps : V{}, repeats};
+    a_.found.write(members, found, reduced_, sigma, given_dof,
+                   [&](long j) { return task_.ard ? j : 0; });
   }
 
  private:
@@ -112,28 +101,6 @@ class Learn {
     for (long i = 0; i <= p_; i++) repeat(x_[i]);
     repeat(converged);
     repeat(steps);
-  }
-
-  // `single._found`.
-  void write_settings(const Members<V>& members, V sigma, V root_share, V dof) {
-    const SettingsFields& out = a_.result.settings;
-    Basis<V>& T = reduced_.T;
-    Mask<V> good = (dof >= 0) & is_finite(sigma) & (sigma > 0);
-    V largest{};
-    for (long j = 0; j < out.scale.size; j++) {
-      const V factor = T.flat(j) ? splat<V>(1) : factors_[task_.ard ? j : 0];
-      good &= is_finite(reduced_.mean[j][0]) & (T.scale[j] >= 0);
-      const V scale = T.scale[j] *= factor;
-      good &= scale == scale;
-      largest = scale == kInf ? largest : larger(scale, largest);
-      for (long i = 0; i < T.root.rows; i++) T.root[i][j] *= factor;
-    }
-    good &= (largest == 0) | ((largest > task_.tiny) & (largest < task_.huge));
-    members.write(out.mean, 0, out.scale.size, 1, reduced_.mean);
-    members.write(out.scale, 0, out.scale.size, T.scale.data());
-    members.write(out.root, 0, d_, d_, T.root);
-    members.write(out.sigma, sigma * factors_[p_] * root_share * nan_unless<V>(good));
-    members.write(out.noise_dof, dof);
   }
 
   const Arguments& a_;

@@ -1,161 +1,229 @@
-// The summed evidence of the groups at one point of the search: `mixed.population`.
+// The best population, and each group's posterior in it: `_learning/pooled.py`.
 #pragma once
 
 #include "learning/groups.h"
-#include "model/student.h"
+#include "learning/terms/moments.h"
+#include "learning/terms/search.h"
 
-namespace jaxblr::INSTRUCTION_SET::pooling {
+namespace jaxblr::INSTRUCTION_SET::terms {
 
-// One population's data and design.
-struct Model {
-  const Groups& data;
-  const Design& design;
-
-  long shape_size() const { return design.entries.size(); }
-  double residual_dof() const { return data.rows - data.d * design.reml; }
-
-  // `mixed._shape`.
-  Dense shape(const double* x) const {
-    Dense X(design.q, design.q);
-    for (auto [i, j] : design.entries) X[i][j] = X[j][i] = *x++;
-    return X;
-  }
+struct PoolingConstants {
+  const Call& call;
+  Pooling pooling{call};
+  Schedule schedule{call};
+  Effort effort{call};
 };
 
-// [X y]'C⁻¹[X y] for a block of groups, where C is a group's covariance over sigma².
-class Widened {
+// `_learn`, and what `_result` finds for all the groups together. Its parts refer to each other.
+class Population {
  public:
-  Matrix<Vec> S;
-  LogSum<Vec> log_det;  // of C, summed over the blocks so far
+  const GroupModel model;
+  const Maximum maximum;
+  const Fit best;
+  double status, unit, log_evidence;  // `unit` is NaN if the fit failed
+  Dense outside;
+  std::optional<Proposal> proposal;
+  Nodes nodes;
+  std::optional<Moments> post;
+  Vector<double> mean_dof;
 
-  // Each row of `directions` is one column of a root of the weights' covariance, in the frame.
-  Widened(const Groups& data, const Dense& directions)
-      : S(data.d + 1, data.d + 1), data_(data), directions_(directions), a_(data.d + 1) {}
+  Population(const Groups& groups, const PoolingConstants& constants, std::optional<double> sigma,
+             const Threads& threads, bool integrate)
+      : model(groups, constants.pooling, sigma, threads),
+        maximum(model, constants.schedule),
+        best(model, maximum.root(), model.structure.reml),
+        mean_dof(model.m) {
+    const Pooling& limits = constants.pooling;
+    const bool accurate =
+        best.noise > larger(limits.accurate_noise, limits.accurate_noise_per_row * model.n) &&
+        model.condition * sqrt(model.n) < limits.sensitivity;
+    status = worst(kOk, !sigma || (*sigma > 0 && is_finite(*sigma)), model.determined, accurate);
+    const double spoil = nan_unless<double>(status < kImproper);
+    unit = model.unit * spoil;
+    outside = unit * model.inverse;
+    log_evidence = (best.log_evidence + model.log_jacobian(limits.reml)) * spoil;
+    if (!integrate) {
+      nodes.centre = 1 * best.root;
+      nodes.roots.push_back(1 * best.root);
+      nodes.weights = {1};
+      post.emplace(model, best.root);
+      return;
+    }
+    nodes = proposal.emplace(model, constants.effort, best.root).nodes();
+    if (limits.marginal) log_evidence = (nodes.log_integral + model.log_jacobian(true)) * spoil;
+    find_moments(limits.least_excess);
+  }
+  Population(Population&&) = delete;
 
-  static double work(long d, long q) { return (q + 1) * (50 + 2.0 * d * d); }
+  double sigma() const { return unit * sqrt(best.noise); }
 
-  void operator()(long block) {
-    const Vec* gram = data_.gram(block);
-    with_size<kUnrolled + 1>(data_.d, [&](auto D) {
-      if constexpr (D() > kUnrolled) {
-        widen(data_.d, gram, View<Vec>(S), a_.data());
-      } else {  // local arrays of a known size stay in registers
-        Vec own[D() + 1][D() + 1], a[D() + 1];
-        widen(D, gram, own, a);
-      }
-    });
+  // Entry i of the weights that are v(0), v(1), ... in the frame.
+  auto weight(long i, auto v) const {
+    return model.centre[i][0] +
+           sum_over(model.m - i, [&](long k) { return outside[i][i + k] * v(i + k); });
+  }
+  double best_mean(long i) const {
+    return weight(i, [&](long j) { return -best.residual[j]; });
   }
 
  private:
-  static constexpr int kUnrolled = 4;
-
-  // Add one direction at a time to C, by the Sherman-Morrison formula.
-  [[gnu::always_inline]] void widen(auto d, const Vec* gram, auto own, Vec* a) {
-    for_upper(d, [&](long i, long j) { own[i][j] = *gram++; });
-    for (long r = 0; r < directions_.rows; r++) {
-      const double* v = directions_[r];
-      Vec pivot = splat<Vec>(1);
-      repeat(d, 0, [&](long i) {
-        Vec total{};
-        repeat(d, 0, [&](long k) {
-          if (k < d) total += own[std::min(i, k)][std::max(i, k)] * v[k];
-        });
-        a[i] = total;
-        if (i < d) pivot += total * v[i];
-      });
-      const Vec reciprocal = 1 / pivot;
-      for_upper(d, [&](long i, long j) { own[i][j] -= a[i] * reciprocal * a[j]; });
-      log_det.add(pivot > 0 ? pivot : splat<Vec>(kNaN));
-    }
-    const View<Vec> to(S);
-    for_upper(d, [&](long i, long j) { to[i][j] = to[j][i] = own[i][j]; });
-  }
-
-  // f(first), ..., f(d), unrolled if d is a compile-time constant.
-  [[gnu::always_inline]] static void repeat(auto d, long first, auto f) {
-    if constexpr (std::is_integral_v<decltype(d)>) {
-      for (long i = first; i <= d; i++) f(i);
-    } else {
-#pragma GCC unroll 8
-      for (long i = 0; i <= decltype(d)::value; i++)
-        if (i >= first) f(i);
-    }
-  }
-
-  [[gnu::always_inline]] static void for_upper(auto d, auto f) {
-    repeat(d, 0,
-           [&](long i) __attribute__((always_inline)) { repeat(d, i, [&](long j) { f(i, j); }); });
-  }
-
-  const Groups& data_;
-  const Dense& directions_;
-  Vector<Vec> a_;
-};
-
-// `mixed.Population`, without the parts that each group has. Those are recomputed where needed,
-// which is faster than storing them.
-class Population {
- public:
-  double log_evidence, noise;
-  Dense root, directions;   // `directions` is (R root)'
-  Dense top;                // the Cholesky factor of the sum of the groups' widened Gram matrices
-  Vector<double> residual;  // (-mean, 1)
-  Dense V;                  // V V' is the covariance of the mean over sigma²
-
-  Population(const Model& model, const Dense& spread, const double* x)
-      : root(spread * model.shape(x)),
-        directions(transposed(model.data.R * root)),
-        residual(model.data.d + 1) {
-    const Groups& data = model.data;
-    const Design& design = model.design;
-    const long d = data.d, size = (d + 1) * (d + 1);
-
-    const double work = Widened::work(d, design.q);
-    const auto totals = data.ranges.total(size + 1, work, [&](long first, long last, Vec* sums) {
-      Widened widened(data, directions);
-      for (long block = first; block < last; block++) {
-        widened(block);
-        for (long i = 0; i <= d; i++) {
-          const Vec* row = widened.S[i];
-          Vec* to = sums + i * (d + 1);
-          for (long j = i; j <= d; j++) to[j] += row[j];
-        }
+  // `_integrated`.
+  void find_moments(double least_excess) {
+    Vector<double> variance(model.m), precision(model.m);
+    post.emplace(model, nodes, [&](double weight, double, const Dense& scale) {
+      const Dense half = outside * scale;
+      for (long j = 0; j < model.m; j++) {
+        const double square = inner(model.m, half[j], outside[j]);
+        variance[j] += weight * square;
+        precision[j] += weight / square;
       }
-      sums[size] = widened.log_det.value();
     });
-    top = cholesky_factor(
-        tabulate(d + 1, d + 1, [&](long i, long j) { return totals[i * (d + 1) + j]; }));
-    const double rss = top[d][d] * top[d][d];
-    const Dense mean = solved(top, tabulate(d, 1, [&](long i, long) { return top[i][d]; }));
-    for (long i = 0; i <= d; i++) residual[i] = i < d ? -mean[i][0] : 1;
-    V = solved(top, identity(d));
-    noise = data.noise.value_or(rss / model.residual_dof());
-
-    log_evidence = gaussian(rss / noise, data.rows);
-    log_evidence += jacobian(data, data.total_log_weight, totals[size], data.rows) / 2;
-    for (long i = 0; i < d && design.reml; i++)
-      log_evidence += kLogTwoPi / 2 + log(V[i][i] * sqrt(noise) * data.unit / data.R[i][i]);
-  }
-
-  // Each group's rss over sigma².
-  Vec squares(const Matrix<Vec>& S) const {
-    return sum_over(S.rows, [&](long i) { return times_residual(S[i]) * residual[i]; }) / noise;
-  }
-
-  Vec times_residual(const Vec* row) const {
-    return sum_over(top.rows, [&](long j) { return row[j] * residual[j]; });
-  }
-
-  // `student.log_density` without a dof.
-  template <class T>
-  static T gaussian(T squares, T n) {
-    return -(n * kLogTwoPi + squares) / 2;
-  }
-
-  template <class T>
-  T jacobian(const Groups& data, T log_weight, T log_det, T n) const {
-    return log_weight - log_det - n * log(noise * data.unit * data.unit);
+    for (long j = 0; j < model.m; j++) {
+      const double excess = variance[j] * precision[j] / deflation(post->dof) - 1;
+      mean_dof[j] = smaller(post->dof, 2 + 2 / larger(least_excess, excess));
+    }
   }
 };
 
-}  // namespace jaxblr::INSTRUCTION_SET::pooling
+// `_posteriors`, for a block of groups.
+class GroupPosteriors {
+ public:
+  Block data;
+  LevelMoments levels;
+  Vector<Vec> mean;
+  Matrix<Vec> upper;  // upper'upper is the scale matrix in the frame
+  Vec status{};
+
+  GroupPosteriors(const Groups& groups, const Population& population)
+      : data(groups),
+        levels(population.model, *population.post),
+        mean(groups.d),
+        upper(groups.d, groups.d),
+        groups_(groups),
+        population_(population),
+        model_(population.model),
+        post_(*population.post),
+        d_(groups.d),
+        q_(model_.structure.size),
+        at_maximum_(model_),
+        root_(d_, d_ + q_),
+        through_(q_, d_),
+        factor_(d_, d_),
+        basis_(d_, d_),
+        row_(d_),
+        packed_(d_) {
+    const Dense directions = transposed(model_.place * population.nodes.centre);
+    const Dense typical = post_.origin.rest_root();
+    prior_root_ =
+        sqrt(post_.noise) * transposed(triangularized(tabulate(q_ + d_, d_, [&](long i, long j) {
+          return i < q_ ? directions[i][j] : typical[j][i - q_];
+        })));
+    prior_basis_ = population.outside * prior_root_;
+  }
+
+  // Set `levels`. All the blocks beyond the last group with rows are alike.
+  void find_levels(long block) {
+    if (block_ < model_.ranges.blocks) levels(block);
+    block_ = block;
+  }
+
+  // Set the rest, after `find_levels`.
+  void find_marginals() {
+    data.read(block_);
+    status = larger(splat<Vec>(population_.status), data.status);
+    const Dense& place = model_.place;
+    for (long i = 0; i < d_; i++) row_[i] = post_.mean(i) + dot(q_, levels.means.data(), place[i]);
+    for (long i = 0; i < d_; i++) mean[i] = population_.weight(i, [&](long j) { return row_[j]; });
+    fill<Vec>(q_, d_, through_,
+              [&](long i, long j) { return dot(d_, levels.slope[i], post_.upper[j]); });
+    fill<Vec>(d_, d_ + q_, root_, [&](long i, long j) {
+      if (j >= d_) return sum_over(q_, [&](long k) { return place[i][k] * levels.own[k][j - d_]; });
+      return post_.upper[j][i] + sum_over(q_, [&](long k) { return place[i][k] * through_[k][j]; });
+    });
+    fill<Vec>(d_, d_, upper,
+              [&](long i, long j) { return i <= j ? dot(d_ + q_, root_[i], root_[j]) : Vec{}; });
+    cholesky(upper, d_, d_, row_.data());
+  }
+
+  // Store them in the basis of a new group.
+  void write(const PosteriorFields& out) {
+    invert_diagonal(upper, d_, row_.data());
+    fill<Vec>(d_, d_, basis_, [&](long i, long j) { return splat<Vec>(prior_root_[i][j]); });
+    solve_transposed<Vec>(upper, row_.data(), d_, basis_, d_);
+    fill<Vec>(d_, d_, factor_, [&](long i, long j) { return basis_[d_ - 1 - i][d_ - 1 - j]; });
+    fill<Vec>(d_, d_, basis_,
+              [&](long i, long j) { return splat<Vec>(prior_basis_[i][d_ - 1 - j]); });
+    const Vec sigma = splat<Vec>(population_.unit * sqrt(post_.noise)), dof = splat<Vec>(post_.dof);
+    store(out, basis_, factor_, sigma, dof, smaller(data.count, dof),
+          post_.integrated ? kMixture : kFit);
+  }
+
+  // `integrated.stored`, with the evidence of the maximum.
+  void store(const PosteriorFields& whole, const Matrix<Vec>& basis, const Matrix<Vec>& R,
+             Vec sigma, Vec dof, Vec n, double origin) {
+    const Fit& best = population_.best;
+    const double variance = std::pow(population_.sigma(), 2);
+    at_maximum_.log_det = {};
+    at_maximum_(model_.strip(block_), best.root);
+    const Vec explained = sum_over(q_, [&](long i) {
+      const Vec entry = dot(d_ + 1, at_maximum_.coupling[i], best.residual.data());
+      return entry * entry;
+    });
+    for (long j = 0; j < d_; j++) row_[j] = splat<Vec>(population_.best_mean(j));
+    const Vec rss =
+        data.squares([&](long j) { return row_[j]; }) / variance - explained / best.noise;
+    const Vec jacobian = data.log_weight - at_maximum_.log_det.value() - data.count * log(variance);
+    const Vec evidence =
+        (jacobian - data.count * kLogTwoPi - rss) / 2 * nan_unless<Vec>(status < kImproper);
+    const Vec size = data.squares([&](long j) { return model_.centre[j][0]; });
+    LogSum<Vec> log_det;
+    for (long i = 0; i < d_; i++) log_det.add(R[i][i]);
+
+    const PosteriorFields out = whole.unstacked();
+    const Members<Vec> to = groups_.lanes(whole.status, block_);
+    const Vec one = splat<Vec>(1);
+    packed_.write(to, out.factor, 0, R);
+    to.write(out.mean, 0, d_, mean.data());
+    to.write(out.rss, n);
+    to.write(out.magnitude, sqrt(size / variance));
+    to.write(out.count, n);
+    to.write(out.offset, evidence - density_(n, n, dof - n) + n * log(sigma) + log_det.value());
+    to.write(out.scale, 0, d_, &one, 0);
+    to.write(out.root, 0, d_, d_, basis);
+    to.write(out.sigma, sigma);
+    to.write(out.noise_dof, dof - n);
+    to.write(out.log_evidence, evidence);
+    to.write(out.status, status);
+    to.write(out.origin, splat<Vec>(origin));
+  }
+
+ private:
+  const Groups& groups_;
+  const Population& population_;
+  const GroupModel& model_;
+  const Moments& post_;
+  const long d_, q_;
+  long block_ = -1;
+  Dense prior_root_, prior_basis_;
+  Levels at_maximum_;
+  Matrix<Vec> root_, through_, factor_, basis_;
+  Vector<Vec> row_;
+  Packed<Vec> packed_;
+  StudentDensity density_;
+};
+
+// Call f(posteriors, block) for every block, after its `find_levels`.
+inline void for_groups(const Groups& groups, const Population& population,
+                       const std::function<void(GroupPosteriors&, long)>& f) {
+  const double work = (3 + population.nodes.roots.size()) * 3 * population.model.level_work();
+  Ranges{population.model.ranges.threads, groups.blocks()}.run(
+      work, [&](long, long first, long last) {
+        GroupPosteriors posteriors(groups, population);
+        for (long block = first; block < last; block++) {
+          posteriors.find_levels(block);
+          f(posteriors, block);
+        }
+      });
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET::terms

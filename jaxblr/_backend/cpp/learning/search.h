@@ -10,8 +10,7 @@ struct Task {
   const Call& call;
   ReductionConstants reduction{call};
   double CONSTANT(rounding), CONSTANT(grid_step), CONSTANT(ridge), CONSTANT(distinct_eigenvalue),
-      CONSTANT(distinct_rows), CONSTANT(warm_up), CONSTANT(max_steps), CONSTANT(tol),
-      CONSTANT(tiny), CONSTANT(huge);
+      CONSTANT(distinct_rows), CONSTANT(warm_up), CONSTANT(max_steps), CONSTANT(tol);
   bool CONSTANT(summarized), CONSTANT(ard), CONSTANT(learn_scale), CONSTANT(learn_noise),
       CONSTANT(student);
 };

@@ -1,9 +1,9 @@
-// Small matrices as values, so that formulas which run once for all groups read as in Python.
+// Small matrices as values, so that formulas which run once for all levels read as in Python.
 #pragma once
 
 #include "linalg/triangular.h"
 
-namespace jaxblr::INSTRUCTION_SET::pooling {
+namespace jaxblr::INSTRUCTION_SET::terms {
 
 using Dense = Matrix<double>;
 
@@ -46,6 +46,19 @@ inline Dense operator*(const Dense& A, const Dense& B) {
   return C;
 }
 
+inline double inner(long n, const double* a, const double* b) {
+  return sum_over(n, [&](long i) { return a[i] * b[i]; });
+}
+
+inline double trace(const Dense& A) {
+  return sum_over(A.rows, [&](long i) { return A[i][i]; });
+}
+
+inline Dense finite_or_zero(const Dense& A) {
+  return tabulate(A.rows, A.columns,
+                  [&](long i, long j) { return is_finite(A[i][j]) ? A[i][j] : 0; });
+}
+
 inline double column_norm(const Dense& A, long j) {
   return sqrt(sum_over(A.rows, [&](long i) { return A[i][j] * A[i][j]; }));
 }
@@ -64,6 +77,14 @@ inline Dense solved(const Dense& R, Dense B) {
   return B;
 }
 
+// The same for R'x = B.
+inline Dense solved_transposed(const Dense& R, Dense B) {
+  Vector<double> reciprocals(B.rows);
+  for (long i = 0; i < B.rows; i++) reciprocals[i] = 1 / R[i][i];
+  solve_transposed<double>(R, reciprocals.data(), B.rows, B, B.columns);
+  return B;
+}
+
 // R from the QR factorisation, with no negative number on its diagonal.
 inline Dense triangularized(Dense A) {
   Triangle<double> form(A.columns, 0);
@@ -71,4 +92,4 @@ inline Dense triangularized(Dense A) {
   return std::move(form.top);
 }
 
-}  // namespace jaxblr::INSTRUCTION_SET::pooling
+}  // namespace jaxblr::INSTRUCTION_SET::terms

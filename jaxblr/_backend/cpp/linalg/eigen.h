@@ -3,7 +3,7 @@
 
 #include "linalg/dense.h"
 
-namespace jaxblr::INSTRUCTION_SET::pooling {
+namespace jaxblr::INSTRUCTION_SET::terms {
 
 // A = axes' diag(values) axes, in no particular order.
 class Eigen {
@@ -86,4 +86,4 @@ class Eigen {
   Vector<double> beside_;  // the entries beside the diagonal of the tridiagonal matrix
 };
 
-}  // namespace jaxblr::INSTRUCTION_SET::pooling
+}  // namespace jaxblr::INSTRUCTION_SET::terms

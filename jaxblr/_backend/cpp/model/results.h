@@ -46,7 +46,7 @@ void read_mean(const Members<V>& members, const Field& mean, long first, Matrix<
 }
 
 constexpr double kOk = 0, kIllConditioned = 1, kImproper = 2, kInvalid = 3;
-constexpr double kFit = 0, kMixture = 1;  // `posterior.Origin`
+constexpr double kFit = 0, kMixture = 1, kOpaque = 2;  // `posterior.Origin`
 
 // See `status.worst`.
 template <class V>

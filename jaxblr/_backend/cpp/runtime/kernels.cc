@@ -17,6 +17,9 @@ void filter(const Call& call);
 void scale_mixture(const Call& call);
 void relevance_mixture(const Call& call);
 void learn_pooled(const Call& call);
+void learn_noises(const Call& call);
+void learn_blocks(const Call& call);
+void block_mixture(const Call& call);
 
 void run(std::string_view name, const Call& call) {
   constexpr std::pair<std::string_view, void (*)(const Call&)> kernels[] = {
@@ -44,6 +47,9 @@ void run(std::string_view name, const Call& call) {
       {"scale_mixture", scale_mixture},
       {"relevance_mixture", relevance_mixture},
       {"learn_pooled", learn_pooled},
+      {"learn_noises", learn_noises},
+      {"learn_blocks", learn_blocks},
+      {"block_mixture", block_mixture},
   };
   for (auto [known, kernel] : kernels)
     if (known == name) return kernel(call);

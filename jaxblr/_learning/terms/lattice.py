@@ -1,52 +1,50 @@
 """Deterministic importance sampling: a fixed lattice, mapped through logistic distributions."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from .._base.pair import Precise
+from ..._backend.operation import Constants
 
 # Korobov lattices: a prime number of nodes, and a primitive root that spreads them well.
-_LATTICES = np.array([(509, 142), (127, 56), (31, 11)])
-
-
-class _Effort(NamedTuple):
-    nodes_per_entry: int = 10  # the least for each entry of a node, if some lattice has that many
-    adaptations: int = 2
-    least_share: float = 0.2  # the effective share of the nodes, below which weights are tempered
-
-
-_EFFORT = _Effort()
-CONSTANTS = {
-    **_EFFORT._asdict(),
-    "lattice_nodes": _LATTICES[:, 0],
-    "lattice_roots": _LATTICES[:, 1],
+_SIZES, _GENERATORS = (509, 127, 31), (142, 56, 11)
+_NODES_PER_ENTRY = 10  # the least for each entry of a node, if some lattice has that many
+_ADAPTATIONS = 2
+_LEAST_SHARE = 0.2  # the effective share of the nodes, below which their weights are tempered
+MAX_NODES = _SIZES[0]
+CONSTANTS: Constants = {
+    "lattice_sizes": _SIZES,
+    "lattice_generators": _GENERATORS,
+    "nodes_per_entry": _NODES_PER_ENTRY,
+    "adaptations": _ADAPTATIONS,
+    "least_share": _LEAST_SHARE,
 }
 
 Height = Callable[[Float[Array, " P"]], Float[Array, ""]]  # a log density, up to a constant
+Tree = TypeVar("Tree")
 
 
-class Proposal(NamedTuple):
-    centre: Precise  # (P,)
-    width: Precise  # (P,)
+class Logistic(NamedTuple):
+    centre: Float[Array, " P"]
+    width: Float[Array, " P"]
+    order: Int[Array, " P"]  # which of the lattice's coordinates each entry takes
 
 
 def weighted(
-    height: Height, proposal: Proposal, level: Any
+    height: Height, proposal: Logistic, coarseness: Int[Array, ""]
 ) -> tuple[Float[Array, "M P"], Float[Array, " M"], Float[Array, ""]]:
     """The nodes, their weights, and the logarithm of the density's integral.
 
-    A higher `level` uses fewer of the nodes, and gives the rest the weight 0.
+    A higher `coarseness` uses fewer of the nodes, and gives the rest the weight 0.
     """
-    size, index = len(proposal.centre), jnp.arange(_LATTICES[0, 0])
-    level = jnp.minimum(level, (_LATTICES[1:, 0] >= _EFFORT.nodes_per_entry * size).sum())
-    steps = jnp.array([[pow(a, j, m) for j in range(size)] for m, a in _LATTICES.tolist()])[level]
-    m = jnp.asarray(_LATTICES[:, 0])[level]
+    size, index = len(proposal.centre), jnp.arange(MAX_NODES)
+    which = jnp.minimum(coarseness, sum(m >= _NODES_PER_ENTRY * size for m in _SIZES[1:]))
+    powers = [[pow(a, j, m) for j in range(size)] for m, a in zip(_SIZES, _GENERATORS)]
+    m, steps = jnp.array(_SIZES)[which], jnp.array(powers)[which, proposal.order]
     points = ((index[:, None] * steps + m // 2) % m + 0.5) / m
     nodes = proposal.centre + proposal.width * jax.scipy.special.logit(points)
 
@@ -58,9 +56,9 @@ def weighted(
     usable = heights > -jnp.inf
     heights = jnp.where(usable, heights, 0)
 
-    def enough(power: Any) -> Array:
+    def enough(power: Array | float) -> Array:
         weights = jax.nn.softmax(power * lax.stop_gradient(heights), where=usable)
-        return weights @ weights * m * _EFFORT.least_share < 1
+        return weights @ weights * m * _LEAST_SHARE < 1
 
     # If a few nodes would take all the weight, move the target toward the proposal.
     halve = lambda i, power: power + jnp.where(enough(power), 1, -1) * 0.25 / 2.0**i
@@ -70,27 +68,31 @@ def weighted(
 
 
 def adapted(
-    height: Height, centre: Float[Array, " P"], sd: Float[Array, " P"], level: Any
-) -> Proposal:
+    height: Height,
+    centre: Float[Array, " P"],
+    sd: Float[Array, " P"],
+    order: Int[Array, " P"],
+    coarseness: Int[Array, ""],
+) -> Logistic:
     """From a guess at the target's means and SDs, to a proposal a little wider than the target."""
     inflation = 0.55 * (1 + 0.8 / len(centre))  # a logistic's SD is 1.8 times its width
 
-    def adapt(_: Array, old: Proposal) -> Proposal:
-        nodes, weights, _integral = weighted(height, old, level + 1)
+    def adapt(_: Array, old: Logistic) -> Logistic:
+        nodes, weights, _integral = weighted(height, old, coarseness + 1)
         centre = weights @ nodes
-        return Proposal(centre, inflation * jnp.sqrt(weights @ (nodes - centre) ** 2))
+        return Logistic(centre, inflation * jnp.sqrt(weights @ (nodes - centre) ** 2), order)
 
-    return lax.fori_loop(0, _EFFORT.adaptations, adapt, Proposal(centre, 1.5 * inflation * sd))
+    return lax.fori_loop(0, _ADAPTATIONS, adapt, Logistic(centre, 1.5 * inflation * sd, order))
 
 
-def average(function: Callable[[Array], Any], nodes: Array, weights: Float[Array, " M"]) -> Any:
+def average(function: Callable[[Array], Tree], nodes: Array, weights: Float[Array, " M"]) -> Tree:
     """The weighted sum of a function's pytrees, in the memory of one."""
 
     @jax.checkpoint
-    def term(node: Array, weight: Array) -> Any:
+    def term(node: Array, weight: Array) -> Tree:
         return jax.tree.map(lambda a: weight * a, function(node))
 
-    def add(sums: Any, step: tuple[Array, Array]) -> tuple[Any, None]:
+    def add(sums: Tree, step: tuple[Array, Array]) -> tuple[Tree, None]:
         added = lambda: jax.tree.map(jnp.add, sums, term(*step))
         return lax.cond(step[1] > 0, added, lambda: sums), None
 

@@ -1,0 +1,213 @@
+// A scale for each block of weights, as a model of terms: `_learning/blocks.py`.
+#pragma once
+
+#include "learning/found.h"
+#include "learning/integrated.h"
+#include "learning/terms/moments.h"
+#include "learning/terms/search.h"
+
+namespace jaxblr::INSTRUCTION_SET::terms {
+
+// `blocks.constants`.
+struct BlockConstants {
+  const Call& call;
+  single::ReductionConstants reduction{call};
+  double CONSTANT(rounding), CONSTANT(exact_noise), CONSTANT(floored), CONSTANT(rank_ridge),
+      CONSTANT(zero_entry), CONSTANT(rank_tolerance), CONSTANT(half_cauchy), CONSTANT(flat_tail);
+  bool CONSTANT(summarized), CONSTANT(learn_noise);
+  std::span<const double> blocks = call.list("blocks");
+};
+
+// `_as_terms`. The flat columns have been projected out, so here they are columns of zeros.
+class BlockModel : public Model {
+ public:
+  std::vector<double> x_unit, ranks;
+  double y_unit;  // in the units of the reduction
+  bool exact, separate = true;
+
+  // The reduction must be projected, with a unit for each column, and not rotated.
+  BlockModel(const single::Reduction<double>& reduced, const BlockConstants& constants,
+             double sigma, double dof, const Threads& threads)
+      : Model(Structure(std::vector<double>(std::ranges::max(constants.blocks) + 1, 1), 0, true),
+              reduced.d, {threads, 0}),
+        x_unit(structure.size),
+        ranks(structure.size) {
+    const long p = structure.size, count = reduced.count;
+    n = reduced.n;
+    counts.resize(p);
+    for (long j = 0; j < m; j++) {
+      effect.push_back(block_of(reduced.T, constants, j));
+      if (!reduced.useful(j)) continue;
+      counts[effect[j]]++;
+      x_unit[effect[j]] += std::pow(reduced.x_unit[j], 2);
+    }
+    const double used = std::ranges::count_if(counts, [](double columns) { return columns > 0; });
+    for (long b = 0; b < p; b++) {
+      counts[b] = larger(counts[b], 1.0);
+      x_unit[b] = sqrt(x_unit[b] / counts[b]);
+      signal.push_back(counts[b] * larger(used, 1.0) / larger(n, 1.0));
+    }
+    const double squares =
+        sum_over(count, [&](long i) { return std::pow(reduced.rows[i][reduced.z], 2); });
+    const double size = single::or_one(squares + reduced.rss);
+    y_unit = sqrt(size / larger(n, 1.0));
+    rows = tabulate(count + 1, m + 1, [&](long i, long j) {
+      if (i == count || (j < m && !reduced.useful(j))) return 0.0;
+      if (j == m) return reduced.rows[i][reduced.z] / y_unit;
+      return reduced.rows[i][j] * reduced.x_unit[j] / x_unit[effect[j]];
+    });
+    gram = Dense(m + 1, m + 1);
+    add_product<double>(m + 1, m + 1, count, rows, rows, gram);
+    find_ranks(constants);
+
+    exact = reduced.rss <= std::pow(constants.rank_tolerance, 2);
+    const double floor = exact ? constants.exact_noise * size * larger(spare, 1.0) : 0;
+    rows[count][m] = sqrt(reduced.rss + floor) / y_unit;
+    gram[m][m] += std::pow(rows[count][m], 2);
+    if (constants.learn_noise) return;
+    noise = std::pow(sigma / reduced.y_unit / y_unit, 2);
+    noise_dof = dof;
+  }
+
+ private:
+  // `membership`, for column j of the basis.
+  long block_of(const Basis<double>& T, const BlockConstants& constants, long j) {
+    if (T.flat(j)) return 0;
+    if (!T.full) return constants.blocks[j];
+    for (long i = largest_.size(); i < m; i++) {
+      largest_.push_back(0);
+      for (long c = 0; c < m; c++)
+        if (!T.flat(c)) largest_[i] = larger(largest_[i], abs(T.root[i][c]));
+    }
+    long block = -1;
+    for (long i = 0; i < m; i++) {
+      if (!(abs(T.root[i][j]) > constants.zero_entry * largest_[i])) continue;
+      separate &= block < 0 || block == constants.blocks[i];
+      block = constants.blocks[i];
+    }
+    return std::max(block, 0L);
+  }
+
+  void find_ranks(const BlockConstants& constants) {
+    auto ridge = [&](long j) { return constants.rank_ridge * single::or_one(gram[j][j]); };
+    auto raised = [&](long i, long j) { return gram[i][j] + (i == j ? ridge(j) : 0); };
+    const Dense inverse = solved(cholesky_factor(tabulate(m, m, raised)), identity(m));
+    for (long j = 0; j < m; j++)
+      ranks[effect[j]] += 1 - inner(m, inverse[j], inverse[j]) * ridge(j);
+    spare = n - sum_over(structure.size, [&](long b) { return ranks[b]; });
+    for (long b = 0; b < structure.size; b++) {
+      const bool finite = x_unit[b] > 0 && (ranks[b] > 2.5 || ranks[b] > counts[b] - 0.5);
+      tail.push_back(spare > 0.5 && finite ? constants.flat_tail : constants.half_cauchy);
+    }
+  }
+
+  std::vector<double> largest_;  // entry of each row of the prior's root
+};
+
+// `maximum`, for one member.
+inline void search_blocks(const Call& call, long member) {
+  const BlockConstants constants{call};
+  const Data data(call, 0, constants.summarized);
+  const auto given = call.argument<SettingsFields>(1);
+  const Members<double> one(member, member + 1);
+  single::Reduction<double> reduced(constants.reduction, data, given, true, false);
+  reduced.project(one);
+  double repeats = 0;
+  if (constants.learn_noise && reduced.rss <= std::pow(constants.reduction.gap, 2)) {
+    reduced.rotate();
+    repeats = reduced.repeats(constants.rounding);
+    reduced.project(one);
+  }
+  reduced.n -= repeats;
+  const double sigma = one.read(given.sigma), dof = one.read(given.noise_dof);
+  const BlockModel model(reduced, constants, sigma, given.noise_dof ? dof : kInf, call.threads);
+  const Schedule schedule{call};
+  const Maximum maximum(model, schedule);
+  const Fit best(model, maximum.root(), true);
+
+  const long p = model.structure.size;
+  const bool informed = reduced.n > 0;
+  const double noise = sqrt(best.noise),
+               sd = constants.learn_noise ? noise * model.y_unit * reduced.y_unit : sigma;
+  std::vector<double> factors(p + 1, 1), free(p + 1);
+  for (long b = 0; b < p; b++) {
+    if (!informed || !(model.x_unit[b] > 0)) continue;
+    factors[b] = sd * abs(best.root[b][b]) / model.x_unit[b];
+    free[b] = factors[b] != 0;
+  }
+  if (informed && constants.learn_noise) {
+    factors[p] = sd / sigma;
+    free[p] = !model.exact || noise > constants.floored;
+  }
+  const double converged = maximum.top.converged || !informed,
+               steps = informed ? maximum.top.steps : 0;
+  single::FoundFields(call).write<double>(
+      one, {factors.data(), free.data(), p, converged, steps, repeats}, reduced,
+      sigma * nan_unless<double>(model.separate), dof,
+      [&](long j) { return long(constants.blocks[j]); });
+}
+
+// `_integrate`, for one member.
+inline void integrate_blocks(const Call& call, long member) {
+  struct Best {
+    Field multipliers, sigma;
+  };
+  const BlockConstants constants{call};
+  const Limits& limits = constants.reduction.limits;
+  const single::IntegralFields fields(call, constants.summarized, 3);
+  const auto best = call.argument<Best>(2);
+  const Members<double> one(member, member + 1);
+  single::Reduction<double> reduced(constants.reduction, fields.data, fields.given, true, false);
+  reduced.project(one);
+  const double repeats = one.read(fields.plain.repeats);
+  reduced.n -= repeats;
+  const double dof = fields.given.noise_dof ? one.read(fields.given.noise_dof) : kInf;
+  const BlockModel model(reduced, constants, one.read(fields.given.sigma), dof, call.threads);
+
+  const long d = model.m, p = model.structure.size;
+  Dense root(p, p);
+  for (long b = 0; b < p; b++)
+    root[b][b] = fmin(one.read(best.multipliers, b) * model.x_unit[b] / one.read(best.sigma), 1e15);
+  const Effort effort{call};
+  const Nodes nodes = Proposal(model, effort, root).nodes();
+  double condition = 0;
+  const Moments post(model, nodes, [&](double weight, double noise, const Dense& scale) {
+    condition +=
+        weight * sum_over(d, [&](long j) { return scale[j][j] * model.gram[j][j]; }) / noise;
+  });
+
+  // `integrated.central`, for each block.
+  std::vector<double> ratios(p);
+  for (long b = 0; b < p; b++) {
+    double left = 0;
+    for (size_t g = 0; g < nodes.roots.size(); g++) {
+      if (!(nodes.weights[g] > 0)) continue;
+      const double ratio = std::pow(nodes.roots[g][b][b], 2);
+      const double share =
+          nodes.weights[g] / (1 + ratio * model.counts[b] / larger(model.ranks[b], 1.0));
+      left += share;
+      ratios[b] += share * ratio;
+    }
+    ratios[b] /= left * std::pow(single::or_one(model.x_unit[b]), 2);
+  }
+
+  const double noise = post.noise * model.y_unit * model.y_unit;
+  const Dense precision_root = solved_transposed(post.upper, identity(d));
+  single::Mixture<double> mixture(fields, limits, reduced, d, 0);
+  for (long j = 0; j < d; j++) {
+    mixture.ratio[j] = ratios[model.effect[j]];
+    if (reduced.T.flat(j)) continue;
+    const double unit =
+        model.y_unit * reduced.y_unit / single::or_one(model.x_unit[model.effect[j]]);
+    for (long i = j; i < d; i++) {
+      mixture.rows[i][j] = precision_root[i][j] / unit;
+      mixture.rows[i][d] += precision_root[i][j] * post.mean(j);
+    }
+  }
+  mixture.begin(0, noise, 0);
+  mixture.add_rows(d);
+  mixture.write(one, noise, post.dof, repeats,
+                limits.rounding<double>(d) * condition < limits.variance_error);
+}
+
+}  // namespace jaxblr::INSTRUCTION_SET::terms

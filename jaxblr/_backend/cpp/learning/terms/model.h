@@ -1,0 +1,239 @@
+// The model of terms and its evidence: `_learning/terms/model.py`, which explains them. Here a
+// model has a leading term and a flat rest, or no leading term and a rest with a root of scalars.
+#pragma once
+
+#include <optional>
+
+#include "linalg/dense.h"
+#include "model/student.h"
+
+namespace jaxblr::INSTRUCTION_SET::terms {
+
+// A block holds consecutive levels, one in each lane of a vector. The blocks are split into ranges
+// for the threads by their number alone, so no sum depends on the number of threads.
+struct Ranges {
+  const Threads& threads;
+  long blocks;
+
+  long tasks() const { return std::clamp<long>(blocks / 32, 1, 32); }
+
+  // Call f(task, first, last) for each range. `work` is about the cycles for each block.
+  void run(double work, const std::function<void(long, long, long)>& f) const {
+    threads.run(tasks(), work * blocks, [&] {
+      return [&](long i) { f(i, blocks * i / tasks(), blocks * (i + 1) / tasks()); };
+    });
+  }
+
+  // The totals over all levels of the matrix to which add(first, last, sums) adds.
+  Dense total(long rows, long columns, double work,
+              const std::function<void(long, long, View<Vec>)>& add) const {
+    std::vector<Dense> parts(tasks());
+    run(work, [&](long task, long first, long last) {
+      const Matrix<Vec> sums(rows, columns);
+      add(first, last, sums);
+      parts[task] = tabulate(rows, columns, [&](long i, long j) { return sum(sums[i][j]); });
+    });
+    return tabulate(rows, columns, [&](long i, long j) {
+      return sum_over(tasks(), [&](long task) { return parts[task][i][j]; });
+    });
+  }
+};
+
+struct Cell {
+  long first, width;
+};
+
+struct Structure {
+  long leading, size = 0;
+  bool reml;
+  std::vector<Cell> cells;
+  std::vector<std::pair<long, long>> entries;
+
+  Structure(std::span<const double> widths, long leading, bool reml)
+      : leading(leading), reml(reml) {
+    for (const long width : widths) {
+      cells.push_back({size, width});
+      for (long i = size; i < size + width; i++)
+        for (long j = i; j < size + width; j++) entries.emplace_back(i, j);
+      size += width;
+    }
+  }
+
+  long parameters() const { return entries.size(); }
+
+  std::vector<double> identity() const {
+    std::vector<double> x;
+    for (auto [i, j] : entries) x.push_back(i == j);
+    return x;
+  }
+
+  Dense root(const double* x) const {
+    Dense X(size, size);
+    for (auto [i, j] : entries) X[i][j] = X[j][i] = *x++;
+    return X;
+  }
+};
+
+struct Model {
+  Structure structure;
+  long m;              // the number of the rest's columns
+  Ranges ranges;       // it leaves out the empty levels at the end, which are usually padding
+  Matrix<Vec> strips;  // for each block [ZZ ZX], row by row
+  Dense gram, rows;    // only the upper triangle of `gram` is read if there is a leading term
+  std::vector<long> effect;
+  Dense columns = identity(structure.size);
+  double n = 0, spare = 0, noise_dof = kInf;
+  std::vector<double> counts, signal, tail;  // `signal` is a diagonal here
+  std::optional<double> noise;
+
+  Model(Structure own, long m, Ranges ranges)
+      : structure(std::move(own)),
+        m(m),
+        ranges(ranges),
+        strips(ranges.blocks, structure.leading * (structure.leading + m + 1)) {}
+
+  View<Vec> strip(long block) const { return {strips[block], structure.leading + m + 1}; }
+  double residual_dof(bool reml) const { return structure.leading && reml ? n - m : n; }
+  double level_work() const {
+    const double q = structure.leading;
+    return 50 * q + q * (2 * q + m) * (q + m);
+  }
+};
+
+[[gnu::always_inline]] inline Vec dot(long n, const Vec* a, const auto* b) {
+  return sum_over(n, [&](long k) { return a[k] * b[k]; });
+}
+
+// Call f with the number of effects, which is a compile-time constant if it is small.
+[[gnu::always_inline]] inline void with_effects(long q, auto f) {
+  if (q == 1) return f(std::integral_constant<long, 1>{});
+  if (q == 2) return f(std::integral_constant<long, 2>{});
+  if (q == 3) return f(std::integral_constant<long, 3>{});
+  f(q);
+}
+
+// The part of a fit that belongs to one block of levels.
+class Levels {
+ public:
+  Matrix<Vec> whitening, coupling;  // R⁻ᵀΛ', which is `Dense.whiten`, and that times ZX
+  LogSum<Vec> log_det;              // of R'R, summed over the blocks so far
+
+  explicit Levels(const Model& model)
+      : whitening(model.structure.leading, model.structure.leading),
+        coupling(whitening.rows, model.m + 1),
+        R_(whitening.rows, whitening.rows),
+        row_(whitening.rows) {}
+
+  void operator()(View<Vec> strip, const Dense& root) {
+    with_effects(whitening.rows, [&](auto q) { eliminate(q, strip, root); });
+  }
+
+ private:
+  // Row i of R and of the whitening follow from the rows above them.
+  void eliminate(auto q, View<Vec> strip, View<double> root) {
+    const View<Vec> R(R_), W(whitening), C(coupling);
+    const long columns = coupling.columns;
+    Vec* row = row_.data();
+    for (long i = 0; i < q; i++) {
+      auto above = [&](View<Vec> A, long j) {
+        return sum_over(i, [&](long k) { return R[k][i] * A[k][j]; });
+      };
+      for (long j = 0; j < q; j++)
+        row[j] = sum_over(q, [&](long k) { return strip[j][k] * root[k][i]; });
+      auto entry = [&](long j) {
+        return sum_over(q, [&](long k) { return row[k] * root[k][j]; }) - above(R, j);
+      };
+      const Vec pivot = 1 + entry(i), reciprocal = 1 / sqrt(pivot);
+      log_det.add(pivot > 0 ? pivot : splat<Vec>(kNaN));
+      for (long j = i + 1; j < q; j++) R[i][j] = entry(j) * reciprocal;
+      for (long j = 0; j < q; j++) W[i][j] = (root[j][i] - above(W, j)) * reciprocal;
+    }
+    if constexpr (std::is_integral_v<decltype(q)>) {
+      coupling.clear();
+      add_plain_product<Vec>(q, columns, q, W, strip.from(0, q), C);
+    } else {
+      for (long i = 0; i < q; i++)
+        for (long c = 0; c < columns; c++)
+          C[i][c] = sum_over(q, [&](long k) { return W[i][k] * strip[k][q + c]; });
+    }
+  }
+
+  Matrix<Vec> R_;
+  Vector<Vec> row_;
+};
+
+// The upper triangle of `to` gains A'A, where A has the given numbers of rows and columns.
+inline void add_gram(long rows, long columns, View<Vec> A, View<Vec> to) {
+  with_effects(rows, [&](auto q) {
+    for (long i = 0; i < columns; i++)
+      for (long j = i; j < columns; j++)
+        to[i][j] += sum_over(q, [&](long k) { return A[k][i] * A[k][j]; });
+  });
+}
+
+// `Fit` and its evidence, without the levels' parts. Those are faster to recompute than to store.
+class Fit {
+ public:
+  Dense root, R;            // R is the rest's factor, and its last column the whitened mean
+  Vector<double> basis, u;  // the rest's root, and the mean in that basis
+  Vector<double> residual;  // (-mean, 1)
+  double noise, rss, log_evidence;
+
+  Fit(const Model& model, Dense own, bool reml)
+      : root(std::move(own)), basis(model.m + 1), u(model.m), residual(model.m + 1) {
+    const long m = model.m, q = model.structure.leading;
+    double log_det = 0;
+    for (long j = 0; j <= m; j++)
+      basis[j] = q || j == m ? 1 : root[model.effect[j]][model.effect[j]];
+    if (q) {
+      const Dense taken = from_levels(model);
+      log_det = taken[m + 1][0];
+      R = tabulate(m + 1, m + 1, [&](long i, long j) { return model.gram[i][j] - taken[i][j]; });
+    } else {
+      R = tabulate(m + 1, m + 1, [&](long i, long j) {
+        return basis[i] * model.gram[i][j] * basis[j] + (i == j && i < m);
+      });
+    }
+    cholesky(R, m, m + 1, Vector<double>(m).data());
+    rss = R[m][m] - sum_over(m, [&](long i) { return R[i][m] * R[i][m]; });
+    residual[m] = 1;
+    for (long i = m - 1; i >= 0; i--) {
+      u[i] = (R[i][m] - inner(m - 1 - i, R[i] + i + 1, &u[i + 1])) / R[i][i];
+      residual[i] = -basis[i] * u[i];
+      if (reml || !q) log_det += 2 * log(R[i][i]);
+    }
+    if (model.rows.rows) {
+      rss = inner(m, u.data(), u.data());
+      for (long i = 0; i < model.rows.rows; i++)
+        rss += std::pow(inner(m + 1, model.rows[i], residual.data()), 2);
+    }
+    const double n = model.residual_dof(reml), variance = model.noise.value_or(rss / n);
+    noise = variance * noise_ratio(rss / variance, n, model.noise_dof);
+    log_evidence = StudentDensity()(rss / variance, n, model.noise_dof);
+    log_evidence -= (n * log(variance) + log_det) / 2;
+  }
+
+  // U, for which U U' is the rest's covariance over the noise. It is upper triangular.
+  Dense rest_root() const {
+    Dense U = solved(R, identity(R.rows - 1));
+    for (long i = 0; i < U.rows; i++) scale_row(U[i], 0, U.rows, basis[i]);
+    return U;
+  }
+
+ private:
+  // The sum of the couplings' Gram matrices, and below it that of the log determinants.
+  Dense from_levels(const Model& model) const {
+    const long size = model.m + 1;
+    auto add = [&](long first, long last, View<Vec> sums) {
+      Levels levels(model);
+      for (long block = first; block < last; block++) {
+        levels(model.strip(block), root);
+        add_gram(model.structure.leading, size, levels.coupling, sums);
+      }
+      sums[size][0] = levels.log_det.value();
+    };
+    return model.ranges.total(size + 1, size, model.level_work(), add);
+  }
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET::terms

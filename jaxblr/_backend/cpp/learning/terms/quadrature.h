@@ -1,0 +1,205 @@
+// The nodes of the integral over the root: `quadrature.py` and `lattice.py` of `_learning/terms/`.
+#pragma once
+
+#include "learning/terms/axes.h"
+
+namespace jaxblr::INSTRUCTION_SET::terms {
+
+// `quadrature.CONSTANTS`.
+struct Effort {
+  const Call& call;
+  double CONSTANT(few_spare_rows), CONSTANT(starts), CONSTANT(nodes_per_entry),
+      CONSTANT(adaptations), CONSTANT(least_share);
+  std::span<const double> level_limits = call.list("level_limits"),
+                          column_limits = call.list("column_limits"),
+                          sizes = call.list("lattice_sizes"),
+                          generators = call.list("lattice_generators");
+};
+
+struct Nodes {
+  std::vector<Dense> roots;
+  std::vector<double> weights;
+  Dense centre;
+  double log_integral = 0;
+  std::vector<Fit> fits;  // for each root, if there is a leading term and so a small rest
+};
+
+class Proposal {
+ public:
+  const Axes axes;
+  std::vector<double> centre, width;
+  std::vector<long> order;
+
+  Proposal(const Model& model, const Effort& effort, const Dense& best)
+      : axes(model, best),
+        centre(model.structure.parameters()),
+        width(centre.size()),
+        order(centre.size()),
+        model_(model),
+        entries_(model.structure.entries),
+        effort_(effort),
+        k_(best.rows),
+        size_(centre.size()) {
+    const auto effects = descending(k_, [&](long i) { return axes.variances[i]; });
+    auto rank = [&](long i) { return std::ranges::find(effects, i) - effects.begin(); };
+    const auto entries = descending(size_, [&](long p) {
+      return -1.0 * (rank(entries_[p].first) * k_ + rank(entries_[p].second));
+    });
+    for (long p = 0; p < size_; p++) order[entries[p]] = p;
+
+    const double inflation = 0.55 * (1 + 0.8 / size_);
+    start();
+    for (double& one : width) one = 1.5 * inflation * sqrt(one);
+    for (int round = 0; round < effort.adaptations; round++) {
+      Dense points;
+      const std::vector<double> weights = weighted(1, points).weights;
+      centre = average(weights, [&](long g, long p) { return points[g][p]; });
+      width =
+          average(weights, [&](long g, long p) { return std::pow(points[g][p] - centre[p], 2); });
+      for (double& one : width) one = inflation * sqrt(one);
+    }
+  }
+
+  Nodes nodes() const {
+    Dense points;
+    Nodes all = weighted(0, points);
+    const auto middle = average(all.weights, [&](long g, long p) { return points[g][p]; });
+    all.centre = node(middle.data()).root;
+    return all;
+  }
+
+ private:
+  struct Node {
+    Dense root;
+    double log_prior;  // with the Jacobian
+  };
+
+  std::vector<double> average(const std::vector<double>& weights, auto f) const {
+    std::vector<double> each(size_);
+    for (long p = 0; p < size_; p++)
+      each[p] = sum_over(weights.size(), [&](long g) { return weights[g] * f(g, p); });
+    return each;
+  }
+
+  // `_triangle` and the prior of `_height`.
+  Node node(const double* point) const {
+    Dense L(k_, k_);
+    std::vector<double> logs(k_);
+    for (long p = 0; p < size_; p++)
+      if (const auto [j, i] = entries_[p]; i == j) L[i][i] = exp(logs[i] = point[p]);
+    double prior = 0;
+    for (long p = 0; p < size_; p++) {
+      const auto [j, i] = entries_[p];
+      prior += logs[j];
+      if (i == j) continue;
+      const double spread = sqrt(1 + L[i][i] * L[i][i]);
+      L[i][j] = point[p] * spread;
+      prior += log(spread);
+    }
+    for (const Cell& cell : model_.structure.cells) {
+      const View<double> own(L, cell.first, cell.first);
+      const Dense pivots = cholesky_factor(tabulate(cell.width, cell.width, [&](long i, long j) {
+        const double ratio = sum_over(cell.width, [&](long a) { return own[a][i] * own[a][j]; });
+        return (i == j) + model_.signal[cell.first] * ratio;
+      }));
+      for (long i = 0; i < cell.width; i++)
+        prior -= 2 * cell.width * model_.tail[cell.first] * log(pivots[i][i]);
+    }
+    return {axes.directions * L, prior};
+  }
+
+  // Set `centre`, and in `width` the variances of the nodes.
+  void start() {
+    const long count = model_.spare < effort_.few_spare_rows && !model_.noise ? effort_.starts : 1;
+    const double range = 10 * (1 + std::ranges::max(axes.variances));
+    Dense centres(count, size_), spreads(count, size_);
+    std::vector<double> weights(count);
+    for (long g = 0; g < count; g++) {
+      const double size = std::pow(range, -g / (effort_.starts - 1));
+      for (long p = 0; p < size_; p++) {
+        const auto [j, i] = entries_[p];
+        const double variance = size * axes.variances[j], levels = model_.counts[j];
+        const double typical = variance + (1 + variance) * sqrt(2 / levels), blur = 1 + 1 / typical;
+        centres[g][p] = i == j ? log(typical) / 2 : 0;
+        spreads[g][p] = (i == j ? blur / 2 : 1) * blur / levels;
+      }
+      if (count == 1) continue;
+      auto [root, prior] = node(centres[g]);
+      weights[g] = fmax(Fit(model_, std::move(root), true).log_evidence + prior, -kInf);
+    }
+    const double total = log_sum_exp(count, [&](long g) { return weights[g]; });
+    for (double& weight : weights) weight = exp(weight - total);
+    centre = average(weights, [&](long g, long p) { return centres[g][p]; });
+    width = average(weights, [&](long g, long p) {
+      return spreads[g][p] + std::pow(centres[g][p] - centre[p], 2);
+    });
+    if (model_.structure.leading) return;
+
+    // `_uncertainty`.
+    const Dense inverse = solved(Fit(model_, node(centre.data()).root, true).R, identity(model_.m));
+    std::vector<double> squares(k_);
+    for (long j = 0; j < model_.m; j++)
+      squares[model_.effect[j]] += std::pow(1 - inner(model_.m, inverse[j], inverse[j]), 2);
+    for (long p = 0; p < size_; p++) width[p] = larger(width[p], 1 / fmax(2 * squares[p], 1));
+  }
+
+  // Which lattice to take: `_coarseness`, within the limit of `lattice.weighted`.
+  long lattice(int coarser) const {
+    const bool leading = model_.structure.leading;
+    const double size = leading ? model_.counts[0] : model_.m;
+    const long coarseness =
+        coarser + (!leading && k_ == 1) +
+        std::ranges::count_if(leading ? effort_.level_limits : effort_.column_limits,
+                              [&](double limit) { return size > limit; });
+    auto enough = [&](double nodes) { return nodes >= effort_.nodes_per_entry * size_; };
+    return std::min<long>(coarseness, std::ranges::count_if(effort_.sizes.subspan(1), enough));
+  }
+
+  // `lattice.weighted`.
+  Nodes weighted(int coarser, Dense& points) const {
+    const long which = lattice(coarser), m = effort_.sizes[which];
+    std::vector<long> steps{1};
+    while (std::ssize(steps) < size_)
+      steps.push_back(steps.back() * long(effort_.generators[which]) % m);
+    Nodes all;
+    points = Dense(m, size_);
+    std::vector<double> heights(m);
+    double top = -kInf;
+    for (long g = 0; g < m; g++) {
+      for (long p = 0; p < size_; p++) {
+        const double u = ((g * steps[order[p]] + m / 2) % m + 0.5) / m;
+        const double low = log(u), high = log(1 - u);
+        points[g][p] = centre[p] + width[p] * (low - high);
+        heights[g] -= low + high;
+      }
+      auto [root, prior] = node(points[g]);
+      Fit fit(model_, 1 * root, true);
+      top = larger(heights[g] += fit.log_evidence + prior, top);
+      all.roots.push_back(std::move(root));
+      if (model_.structure.leading) all.fits.push_back(std::move(fit));
+    }
+    all.log_integral = log_sum_exp(m, [&](long g) { return heights[g]; }) - log(double(m)) +
+                       sum_over(size_, [&](long p) { return log(width[p]); });
+    std::vector<double>& weights = all.weights;
+    weights.resize(m);
+    auto enough = [&](double power) {
+      double total = 0;
+      for (long g = 0; g < m; g++)
+        total += weights[g] = heights[g] > -kInf ? exp(power * (heights[g] - top)) : 0;
+      for (double& weight : weights) weight /= total;
+      return inner(m, weights.data(), weights.data()) * m * effort_.least_share < 1;
+    };
+    if (enough(1)) return all;
+    double power = 0.5;
+    for (int i = 0; i < 12; i++) power += std::ldexp(enough(power) ? 0.25 : -0.25, -i);
+    enough(power);
+    return all;
+  }
+
+  const Model& model_;
+  const std::vector<std::pair<long, long>>& entries_;
+  const Effort& effort_;
+  const long k_, size_;
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET::terms

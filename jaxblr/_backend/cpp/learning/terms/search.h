@@ -1,0 +1,166 @@
+// The root at which the evidence is highest: `_learning/terms/search.py`, which explains it.
+#pragma once
+
+#include "learning/ascent.h"
+#include "learning/terms/axes.h"
+#include "learning/terms/scores.h"
+
+namespace jaxblr::INSTRUCTION_SET::terms {
+
+// `search.constants`.
+struct Schedule {
+  const Call& call;
+  double CONSTANT(em_steps), CONSTANT(many_levels), CONSTANT(many_columns), CONSTANT(many_effects),
+      CONSTANT(scan_sizes), CONSTANT(max_restarts), CONSTANT(huge_root), CONSTANT(least_noise),
+      CONSTANT(least_root), CONSTANT(ridge), CONSTANT(max_steps), CONSTANT(tol);
+};
+
+class Maximum {
+ public:
+  Summit top;
+  std::vector<double> x;
+  Dense spread;
+
+  Maximum(const Model& model, const Schedule& schedule)
+      : model_(model),
+        structure_(model.structure),
+        schedule_(schedule),
+        k_(structure_.size),
+        noise_(noise_guess()),
+        ascent_(structure_.parameters()) {
+    const long q = structure_.leading;
+    const bool thorough = q || model.m <= schedule.many_columns,
+               diagonal = structure_.cells[0].width < q;
+    const bool few = !q || diagonal || model.counts[0] < schedule.many_levels;
+    for (int i = 0; i < (few && thorough ? 3 + diagonal : 1); i++) climb(refined(first_spread(i)));
+    std::vector<Peak> peaks;
+    if (thorough && k_ - q <= schedule.many_effects) peaks = scan();
+    for (int i = 0; i < schedule.max_restarts && !peaks.empty(); i++) {
+      const auto highest = std::max_element(peaks.begin(), peaks.end(),
+                                            [](auto& a, auto& b) { return a.value < b.value; });
+      Dense from = std::move(highest->root);
+      peaks.erase(highest);
+      if (climb(std::move(from))) peaks = scan();
+    }
+    for (double& entry : x) entry = abs(entry) < 1e-8 ? 0 : entry;
+  }
+
+  Dense root() const { return spread * structure_.root(x.data()); }
+
+ private:
+  struct Peak {
+    double value;
+    Dense root;
+  };
+
+  double noise_guess() const {
+    if (model_.noise || !(model_.spare > 0.5)) return model_.noise.value_or(1);
+    const double rss = Fit(model_, schedule_.huge_root * identity(k_), true).rss;
+    return fmin(fmax(rss / model_.spare, schedule_.least_noise), 1);
+  }
+
+  // Entry i of `_starts`, over the noise SD.
+  Dense first_spread(int i) const {
+    constexpr double factors[] = {1, 30, 0.1, 3};
+    Dense start = factors[i] / sqrt(noise_) * identity(k_);
+    if (i < 3) return start;
+    const Dense ZZ = model_.ranges.total(k_, k_, k_ * k_, [&](long first, long last, auto sums) {
+      for (long block = first; block < last; block++)
+        fill<Vec>(k_, k_, sums,
+                  [&](long a, long b) { return sums[a][b] + model_.strip(block)[a][b]; });
+    });
+    const Dense inverse = solved(cholesky_factor((1 / model_.counts[0]) * ZZ), identity(k_));
+    for (long j = 0; j < k_; j++) start[j][j] *= fmax(sqrt(inner(k_, inverse[j], inverse[j])), 1);
+    return start;
+  }
+
+  Dense refined(Dense start) const {
+    for (int i = 0; i < schedule_.em_steps; i++)
+      start = Derivatives(model_, start, schedule_.least_root).refined();
+    return start;
+  }
+
+  // It returns whether the climb ended above the best so far.
+  bool climb(Dense start) {
+    std::vector<double> point = structure_.identity();
+    const long size = point.size();
+    const double rounding = 1e-15 * model_.n;
+    const double error = rounding * (1 / noise_ + trace(start * transposed(start)));
+    const Derivatives derivatives(model_, start, schedule_.least_root);
+    auto evaluate = [&](const double* trial, Local& local) {
+      Dense hessian;
+      local.value = derivatives(trial, local.gradient.data(), hessian);
+      complete(local, hessian);
+    };
+    Summit summit =
+        ascent_.maximise(evaluate, std::vector<double>(size, -kInf), std::vector<char>(size, true),
+                         point, schedule_.max_steps, schedule_.tol, error);
+    if (summit.converged) summit.value += rounding / noise_;
+    if (!x.empty() && !summit.beats(top)) return false;
+    top = summit;
+    x = std::move(point);
+    spread = std::move(start);
+    return true;
+  }
+
+  // `_local`.
+  void complete(Local& local, const Dense& hessian) const {
+    const long size = hessian.rows;
+    local.curvature = -1 * hessian;
+    const Eigen eigen(finite_or_zero(local.curvature));
+    const double* sizes = eigen.values.data();
+    const auto [lowest, highest] = std::minmax_element(sizes, sizes + size);
+    const double largest = larger(-*lowest, *highest);
+    auto scaled = [&](long i, long k) {
+      return eigen.axes[k][i] * larger(abs(sizes[k]), schedule_.ridge * largest);
+    };
+    local.information = tabulate(size, size, scaled) * eigen.axes;
+    if (!(*lowest < -1e-6 * largest)) return;
+    const double* axis = eigen.axes[lowest - sizes];
+    const double along = inner(size, local.gradient.data(), axis);
+    add_row(size, std::copysign(1e-3 * sqrt(-*lowest), along), axis, local.gradient.data());
+  }
+
+  std::vector<Peak> scan() const {
+    const long count = schedule_.scan_sizes;
+    const auto [fewest, most] = std::ranges::minmax(model_.counts);
+    const double least = sqrt(0.1 / most);
+    const double ratio = std::pow(sqrt(10 * model_.n / fewest / noise_) / least, 1.0 / (count - 1));
+    const Axes axes(model_, root());
+    std::vector<double> lengths;
+    for (double variance : axes.variances) lengths.push_back(fmax(sqrt(variance), least));
+
+    std::vector<Peak> peaks;
+    for (long ray = 0; ray < k_ + (k_ > 1); ray++) {
+      const double now = ray < k_ ? lengths[ray] : std::ranges::max(lengths);
+      auto growth = [&](long point) { return least * std::pow(ratio, point) / now; };
+      auto candidate = [&](long point) {
+        const double factor = growth(point);
+        return tabulate(k_, k_, [&](long i, long j) {
+          const double length = lengths[j] * (ray == j || ray == k_ ? factor : 1);
+          return axes.directions[i][j] * larger(length, least);
+        });
+      };
+      std::vector<double> values(count + 2, -kInf);
+      for (long i = 0; i < count; i++)
+        values[i + 1] = larger(Fit(model_, candidate(i), structure_.reml).log_evidence, -kInf);
+      for (long i = 0; i < count; i++) {
+        const double value = values[i + 1];
+        const bool beyond = i == count - 1 && growth(i) < 1;
+        const bool known = top.converged && (abs(log(growth(i))) < log(ratio) || beyond);
+        if (value > values[i] && value >= values[i + 2] && (!known || value > top.value + 1e-6))
+          peaks.push_back({value, candidate(i)});
+      }
+    }
+    return peaks;
+  }
+
+  const Model& model_;
+  const Structure& structure_;
+  const Schedule& schedule_;
+  const long k_;
+  const double noise_;
+  Ascent ascent_;
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET::terms

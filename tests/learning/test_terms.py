@@ -1,0 +1,154 @@
+"""The model of terms, against one dense Gaussian, JAX's own derivatives and lme4."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize
+
+import jaxblr as blr
+from jaxblr._learning import marginal
+from jaxblr._learning.groups import Pooling, groups_of
+from jaxblr._learning.terms import effects, model, scores
+from jaxblr._learning.terms.effects import Term
+
+
+def design(seed=0, n=90):
+    """A line for each level of two crossed factors, and a factor nested in the first."""
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(n), rng.normal(size=n) + 2])
+    a, b, inner = rng.integers(5, size=n), rng.integers(4, size=n), rng.integers(2, size=n)
+    terms = [Term(X, a), Term(X, b, diagonal=True), Term(X[:, :1], 2 * a + inner)]
+    y = X @ [3, 1] + 0.5 * rng.normal(size=n)
+    for term in terms:
+        y += (term.columns * rng.normal(size=(term.levels, len(term.columns.T)))[term.level]).sum(1)
+    return X, y, terms
+
+
+def dense(X, y, terms, roots, sigma, reml=True):
+    """The log evidence, β's mean and covariance, and V⁻¹ times the residuals."""
+    V = sigma**2 * np.eye(len(y))
+    for term, root in zip(terms, roots):
+        V += (term.columns @ root @ root.T @ term.columns.T) * (term.level == term.level[:, None])
+    cov = np.linalg.inv(X.T @ np.linalg.solve(V, X))
+    mean = cov @ X.T @ np.linalg.solve(V, y)
+    pull = np.linalg.solve(V, y - X @ mean)
+    twice = (y - X @ mean) @ pull + np.linalg.slogdet(2 * np.pi * V)[1]
+    return (reml * np.linalg.slogdet(2 * np.pi * cov)[1] - twice) / 2, mean, cov, pull
+
+
+@pytest.mark.parametrize("reml", [True, False])
+def test_the_gradient_and_the_hessian_are_those_of_the_evidence(x64, reml):
+    X, y, terms = design()
+    Zs = [effects._indicators(term, np.eye(len(term.columns.T))) for term in terms]
+    # Here the leading term has two effects, and so has one of the others.
+    terms[1] = terms[1]._replace(diagonal=False)
+    structure, data = effects._model(terms, Zs, [5, 4, 10], np.column_stack([X, y]), reml)
+    if not reml:
+        data = data._replace(noise=np.float64(0.3), noise_dof=np.float64(5))
+    x = np.array([0.9, 0.3, 1.2, 0.7, -0.4, 1.1, 0.6])
+    height = lambda x: model.evidence(structure, data, structure.root(x))
+    expected = jax.jit(lambda x: (height(x), jax.grad(height)(x), jax.hessian(height)(x)))(x)
+    for a, b in zip(jax.jit(scores.derivatives, static_argnums=0)(structure, data, x), expected):
+        assert_allclose(a, b, 1e-8, 1e-9)
+
+
+def test_crossed_and_nested_terms_reach_the_maximum_of_a_dense_gaussian():
+    X, y, terms = design()
+    learned = effects.learn(X, y, terms, integrate=False)
+    evidence, mean, cov, pull = dense(X, y, terms, learned.roots, learned.sigma_y)
+    assert learned.converged
+    assert_allclose(learned.log_evidence, evidence, 1e-10)
+    assert_allclose(learned.mean, mean, 1e-8)
+    assert_allclose(learned.scale, cov, 1e-8)
+    for term, root, weights in zip(terms, learned.roots, learned.weights):
+        sums = np.eye(term.levels)[term.level].T @ (term.columns * pull[:, None])
+        assert_allclose(weights, sums @ root @ root.T, 1e-7, 1e-9)
+
+    def loss(p):
+        roots = np.array([[p[0], 0], p[1:3]]), np.diag(p[3:5]), p[5:6, None]
+        return -dense(X, y, terms, roots, p[6])[0]
+
+    assert_allclose(learned.log_evidence, -optimize.minimize(loss, np.ones(7)).fun, atol=1e-6)
+
+
+def test_penicillin_is_lme4s():
+    """Davies and Goldsmith (1972). In a complete layout, REML needs only these sums of squares."""
+    plate, sample = np.divmod(np.arange(144), 6)
+    rng = np.random.default_rng(0)
+    e = rng.normal(size=(24, 6))
+    parts = e.mean(1, keepdims=True) - e.mean() + 0 * e, e.mean(0) - e.mean() + 0 * e
+    parts = *parts, e - e.mean() - sum(parts)
+    squares = 105.888889, 449.222222, 34.777778
+    y = sum(a * np.sqrt(size / (a * a).sum()) for a, size in zip(parts, squares)).ravel()
+    ones = np.ones((144, 1))
+    learned = effects.learn(ones, y, [Term(ones, plate), Term(ones, sample)], integrate=False)
+    assert_allclose(-2 * learned.log_evidence, 330.8606, atol=1e-4)
+    sds = *np.abs(learned.roots).ravel(), learned.sigma_y
+    assert_allclose(sds, [0.8467, 1.9316, 0.5499], atol=1e-4)
+
+
+def test_the_order_of_terms_and_of_their_columns_does_not_matter():
+    X, y, terms = design(1)
+    first = effects.learn(X, y, terms)
+    turned = [term._replace(columns=term.columns[:, ::-1]) for term in terms]
+    other = effects.learn(X[:, ::-1], y, [turned[i] for i in (2, 0, 1)])
+    assert_allclose(other.log_evidence, first.log_evidence, 1e-9)
+    assert_allclose(other.mean[::-1], first.mean, 1e-6)
+    assert_allclose(other.scale[::-1, ::-1], first.scale, 1e-5)
+    assert_allclose(other.weights[1][:, ::-1], first.weights[0], 1e-5, 1e-6)
+
+
+def population(X, y, ids, diagonal=False, integrate=True):
+    summaries = blr.summarize_groups(X, y, ids, ids.max() + 2)
+    pooling = Pooling(diagonal, tuple(range(X.shape[1])), True, integrate, integrate)
+    return marginal.pooled(groups_of(summaries), None, pooling, "shared")
+
+
+@pytest.mark.parametrize("diagonal", [False, True])
+@pytest.mark.parametrize("groups, balanced", [(3, True), (4, False), (12, False)])
+def test_the_order_of_a_populations_columns_does_not_matter(x64, diagonal, groups, balanced):
+    rng, ids = np.random.default_rng(groups), np.arange(12 * groups) // 12
+    X = np.column_stack([ids**0, rng.normal(size=(len(ids), 3))])
+    X = np.tile(X[:12], (groups, 1)) if balanced else X
+    y = (X * ([1, 0.5, 0, 0] * rng.normal(size=(groups, 4)))[ids]).sum(1) + rng.normal(
+        size=len(ids)
+    )
+    first = population(X, y, ids, diagonal).learned
+    sd = np.sqrt(np.diag(first.mean_cov))
+    for order in map(list, list(itertools.permutations(range(4)))[1::4]):
+        other = population(X[:, order], y, ids, diagonal).learned
+        assert_allclose(other.log_evidence, first.log_evidence, atol=2e-3)
+        assert_allclose(np.sqrt(np.diag(other.mean_cov)), sd[order], 2e-3)
+
+
+def test_a_total_has_the_variance_of_the_joint_mixture(x64):
+    X, y, (term, *_) = design(2, 40)
+    found = population(X, y, term.level)
+    joint, rng = found.joint, np.random.default_rng(0)
+    # Level 5 has no rows, and stands for two new groups.
+    total, level = np.array([0, 0, 0, 1, 1, 1]), np.array([0, 1, 4, 2, 5, 5])
+    new = rng.normal(size=(6, 2)) + np.array([3, 6])
+    groups = np.r_[term.level, level[:-1], 6]
+    means, covs = [], []
+    for root in joint.spread @ joint.roots:
+        rows = np.vstack([X, new])
+        K = (rows @ root @ root.T @ rows.T) * (groups == groups[:, None])
+        # Universal kriging.
+        system = np.block([[K[:40, :40] + np.eye(40), X], [X.T, np.zeros((2, 2))]])
+        right = np.vstack([K[:40, 40:], new.T])
+        solved = np.linalg.solve(system, np.column_stack([right, np.r_[y, 0, 0]]))
+        means.append(y @ solved[:40, :-1])
+        covs.append((K[40:, 40:] - right.T @ solved[:, :-1]) * (y @ solved[:40, -1]) / 36)
+    cov = np.average(covs, 0, joint.weights) + np.cov(
+        np.transpose(means), aweights=joint.weights, ddof=0
+    )
+    sums = np.eye(2)[total]
+    assert_allclose(found.factor.variances(level, new, new) * 38 / 36, np.diag(cov), 1e-7)
+    assert_allclose(
+        new @ found.mean + (new * found.deviations[level]).sum(1), joint.weights @ means
+    )
+    expected = np.diag(sums.T @ cov @ sums) / (np.diag(cov) @ sums)
+    assert_allclose(joint.dependence(total, level, new), expected, 1e-7)
