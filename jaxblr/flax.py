@@ -18,7 +18,9 @@ from ._model.posterior import Posterior
 from ._model.predict import predict
 from ._model.predictive import Predictive
 from ._model.prior import Prior
-from ._storage import fields, pickles, unversioned
+from ._storage import migrations, unversioned
+from ._storage.results import POSTERIOR
+from ._storage.schema import VERSION
 
 try:
     from flax import nnx
@@ -138,10 +140,10 @@ class BayesianLastLayer(nnx.Module):
         self._store(update(self.posterior, self._design(X), y, weights=weights, mask=mask))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_version": fields.VERSION}
+        return {**vars(self), "_version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickles.require_readable(state.get("_version", 1))
+        migrations.require_readable(state.get("_version", 1))
         # Version 1 held the posterior's tree definition, which the number of leaves now implies.
         vars(self).update({k: v for k, v in state.items() if k not in ("_version", "_structure")})
 
@@ -171,12 +173,13 @@ class BayesianLastLayer(nnx.Module):
 # order, shapes and dtypes can never change.
 @jax.jit(static_argnames="paired")
 def _to_leaves(post: Posterior, paired: bool) -> list[Array]:
-    return unversioned.to_checkpoint(fields.of(post), paired)
+    return unversioned.to_checkpoint(POSTERIOR.leaves(post), paired)
 
 
 @jax.jit
 def _from_leaves(leaves: list[Array]) -> Posterior:
-    return fields.result("Posterior", unversioned.from_checkpoint(leaves))
+    fields = {"kind": "Posterior", **unversioned.from_checkpoint(leaves)}
+    return POSTERIOR.from_leaves(migrations.current(fields, 2))
 
 
 def _log_param(name: str, value: Input, shape: tuple[int, ...], dtype: Any) -> nnx.Param:

@@ -21,7 +21,8 @@ from ._model.predict import predict, predict_cov
 from ._model.predictive import Predictive
 from ._model.prior import Prior
 from ._model.summary import Summary
-from ._storage import fields, pickles
+from ._storage import migrations
+from ._storage.schema import VERSION
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
@@ -145,17 +146,18 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return lower, upper
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__(), _version=fields.VERSION)
+        state = dict(super().__getstate__(), _version=VERSION)
         if "_seen" in state:
-            state["_seen"] = tuple(self._seen)
+            data, origin, heaviest = self._seen
+            rows = {"summary": data} if isinstance(data, Summary) else {"X": data[0], "Y": data[1]}
+            state["_seen"] = rows | {"origin": origin, "heaviest": heaviest}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # An estimator that was stored before these options existed goes on as it began.
-        state = {"integrate": False, "standardize": False, "_names": {}, **state}
-        pickles.require_readable(state.pop("_version", 1))
-        if "_seen" in state:
-            state["_seen"] = TrainingData(*state["_seen"])
+        state = migrations.current_estimator(state)
+        if seen := state.get("_seen"):
+            data = seen["summary"] if "summary" in seen else (seen["X"], seen["Y"])
+            state["_seen"] = TrainingData(data, seen["origin"], seen["heaviest"])
         super().__setstate__(state)
 
     def _add(self, X: Input, y: Input, sample_weight: Input | None, first: bool) -> Self:

@@ -101,6 +101,9 @@ def answers(name, value):
             return _of_a_table(name, value)
     if name == "shapes":
         return {"shape": jax.eval_shape(lambda post: post.cov, value).shape}
+    if name == "summaries":
+        post = blr.condition(blr.merge(value, axis=0), blr.Prior(), 1.0)
+        return {"count": value.count, "mean": post.mean, "log_evidence": post.log_evidence}
     if name == "layer":
         return {"mean": value(X[:3, 1:]).mean, "std": value(X[:3, 1:]).std}
     if name == "wide":
@@ -139,14 +142,14 @@ def _of_a_table(name, model):
     return numbers
 
 
-def write(folder):
-    folder.mkdir()
+def write(folder, makers, pickled_only):
+    folder.mkdir(parents=True)
     expected = {}
-    for name, make in models() + results():
+    for name, make in makers:
         with warnings.catch_warnings(action="ignore"):
             value = make()
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
-        if not name.startswith(("rolling", "shapes", "wide", "layer")):
+        if not name.startswith((*pickled_only, "shapes", "wide", "layer")):
             with jax.enable_x64(name.startswith("groups")):
                 blr.save(folder / f"{name}.npz", value)
         expected |= {f"{name}/{key}": np.asarray(a) for key, a in answers(name, value).items()}
@@ -154,4 +157,4 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(HERE / sys.argv[1])
+    write(HERE / sys.argv[1], models() + results(), ["rolling"])

@@ -26,7 +26,6 @@ class TrainingData(NamedTuple):
     """The rows so far, with the highest-weighted row subtracted from X to avoid cancellation.
 
     With a flat intercept, that shift does not change the predictions. A row's weight counts it.
-    The estimator's pickles hold these fields by position.
     """
 
     data: Any  # a Summary, the rows (X, Y) while they are far smaller, or None

@@ -12,15 +12,18 @@ import zlib
 from pathlib import Path
 from typing import IO, Any
 
+import jax
 import numpy as np
 from narwhals.exceptions import NarwhalsError
 from numpy.lib import format as npy
 
-from .._tables.table_fit import TableFit
-from . import records, table_records
-from .fields import VERSION, LaterRelease
+from . import migrations
+from .results import PYTREES
+from .schema import VERSION, Float64Needed, LaterRelease, Part, Reading, Record, refuse_unknown
+from .table_results import TABLE_FITS
 
 FORMAT = "jaxblr"
+RESULT = Part([*PYTREES, *TABLE_FITS])
 # `save` does not compress. A file that was compressed later may grow by this factor, and this much.
 _MAX_GROWTH, _SPARE_BYTES = 16, 2**22
 # What reading a damaged archive, array header or JSON text can raise.
@@ -35,7 +38,15 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
 
     The file appears whole or not at all, under exactly the name given.
     """
-    arrays: dict[str, Any] = {}
+    if type(result) not in [schema.cls for schema in RESULT.schemas]:
+        kinds = ", ".join(schema.kind for schema in RESULT.schemas)
+        raise TypeError(
+            f"save(path, result) takes one of {kinds} as its second argument, got "
+            f"{type(result).__name__}."
+        )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+        raise TypeError("save needs values, but the result is being traced. Call it outside jit.")
+    arrays: dict[str, np.ndarray] = {}
 
     def described(value: Any, name: str) -> Any:
         if isinstance(value, np.ndarray):
@@ -47,7 +58,7 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
             return [described(v, f"{name}/{i}") for i, v in enumerate(value)]
         return value
 
-    record = table_records.of(result) if isinstance(result, TableFit) else records.of(result)
+    record = RESULT.write(result, pickling=False)
     header = {"format": FORMAT, "version": VERSION, "result": described(record, "")}
     path = Path(path).resolve()
     if not path.parent.is_dir():
@@ -76,21 +87,17 @@ def load(path: str | os.PathLike[str], *, dtype: Any = None) -> Any:
     with Path(path).open("rb") as file:
         try:
             version, record = _read(file)
+        except LaterRelease as error:
+            raise ValueError(f"{path}: {error}") from None
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is truncated or damaged, or was not written by jaxblr.save ({error})."
             ) from None
-    if version > VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, but this jaxblr reads up to {VERSION}. "
-            "Upgrade it."
-        )
     try:
-        if record["kind"] == "TableFit":
-            return table_records.table_fit(record)
-        return records.result(records.from_version_1(record) if version == 1 else record, dtype)
-    except (LaterRelease, records.Float64Needed) as error:
-        raise ValueError(str(error)) from None
+        reading = Reading(None if dtype is None else np.dtype(dtype))
+        return RESULT.read(migrations.current(record, version), "the result", reading)
+    except (LaterRelease, Float64Needed) as error:
+        raise ValueError(f"{path}: {error}") from None
     except (LookupError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: it lacks a part of the result ({error}).") from None
     except (TypeError, ValueError, OverflowError, OSError, NarwhalsError) as error:
@@ -104,8 +111,8 @@ def _write(file: IO[bytes], arrays: dict[str, np.ndarray]) -> None:
                 npy.write_array(entry, array, allow_pickle=False)
 
 
-def _read(file: IO[bytes]) -> tuple[int, Any]:
-    """The version of a file, and its record unless the version is a later one."""
+def _read(file: IO[bytes]) -> tuple[int, Record]:
+    """The version of a file, and its record."""
     size, archive = os.fstat(file.fileno()).st_size, zipfile.ZipFile(file)
     room = _MAX_GROWTH * size + _SPARE_BYTES
 
@@ -130,7 +137,8 @@ def _read(file: IO[bytes]) -> tuple[int, Any]:
             return list(map(filled, value))
         if not isinstance(value, dict):
             return value
-        if value.keys() == {"array"}:
+        if "array" in value:
+            refuse_unknown(value, ["array"], "array")
             return array(value["array"])
         return {key: filled(v) for key, v in value.items()}
 
@@ -138,7 +146,9 @@ def _read(file: IO[bytes]) -> tuple[int, Any]:
     version = {FORMAT: header["version"]}[header["format"]]
     if type(version) is not int or version < 1:
         raise ValueError(f"its version is {version!r}")
-    return version, filled(header["result"]) if version <= VERSION else None
+    migrations.require_readable(version)
+    refuse_unknown(header, ("format", "version", "result"), "header")
+    return version, filled(header["result"])
 
 
 def _array(data: bytes, name: str) -> np.ndarray:

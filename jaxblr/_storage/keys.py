@@ -1,26 +1,38 @@
-"""A column of group keys as plain data, for files. `docs/groups.md` describes the records.
+"""Tables of keys as records. `docs/files.md` describes them.
 
-A record holds only JSON values, dicts and NumPy arrays without objects.
+Arrow and Polars encode their own columns. pandas cannot without Arrow, which its users may lack.
 """
 
 import datetime
 import decimal
 import fractions
-import io
 import ipaddress
 import pathlib
 import uuid
 import zoneinfo
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from .._tables.key_order import Column, arrow, pyarrow
+from .._tables.key_order import Column, arrow
+from .._tables.table import Frame
+from . import streams
+from .schema import Field, LaterRelease, Reading, Record, refuse_unknown
 
-Record = dict[str, Any]
-
+# The fields of each type of column.
+_FIELDS = {
+    "arrow": ("values",),
+    "numpy": ("values", "dtype"),
+    "objects": ("values", "dtype"),
+    "periods": ("values", "dtype"),
+    "instants": ("values", "zone"),
+    "intervals": ("left", "right", "closed"),
+    "categories": ("values", "categories", "ordered"),
+    "gaps": ("missing", "present"),
+}
 # These come back exactly from their own text. A file can name no other constructor.
 _FROM_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "decimal": (decimal.Decimal, decimal.Decimal),
@@ -36,62 +48,94 @@ _FROM_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
 }
 
 
+@dataclass(frozen=True)
+class Table(Field):
+    """A table of keys. One without columns has any length."""
+
+    rows: str = ""
+    whole: bool = False  # whether it has the rows of the user's table, and in pandas their index
+
+    def write(self, value: Frame, pickling: bool) -> Record:
+        native = value.to_native()
+        if pickling and self.whole:  # far faster for many rows
+            return {"table": native}
+        try:
+            columns = [to_record(column) for column in value.iter_columns()]
+        except (TypeError, ValueError):
+            if pickling:  # the table's library can pickle keys that have no record
+                return {"table": native}
+            raise
+        record: Record = {"library": str(value.implementation), "names": value.columns}
+        if self.whole and value.implementation.is_pandas_like():
+            levels = map(native.index.get_level_values, range(native.index.nlevels))
+            record["index"] = [[_encoded(i.name, "index"), _of_index(i, "index")] for i in levels]
+        return record | {"columns": columns}
+
+    def read(self, stored: Record, label: str, reading: Reading) -> Frame:
+        if "table" in stored:  # only a pickle can hold one
+            return nw.from_native(stored["table"])
+        refuse_unknown(stored, ("library", "names", "columns", "index"), "table")
+        library, named = stored["library"], zip(stored["names"], stored["columns"], strict=True)
+        columns = {name: from_record(column, library, name) for name, column in named}
+        for column in columns.values() if self.rows else ():
+            reading.require(self.rows, (len(column),), label)
+        frame = nw.from_dict(columns, backend=None if columns else library)
+        if stored.get("index") is None:
+            return frame
+        pd = nw.get_native_namespace(frame)
+        levels = [_index(level, pd).rename(_decoded(name)) for name, level in stored["index"]]
+        index = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]
+        return nw.from_native(frame.to_native().set_axis(index))
+
+
 def to_record(column: Column) -> Record:
-    """The keys and their type. They must have no missing values."""
-    native, buffer = column.to_native(), io.BytesIO()
+    """The keys and their type."""
+    native = column.to_native()
     if (array := arrow(column)) is not None:
-        pa = pyarrow()
-        table = pa.table({"key": array}).unify_dictionaries()
-        with pa.ipc.new_stream(buffer, table.schema) as writer:
-            writer.write_table(table)
-    elif not column.implementation.is_polars():
+        return {"type": "arrow", "values": streams.of_arrow(array)}
+    if not column.implementation.is_polars():
         return _of_pandas(native, column.name)
-    elif column.dtype == nw.Object:
+    if column.dtype == nw.Object:
         return _of_objects(native.to_list(), "object", column.name)
-    else:
-        native.to_frame("key").write_ipc_stream(buffer)
-    return {"type": "arrow", "values": np.frombuffer(buffer.getvalue(), np.uint8)}
+    return {"type": "arrow", "values": streams.of_polars(native)}
 
 
 def from_record(record: Record, library: str, name: str) -> Column:
-    """Undo `to_record`, or read a record of format 1."""
-    if record["type"] in ("json", "date", "time"):
-        return _format_1(record, library, name)
-    module = nw.Implementation.from_string(library).to_native_namespace()
+    """Undo `to_record`."""
+    module, kind = nw.Implementation.from_string(library).to_native_namespace(), _type(record)
     if library == "pyarrow":
-        native = _read_arrow(record["values"])
+        native = streams.arrow(record["values"])
     elif library != "polars":
         native = _pandas_column(record, module)
-    elif record["type"] == "arrow":
-        native = module.read_ipc_stream(io.BytesIO(record["values"].tobytes())).to_series()
+    elif kind == "arrow":
+        native = streams.polars(record["values"])
     else:
         native = module.Series(list(map(_decoded, record["values"])), dtype=module.Object)
     return nw.from_native(native, series_only=True).alias(name)
 
 
-def _format_1(record: Record, library: Any, name: str) -> Column:
-    values, dtype = record["values"], None
-    if record["type"] == "date":
-        values = list(map(datetime.date.fromisoformat, values))
-    elif record["type"] == "json" and all(type(v) is int and 0 <= v < 2**64 for v in values):
-        dtype = nw.UInt64() if max(values, default=0) >= 2**63 else None
-    column = nw.new_series(name, values, dtype, backend=library)
-    if zone := record.get("zone"):
-        return column.dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
-    return column
+def _type(record: Record) -> str:
+    kind = record["type"]
+    if kind not in _FIELDS:
+        raise LaterRelease(f"This column has the type {kind!r}")
+    refuse_unknown(record, ("type", *_FIELDS[kind]), "column")
+    return kind
 
 
-def _read_arrow(stream: np.ndarray) -> Any:
-    table = pyarrow().ipc.open_stream(stream.tobytes()).read_all()
-    table.validate(full=True)
-    return table.column(0)
+def _of_index(index: Any, name: str) -> Record:
+    series = index.to_series(index=range(len(index)))
+    return to_record(nw.from_native(series, series_only=True).alias(name))
+
+
+def _index(record: Record, pd: Any) -> Any:
+    column = _pandas_column(record, pd)
+    return pd.Index(column, dtype=column.dtype, tupleize_cols=False)
 
 
 def _of_pandas(column: Any, name: str) -> Record:
-    def part(index: Any) -> Record:
-        series = index.to_series(index=range(len(index)))
-        return to_record(nw.from_native(series, series_only=True).alias(name))
-
+    if (missing := column.isna().to_numpy(bool)).any():
+        return {"type": "gaps", "missing": missing, "present": _of_pandas(column[~missing], name)}
+    part = lambda index: _of_index(index, name)
     dtype, array = column.dtype, column.array
     if dtype.name == "category":
         parts = {"categories": part(dtype.categories), "ordered": bool(dtype.ordered)}
@@ -112,13 +156,13 @@ def _of_pandas(column: Any, name: str) -> Record:
 
 
 def _pandas_column(record: Record, pd: Any) -> Any:
-    def part(name: str) -> Any:
-        column = _pandas_column(record[name], pd)
-        return pd.Index(column, dtype=column.dtype, tupleize_cols=False)
-
-    kind, values = record["type"], record.get("values")
+    part = lambda name: _index(record[name], pd)
+    kind, values = _type(record), record.get("values")
+    if kind == "gaps":
+        present, missing = _pandas_column(record["present"], pd), record["missing"]
+        return present.set_axis(np.flatnonzero(~missing)).reindex(range(len(missing)))
     if kind == "arrow":
-        return pd.Series(pd.arrays.ArrowExtensionArray(_read_arrow(record["values"])))
+        return pd.Series(pd.arrays.ArrowExtensionArray(streams.arrow(record["values"])))
     if kind == "categories":
         return pd.Series(pd.Categorical.from_codes(values, part("categories"), record["ordered"]))
     if kind == "intervals":

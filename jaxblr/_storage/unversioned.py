@@ -1,7 +1,7 @@
 """What the results that jaxblr 0.1.0 stored need, and nothing else.
 
 The unversioned pickles name private classes. Stand-ins for them translate the state that each had
-into the fields of format version 2, as `_storage/fields.py` names them.
+into the fields of a pickle of version 2, from which `migrations` goes on.
 """
 
 import contextlib
@@ -22,13 +22,13 @@ Fields = dict[str, Any]
 
 Pair = namedtuple("Pair", "high low")
 Rest = namedtuple("Rest", "cross rss")
+Columns = namedtuple("Columns", "y x by weights intercept")
 Seen = namedtuple("Seen", "data origin heaviest")
 # `totals` holds rss (K,), magnitude (K,), the count of rows and the sum of their log weights.
 State = namedtuple("State", "factor mean totals")
 
 PAIRED_LEAVES = 10  # of a float32 layer, whose state has low parts; a float64 layer has 7
 _PAIR_ERROR = 2.0**-46
-_OPAQUE = 2  # `Origin.OPAQUE`
 _outermost = threading.local()
 
 
@@ -53,28 +53,14 @@ def _prior(old: Fields) -> Fields:
 def _summary(old: Fields) -> Fields:
     names = "R", "z", "residual", "count", "log_weight", "outputs"
     paired = old["_count"].low is not None
-    cross, rss = (Pair(a, _full(a, 0) if paired else None) for a in old["_slack"])
-    error = _full(old["_count"].high, _PAIR_ERROR * paired)
+    cross, rss = (Pair(a, filled(a, 0) if paired else None) for a in old["_slack"])
+    error = filled(old["_count"].high, _PAIR_ERROR * paired)
     same = {name: old[f"_{name}"] for name in names}
     return _flat(**same, cross=cross, rss=rss, error=error, status=old["status"])
 
 
-def _full(like: Any, value: float) -> Any:
+def filled(like: Any, value: float) -> Any:
     return _derived(lambda a: (jnp if isinstance(a, jax.Array) else np).full_like(a, value), like)
-
-
-def with_later_leaves(kind: str, fields: Fields) -> Fields:
-    """A result's fields, with the leaves that it lacks because it was stored without them."""
-    if kind == "Summary" and "copies" not in fields:
-        return fields | {"copies": _full(fields["status"], 1)}
-    rest = dict(fields)
-    if kind == "Posterior" and "origin" not in fields:
-        rest["origin"] = _full(fields["status"], _OPAQUE * rest.pop("integrated"))
-        if fields["noise_dof"] is None:
-            rest["noise_dof"] = _full(fields["count"], np.inf)
-    if kind == "Predictive":
-        rest.pop("gaussian", None)  # its dof says as much
-    return rest
 
 
 def _posterior(old: Fields) -> Fields:
@@ -100,6 +86,12 @@ def _posterior(old: Fields) -> Fields:
 
 def _public(old: Fields) -> Fields:
     return {name.lstrip("_"): part for name, part in old.items()}
+
+
+def _group_fit(old: Fields) -> Fields:
+    parts = {"learned": old["_learned"], "columns": old["_columns"]._asdict()}
+    parts |= {"bare_labels": old["_bare_labels"], "rows": old["_n_rows"]}
+    return parts | {"key_table": old["_keys"].to_native()}
 
 
 class _StandIn:
@@ -134,7 +126,7 @@ class _StandIn:
         self.__class__ = type(result)
 
 
-def install(build: Callable[[str, Fields], Any], status: type, tables: list[type]) -> None:
+def install(build: Callable[[str, Fields], Any], status: type) -> None:
     """Make the released module names importable. `build(kind, fields)` makes a result."""
     _StandIn.build = build
 
@@ -155,8 +147,8 @@ def install(build: Callable[[str, Fields], Any], status: type, tables: list[type
         "_kernels.pair": [Pair],
         "_kernels.triangle": [Rest],
         "_host": [],
-        "_host.group_fit": tables,
-        "_host.table": tables,
+        "_host.group_fit": [stand_in("GroupFit", _group_fit)],
+        "_host.table": [Columns],
         "_host.seen": [Seen],
     }
     for name, classes in modules.items():
@@ -165,7 +157,7 @@ def install(build: Callable[[str, Fields], Any], status: type, tables: list[type
 
 
 def from_checkpoint(leaves: Sequence[Any]) -> Fields:
-    """The fields of the posterior that a Flax layer holds as these leaves."""
+    """The fields, in version 2, of the posterior that a Flax layer holds as these leaves."""
     *state, scale, sigma, evidence, status = leaves
     highs, lows = (state[::2], state[1::2]) if len(leaves) == PAIRED_LEAVES else (state, [None] * 3)
     old = {"_state": State(*map(Pair, highs, lows)), "_prior_root": None, "_noise_dof": None}

@@ -42,6 +42,11 @@ class RollingTableFit:
         """The names of the weights."""
         return list(self._terms)
 
+    @property
+    def status(self) -> Int[np.ndarray, " rows"]:
+        """The `Status` of the fit at each row that has its keys."""
+        return self._fits.status[self._fit_of[self._fit_of >= 0]]
+
     def coefficients(self, level: float = 0.95) -> Any:
         """A table with a row for each row and term: the fit once that row's time has been seen."""
         rows = np.flatnonzero(self._fit_of >= 0)

@@ -116,7 +116,7 @@ def test_bad_files(tmp_path):
     for arrays, words in [
         ({"a": np.zeros(2)}, r"not written by jaxblr\.save"),
         ({"header": np.array({}, object)}, r"not written by jaxblr\.save"),
-        ({"header": json.dumps({"format": "jaxblr", "version": 3})}, "version 3.*Upgrade"),
+        ({"header": json.dumps({"format": "jaxblr", "version": 4})}, "version 4.*Upgrade"),
     ]:
         np.savez(path, **arrays)
         with pytest.raises(ValueError, match=words):
@@ -142,7 +142,7 @@ def test_parts_that_do_not_fit_are_damage(tmp_path):
         ("posterior", {"mean": None}, {}),
         ("posterior", {"dtype": "int8"}, {}),
         ("summaries", {"outputs": [5]}, {}),
-        ("priors", {"kind": "Predictive"}, {}),
+        ("priors", {"kind": None}, {}),
         ("learned", {"prior": 3}, {}),
         ("groups", {"keys": {}}, {}),
     ]:

@@ -228,5 +228,5 @@ def test_keys_that_have_no_record_are_pickled_by_their_library(monkeypatch):
 
 
 def test_a_later_pickle_asks_for_an_upgrade():
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
-        blr._unpickle({"version": 3})
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
+        blr._unpickle({"version": 4})

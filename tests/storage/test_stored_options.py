@@ -1,8 +1,7 @@
-"""Results with any of their options, as version 2 stored them, answer all that they did."""
+"""Results with any of their options, as versions 2 and 3 stored them, answer all that they did."""
 
 import pickle
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -11,7 +10,7 @@ import jaxblr as blr
 
 from ..stored_options import HERE, answers
 
-FOLDERS = "version2/options", "version2/extended"
+FOLDERS = "version2/options", "version2/extended", "version3/kinds"
 FILES = [
     f"{folder}/{path.name}" for folder in FOLDERS for path in sorted((HERE / folder).iterdir())
 ]
@@ -24,9 +23,7 @@ def test_it_answers_as_it_did_and_can_be_stored_again(file, tmp_path):
         if word in path.stem:
             pytest.importorskip(module, exc_type=ImportError)
     if path.suffix == ".npz":
-        value = blr.load(path)
-        with jax.enable_x64(path.stem.startswith("groups")):
-            blr.save(tmp_path / "file", value)
+        blr.save(tmp_path / "file", value := blr.load(path))
         twin = blr.load(tmp_path / "file")
     else:
         twin = pickle.loads(pickle.dumps(value := pickle.loads(path.read_bytes())))

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxblr as blr
-from jaxblr._storage import keys
+from jaxblr._storage import keys, migrations
 from jaxblr._tables import key_order
 from jaxblr._tables import table as tables
 
@@ -298,7 +298,8 @@ def test_records_of_format_1(library):
     pytest.importorskip(library)
 
     def read(kind, values, **rest):
-        return keys.from_record({"type": kind, "values": values, **rest}, library, "k").to_list()
+        record = migrations.column_from_version_1({"type": kind, "values": values, **rest}, library)
+        return keys.from_record(record, library, "k").to_list()
 
     for values in ["a", "b"], [-1, 2], [0.5], [False, True], [1, 2**63 + 1]:
         assert read("json", values) == values

@@ -1,0 +1,165 @@
+"""The stored quantities of the pytrees. `docs/files.md` says what each means.
+
+These names are in users' files: change one only with a new `VERSION` and a migration.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._base.pair import Pair
+from .._base.status import Status
+from .._learning.learned import Learned, Pooled
+from .._linalg import triangular
+from .._model import accuracy
+from .._model.posterior import Origin, Posterior, State
+from .._model.predictive import Predictive
+from .._model.prior import Prior
+from .._model.problem import Basis
+from .._model.rolling import RollingFit
+from .._model.summary import Summary
+from .schema import Array, Axes, Field, Part, Plain, PytreeSchema, Reading, Record, Several
+
+
+class Triangle(Array):
+    """An upper triangle, which memory holds packed."""
+
+    leaf_prefix = "packed_"
+
+    def write(self, value: Pair, pickling: bool) -> np.ndarray:
+        return np.asarray(triangular.unpack(super().write(value, pickling), np))
+
+    def in_memory(self, a: Any, label: str, reading: Reading) -> np.ndarray | Pair:
+        return super().in_memory(np.asarray(triangular.pack(a, np)), label, reading)
+
+
+class RelativeError(Array):
+    """The error of precise quantities, which narrowing adds to."""
+
+    def in_memory(self, a: np.ndarray, label: str, reading: Reading) -> np.ndarray | Pair:
+        least = accuracy.PAIR_EPS if reading.narrowing else 0
+        return super().in_memory(np.asarray(np.maximum(a, least)), label, reading)
+
+
+def _prior_axes(record: Record) -> Axes:
+    shape = record["mean"].shape
+    batch = len(shape) - record["rank"]
+    if record["rank"] == 0 and record.get("root") is not None:
+        raise ValueError("its Prior is a scalar with a root")
+    outputs = shape[batch + 1 :]
+    scales = outputs if record["scale"].ndim == len(shape) else ()
+    return {"*weights": shape[batch : batch + 1], "*outputs": outputs, "*scales": scales}
+
+
+PRIOR = PytreeSchema(
+    "Prior",
+    Prior,
+    {
+        "rank": Plain(int, (0, 1, 2), held="_ndim"),
+        "mean": Array("*batch *weights *outputs"),
+        "scale": Array("*batch *weights *scales", held="_scale"),
+        "root": Array(
+            "*batch *scales *weights *weights", held="_root", precise=True, optional=True
+        ),
+    },
+    {"": lambda _ndim, mean, _scale, _root: Prior.tree_unflatten(_ndim, (mean, _scale, _root))},
+    _prior_axes,
+)
+
+SUMMARY = PytreeSchema(
+    "Summary",
+    Summary,
+    {
+        "outputs": Several(Plain(int), held="_outputs"),
+        "status": Array("*batch", "i", among=Status, held="_status", shown="status"),
+        "R": Array("*batch D D", held="_R", precise=True),
+        "z": Array("*batch D K", held="_z", precise=True),
+        "residual": Array("*batch K", held="_residual", precise=True),
+        "count": Array("*batch", held="_count", precise=True),
+        "log_weight": Array("*batch", held="_log_weight", precise=True),
+        "error": RelativeError("*batch", held="_error"),
+        "cross": Array("*batch D K", held="_cross", precise=True, always=0),
+        "rss": Array("*batch K", held="_rss", precise=True, always=0),
+        "copies": Array("*batch", "i", held="_copies", always=1),
+    },
+    axes=lambda record: {"K": tuple(record["outputs"]) or (1,)},
+)
+
+
+def _posterior_axes(record: Record) -> Axes:
+    """Each of these is an axis K, or none."""
+    batch, k = record["status"].ndim, record["mean"].shape[-1:]
+    bases = k if record["prior_scale"].ndim == batch + 2 else ()
+    noises = k if bases or record["sigma_y"].ndim > batch else ()
+    outputs = k if k != (1,) or record["log_evidence"].ndim > batch else ()
+    return {"*bases": bases, "*noises": noises, "*outputs": outputs}
+
+
+POSTERIOR = PytreeSchema(
+    "Posterior",
+    Posterior,
+    {
+        "status": Array("*batch", "i", among=Status),
+        "origin": Array("*batch", "i", among=Origin, held="_origin"),
+        "mean": Array("*batch D K", held="_state.mean", precise=True),
+        "R": Triangle("*batch *noises D D", held="_state.factor", precise=True),
+        "rss": Array("*batch K", held="_state.rss", precise=True),
+        "magnitude": Array("*batch K", held="_state.magnitude"),
+        "count": Array("*batch", held="_state.count", precise=True),
+        "offset": Array("*batch K", held="_state.offset", precise=True),
+        "prior_scale": Array("*batch *bases D | *batch", held="_basis.scale"),
+        "basis": Array("*batch *bases D D", held="_basis.root", precise=True, optional=True),
+        "sigma_y": Array("*batch *noises", held="_sigma"),
+        "noise_dof": Array("*batch", held="_noise_dof"),
+        "log_evidence": Array("*batch *outputs", held="log_evidence_per_output"),
+    },
+    {"_state": State, "_basis": Basis},
+    _posterior_axes,
+)
+
+PREDICTIVE = PytreeSchema(
+    "Predictive",
+    Predictive,
+    {
+        "status": Array("*batch", "i", among=Status),
+        "dof": Array("*batch"),
+        "mean": Array("*batch *rows"),
+        "scale": Array("*batch *rows"),
+        "latent_scale": Array("*batch *rows"),
+    },
+)
+
+ROLLING_FIT = PytreeSchema(
+    "RollingFit",
+    RollingFit,
+    {
+        "log_evidence": Array("*batch"),
+        "log_evidence_per_row": Array("*batch N"),
+        "posterior": Part([POSTERIOR], "*batch N"),
+        "forecast": Part([PREDICTIVE], "*batch N"),
+    },
+)
+
+_LEARNED: dict[str, Field] = {
+    "converged": Array("*batch", "b"),
+    "steps": Array("*batch", "i"),
+    "log_evidence": Array("*batch"),
+    "prior": Part([PRIOR], "*batch"),
+    "posterior": Part([POSTERIOR], "*batch"),
+    "sigma_y": Array("*batch | *batch K"),
+    "noise_dof": Array("*batch", optional=True),
+    "block_scales": Array("*batch P | *batch P K", optional=True),
+}
+LEARNED = PytreeSchema("Learned", Learned, _LEARNED)
+POOLED = PytreeSchema(
+    "Pooled",
+    Pooled,
+    {
+        **_LEARNED,
+        "posterior": Part([POSTERIOR], "*batch G"),
+        "mean_cov": Array("*batch D D"),
+        "mean_dof": Array("*batch D", optional=True),
+    },
+)
+
+PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, ROLLING_FIT, LEARNED, POOLED]

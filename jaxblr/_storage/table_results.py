@@ -1,0 +1,221 @@
+"""The stored quantities of the fits of tables. `docs/files.md` says what each means.
+
+These names are in users' files: change one only with a new `VERSION` and a migration. The axes are
+D terms, of which Q vary, G groups, and M members: the groups and a new one, or a rolling fit's.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._base.status import Status
+from .._tables import formula
+from .._tables.design import Design
+from .._tables.estimates import (
+    Estimates,
+    Forecast,
+    Linked,
+    Means,
+    OpenDirections,
+    Separate,
+    Student,
+)
+from .._tables.evidence import Evidence
+from .._tables.formula import Columns, Formula
+from .._tables.rolling_table import RollingTableFit
+from .._tables.table_data import TableData, Triangles
+from .._tables.table_fit import TableFit
+from .._tables.table_priors import TablePrior
+from .._tables.table_solution import TableOptions, TableSolution
+from .keys import Table
+from .schema import Array, Axes, Pairs, Part, Plain, Reading, Record, Schema, Several
+
+TEXT, SWITCH = Plain(str), Plain(bool)
+
+
+class Source(Part):
+    """A formula's text, or the record of the columns that stand for one."""
+
+    def write(self, value: Formula, pickling: bool) -> str | Record:
+        source = value.source
+        return source if isinstance(source, str) else super().write(source, pickling)
+
+    def read(self, stored: Any, label: str, reading: Reading) -> Formula:
+        source = stored if isinstance(stored, str) else super().read(stored, label, reading)
+        return formula.read(source)
+
+
+def _design(formula: Formula, terms: list[str], **settled: Any) -> Design:
+    design = Design(formula)
+    vars(design).update(settled)
+    if len(design.term_of) != len(terms):
+        raise ValueError("its formula does not match its terms")
+    design.terms = terms
+    return design
+
+
+COLUMNS = Schema("Columns", Columns, {"y": TEXT, "x": Several(TEXT), "intercept": SWITCH})
+OPTIONS = Schema(
+    "Options",
+    TableOptions,
+    {
+        "by": Several(TEXT),
+        "pool": SWITCH,
+        "varying": Several(SWITCH, "D"),
+        "default_varying": SWITCH,
+        "prior": Plain(str, ("weak", "flat", "learned", "given", "population")),
+        "sigma_y": Plain(float, optional=True),
+        "weights": Plain(str, optional=True),
+        "missing": Plain(str, ("raise", "drop")),
+        "noise": Plain(str, ("shared", "independent")),
+        "cov": Plain(str, ("full", "diagonal")),
+        "reml": SWITCH,
+        "integrate": SWITCH,
+        "maximised": SWITCH,
+        "tuple_labels": SWITCH,
+    },
+)
+
+DATA = Schema(
+    "Data",
+    TableData,
+    {
+        "R": Array("G H D", held="groups.R"),
+        "z": Array("G H", held="groups.z"),
+        "residual": Array("G", held="groups.residual"),
+        "count": Array("G", held="groups.count"),
+        "log_weight": Array("G", held="groups.log_weight"),
+        "error": Array("G", held="groups.error"),
+        "status": Array("G", "i", among=Status, held="groups.status"),
+        "shared": Array("N D+1"),
+        "checksum": Plain(int),
+        "origin": Plain(float),
+    },
+    {"groups": Triangles},
+)
+
+TABLE_PRIOR = Schema(
+    "TablePrior",
+    TablePrior,
+    {"mean": Array("D"), "scale": Array("D"), "root": Array("D D", optional=True)},
+)
+
+DENSE = Schema("Dense", Separate, {"mean": Array("M D"), "root": Array("M D D")})
+BLOCKED = Schema(
+    "Blocked",
+    Linked,
+    {
+        "mean": Array("D"),
+        "varying": Array("Q", "i", below="D"),
+        "deviations": Array("M Q"),
+        "level_root": Array("M Q Q"),
+        "slope": Array("M Q D"),
+        "shared_root": Array("D D"),
+    },
+)
+ESTIMATES = Schema(
+    "Estimates",
+    Estimates,
+    {
+        "weights": Part([DENSE, BLOCKED]),
+        "noise": Array("M"),
+        "dof": Array("M"),
+        "status": Array("M", "i", among=Status),
+        "open_directions": Array("J D D", held="open.directions"),
+        "units": Array("J D", held="open.units"),
+        "pattern": Array("M", "i", below="J", held="open.pattern"),
+    },
+    {"open": OpenDirections},
+)
+
+MEANS = Schema("Means", Means, dict.fromkeys(("mean", "std", "between_std", "dof"), Array("D")))
+EVIDENCE = Schema("Evidence", Evidence, dict.fromkeys(("flat", "peak", "weak", "rows"), Array("E")))
+SOLUTION = Schema(
+    "Solution",
+    TableSolution,
+    {
+        "estimates": Part([ESTIMATES]),
+        "rows": Plain(float),
+        "sigma_y": Array("*alone"),
+        "noise_dof": Plain(float, optional=True),
+        "log_evidence": Array("E"),
+        "converged": SWITCH,
+        "cause": TEXT,
+        "evidence": Part([EVIDENCE], optional=True),
+        "means": Part([MEANS], optional=True),
+        "population": Part([TABLE_PRIOR], optional=True),
+    },
+)
+
+
+def _table_axes(record: Record) -> Axes:
+    by, pool = record["options"]["by"], record["options"]["pool"]
+    m, d = len(record["solution"]["estimates"]["status"]), len(record["terms"])
+    g = m - 1 if by else 1
+    alone = (g,) if by and not pool else ()
+    return {"G": (g,), "M": (m if by else 1,), "*alone": alone, "E": alone or (1,), "D+1": (d + 1,)}
+
+
+def _table_fit(**parts: Any) -> TableFit:
+    model = TableFit(**parts)
+    if model._keys.columns != list(model._options.by):
+        raise ValueError("its keys do not match its options")
+    if model._options.pool and model._solution.means is None:
+        raise ValueError("it lacks the means of its population")
+    if model._data is None and isinstance(model._design.formula.source, str):
+        raise ValueError("it lacks its data")
+    return model
+
+
+TABLE_FIT = Schema(
+    "TableFit",
+    TableFit,
+    {
+        "formula": Source([COLUMNS], held="_design.formula"),
+        "terms": Several(TEXT, "D", list, held="_design.terms"),
+        "kinds": Pairs(TEXT, held="_design.kinds"),
+        "levels": Pairs(Table(), held="_design.levels"),
+        "constants": Pairs(Pairs(Plain(object)), held="_design.constants"),
+        "options": Part([OPTIONS], held="_options"),
+        "keys": Table("G", held="_keys"),
+        "data": Part([DATA], held="_data", optional=True),
+        "prior": Part([TABLE_PRIOR], held="_prior"),
+        "solution": Part([SOLUTION], held="_solution"),
+    },
+    {"": _table_fit, "_design": _design},
+    _table_axes,
+)
+
+
+def _forecast(observed: Student, latent: np.ndarray, status: np.ndarray) -> Forecast:
+    return Forecast(observed, observed._replace(scale=latent), status)
+
+
+FORECAST = Schema(
+    "Forecast",
+    Forecast,
+    {
+        "mean": Array("P", held="observed.mean"),
+        "scale": Array("P", held="observed.scale"),
+        "dof": Array("P", held="observed.dof"),
+        "latent_scale": Array("P", held="latent.scale"),
+        "status": Array("P", "i", among=Status),
+    },
+    {"": _forecast, "observed": Student, "latent": lambda scale: scale},
+)
+
+ROLLING_TABLE_FIT = Schema(
+    "RollingTableFit",
+    RollingTableFit,
+    {
+        "terms": Several(TEXT, "D", list, held="_terms"),
+        "keys": Table("N", whole=True, held="_keys"),
+        "fits": Part([ESTIMATES], held="_fits"),
+        "fit_of": Array("N", "i", below="M", held="_fit_of"),
+        "predicted": Array("N", "b", held="_predicted"),
+        "forecast": Part([FORECAST], held="_forecast"),
+    },
+    axes=lambda record: {"P": (int(np.count_nonzero(record["predicted"])),)},
+)
+
+TABLE_FITS = [TABLE_FIT, ROLLING_TABLE_FIT]
