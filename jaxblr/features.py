@@ -200,12 +200,14 @@ def _positive(name: str, given: Input, expected: str, *shapes: tuple[int, ...]) 
 
 
 @partial(jax.jit, static_argnames=("columns", "size"))
-def _build(columns: Any, X: Shaped[Array, "N P"], *parameters: Array, **size: int) -> Array:
+def _build(
+    columns: Callable[..., Array], X: Shaped[Array, "N P"], *parameters: Array, **size: int
+) -> Array:
     dtype = inputs.result_dtype(X, parameters)
     return in_float64(_around_nan, dtype, X, *parameters, columns=columns, **size)
 
 
-def _around_nan(X: Array, *parameters: Array, columns: Any, **size: int) -> Array:
+def _around_nan(X: Array, *parameters: Array, columns: Callable[..., Array], **size: int) -> Array:
     finite = jnp.isfinite(X).all(1, keepdims=True)
     return jnp.where(
         finite, columns(jnp.where(finite, X, 0.0).astype(float), *parameters, **size), jnp.nan

@@ -116,13 +116,13 @@ def _masked_rows(value: Input, trailing: int = 0) -> np.ndarray | None:
     return inputs.masked_rows(value, value.ndim - trailing) if inputs.is_masked(value) else None
 
 
-def _noise_dof(value: Input | None) -> Any:
+def _noise_dof(value: Input | None) -> Array | None:
     if isinstance(value, bool):
         raise TypeError(f"noise_dof must be a number, or None for known noise, got {value}.")
     return None if value is None else inputs.array("noise_dof", value)
 
 
-def _per_row(name: str, value: Input, n: int) -> Any:
+def _per_row(name: str, value: Input, n: int) -> Array:
     value = inputs.array(name, value)
     if value.shape[-1:] != (n,):
         raise ValueError(
@@ -143,9 +143,9 @@ def _batch_shape(arguments: dict[str, Any]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
-        found = ", ".join(f"{shape} in {name}" for name, shape in shapes.items() if shape)
+        listed = ", ".join(f"{shape} in {name}" for name, shape in shapes.items() if shape)
         raise ValueError(
-            f"The batch axes must broadcast, got {found}. sigma_y has one value for each data "
+            f"The batch axes must broadcast, got {listed}. sigma_y has one value for each data "
             "set; `weights` vary the noise by row."
         ) from None
 
@@ -155,7 +155,7 @@ def _mapped(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     batch = _batch_shape(arguments)
     if not batch:
         return function(**arguments)
-    shared, own = {}, {}
+    shared, mapped = {}, {}
     for name, value in arguments.items():
         shape = _leading(name, value)
         if len(shape) < len(batch):
@@ -163,8 +163,8 @@ def _mapped(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         elif shape[0] != batch[0]:
             shared[name] = value[0]
         else:
-            own[name] = value
-    return jax.vmap(lambda member: _mapped(function, shared | member))(own)
+            mapped[name] = value
+    return jax.vmap(lambda member: _mapped(function, shared | member))(mapped)
 
 
 def _keys(key: PRNGKeyArray, shape: tuple[int, ...]) -> PRNGKeyArray:
@@ -177,7 +177,12 @@ def _draws_first(draws: Array, batch_axes: int, draw_axes: int) -> Array:
 
 
 def _draw(
-    shape: tuple[int, ...], key: PRNGKeyArray, X: Array, weights: Any, mask: Any, **model: Any
+    shape: tuple[int, ...],
+    key: PRNGKeyArray,
+    X: Array,
+    weights: Array | None,
+    mask: Array | None,
+    **model: Any,
 ) -> Array:
     rows = inputs.rows(X, X[:, 0], weights, mask)[0]
     dtype, live = inputs.result_dtype(X, weights, model), rows.live()

@@ -25,7 +25,7 @@ _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _READABLE = _WRITABLE | _INTEGERS | {"float16", "bfloat16"}
 
 
-def kernel_for(ctx: Any, program: Program) -> Kernel | None:
+def kernel_for(ctx: mlir.LoweringRuleContext, program: Program) -> Kernel | None:
     """The kernel that runs this program, or None if the JAX path must."""
     source = program.source
     # An exported program must run where this library is not installed.
@@ -53,7 +53,7 @@ def _fields(
 ) -> list[int]:
     """The entries of `layout` for one pytree, or with `split` for each tree in a tuple."""
     flags = [True] * len(layout.types) if present is None else present
-    tree = layout.values.unflatten(t.parts * flag for t, flag in zip(layout.types, flags))
+    tree = layout.values.unflatten(t.parts if flag else 0 for t, flag in zip(layout.types, flags))
     trees = (
         jax.tree.leaves(part, lambda node: node is None) for part in (tree if split else [tree])
     )
@@ -105,7 +105,7 @@ def _packed(constants: Constants) -> dict[str, np.ndarray]:
     return {"names": np.array(names, np.uint32), "constants": np.array(numbers + sequences, float)}
 
 
-def lower(ctx: Any, args: Sequence[Any], program: Program, depth: int, kernel: Kernel) -> Any:
+def lower(ctx: Any, args: Sequence[ir.Value], program: Program, depth: int, kernel: Kernel) -> Any:
     sets, loaded = library.instruction_sets(), library.load()
     assert loaded
     matrices = (t.shape for t in (*program.inputs, *program.outputs) if len(t.shape) > 1)
@@ -146,11 +146,13 @@ def _device_count(context: Any) -> int:
     return math.prod(n for name, n in context.mesh.shape.items() if name not in context.manual_axes)
 
 
-def _partitioned(ctx: Any, args: Sequence[Any], depth: int, devices: int, attributes: Any) -> Any:
+def _partitioned(
+    ctx: Any, args: Sequence[ir.Value], depth: int, devices: int, attributes: Any
+) -> Any:
     """A call that each device makes on its own part of a sharded batch."""
     batch, sizes = ctx.avals_out[0].shape[:depth], list(ctx.avals_out[0].shape[:depth])
 
-    def widened(arg: Any, aval: Any) -> tuple[Any, Any]:
+    def widened(arg: ir.Value, aval: jax.core.ShapedArray) -> tuple[ir.Value, jax.core.ShapedArray]:
         # XLA would split a shared operand's axis of length 1 too, and leave padding on most
         # devices. With one copy for each device, every part of it holds the value.
         lead = [n if n == whole > 1 else devices for n, whole in zip(aval.shape, batch)]
@@ -163,7 +165,7 @@ def _partitioned(ctx: Any, args: Sequence[Any], depth: int, devices: int, attrib
     def name(factor: int) -> str:
         return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
 
-    def factors(aval: Any) -> str:
+    def factors(aval: jax.core.ShapedArray) -> str:
         """Only the batch axes have factors in common, so only their sharding spreads."""
         names = []
         for axis, n in enumerate(aval.shape):

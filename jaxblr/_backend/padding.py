@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
+from .._base.pytree import PyTree
 from .._base.rows import Rows
 from .library import backend
 
@@ -25,7 +27,7 @@ def bucket(n: int) -> int:
     return -(-n // step) * step
 
 
-def length(X: Any, *others: Any) -> int | None:
+def length(X: Array, *others: PyTree) -> int | None:
     """The length for a call on the rows of X and these arguments, or None to leave them alone."""
     arrays = [a for a in jax.tree.leaves((X, others)) if isinstance(a, jax.Array)]
     if any(isinstance(a, jax.core.Tracer) or len(a.sharding.device_set) > 1 for a in arrays):
@@ -60,10 +62,10 @@ def _on_host(a: jax.Array) -> bool:
     return all(device.platform == "cpu" for device in a.devices())
 
 
-def padded(rows: Rows, *others: Any) -> Rows:
+def padded(rows: Rows, *others: PyTree) -> Rows:
     """The rows at the length for a call with these other arguments."""
     n = length(rows.X, rows, others)
     if n is None:
         return rows
     mask = np.ones(len(rows.X), bool) if rows.mask is None else rows.mask
-    return Rows._make(resized(a, n) for a in (*rows[:3], mask))
+    return Rows._make(resized(a, n) for a in (rows.X, rows.y, rows.weights, mask))

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -25,7 +26,7 @@ def suits(ctx: Any, depth: int) -> bool:
     return several and math.prod(ctx.avals_out[0].shape[:depth]) > 1
 
 
-def lower(ctx: Any, args: Sequence[Any], function: Callable[..., Any], depth: int) -> Any:
+def lower(ctx: Any, args: Sequence[ir.Value], function: Callable[..., Any], depth: int) -> Any:
     """`function`, which maps over `depth` leading axes, as a call that XLA splits along those."""
     meshes = (a.sharding.mesh for a in ctx.avals_in)
     ins, outs = (
@@ -35,10 +36,10 @@ def lower(ctx: Any, args: Sequence[Any], function: Callable[..., Any], depth: in
     fresh = itertools.count()
     batch = outs[0].shape[:depth]
 
-    def mapped(aval: Any) -> list[bool]:
+    def mapped(aval: jax.core.ShapedArray) -> list[bool]:
         return [axis < depth and n == batch[axis] > 1 for axis, n in enumerate(aval.shape)]
 
-    def factors(aval: Any) -> Any:
+    def factors(aval: jax.core.ShapedArray) -> Any:
         return tuple(f"b{i}" if m else f"o{next(fresh)}" for i, m in enumerate(mapped(aval)))
 
     def partition(mesh: Mesh, arguments: Any, results: Any) -> Any:

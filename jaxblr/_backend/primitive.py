@@ -17,53 +17,66 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from .._base import digits
+from .._base.pytree import PyTree
 from . import native, partition, schedule
 from .operation import Kernel, Operation
-from .program import Layout, Program, Source, Tangent, Transposed, group, select
+from .program import Layout, Program, Source, Static, Tangent, Transposed, group, layout, select
+
+Change = Array | ad.Zero  # a tangent or a cotangent
 
 _primitive = Primitive("jaxblr")
 _primitive.multiple_results = True
 _WITHOUT_FLOAT64 = {"tpu", "metal", "mps"}
 
 
-def run(operation: Operation, *args: Any, **static: Any) -> Any:
+def run(operation: Operation, *args: PyTree, **static: object) -> PyTree:
     """Apply an operation to pytrees of arrays. The keyword arguments must be hashable."""
-    program = _source(operation, tuple(static.items()), Layout.of(args))
+    program = _source(operation, tuple(static.items()), layout(args))
     return program.result.arrays.unflatten(_bind(jax.tree.leaves(args), program, 0))
 
 
 @lru_cache(1024)
-def _source(operation: Operation, static: Any, arguments: Layout) -> Source:
+def _source(operation: Operation, static: Static, arguments: Layout) -> Source:
     with _scope():
         declared = operation.declare(*arguments.placeholders(), **dict(static))
         result, saved = declared if operation.resume else (declared, ())
-        return Source(operation, static, arguments, Layout.of(result), Layout.of(saved))
+        return Source(operation, static, arguments, layout(result), layout(saved))
 
 
-def in_float64(function: Callable[..., Any], dtype: Any, *args: Any, **static: Any) -> Any:
+def in_float64(
+    function: Callable[..., PyTree], dtype: DTypeLike, *args: PyTree, **static: object
+) -> PyTree:
     """Call `function` with its float arguments widened, and round its float results to `dtype`."""
     return run(_widened(function), *args, dtype=np.dtype(dtype), **static)
 
 
 @cache
-def _widened(function: Callable[..., Any]) -> Operation:
-    def compute(*args: Any, dtype: Any, **static: Any) -> Any:
+def _widened(function: Callable[..., PyTree]) -> Operation:
+    def compute(*args: PyTree, dtype: DTypeLike, **static: object) -> PyTree:
         return function(*cast(args, jnp.float64), **static)
 
-    def declare(*args: Any, dtype: Any, **static: Any) -> Any:
+    def declare(*args: PyTree, dtype: DTypeLike, **static: object) -> PyTree:
         return jax.eval_shape(lambda *a: cast(compute(*a, dtype=dtype, **static), dtype), *args)
 
     return Operation(compute, declare)
 
 
 @partial(jax.jit, static_argnames=("function", "depth", "static"))
-def _per_member(function: Any, depth: int, static: Any, batch: Any, *same: Any) -> Any:
-    def mapped(member: Any) -> Any:
+def _per_member(
+    function: Operation | Callable[..., PyTree],
+    depth: int,
+    static: Static,
+    batch: PyTree,
+    *same: PyTree,
+) -> PyTree:
+    def mapped(member: PyTree) -> PyTree:
         operation = function if isinstance(function, Operation) else _widened(function)
         return run(operation, member, *same, **dict(static))
 
@@ -72,12 +85,18 @@ def _per_member(function: Any, depth: int, static: Any, batch: Any, *same: Any) 
     return mapped(batch)
 
 
-def per_member(function: Any, depth: int, batch: Any, *same: Any, **static: Any) -> Any:
+def per_member(
+    function: Operation | Callable[..., PyTree],
+    depth: int,
+    batch: PyTree,
+    *same: PyTree,
+    **static: object,
+) -> PyTree:
     """Map an operation, or a function for `in_float64`, over the leading axes of `batch`."""
     return _per_member(function, depth, tuple(static.items()), batch, *same)
 
 
-def cast(tree: Any, dtype: Any) -> Any:
+def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
     """Convert the float leaves of a pytree."""
     is_float = lambda a: jnp.issubdtype(a.dtype, jnp.floating)
     return jax.tree.map(lambda a: a.astype(dtype) if is_float(a) else a, tree)
@@ -106,7 +125,9 @@ def _bind(args: Sequence[Array], program: Program, depth: int) -> list[Array]:
     return _primitive.bind(*args, program=program, depth=depth)
 
 
-def _abstract(*avals: Any, program: Program, depth: int) -> list[Any]:
+def _abstract(
+    *avals: jax.core.ShapedArray, program: Program, depth: int
+) -> list[jax.core.ShapedArray]:
     batch = np.broadcast_shapes(*(a.shape[:depth] for a in avals))
     mesh = next((a.sharding.mesh for a in avals if not a.sharding.mesh.empty), None)
     spec = [next(filter(None, (a.sharding.spec[i] for a in avals)), None) for i in range(depth)]
@@ -131,7 +152,7 @@ def _eager(*args: Array, **params: Any) -> list[Array]:
         return _compiled(*args, **params)
 
 
-def _lower(ctx: Any, *args: Any, program: Program, depth: int, cpu: bool) -> Any:
+def _lower(ctx: Any, *args: ir.Value, program: Program, depth: int, cpu: bool) -> Any:
     if lacking := _WITHOUT_FLOAT64.intersection(
         map(str.lower, ctx.platforms or ctx.module_context.platforms)
     ):
@@ -144,48 +165,54 @@ def _lower(ctx: Any, *args: Any, program: Program, depth: int, cpu: bool) -> Any
     if kernel is not None:
         return native.lower(ctx, args, program, depth, kernel)
 
-    def plain(avals: Sequence[Any]) -> list[Any]:
+    def plain(avals: Sequence[jax.core.ShapedArray]) -> list[jax.core.ShapedArray]:
         return [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
 
     with _scope():
         if partition.suits(ctx, depth):
-            own = partial(_primitive.bind, program=program, depth=depth)
-            return partition.lower(ctx, args, own, depth)
+            bound = partial(_primitive.bind, program=program, depth=depth)
+            return partition.lower(ctx, args, bound, depth)
         ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
         function = partial(schedule.run, program=program, depth=depth, cpu=cpu)
         return mlir.lower_fun(function)(ctx, *args)
 
 
-def _batch(args: Sequence[Array], axes: Sequence[Any], *, program: Program, depth: int) -> Any:
+def _batch(
+    args: Sequence[Array], axes: Sequence[int | None], *, program: Program, depth: int
+) -> tuple[list[Array], list[int]]:
     first = lambda a, i: jax.lax.expand_dims(a, [0]) if i is None else jnp.moveaxis(a, i, 0)
     args = list(map(first, args, axes))
     results = _bind(args, program, depth + 1)
     return results, [0] * len(results)
 
 
-def _present(groups: Sequence[Sequence[Any]]) -> tuple[bool, ...]:
+def _present(groups: Sequence[Sequence[Change]]) -> tuple[bool, ...]:
     """Which values have a tangent or a cotangent that is not known to be 0."""
     return tuple(any(type(part) is not ad.Zero for part in parts) for parts in groups)
 
 
-def _arrays(groups: Sequence[Sequence[Any]], chosen: Sequence[bool]) -> list[Array]:
+def _arrays(groups: Sequence[Sequence[Change]], chosen: Sequence[bool]) -> list[Array]:
     return [ad.instantiate_zeros(part) for part in chain(*select(groups, chosen))]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, depth: int) -> Any:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Change], *, program: Program, depth: int
+) -> tuple[list[Array], list[Change]]:
     saving = dataclasses.replace(program, saving=True) if isinstance(program, Source) else program
     results = group(_bind(primals, saving, depth), saving.outputs)
     changes = group(tangents, program.inputs)
     moving = tuple(t.is_float and p for t, p in zip(program.inputs, _present(changes)))
     tangent = Tangent(program, moving)
     saved = chain(*results[len(results) - len(tangent.saved) :])
-    found = iter(_bind([*primals, *saved, *_arrays(changes, moving)], tangent, depth))
+    moved = iter(_bind([*primals, *saved, *_arrays(changes, moving)], tangent, depth))
     outs = [(a, t.is_float) for t, parts in zip(program.outputs, results) for a in parts]
     zero = lambda a: ad.Zero(jax.typeof(a).to_tangent_aval())
-    return [a for a, _ in outs], [next(found) if is_float else zero(a) for a, is_float in outs]
+    return [a for a, _ in outs], [next(moved) if is_float else zero(a) for a, is_float in outs]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, depth: int) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Change], *args: Any, program: Program, depth: int
+) -> list[Array | None]:
     inputs, pulled = group(args, program.inputs), group(cotangents, program.outputs)
     linear = tuple(any(map(ad.is_undefined_primal, parts)) for parts in inputs)
     live = _present(pulled)

@@ -6,26 +6,29 @@ keeps its 48 bits on the way from one float32 operation to the next.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
 from .._base.pair import Pair
+from .._base.pytree import PyTree
 from .operation import Operation
 
 T = TypeVar("T")
+Static = tuple[tuple[str, Hashable], ...]  # keyword arguments that are known while tracing
 
 
 class Type(NamedTuple):
     """How one value is stored."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     parts: int
 
     @property
@@ -55,18 +58,18 @@ class Layout(NamedTuple):
     values: Any  # the tree's definition, with a leaf for each value
     arrays: Any  # and with a leaf for each array
 
-    @staticmethod
-    def of(tree: Any) -> "Layout":
-        leaves, values = jax.tree.flatten(tree, lambda node: isinstance(node, Pair))
-        parts = map(jax.tree.leaves, leaves)
-        avals = [(p[0] if hasattr(p[0], "dtype") else jax.typeof(p[0]), len(p)) for p in parts]
-        types = (Type(a.shape, jax.dtypes.canonicalize_dtype(a.dtype), n) for a, n in avals)
-        return Layout(tuple(types), values, jax.tree.structure(tree))
-
-    def placeholders(self) -> Any:
+    def placeholders(self) -> PyTree:
         """The tree as an operation sees it, with shapes and dtypes for its values."""
         dtype = lambda t: t.dtype if t.parts == 1 else jnp.float64
         return self.values.unflatten(jax.ShapeDtypeStruct(t.shape, dtype(t)) for t in self.types)
+
+
+def layout(tree: PyTree) -> Layout:
+    leaves, values = jax.tree.flatten(tree, lambda node: isinstance(node, Pair))
+    parts = map(jax.tree.leaves, leaves)
+    avals = [(p[0] if hasattr(p[0], "dtype") else jax.typeof(p[0]), len(p)) for p in parts]
+    types = (Type(a.shape, jax.dtypes.canonicalize_dtype(a.dtype), n) for a, n in avals)
+    return Layout(tuple(types), values, jax.tree.structure(tree))
 
 
 Results = tuple[list[Array], Bool[Array, ""] | bool]  # the values, and whether they are trusted
@@ -77,7 +80,7 @@ class Source:
     """An operation itself. With `saving`, what its derivatives need follows its result."""
 
     operation: Operation
-    static: tuple[tuple[str, Any], ...]
+    static: Static
     arguments: Layout
     result: Layout
     saved: Layout
@@ -93,20 +96,20 @@ class Source:
 
     @property
     def outputs(self) -> tuple[Type, ...]:
-        return self.result.types + self.saved.types * self.saving
+        return self.result.types + (self.saved.types if self.saving else ())
 
     @property
     def two_routes(self) -> bool:
         return self.operation.attempt is not None
 
-    def ask(self, function: Any, *first: Any) -> Any:
+    def ask(self, function: Any, *first: int) -> Any:
         """Call one of the operation's functions that need only shapes."""
         return function(*first, *self.arguments.placeholders(), **dict(self.static))
 
     def apply(self, fast: bool, values: Sequence[Array]) -> Results:
         function: Any = self.operation.attempt if fast else self.operation.compute
-        found = function(*self.arguments.values.unflatten(values), **dict(self.static))
-        result, trusted = found if fast else (found, True)
+        returned = function(*self.arguments.values.unflatten(values), **dict(self.static))
+        result, trusted = returned if fast else (returned, True)
         return jax.tree.leaves(result)[: len(self.outputs)], trusted
 
     def resume(self, saved: Sequence[Array], values: Sequence[Array]) -> Results:
@@ -147,7 +150,9 @@ class Tangent:
         function, point = self.differentiated(fast, values)
         return jax.jvp(function, point, list(values[-len(point) :]), has_aux=True)[1:]
 
-    def differentiated(self, fast: bool, values: Sequence[Array]) -> tuple[Any, list[Array]]:
+    def differentiated(
+        self, fast: bool, values: Sequence[Array]
+    ) -> tuple[Callable[..., Results], list[Array]]:
         """The parent as a function of its moving inputs, and their values."""
         n, m = len(self.moving), len(self.moving) + len(self.saved)
         primals, saved = values[:n], values[n:m]

@@ -10,7 +10,7 @@ A tiny array is held as `Entries`. Whatever has no rule below is left to JAX, on
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,9 @@ from jax.extend import core
 
 _MAX_AXIS = 9
 
-Entries = np.ndarray  # of dtype object: each entry is a traced scalar or a NumPy constant
+T = TypeVar("T")
+Scalar = jax.Array | np.generic  # traced, or a constant
+Entries = np.ndarray  # of dtype object, with a `Scalar` in each entry
 
 # These are computed at once on constants, which removes the masks of triangles and diagonals.
 _FOLDED = {name: getattr(operator, name) for name in ("add", "eq", "ne", "lt", "le", "gt", "ge")}
@@ -31,7 +33,7 @@ _REDUCTIONS = {"sum": lax.add, "max": lax.max, "and": lax.bitwise_and, "or": lax
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
 
 
-def unrolled(function: Callable[..., Any], *args: jax.Array) -> Any:
+def unrolled(function: Callable[..., T], *args: jax.Array) -> T:
     """`function(*args)`, entry by entry. Its custom derivative rules are lost."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     results = (jnp.asarray(_whole(a)) for a in _evaluate(traced, args))
@@ -54,8 +56,8 @@ def _step(step: Any, args: list[Any]) -> Sequence[Any]:
         return _evaluate(params[_CALLS[name]], args)
     if name == "custom_linear_solve":
         counts = params["const_lengths"]
-        own = args[counts.matvec + counts.vecmat :][: counts.solve]
-        return _evaluate(params["jaxprs"].solve, own + args[sum(counts) :])
+        closed_over = args[counts.matvec + counts.vecmat :][: counts.solve]
+        return _evaluate(params["jaxprs"].solve, closed_over + args[sum(counts) :])
     if name == "cond" and None in (params.get("branches_platforms") or ()):
         return _evaluate(params["branches"][params["branches_platforms"].index(None)], args[1:])
 
@@ -71,7 +73,7 @@ def _step(step: Any, args: list[Any]) -> Sequence[Any]:
     return result if step.primitive.multiple_results else [result]
 
 
-def _by_entries(step: Any, shape: tuple[int, ...], args: list[Any]) -> Any:
+def _by_entries(step: core.JaxprEqn, shape: tuple[int, ...], args: list[Entries]) -> Any:
     name, params = step.primitive.name, step.params
     a, b, *_ = args + [np.empty(0)] * 2
     match name:
@@ -109,7 +111,7 @@ def _by_entries(step: Any, shape: tuple[int, ...], args: list[Any]) -> Any:
     return None
 
 
-def _scalar(step: Any, *entries: Any) -> Any:
+def _scalar(step: core.JaxprEqn, *entries: Any) -> Any:
     name = step.primitive.name
     if name == "select_n" and _constant(entries[0]):
         return entries[1 + int(entries[0])]
@@ -120,7 +122,7 @@ def _scalar(step: Any, *entries: Any) -> Any:
     return step.primitive.bind(*entries, **step.params)
 
 
-def _reduce(combine: Callable[..., Any], a: Entries, axes: Sequence[int]) -> Entries:
+def _reduce(combine: Callable[..., Scalar], a: Entries, axes: Sequence[int]) -> Entries:
     a = np.moveaxis(a, axes, range(len(axes)))
     terms = a.reshape(-1, *a.shape[len(axes) :])
     return reduce(partial(_each, combine), (terms[i, ...] for i in range(len(terms))))
@@ -145,12 +147,12 @@ def _cholesky(A: Entries) -> Entries:
     return L
 
 
-def _each(function: Callable[..., Any], *args: Entries) -> Entries:
+def _each(function: Callable[..., Scalar], *args: Entries) -> Entries:
     spread = np.broadcast_arrays(*args)
     return _filled(spread[0].shape, lambda i: function(*(a[i] for a in spread)))
 
 
-def _filled(shape: tuple[int, ...], entry: Callable[[tuple[int, ...]], Any]) -> Entries:
+def _filled(shape: tuple[int, ...], entry: Callable[[tuple[int, ...]], Scalar]) -> Entries:
     return np.fromiter(map(entry, np.ndindex(shape)), object).reshape(shape)
 
 
@@ -159,11 +161,11 @@ def _array(result: Any) -> Entries:
     return result if _is_entries(result) else _filled((), lambda _: result)
 
 
-def _is_entries(a: Any) -> bool:
+def _is_entries(a: object) -> bool:
     return isinstance(a, np.ndarray) and a.dtype == object
 
 
-def _constant(*entries: Any) -> bool:
+def _constant(*entries: object) -> bool:
     return all(isinstance(entry, np.generic) for entry in entries)
 
 

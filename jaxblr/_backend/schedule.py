@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .program import Program, Source, evaluate
+from .program import Program, Results, Source, evaluate
 from .scalars import unrolled
+
+Take = Callable[[Array], Array]  # picks some members of a batched argument
 
 # Doubtful members are redone in pieces of this share of the batch, but not in tiny ones.
 _REDO_PIECES, _LEAST_REDONE = 128, 32
@@ -49,14 +50,14 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
         return [jnp.moveaxis(r, 0, axis) for r in lax.map(layer, jnp.arange(batch[axis]))]
 
     batched = [math.prod(a.shape[:depth]) > 1 for a in args]
-    flat = [a.reshape((size,) * b + a.shape[depth:]) for a, b in zip(args, batched)]
+    flat = [a.reshape(((size,) if b else ()) + a.shape[depth:]) for a, b in zip(args, batched)]
 
     # Unrolling is for GPUs. On a CPU, tiny fits are the work of the native kernels.
     tiny = not cpu and isinstance(program, Source) and program.operation.tiny
     by_entries = size >= _LEAST_UNROLLED and tiny and program.source.ask(tiny)
 
-    def route(fast: bool, take: Callable[[Array], Array]) -> Any:
-        function: Any = partial(evaluate, program, fast)
+    def route(fast: bool, take: Take) -> Results:
+        function: Callable[..., Results] = partial(evaluate, program, fast)
         if fast and by_entries:
             function = partial(unrolled, function)
         if size > 1:
@@ -67,22 +68,23 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
     chunk = program.source.ask(limit, _room(cpu)) if limit else size
     results, trusted = _in_chunks(partial(route, program.two_routes), size, chunk)
     if program.two_routes:
+        doubtful = jnp.logical_not(trusted)
         most = _room(cpu) // (4 * sum(t.size for t in (*program.inputs, *program.outputs)))
-        results = _redo(lambda take: route(False, take)[0], results, ~trusted, min(most, chunk))
+        results = _redo(lambda take: route(False, take)[0], results, doubtful, min(most, chunk))
     return [r.reshape(batch + out.shape) for r, out in zip(results, outs)]
 
 
-def _in_chunks(route: Callable[..., Any], size: int, most: int) -> Any:
+def _in_chunks(route: Callable[[Take], Results], size: int, most: int) -> Results:
     count, length = pieces(size, most)
     if count == 1:
         return route(lambda a: a)
 
     # The last chunk overlaps its neighbour, since dynamic slices stay in bounds.
     @jax.jit
-    def chunk(start: Array) -> Any:
+    def chunk(start: Array) -> Results:
         return route(lambda a: lax.dynamic_slice_in_dim(a, start, length))
 
-    def step(i: Array, results: Any) -> Any:
+    def step(i: Array, results: Results) -> Results:
         put = partial(lax.dynamic_update_slice_in_dim, start_index=i * length, axis=0)
         return jax.tree.map(put, results, chunk(i * length))
 
@@ -91,7 +93,9 @@ def _in_chunks(route: Callable[..., Any], size: int, most: int) -> Any:
     return lax.fori_loop(0, count, step, empty)
 
 
-def _redo(route: Callable[..., Any], results: Sequence[Array], doubtful: Array, most: int) -> Any:
+def _redo(
+    route: Callable[[Take], list[Array]], results: list[Array], doubtful: Array, most: int
+) -> list[Array]:
     """Replace the doubtful members' results, at a cost in proportion to their number."""
     if doubtful.ndim == 0:
         return lax.cond(doubtful, lambda: route(lambda a: a), lambda: results)

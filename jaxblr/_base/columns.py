@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -23,7 +24,7 @@ class Named(np.ndarray):
     columns: Sequence[str] = ()
 
 
-def named(array: Any, names: Sequence[str]) -> Named:
+def named(array: ArrayLike, names: Sequence[str]) -> Named:
     result = np.asarray(array).view(Named)
     result.columns = names
     return result
@@ -37,10 +38,10 @@ def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     def wrapped(*args: Any, **options: Any) -> Any:
         names: Names = {}
         for value in (*args, *options.values()):
-            for role, own in of(value).items():
-                if own != names.setdefault(role, own):
+            for role, held in of(value).items():
+                if held != names.setdefault(role, held):
                     raise ValueError(
-                        f"One result has the columns {names[role]} in {role}, and another {own}. "
+                        f"One result has the columns {names[role]} in {role}, and another {held}. "
                         "Select the same columns, in one order, before you summarise them."
                     )
         leading = [in_order(name, value, names) for name, value in zip(parameters, args)]
@@ -52,18 +53,18 @@ def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
 def in_order(argument: str, value: Any, names: Names) -> Any:
     """A frame with the columns in `names`. If those are not known yet, they become its own."""
-    if argument not in _ROLES or not (own := of_frame(value)):
+    if argument not in _ROLES or not (present := of_frame(value)):
         return value
-    wanted = names.setdefault(_ROLES[argument], own)
-    if own == wanted:
+    wanted = names.setdefault(_ROLES[argument], present)
+    if present == wanted:
         return value
-    if lacking := [name for name in wanted if own.count(name) != 1 or wanted.count(name) != 1]:
+    if lacking := [name for name in wanted if present.count(name) != 1 or wanted.count(name) != 1]:
         raise ValueError(
             f"{argument} must have each column of the earlier rows once, but not so {lacking}: "
-            f"it has {own}. Rename them, or pass np.asarray({argument}) to go by position."
+            f"it has {present}. Rename them, or pass np.asarray({argument}) to go by position."
         )
     if isinstance(value, Named):
-        return value[:, [own.index(name) for name in wanted]]
+        return value[:, [present.index(name) for name in wanted]]
     return value.select(wanted) if hasattr(type(value), "column_names") else value[wanted]
 
 

@@ -1,8 +1,7 @@
 """Read float64 data whole where JAX would round it, and still give results in float32."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ def would_be_rounded() -> bool:
     return not jax.enable_x64.value and get_opaque_trace_state() == _EAGER
 
 
-def is_wide(value: Any) -> bool:
+def is_wide(value: object) -> bool:
     """Whether this is data on the host that may have more digits than float32 holds."""
     if isinstance(value, np.ndarray):
         return value.itemsize > 4
@@ -35,6 +34,6 @@ def kept() -> Iterator[None]:
         yield
 
 
-def kept_for(*values: Any) -> Any:
+def kept_for(*values: object) -> AbstractContextManager[None]:
     """A context in which these values keep their digits, if they need one."""
     return kept() if would_be_rounded() and any(map(is_wide, values)) else nullcontext()

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .status import Status
 
+T = TypeVar("T")
 _MAX_ROWS = 12
 
 
-def if_concrete(describe: Callable[[Any], str]) -> Callable[[Any], str]:
+def if_concrete(describe: Callable[[T], str]) -> Callable[[T], str]:
     """The leaves of a pytree can be anything: tracers, shapes or axes."""
 
     @wraps(describe)
-    def wrapped(result: Any) -> str:
+    def wrapped(result: T) -> str:
         leaves = jax.tree.leaves(result)
         arrays = all(isinstance(a, jax.Array | np.ndarray | np.generic) for a in leaves)
         if leaves and arrays and not any(isinstance(a, jax.core.Tracer) for a in leaves):
@@ -29,13 +31,13 @@ def if_concrete(describe: Callable[[Any], str]) -> Callable[[Any], str]:
 def title(result: Any, *facts: str) -> str:
     """A result's first line: its type, its batch shape, the facts and its statuses."""
     codes, counts = np.unique(np.asarray(result.status), return_counts=True)
-    many = np.ndim(result.status) > 0
-    statuses = [f"{n:,} " * many + Status(int(code)).name for code, n in zip(codes, counts)]
+    names, many = [Status(int(code)).name for code in codes], np.ndim(result.status) > 0
+    statuses = [f"{n:,} {name}" if many else name for name, n in zip(names, counts)]
     batch = f" batch {result._batch_shape}" if result._batch_shape else ""
     return f"{type(result).__name__}{batch}: {', '.join([*facts, *statuses])}"
 
 
-def number(a: Any) -> str:
+def number(a: ArrayLike) -> str:
     formats: Any = {"float_kind": "{:.5g}".format}
     return np.array2string(np.asarray(a, float), threshold=_MAX_ROWS, formatter=formats)
 
@@ -51,7 +53,9 @@ def table(
     lines = [
         f"  {a:{width}}" + "".join(map(str.rjust, row, sizes)) for a, row in zip(labels, cells)
     ]
-    return "\n".join(lines + [f"  and {len(values) - most:,} more"] * (len(values) > most))
+    if len(values) > most:
+        lines.append(f"  and {len(values) - most:,} more")
+    return "\n".join(lines)
 
 
 def entries(name: str, columns: dict[str, Any]) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Shaped
 
 from . import digits
+from .pytree import PyTree
 from .rows import Rows
 
 MAX_FEATURES = 16_384
@@ -120,7 +122,7 @@ def _is_time(dtype: Any) -> bool:
     return _has(dtype, "kind") and dtype.kind in ("m", "M")
 
 
-def _has(value: Any, attribute: str) -> bool:
+def _has(value: object, attribute: str) -> bool:
     """Unlike `hasattr`, this does not take a column or a label of that name for an attribute."""
     return hasattr(type(value), attribute) or attribute in getattr(value, "__dict__", ())
 
@@ -132,8 +134,8 @@ def from_objects(values: np.ndarray) -> np.ndarray | None:
     if not all(map(_is_real, kinds - gaps)):
         return None
     if gaps:
-        found = (np.nan if type(v) in gaps else v for v in values.flat)
-        return np.fromiter(found, float, values.size).reshape(values.shape)
+        filled = (np.nan if type(v) in gaps else v for v in values.flat)
+        return np.fromiter(filled, float, values.size).reshape(values.shape)
     return values.astype(float)
 
 
@@ -149,9 +151,9 @@ def _is_real(kind: type) -> bool:
 def _objects(name: str, values: np.ndarray) -> np.ndarray:
     if not values.ndim and values[()] is None:
         raise TypeError(f"{name} must hold real numbers, got None.")
-    if (found := from_objects(values)) is None:
+    if (floats := from_objects(values)) is None:
         raise TypeError(f"{name} must hold real numbers, got dtype object, with {misfit(values)}")
-    return found
+    return floats
 
 
 def misfit(values: np.ndarray) -> str:
@@ -183,17 +185,17 @@ def integer(name: str, value: Any, least: int) -> int:
     return value
 
 
-def switch(name: str, value: Any) -> None:
+def switch(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
 
 
-def one_of(name: str, value: Any, *choices: str) -> None:
+def one_of(name: str, value: object, *choices: str) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
 
 
-def result_dtype(*trees: Any) -> np.dtype:
+def result_dtype(*trees: PyTree) -> np.dtype:
     """The float dtype that JAX gives these arrays, and at least float32."""
     if digits.narrow.value:
         return np.dtype(np.float32)
@@ -263,7 +265,7 @@ def rows(
     return Rows(X, y, per_row("weights", weights, n), without_rows(mask, *gaps)), y.shape[1:]
 
 
-def surely(a: Any, value: float) -> bool:
+def surely(a: ArrayLike, value: float) -> bool:
     """Whether every entry is known to have this value, which can spare an eager call some work."""
     return not isinstance(a, jax.core.Tracer) and bool((np.asarray(a) == value).all())
 

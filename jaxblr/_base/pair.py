@@ -1,10 +1,13 @@
 """Store a float64 number in float32 without the drift that repeated rounding causes."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from .pytree import PyTree
 
 
 class Pair(NamedTuple):
@@ -18,16 +21,21 @@ class Pair(NamedTuple):
 Precise = Any
 
 
-def pair_type(shape: tuple[int, ...], dtype: Any) -> Pair:
+def array_type(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """The declaration of an array among an operation's results. It stands where the array will."""
+    return cast(Array, jax.ShapeDtypeStruct(shape, dtype))
+
+
+def pair_type(shape: tuple[int, ...], dtype: DTypeLike) -> Pair:
     """The declaration of a pair among an operation's results."""
-    part: Any = jax.ShapeDtypeStruct(shape, dtype)
+    part = array_type(shape, dtype)
     return Pair(part, None if dtype == np.float64 else part)
 
 
-def joined(tree: Any) -> Any:
+def joined(tree: PyTree) -> PyTree:
     """An operation's result in the form that it has inside another: each pair as one array."""
 
-    def join(node: Any) -> Any:
+    def join(node: PyTree) -> PyTree:
         if not isinstance(node, Pair):
             return node
         high, low = node

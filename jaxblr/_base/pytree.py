@@ -16,6 +16,8 @@ from .status import warn
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+PyTree = Any  # arrays in any nesting of containers, which a type checker cannot follow
+
 # Shapes follow y: there is an axis K if y has one.
 PerOutput = Float[Array, "*batch"] | Float[Array, "*batch K"]
 PerWeight = Float[Array, "*batch D"] | Float[Array, "*batch D K"]
@@ -66,18 +68,18 @@ class Batchable:
         return twin
 
 
-def holds_float64(result: Any) -> bool:
+def holds_float64(result: object) -> bool:
     """Whether a result is in float64. A prior does not count, since the data set the dtype."""
     has_status = "status" in vars(result) or hasattr(type(result), "status")
     return has_status and getattr(jax.tree.leaves(result)[0], "dtype", None) == np.float64
 
 
-def _would_round(value: Any) -> bool:
+def _would_round(value: object) -> bool:
     """Whether a result holds float64 values, and JAX would round them to float32."""
     return not jax.enable_x64.value and holds_float64(value)
 
 
-def warn_if_rounded(name: str, value: Any) -> None:
+def warn_if_rounded(name: str, value: object) -> None:
     if _would_round(value):
         warn(
             f"{name} is a float64 {type(value).__name__}, but without jax_enable_x64 a "
@@ -102,7 +104,7 @@ def keeps_float64(method: Method) -> Method:
     return cast(Method, wrapped)
 
 
-def require_one(name: str, value: Any, kind: type, function: str) -> None:
+def require_one(name: str, value: object, kind: type, function: str) -> None:
     """Raise unless `value` is a single, unbatched instance of `kind`."""
     if not isinstance(value, kind):
         part = kind.__name__.lower()

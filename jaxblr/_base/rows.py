@@ -10,6 +10,12 @@ from jaxtyping import Array, Bool, Float, Shaped
 LARGEST_DORMANT = 1e60
 
 
+class Sizes(NamedTuple):
+    n: int  # rows
+    d: int  # features
+    k: int  # outputs
+
+
 class Rows(NamedTuple):
     """Data as the user gave it, in any dtype. A float64 copy of it would triple its memory."""
 
@@ -23,9 +29,8 @@ class Rows(NamedTuple):
         return self.y if self.y.ndim == 2 else self.y[:, None]
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
-        """The numbers of rows, features and outputs."""
-        return self.X.shape[0], self.X.shape[1], math.prod(self.y.shape[1:])
+    def sizes(self) -> Sizes:
+        return Sizes(self.X.shape[0], self.X.shape[1], math.prod(self.y.shape[1:]))
 
     def part(self, start: int, stop: int | None = None) -> "Rows":
         """The rows from `start` up to `stop`, with their weights and mask."""

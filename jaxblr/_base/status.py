@@ -78,7 +78,7 @@ def failures(result: Any) -> list[str]:
             where = f" in {bad.sum()} of {bad.size} members (first at {', '.join(map(str, first))})"
             lines.append(f"{name}{where if bad.ndim else ''}: {advice}")
     cause = getattr(result, "_cause", "")  # a result from a table can name the columns at fault
-    return lines + [cause] * bool(lines and cause)
+    return [*lines, cause] if lines and cause else lines
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
@@ -113,9 +113,9 @@ def worst(
     proper: Bool[Array, ""] | bool = True,
     accurate: Bool[Array, ""] | bool = True,
 ) -> Int[Array, ""]:
-    own = jnp.where(accurate, Status.OK, Status.ILL_CONDITIONED)
-    own = jnp.where(valid, jnp.where(proper, own, Status.IMPROPER), Status.INVALID_INPUT)
-    return jnp.maximum(inherited, own).astype(jnp.int32)
+    status = jnp.where(accurate, Status.OK, Status.ILL_CONDITIONED)
+    status = jnp.where(valid, jnp.where(proper, status, Status.IMPROPER), Status.INVALID_INPUT)
+    return jnp.maximum(inherited, status).astype(jnp.int32)
 
 
 def nan_unless(good: Bool[Array, "..."]) -> Float[Array, "..."]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from .._model.prior import Prior
 from .chunks import Plan, nbytes, over_batch
 from .stream import summarize_ragged
 
+Result = TypeVar("Result", Posterior, Learned)
 Axes = Sequence[int | None]
 
 # Padding rows copies the whole batch. Up to this many bytes, that costs far less than compiling.
@@ -78,7 +79,7 @@ def learn_batch(
     noise_dof: Input | None = None,
     weights: Input | None = None,
     mask: Input | None = None,
-    blocks: Any = None,
+    blocks: Input | None = None,
     integrate: bool = True,
     optimizer: Any = None,
     max_steps: int | None = None,
@@ -139,46 +140,47 @@ def predict_batch(
 
 
 def _run(
-    functions: tuple[Callable[..., Any], Callable[..., Any]],
+    functions: tuple[Callable[..., Result], Callable[..., Result]],
     data: tuple[Input, ...],
     prior: Prior | None,
     sigma_y: Input | None,
     noise_dof: Input | None,
     in_axes: Axes,
     plan: Plan,
-    **static: Any,
-) -> Any:
+    **static: object,
+) -> Result:
     """`functions` are the one for rows and the one for a summary."""
     if not isinstance(in_axes, tuple | list) or len(in_axes) != 4:
         raise ValueError(
             f"in_axes must give the batch axis of X, y, prior and sigma_y, got {in_axes!r}. "
             "The default is (0, 0, None, None)."
         )
+    X_axis, y_axis, prior_axis, sigma_axis = in_axes
     if not isinstance(prior, Prior | None) or isinstance(noise_dof, bool):
         raise TypeError("prior must be a jaxblr.Prior, and noise_dof a number or None.")
-    if prior is not None and bool(prior._batch_shape) != (in_axes[2] is not None):
+    if prior is not None and bool(prior._batch_shape) != (prior_axis is not None):
         raise ValueError(
-            f"prior has the batch shape {prior._batch_shape}, but in_axes[2] is {in_axes[2]}. "
+            f"prior has the batch shape {prior._batch_shape}, but in_axes[2] is {prior_axis}. "
             "Use 0 for a batch of priors, such as jax.vmap(Prior) makes, and None for one."
         )
     noise_dof = _array("noise_dof", noise_dof)
     arguments = {
-        "prior": (prior, None if in_axes[2] is None else 0),
-        "sigma_y": (_array("sigma_y", sigma_y), in_axes[3]),
+        "prior": (prior, None if prior_axis is None else 0),
+        "sigma_y": (_array("sigma_y", sigma_y), sigma_axis),
         "noise_dof": (noise_dof, _axis_if(noise_dof, 1)),
     }
-    ragged = isinstance(data[0], list | tuple) and in_axes[0] is not None
+    ragged = isinstance(data[0], list | tuple) and X_axis is not None
     if ragged:
         arguments["summary"] = summarize_ragged(_members(data, in_axes), plan), 0
     else:
         X, y, weights, mask = map(_array, _NAMES, data)
-        if in_axes[0] is not None and X.ndim != 3:
+        if X_axis is not None and X.ndim != 3:
             raise ValueError(
                 f"X must have shape (data sets, rows, features), got {X.shape}. "
                 "If all data sets share it, pass in_axes=(None, 0, None, None)."
             )
-        per_row = [(a, _axis_if(a, 2, in_axes[1] or 0)) for a in (weights, mask)]
-        arguments |= zip(_NAMES, [(X, in_axes[0]), (y, in_axes[1]), *per_row])
+        axes = X_axis, y_axis, _axis_if(weights, 2, y_axis or 0), _axis_if(mask, 2, y_axis or 0)
+        arguments |= zip(_NAMES, zip((X, y, weights, mask), axes))
     each, same = _sorted(arguments)
     if not ragged and X.ndim > 1:
         _drop_masked(
@@ -189,7 +191,8 @@ def _run(
         masked = same | {"mask": np.ones(n, bool)} if unmasked else same
         if _pad_rows(each, masked, n, {"X": (2,), "y": (1, 2), "weights": (1,), "mask": (1,)}):
             same = masked
-    result = over_batch(functions[ragged], each, same, plan, **static)
+    of_rows, of_summary = functions
+    result = over_batch(of_summary if ragged else of_rows, each, same, plan, **static)
     warn_once(result)
     return result
 
@@ -235,7 +238,7 @@ def _pad_rows(each: dict, same: dict, n: int, ndims: dict[str, tuple[int, ...]])
     return True
 
 
-def _members(data: tuple[Input, ...], in_axes: Axes) -> list[tuple[Any, ...]]:
+def _members(data: tuple[Input, ...], in_axes: Axes) -> list[tuple[Input, ...]]:
     size = len(data[0])
     if not size or tuple(in_axes[:2]) != (0, 0):
         raise ValueError(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +12,11 @@ from tqdm.auto import tqdm
 
 from .._backend import devices
 from .._backend.padding import bucket
+from .._backend.program import Static
 from .._base import inputs
+from .._base.pytree import PyTree
+
+T = TypeVar("T")
 
 
 class Plan(NamedTuple):
@@ -38,19 +42,19 @@ class Plan(NamedTuple):
     def rounded(self, n: int) -> int:
         return math.ceil(n / self.devices) * self.devices
 
-    def bar(self, total: int | None, unit: str) -> Any:
+    def bar(self, total: int | None, unit: str) -> tqdm:
         """By default it shows on a terminal, once the work has proved long."""
         hidden, delay = (None, 3) if self.progress is None else (not self.progress, 0)
         return tqdm(total=total, unit=f" {unit}", unit_scale=True, disable=hidden, delay=delay)
 
 
-def nbytes(tree: Any) -> int:
+def nbytes(tree: PyTree) -> int:
     return sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(tree))
 
 
 def over_batch(
-    function: Callable[..., Any], each: dict, same: dict, plan: Plan, **static: Any
-) -> Any:
+    function: Callable[..., T], each: dict, same: dict, plan: Plan, **static: object
+) -> T:
     """`function(**member, **same, **static)` for every member of the arrays in `each`."""
     each = jax.tree.map(_sliceable, each)
     size = len(jax.tree.leaves(each)[0])
@@ -63,7 +67,7 @@ def over_batch(
     length = min(plan.length(nbytes(each) // size + made), plan.rounded(bucket(size)))
     same, results = devices.scatter(same, plan.mesh, split=False), None
 
-    def launch(start: int) -> tuple[int, Any]:
+    def launch(start: int) -> tuple[int, T]:
         # Every chunk has one shape, so the last overlaps its neighbour or repeats a member.
         start = max(0, min(start, size - length))
         members = (
@@ -90,7 +94,7 @@ def _sliceable(a: Any) -> Any:
     return np.asarray(a) if isinstance(a, jax.Array) else a
 
 
-def allocate(like: Any, size: int) -> Any:
+def allocate(like: T, size: int) -> T:
     """Room for a batch, aligned so that a CPU device can adopt it without a copy."""
 
     def empty(a: np.ndarray) -> np.ndarray:
@@ -102,7 +106,9 @@ def allocate(like: Any, size: int) -> Any:
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _mapped(function: Any, static: Any, mesh: Mesh | None, each: dict, same: dict) -> Any:
+def _mapped(
+    function: Callable[..., T], static: Static, mesh: Mesh | None, each: dict, same: dict
+) -> T:
     mapped = jax.vmap(lambda each, same: function(**each, **same, **dict(static)), (0, None))
     if mesh is not None:
         specs = devices.spec(mesh), devices.spec(mesh, split=False)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from .._backend import devices
 from .._backend.padding import bucket
 from .._base import columns, digits, inputs
+from .._base.inputs import Input
 from .._base.rows import Rows
 from .._base.status import Status, report
 from .._model import summarize
@@ -19,7 +20,7 @@ from .chunks import Plan, allocate
 
 
 def summarize_stream(
-    chunks: Iterable[Sequence[Any]],
+    chunks: Iterable[Sequence[Input]],
     *,
     chunk_size: int | None = None,
     progress: bool | None = None,
@@ -40,8 +41,8 @@ def summarize_stream(
             with digits.kept_for(*block):  # but not while the caller's generator runs
                 total = _extended(total, block, mesh)
             if int(total.status) == Status.INVALID_INPUT:
-                found = inputs.bad_rows(block, first=done) or "the values are too large."
-                raise ValueError(f"INVALID_INPUT: counting all the rows of the stream, {found}")
+                cause = inputs.bad_rows(block, first=done) or "the values are too large."
+                raise ValueError(f"INVALID_INPUT: counting all the rows of the stream, {cause}")
             done += count
             bar.update(count)
     if total is None:
@@ -50,7 +51,7 @@ def summarize_stream(
     return columns.attach(jax.device_put(devices.gather(total)), names)
 
 
-def _checked(pieces: Iterable[Sequence[Any]], noun: str, names: columns.Names) -> Iterator[Rows]:
+def _checked(pieces: Iterable[Sequence[Input]], noun: str, names: columns.Names) -> Iterator[Rows]:
     """Rows on the host, with errors that say whose they are. Frames fill in `names`."""
     first = None
     for i, piece in enumerate(pieces):
@@ -64,9 +65,9 @@ def _checked(pieces: Iterable[Sequence[Any]], noun: str, names: columns.Names) -
             rows = inputs.rows(X, y, *(*piece, None, None)[2:4])[0]
         except (TypeError, ValueError) as error:
             raise type(error)(f"In {noun} {i}: {error}") from None
-        found = rows.X.shape[1:], rows.y.shape[1:]
-        if found != (first := first or found):
-            raise ValueError(f"In {noun} {i}: rows of X and y have shapes {found}, not {first}.")
+        shapes = rows.X.shape[1:], rows.y.shape[1:]
+        if shapes != (first := first or shapes):
+            raise ValueError(f"In {noun} {i}: rows of X and y have shapes {shapes}, not {first}.")
         yield Rows._make(a if a is None else np.asarray(a) for a in rows)
 
 
@@ -100,7 +101,7 @@ def _padded(pieces: Sequence[Rows], length: int) -> Rows:
     """The pieces end to end, and then masked rows up to `length`."""
     extra = length - sum(len(rows.X) for rows in pieces)
 
-    def joined(arrays: Sequence[Any], default: Any) -> np.ndarray:
+    def joined(arrays: Sequence[Any], default: bool | None) -> np.ndarray:
         arrays = [np.full(len(p.X), default) if a is None else a for a, p in zip(arrays, pieces)]
         return np.concatenate([*arrays, np.zeros((extra, *arrays[0].shape[1:]), arrays[0].dtype)])
 
@@ -118,7 +119,7 @@ def _extended(total: Summary | None, block: Rows, mesh: Mesh | None) -> Summary:
     return summary if total is None else summarize.of_data((total, summary), outputs)
 
 
-def summarize_ragged(members: Sequence[Sequence[Any]], plan: Plan) -> Summary:
+def summarize_ragged(members: Sequence[Sequence[Input]], plan: Plan) -> Summary:
     """A summary for each `(X, y, weights, mask)`, in memory that does not depend on the longest."""
     sets = list(_checked(members, "data set", {}))
     plan, outputs = Plan(None, plan.progress, None), sets[0].y.shape[1:]
@@ -128,7 +129,7 @@ def summarize_ragged(members: Sequence[Sequence[Any]], plan: Plan) -> Summary:
     groups = max(1, length // (2 * d + 2))
     results = None
 
-    def store(indices: Any, summaries: Summary) -> None:
+    def store(indices: np.ndarray, summaries: Summary) -> None:
         nonlocal results
         summaries = devices.gather(summaries)
         results = results or allocate(summaries, len(sets))
@@ -151,7 +152,7 @@ def summarize_ragged(members: Sequence[Sequence[Any]], plan: Plan) -> Summary:
             total = None
             for block, _ in _blocks([sets[i]], plan):
                 total = _extended(total, alike(block), None)
-            store([i], jax.tree.map(lambda a: np.asarray(a)[None], total))
+            store(np.array([i]), jax.tree.map(lambda a: np.asarray(a)[None], total))
     assert results is not None
     return results
 

@@ -4,15 +4,17 @@
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._base.pytree import PyTree
 from .._linalg.tiny import batch_last, inverse, spread, total
 
+T = TypeVar("T")
 Point = Float[Array, " P"]
 Matrix = Float[Array, "P P"]
 
@@ -55,6 +57,11 @@ class Summit(NamedTuple):
         return (self.value > other.value + margin) | (other.value != other.value)
 
 
+# The best point so far and its Newton step, and then what each way of climbing remembers.
+_Newton = tuple[Summit, Point, Array, Array | float]  # the step's gain, and the share of it to try
+_Optax = tuple[Summit, Point, Point, PyTree]  # θ, and the optimiser's state
+
+
 def unvisited(x: Point) -> Summit:
     return Summit(x, jnp.float64(-jnp.inf), jnp.bool(False), jnp.int32(-1))
 
@@ -63,14 +70,14 @@ def maximise(objective: Objective, start: Point, options: Options) -> Summit:
     return (_newton if options.optimizer is None else _with_optax)(objective, start, options)
 
 
-def choose(condition: Bool[Array, ""], a: Any, b: Any) -> Any:
+def choose(condition: Bool[Array, ""], a: T, b: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), a, b)
 
 
 def _newton(objective: Objective, start: Point, options: Options) -> Summit:
     """Each pass of the loop tries one point, so a batch never waits for a line search."""
 
-    def attempt(state: Any) -> Any:
+    def attempt(state: _Newton) -> _Newton:
         best, step, gain, length = state
         x = jnp.maximum(objective.lower, best.x + length * step)
         local = objective.evaluate(x)
@@ -85,12 +92,12 @@ def _newton(objective: Objective, start: Point, options: Options) -> Summit:
         onward = here, new_step, new_gain, jnp.where(straight, 2 * length, 1.0)
         return choose(better, onward, (best._replace(steps=here.steps), step, gain, length / 3))
 
-    def unfinished(state: Any) -> Bool[Array, ""]:
+    def unfinished(state: _Newton) -> Bool[Array, ""]:
         best, _, _, length = state
         alive = (best.steps < 0) | (jnp.isfinite(best.value) & (length > 1e-12))
         return alive & ~best.converged & (best.steps < options.max_steps)
 
-    first = unvisited(start), 0 * start, jnp.float64(0), 1.0
+    first: _Newton = unvisited(start), 0 * start, jnp.float64(0), 1.0
     best, step, _, _ = lax.while_loop(unfinished, attempt, first)
     return _finished(objective, best, step)
 
@@ -128,15 +135,16 @@ def _within(P: Float[Array, "P P *batch"], gradient: Array, room: Array) -> tupl
     A variable that meets its bound, which is `room` away, stays there, and the others go on.
     """
 
-    def slide(state: Any) -> Any:
-        at, target, P = state
-        share = jnp.where(target < room, (room - at) / (target - at), jnp.inf)
-        hit = (spread(jnp.arange(len(at)), at) == share.argmin(0)) & (target < room)
+    def slide(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        position, target, P = state
+        share = jnp.where(target < room, (room - position) / (target - position), jnp.inf)
+        hit = (spread(jnp.arange(len(position)), position) == share.argmin(0)) & (target < room)
         column = total(jnp.where(hit, P, 0), 1)
         pull = jnp.where(hit.any(0), column / total(jnp.where(hit, column, 0), 0), 0)
         moved = target + pull * total(jnp.where(hit, room - target, 0), 0)
         P = jnp.where(hit | hit[:, None], 0, P - pull * column[:, None])
-        return at + jnp.minimum(share.min(0), 1) * (target - at), jnp.where(hit, room, moved), P
+        position += jnp.minimum(share.min(0), 1) * (target - position)
+        return position, jnp.where(hit, room, moved), P
 
     first = 0 * gradient, total(P * gradient, 1), P
     return lax.while_loop(lambda state: (state[1] < room).any(), slide, first)[1:2]
@@ -159,12 +167,12 @@ def _with_optax(objective: Objective, start: Point, options: Options) -> Summit:
         return -objective.evaluate(place(theta)).value
 
     @loss.defjvp
-    def loss_jvp(primals: Any, tangents: Any) -> Any:
+    def loss_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
         x, change = jax.jvp(place, primals, tangents)
         local = objective.evaluate(x)
         return -local.value, -jnp.where(movable, local.gradient, 0) @ change
 
-    def advance(state: Any) -> Any:
+    def advance(state: _Optax) -> _Optax:
         best, best_step, theta, memory = state
         local = objective.evaluate(place(theta))
         step, gain = _step(objective, place(theta), local)
@@ -177,7 +185,7 @@ def _with_optax(objective: Objective, start: Point, options: Options) -> Summit:
         )
         return best, best_step, theta + updates, memory
 
-    def unfinished(state: Any) -> Bool[Array, ""]:
+    def unfinished(state: _Optax) -> Bool[Array, ""]:
         best, _, theta, _ = state
         return jnp.isfinite(theta).all() & ~best.converged & (best.steps < options.max_steps)
 

@@ -1,23 +1,23 @@
 """The derivative of a maximum's position, by the implicit function theorem."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._base.pytree import PyTree
 from .._linalg import triangular
 from .ascent import RIDGE, Point
 
 
 def follow(
-    objective: Callable[[Point, Any, Any], Float[Array, ""]],
+    objective: Callable[[Point, PyTree, PyTree], Float[Array, ""]],
     x: Point,
     free: Bool[Array, " P"],
-    data: Any,
-    constants: Any,
+    data: PyTree,
+    constants: PyTree,
 ) -> Point:
     """Return `x`, a maximum of `objective(x, data, constants)`, moving with `data` as it should.
 
@@ -25,11 +25,13 @@ def follow(
     """
 
     @jax.custom_jvp
-    def position(data: Any, still: Any) -> Point:
+    def position(data: PyTree, still: PyTree) -> Point:
         return still[0]
 
     @position.defjvp
-    def position_jvp(primals: Any, tangents: Any) -> Any:
+    def position_jvp(
+        primals: tuple[PyTree, PyTree], tangents: tuple[PyTree, PyTree]
+    ) -> tuple[Point, Point]:
         data, (_, free, constants) = primals
         x = position(*primals)  # not the x outside, so that higher derivatives are right too
         gradient = jax.jit(jax.grad(objective))

@@ -1,14 +1,15 @@
 """What the integrals over hyperparameters share: the hyperprior, and the form of the result."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base.pair import pair_type
+from .._base.pair import array_type, pair_type
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
 from .._model import accuracy, formulas, student
@@ -86,11 +87,11 @@ def apart_from_flat(A: Float[Array, "R D"], flat: Bool[Array, " D"]) -> tuple[Ar
 def signal(G: Float[Array, "D D"], flat: Bool[Array, " D"]) -> Float[Array, " D"]:
     """The squared norm of each column without its flat part, from the Gram matrix."""
     R = triangular.cholesky(jnp.where(flat & flat[:, None], G, jnp.eye(len(G))))
-    explained = triangular.solve(R, flat[:, None] * G, transposed=True)
+    explained = triangular.solve(R, jnp.where(flat[:, None], G, 0), transposed=True)
     return jnp.where(flat, 0, G.diagonal() - (explained**2).sum(0))
 
 
-def hyperprior(x: Float[Array, "..."], power: Any) -> Float[Array, "..."]:
+def hyperprior(x: Float[Array, "..."], power: Float[Array, ""] | float) -> Float[Array, "..."]:
     """The log of r / (1 + r²)^power: the density of x = log r², up to a constant.
 
     The half-Cauchy charges a factor of r for a strong signal, which a few spare rows cannot repay.
@@ -129,23 +130,23 @@ def inverse_factor(root: Float[Array, "M D"]) -> Float[Array, "D D"]:
 
 
 def of_mixture(
-    found: Mixture,
+    mixture: Mixture,
     given: Settings,
     n: Float[Array, ""],
     size: Float[Array, ""],
     plain: Plain,
     accurate: Bool[Array, ""],
-    dtype: Any,
+    dtype: DTypeLike,
 ) -> Posterior:
     """Store it as a fit is stored, in the basis of the central prior.
 
     `n` counts the rows less the flat weights and the repeats. `size` is as in `Regression`.
     """
-    prior, d = given.prior, len(found.mean)
-    mean = prior.mean + prior._basis.apply(found.mean[:, None])[:, 0]
+    prior, d = given.prior, len(mixture.mean)
+    mean = prior.mean + prior._basis.apply(mixture.mean[:, None])[:, 0]
     # A row and its repeats have one noise between them, so each holds only a share of it.
-    sigma = jnp.sqrt(found.noise * jnp.where(plain.repeats > 0, n / (n + plain.repeats), 1))
-    flat, stretch = prior._scale == jnp.inf, sigma * jnp.sqrt(found.ratio)
+    sigma = jnp.sqrt(mixture.noise * jnp.where(plain.repeats > 0, n / (n + plain.repeats), 1))
+    flat, stretch = prior._scale == jnp.inf, sigma * jnp.sqrt(mixture.ratio)
     # The scales are not stored as pairs, so the rest must suit them as they will be rounded.
     exact, bits = jnp.where(flat, 1, prior._scale) * stretch, jnp.finfo(dtype).nmant
     rounded = exact + lax.stop_gradient(lax.reduce_precision(exact, 11, bits) - exact)
@@ -156,11 +157,11 @@ def of_mixture(
     scale = jnp.where(flat, jnp.inf, rounded)
     basis = Basis(scale, None if prior._root is None else prior._root * stretch)
 
-    R = found.R * stretch
+    R = mixture.R * stretch
     accurate &= (abs(R) < largest).all() & (abs(mean) < largest).all()
     accurate &= (flat | (rounded < largest)).all()
-    status = worst(plain.status, proper=found.dof > 0, accurate=accurate)
-    noise, magnitude = (sigma, found.dof, n), jnp.sqrt(size) / lax.stop_gradient(sigma)
+    status = worst(plain.status, proper=mixture.dof > 0, accurate=accurate)
+    noise, magnitude = (sigma, mixture.dof, n), jnp.sqrt(size) / lax.stop_gradient(sigma)
     return stored(mean, basis, R, *noise, magnitude, plain.log_evidence, status, Origin.MIXTURE)
 
 
@@ -187,9 +188,9 @@ def stored(
     return Posterior(state, basis, sigma, noise_dof, evidence, status, jnp.int32(origin))
 
 
-def stored_type(d: int, scales: tuple[int, ...], full: bool, dtype: Any) -> Posterior:
+def stored_type(d: int, scales: tuple[int, ...], full: bool, dtype: DTypeLike) -> Posterior:
     """The declaration of such a posterior, whose basis has a root if it is `full`."""
-    array: Any = partial(jax.ShapeDtypeStruct, dtype=dtype)
+    array = partial(array_type, dtype=dtype)
     pair = partial(pair_type, dtype=dtype)
     factor, code = pair(triangular.packed_shape(d)), array((), dtype=jnp.int32)
     state = State(factor, pair((d, 1)), pair((1,)), array((1,)), pair(()), pair((1,)))

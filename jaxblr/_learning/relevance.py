@@ -1,7 +1,5 @@
 """A variance for each weight: automatic relevance determination."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,8 +9,8 @@ from .._linalg import lapack, triangular
 from .._linalg.tiny import inverse, total
 from . import ascent, components
 from .ascent import Objective, Options, Point, Summit
-from .components import Terms
-from .spectrum import Problem
+from .components import Parts
+from .spectrum import Reduced
 
 RESTARTS = 16
 WARM_UP = 12  # fixed-point steps before each restart's Newton steps
@@ -20,12 +18,12 @@ WARM_UP = 12  # fixed-point steps before each restart's Newton steps
 DISTINCT_EIGENVALUE, DISTINCT_ROWS = 0.04, 3
 
 
-def form(problem: Problem, v: Float[Array, " D"], noise: Float[Array, ""]) -> Terms:
-    live = problem.spectrum > 0
+def form(reduced: Reduced, v: Float[Array, " D"], noise: Float[Array, ""]) -> Parts:
+    live = reduced.spectrum > 0
     # C = R'R, by QR since the noise may be 16 orders below the rest.
     ridge = jnp.diag(jnp.where(live, jnp.sqrt(noise), 1.0))
-    R = lapack.triangularize(jnp.vstack([(problem.A * jnp.sqrt(v)).T, ridge]))
-    columns = jnp.column_stack([problem.A, jnp.diag(live * 1.0), problem.z])
+    R = lapack.triangularize(jnp.vstack([(reduced.A * jnp.sqrt(v)).T, ridge]))
+    columns = jnp.column_stack([reduced.A, jnp.diag(live.astype(float)), reduced.z])
     whitened = triangular.solve(R, columns, transposed=True)
     # Each variance multiplies the outer products of some columns: one of A, or all those of I.
     products = whitened.T @ whitened
@@ -34,7 +32,7 @@ def form(problem: Problem, v: Float[Array, " D"], noise: Float[Array, ""]) -> Te
     def gather(a: Array) -> Array:
         return jnp.concatenate([a[:d], total(a[d:], 0)[None]])
 
-    return Terms(
+    return Parts(
         total(jnp.log(R.diagonal() ** 2)),
         products[-1, -1],
         gather(S.diagonal()),
@@ -44,27 +42,27 @@ def form(problem: Problem, v: Float[Array, " D"], noise: Float[Array, ""]) -> Te
     )
 
 
-def distinct(problem: Problem) -> Bool[Array, ""]:
+def distinct(reduced: Reduced) -> Bool[Array, ""]:
     """Whether no column can stand in for the others. If one can, there are many maxima."""
-    count = (problem.A != 0).any(0).sum()
-    large = (problem.spectrum > DISTINCT_EIGENVALUE).sum()
-    return (large == count) & (problem.n >= DISTINCT_ROWS * count)
+    count = (reduced.A != 0).any(0).sum()
+    large = (reduced.spectrum > DISTINCT_EIGENVALUE).sum()
+    return (large == count) & (reduced.n >= DISTINCT_ROWS * count)
 
 
-def distinct_form(problem: Problem) -> components.Form:
+def distinct_form(reduced: Reduced) -> components.Form:
     """A faster `form` for distinct columns, in the coordinates of the least-squares weights."""
-    useful = (problem.A != 0).any(0)
-    P = jnp.where(problem.spectrum > 0, problem.A.T / problem.spectrum, 0)
+    useful = (reduced.A != 0).any(0)
+    P = jnp.where(reduced.spectrum > 0, reduced.A.T / reduced.spectrum, 0)
     H = P @ P.T
 
-    def form(problem: Problem, v: Array, noise: Array) -> Terms:
-        w = total(P * problem.z)
+    def form(reduced: Reduced, v: Array, noise: Array) -> Parts:
+        w = total(P * reduced.z)
         S, pivots = inverse(noise * H + jnp.eye(len(v)) * jnp.where(useful, v, 1))
         S = jnp.where(useful, S, 0)
         q = total(S * w)
         both = S.diagonal(), q * q, S * S, q * S * q[:, None]
-        found = Terms(total(jnp.log(pivots)), total(q * w), *both)
-        return components.with_noise(found, v, noise, problem.rank)
+        without_noise = Parts(total(jnp.log(pivots)), total(q * w), *both)
+        return components.with_noise(without_noise, v, noise, reduced.rank)
 
     return form
 
@@ -76,28 +74,29 @@ def restarts(d: int) -> Float[np.ndarray, "restarts D+1"]:
     return np.exp(np.column_stack([spreads, rng.uniform(-9, 0, RESTARTS)]))
 
 
-def search(problem: Problem, objective: Objective, start: Point, options: Options) -> Summit:
+def search(reduced: Reduced, objective: Objective, start: Point, options: Options) -> Summit:
     """The best of several climbs, or one climb from `start` if the columns are distinct."""
-    d, once = problem.A.shape[1], distinct(problem)
-    useful, draws = (problem.A != 0).any(0), jnp.asarray(restarts(d))
-    size = problem.rss + total(problem.z**2)
+    d, once = reduced.A.shape[1], distinct(reduced)
+    useful, draws = (reduced.A != 0).any(0), jnp.asarray(restarts(d))
+    size = reduced.rss + total(reduced.z**2)
     typical = size / jnp.maximum(useful.sum(), 1)
 
     def settle(_: Array, x: Point) -> Point:
-        factors = components.growth(problem, components.terms(form, problem, x))
+        factors = components.growth(reduced, components.parts(form, reduced, x))
         grown = jnp.maximum(x * factors, objective.lower)
         return jnp.where(objective.movable, grown, x)
 
-    def climb(state: Any) -> Any:
+    def climb(state: tuple[int, Summit]) -> tuple[int, Summit]:
         i, best = state
-        v = useful * draws[i, :d] * jnp.where(i % 4 == 1, problem.least_squares, typical)
-        x = jnp.append(v, jnp.maximum(draws[i, d] * size / problem.n, problem.floor))
+        variance = jnp.where(i % 4 == 1, reduced.least_squares, typical)
+        v = jnp.where(useful, draws[i, :d] * variance, 0)
+        x = jnp.append(v, jnp.maximum(draws[i, d] * size / reduced.n, reduced.floor))
         x = jnp.where((i > 0) & objective.movable, x, start)
         # Newton's method drops a weight in one step, often too early. The fixed-point steps
         # shrink weights gradually, so that similar columns can compete first.
         x = lax.fori_loop(0, jnp.where(once, 0, WARM_UP), settle, x)
-        found = ascent.maximise(objective, x, options)
-        return i + 1, ascent.choose((i == 0) | found.beats(best), found, best)
+        summit = ascent.maximise(objective, x, options)
+        return i + 1, ascent.choose((i == 0) | summit.beats(best), summit, best)
 
     first = 0, ascent.unvisited(start)
     return lax.while_loop(lambda s: s[0] < jnp.where(once, 1, RESTARTS), climb, first)[1]

@@ -6,10 +6,11 @@ could take each other's place add the variance of that choice too.
 `cpp/learning/relevance_mixture.cc` is the same in C++.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax, nn
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .. import _backend
@@ -58,7 +59,8 @@ def _hyperprior(x: Float[Array, "M D"], spare: Bool[Array, ""]) -> Float[Array, 
 
     A flat tail for every weight would let them fit the noise of a few spare rows at no cost.
     """
-    flat = integrated.hyperprior(x, FLAT_TAIL) + jnp.log(_SCHEDULE.flat_share * spare)
+    share = jnp.where(spare, _SCHEDULE.flat_share, 0)
+    flat = integrated.hyperprior(x, FLAT_TAIL) + jnp.log(share)
     return jnp.logaddexp(integrated.hyperprior(x, HALF_CAUCHY), flat)
 
 
@@ -91,12 +93,13 @@ def _rivalry(fit: _Fit, ridge: Weights, useful: Bool[Array, " D"]) -> tuple[Weig
     pair = useful & useful[:, None] & (change > 0)
     change = jnp.where(pair, change, 0)
     mi, mj, Ci, Cj = fit.mean[:, None], fit.mean, C.diagonal()[:, None], C.diagonal()
-    own, other = 1 + change * Ci, jnp.maximum(1 - change * Cj, accuracy.EPS)
-    det = own * other + (change * C) ** 2
-    ai = -change * (other * mi + change * C * mj) / det
-    aj = change * (own * mj - change * C * mi) / det
+    growth_i, growth_j = 1 + change * Ci, jnp.maximum(1 - change * Cj, accuracy.EPS)
+    det = growth_i * growth_j + (change * C) ** 2
+    ai = -change * (growth_j * mi + change * C * mj) / det
+    aj = change * (growth_i * mj - change * C * mi) / det
     together = ((ai * mi + aj * mj) / fit.noise - jnp.log(det)) / 2
-    alone = (change * (mj**2 / other - mi**2 / own) / fit.noise - jnp.log(own * other)) / 2
+    fitted = change * (mj**2 / growth_j - mi**2 / growth_i) / fit.noise
+    alone = (fitted - jnp.log(growth_i * growth_j)) / 2
     together = jnp.minimum(together, 0)  # a better swap has equal odds, since it is only a sign
     odds = jnp.where(pair, jnp.exp(together) - jnp.exp(jnp.minimum(alone, together)), 0)
     p = odds / (1 + odds.sum(1, keepdims=True))
@@ -113,16 +116,18 @@ def _log_inflation(dof: Float[Array, ""]) -> Float[Array, ""]:
 
 
 def _integrate(
-    data: Data, given: Settings, top: Settings, plain: Plain, task: Task, dtype: Any
+    data: Data, given: Settings, top: Settings, plain: Plain, task: Task, dtype: DTypeLike
 ) -> Posterior:
     given, top, plain = _backend.cast((given, top, plain), jnp.float64)
-    at = integrated.regression(data, given)
-    d, n, flat = len(at.W), at.n - plain.repeats, given.prior._basis.flat(len(at.W))
-    W, norms = integrated.apart_from_flat(at.A, flat)
-    useful, units = (norms > 0) & ~flat, jnp.where(norms > 0, norms, or_one((norms * ~flat).max()))
-    at = at.changed(W / units)
-    at = at._replace(A=at.A * (norms > 0))
-    G, slope = at.A.T @ at.A, at.A.T @ at.z + at.cross
+    regression = integrated.regression(data, given)
+    d, n = len(regression.W), regression.n - plain.repeats
+    flat, size = given.prior._basis.flat(d), or_one(regression.size)
+    W, norms = integrated.apart_from_flat(regression.A, flat)
+    useful = (norms > 0) & ~flat
+    units = jnp.where(norms > 0, norms, or_one(jnp.where(flat, 0, norms).max()))
+    regression = regression.changed(W / units)
+    regression = regression._replace(A=jnp.where(norms > 0, regression.A, 0))
+    G, slope = regression.A.T @ regression.A, regression.A.T @ regression.z + regression.cross
     signal = jnp.where(useful, integrated.signal(G, flat), 1)
     spare, count = n > useful.sum(), jnp.maximum(useful.sum(), 1)
     # Without spare rows the data cannot overrule a narrow hyperprior, so it is wider there.
@@ -134,13 +139,13 @@ def _integrate(
         root = triangular.solve(triangular.cholesky(G + jnp.diag(ridge)), jnp.eye(d))
         cov = root @ root.T
         mean = cov @ slope
-        rss = at.squares(mean) + ridge @ mean**2
+        rss = regression.squares(mean) + ridge @ mean**2
         noise = given.sigma**2 * student.noise_ratio(rss / given.sigma**2, n, prior_dof)
-        exact = task.learn_noise & (rss <= accuracy.RANK_TOLERANCE**2 * or_one(at.size))
-        return _Fit(mean, cov, noise + jnp.where(exact, NOISE_FLOOR**2 * or_one(at.size), 0))
+        exact = task.learn_noise & (rss <= accuracy.RANK_TOLERANCE**2 * size)
+        return _Fit(mean, cov, noise + jnp.where(exact, NOISE_FLOOR**2 * size, 0))
 
     def advance(ratio: Weights, _: None) -> tuple[Weights, None]:
-        ridge = ~flat / ratio
+        ridge = jnp.where(flat, 0, 1 / ratio)
         new = jnp.where(useful, _shrinkage(fit(ridge), ridge, centre, spare)[0], centre)
         return ratio * (new / ratio) ** _SCHEDULE.damping, None
 
@@ -149,41 +154,41 @@ def _integrate(
     start = lax.stop_gradient(jnp.where(useful & spare, jnp.fmax(learned**2, centre), centre))
     ratio = lax.scan(advance, start, length=_SCHEDULE.rounds)[0]
 
-    ridge, dof = ~flat / ratio, prior_dof + n
-    found = fit(ridge)
-    cov, variance = found.cov, found.cov.diagonal()
-    excess = jnp.where(useful, _shrinkage(found, ridge, centre, spare)[1], 0)
-    move, swaps = _rivalry(found, ridge, useful)
+    ridge, dof = jnp.where(flat, 0, 1 / ratio), prior_dof + n
+    last = fit(ridge)
+    cov, variance = last.cov, last.cov.diagonal()
+    excess = jnp.where(useful, _shrinkage(last, ridge, centre, spare)[1], 0)
+    move, swaps = _rivalry(last, ridge, useful)
     between = cov @ (jnp.diag(excess / variance**2) + swaps) @ cov
     # The rounds hold the noise still. It is less certain by the rows that the weights take, which
     # by Stein's count is how far the fitted values follow y. Where spare rows measure the noise,
     # that includes following it through the scales.
     taken = jnp.where(useful, 1 - ridge * variance, 0).sum()
-    taken += jnp.where(spare, (G * between).sum() / found.noise, 0)
+    taken += jnp.where(spare, (G * between).sum() / last.noise, 0)
     taken = jnp.minimum(taken, useful.sum())
-    noise = found.noise * jnp.exp(_log_inflation(dof - taken) - _log_inflation(dof))
+    noise = last.noise * jnp.exp(_log_inflation(dof - taken) - _log_inflation(dof))
     scale = noise * cov + integrated.deflation(dof) * between
-    R = integrated.inverse_factor(triangular.cholesky(scale) @ at.W.T)
-    mixture = Mixture(at.W @ (found.mean + cov @ move), R, noise, dof, ratio / units**2)
+    R = integrated.inverse_factor(triangular.cholesky(scale) @ regression.W.T)
+    mixture = Mixture(regression.W @ (last.mean + cov @ move), R, noise, dof, ratio / units**2)
     error = accuracy.rounding(d) * variance.sum()
     accurate = error < accuracy.limits(dtype, d).variance_error
-    return integrated.of_mixture(mixture, given, n, at.size, plain, accurate, dtype)
+    return integrated.of_mixture(mixture, given, n, regression.size, plain, accurate, dtype)
 
 
-def _declare(data: Data, *_: Any, task: Task, dtype: Any) -> Posterior:
-    d = sizes(data)[1]
+def _declare(data: Data, *_: object, task: Task, dtype: DTypeLike) -> Posterior:
+    d = sizes(data).d
     return integrated.stored_type(d, (d,), False, dtype)
 
 
-def _kernel(data: Data, *_: Any, task: Task, dtype: Any) -> Kernel | None:
-    if sizes(data)[1] > _MAX_NATIVE_FEATURES:
+def _kernel(data: Data, *_: object, task: Task, dtype: DTypeLike) -> Kernel | None:
+    if sizes(data).d > _MAX_NATIVE_FEATURES:
         return None
     constants = {**spectrum.constants(data, dtype), **_SCHEDULE._asdict()}
     return Kernel("relevance_mixture", {**constants, "learn_noise": task.learn_noise})
 
 
-def _chunk(room: int, data: Data, *_: Any, **__: Any) -> int:
-    d = sizes(data)[1]
+def _chunk(room: int, data: Data, *_: object, **__: object) -> int:
+    d = sizes(data).d
     return room // (8 * d * (d + _SCHEDULE.nodes))
 
 

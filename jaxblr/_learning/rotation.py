@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +27,8 @@ CONSTANTS = {
     "settled_cosine": _SETTLED_COSINE,
     "resolved_range": RESOLVED_RANGE,
 }
+
+_Turn = tuple[Array, tuple[Array, Array], Array]  # the rows, their `_angles`, and which are pending
 
 
 def orthogonalise(
@@ -64,7 +65,9 @@ def _of_many_rows(rows: Float[Array, "*batch R D+K"], norms: Array) -> tuple[Arr
 
 
 @_of_many_rows.def_vmap
-def _of_a_batch(size: int, batched: list[bool], *args: Array) -> Any:
+def _of_a_batch(
+    size: int, batched: list[bool], *args: Array
+) -> tuple[tuple[Array, Array], tuple[bool, bool]]:
     whole = (a if b else lax.broadcast(a, [size]) for a, b in zip(args, batched))
     return _of_many_rows(*whole), (True, True)
 
@@ -84,12 +87,12 @@ def _by_jacobi(rows: Float[Array, "R D+K *batch"], norms: Array) -> tuple[Array,
     once. That loop has at least two rounds, since XLA would inline a single one.
     """
 
-    def turn(_: int, state: Any) -> Any:
+    def turn(_: int, state: _Turn) -> _Turn:
         rows, (tan, unsettled), pending = state
         rows = _round(rows, tan)
         return rows, _angles(rows[:, : len(norms)]), pending | unsettled
 
-    def sweep(state: Any) -> Any:
+    def sweep(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
         rows, _, count = state
         rows = _cleaned(rows, norms)
         start = rows, _angles(rows[:, : len(norms)]), jnp.zeros_like(rows[::2, 0], bool)

@@ -5,16 +5,18 @@ is a sum over a grid of x, the logarithm of that ratio.
 `cpp/learning/scale_mixture.cc` is the same in C++.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .. import _backend
 from .._backend import Kernel, Operation
 from .._base.pair import Precise, pair_type
+from .._base.pytree import PyTree
 from .._base.rows import Rows
 from .._linalg import householder, triangular
 from .._model import conditioning, student
@@ -25,7 +27,7 @@ from .._model.summary import Data, observations, sizes
 from . import integrated, spectrum
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
 from .single import Task
-from .spectrum import NOISE_FLOOR, Problem, or_one
+from .spectrum import NOISE_FLOOR, Reduced, or_one
 
 Nodes = Float[Array, " M"]
 
@@ -63,7 +65,7 @@ class _Model(NamedTuple):
         return jnp.log(jnp.maximum(self.n, 1) / self.signal)
 
 
-class _Saved(NamedTuple):
+class _Held(NamedTuple):
     """The grid and the constants that the derivatives hold still, in the data's own units."""
 
     low: Precise
@@ -84,14 +86,14 @@ def _evidence(task: Task, m: _Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tu
     return -(m.n * jnp.log(rss) + log_det) / 2, rss / m.n
 
 
-def _nodes(low: Array, high: Array, d: int, spacing: Any = _GRID.spacing) -> Nodes:
+def _nodes(low: Array, high: Array, d: int, spacing: Array | float = _GRID.spacing) -> Nodes:
     """Evenly spaced. If fewer suffice, the last is repeated, and `_hyperprior` drops the copies."""
     fewest = _GRID.nodes // 2 if d <= _GRID.few_features else _GRID.nodes
     steps = jnp.clip(jnp.floor((high - low) / spacing) + 1, fewest - 1, _GRID.nodes - 1)
     return low + jnp.minimum(jnp.arange(_GRID.nodes), steps) * (high - low) / steps
 
 
-def _has_hyperprior(task: Task, m: _Model) -> Any:
+def _has_hyperprior(task: Task, m: _Model) -> Array | bool:
     """A noise alone has Jeffreys' prior, unless that is improper since every row can be fitted."""
     return task.scale_mode != "fixed" or m.n <= m.rank
 
@@ -132,30 +134,30 @@ def _central(task: Task, m: _Model, x: Nodes, weights: Nodes, noise: Array) -> F
     return integrated.central(weights, jnp.exp(x), m.signal / jnp.maximum(m.rank, 1))
 
 
-def _fits(problem: Problem, x: Nodes) -> tuple[Nodes, Nodes]:
+def _fits(reduced: Reduced, x: Nodes) -> tuple[Nodes, Nodes]:
     """The log determinant of C over the noise, and the rss, at each node."""
-    growth = 1 + jnp.exp(x)[:, None] * problem.spectrum
-    return jnp.log(growth).sum(1), problem.rss + (problem.z**2 / growth).sum(1)
+    growth = 1 + jnp.exp(x)[:, None] * reduced.spectrum
+    return jnp.log(growth).sum(1), reduced.rss + (reduced.z**2 / growth).sum(1)
 
 
-def _grid(task: Task, m: _Model, problem: Problem) -> tuple[Array, Array]:
+def _grid(task: Task, m: _Model, reduced: Reduced) -> tuple[Array, Array]:
     """The ends of a grid of which at least half holds the posterior."""
-    n, e, d = jnp.maximum(m.n, 1), problem.spectrum, problem.A.shape[1]
+    n, e, d = jnp.maximum(m.n, 1), reduced.spectrum, reduced.A.shape[1]
     if task.scale_mode == "fixed":
-        marks = m.scale**2 * n / jnp.stack([problem.rss, problem.rss + problem.z @ problem.z])
+        marks = m.scale**2 * n / jnp.stack([reduced.rss, reduced.rss + reduced.z @ reduced.z])
     else:
-        noise = problem.rss / n if task.learn_noise else m.sigma**2
-        marks = 1 + problem.rank * problem.least_squares / noise
+        noise = reduced.rss / n if task.learn_noise else m.sigma**2
+        marks = 1 + reduced.rank * reduced.least_squares / noise
     weakest = e.min(where=e > 0, initial=1)
     marks = jnp.hstack([jnp.log(marks), m.centre, m.centre - jnp.log(n), -jnp.log(weakest)])
 
-    def zoom(state: Any) -> Any:
+    def zoom(state: PyTree) -> PyTree:
         count, low, high, _ = state
         # Wide peaks can be found with half the nodes, but that grid is never the last.
         scouting = (count == 0) & (d <= _GRID.few_features)
-        x = _nodes(low, high, d, _GRID.spacing * (1 + scouting))
+        x = _nodes(low, high, d, jnp.where(scouting, 2 * _GRID.spacing, _GRID.spacing))
         step = x[1] - x[0]
-        heights = _evidence(task, m, x, *_fits(problem, x))[0] + _hyperprior(task, m, x)
+        heights = _evidence(task, m, x, *_fits(reduced, x))[0] + _hyperprior(task, m, x)
         kept = heights > heights.max() - _GRID.depth
         first, last = x.min(where=kept, initial=high) - step, x.max(where=kept, initial=low) + step
         coarse = scouting | (last - first < (high - low) / 2)
@@ -166,26 +168,26 @@ def _grid(task: Task, m: _Model, problem: Problem) -> tuple[Array, Array]:
 
 
 def _integrate(
-    data: Data, given: Settings, plain: Plain, task: Task, dtype: Any
-) -> tuple[Posterior, _Saved]:
-    """Along the rows of the problem, the nodes' covariances are all diagonal.
+    data: Data, given: Settings, plain: Plain, task: Task, dtype: DTypeLike
+) -> tuple[Posterior, _Held]:
+    """Along the reduced rows, the nodes' covariances are all diagonal.
 
     Their average is that of a fit to those rows, reweighted, under the average prior. The spread of
     the nodes' means is then added to that fit's covariance. For R rows all this costs O(R D²).
     """
     given, plain = _backend.cast((given, plain), jnp.float64)
-    problem, flat_rows = spectrum.reduce(observations(data), given.prior, None, False)
-    n, e, z, d = problem.n - plain.repeats, problem.spectrum, problem.z, len(flat_rows)
-    exact = (problem.rss == 0) & (n > problem.rank)
+    reduced, flat_rows = spectrum.reduce(observations(data), given.prior, None, False)
+    n, e, z, d = reduced.n - plain.repeats, reduced.spectrum, reduced.z, len(flat_rows)
+    exact = (reduced.rss == 0) & (n > reduced.rank)
     floor = jnp.where(exact, n * NOISE_FLOOR**2, RANK_TOLERANCE**2)
-    problem = problem._replace(rss=problem.rss + floor)
-    x_unit, y_unit = problem.x_unit[0], problem.y_unit
+    reduced = reduced._replace(rss=reduced.rss + floor)
+    x_unit, y_unit = reduced.x_unit[0], reduced.y_unit
     held = given.sigma / y_unit, _prior_dof(given), x_unit / y_unit
-    m = _Model(n, problem.rank, or_one(e.sum()), *held)
+    m = _Model(n, reduced.rank, or_one(e.sum()), *held)
 
-    low, high = _grid(task, m, problem)
+    low, high = _grid(task, m, reduced)
     x = _nodes(low, high, d)
-    weights, noises, dof = _weights(task, m, x, *_fits(problem, x))
+    weights, noises, dof = _weights(task, m, x, *_fits(reduced, x))
     ratios, noise = jnp.exp(x), noises.sum()
     gains = ratios[:, None] / (1 + ratios[:, None] * e)  # a node's mean is A'(gains z)
     gain, variance, within = weights @ gains, noises @ ratios, noises @ gains
@@ -194,7 +196,7 @@ def _integrate(
     targets = jnp.vstack([gain, apart]) * z / (within * jnp.sqrt(precision))
 
     flat = given.prior._basis.flat(d)
-    rows = jnp.hstack([m.scale * jnp.sqrt(precision)[:, None] * problem.A, targets.T])
+    rows = jnp.hstack([m.scale * jnp.sqrt(precision)[:, None] * reduced.A, targets.T])
     flat_rows = jnp.pad(flat_rows, ((0, 0), (0, _GRID.nodes))) / (y_unit * jnp.sqrt(noise))
     rows, ridge = jnp.vstack([flat_rows, rows]), jnp.where(flat, 0, m.scale / jnp.sqrt(variance))
     form = householder.triangularize(Rows(rows[:, :d], rows[:, d:]), jnp.diag(ridge), 0.0)
@@ -202,38 +204,38 @@ def _integrate(
     R = triangular.solve(householder.widening(form.z[:, 1:]), form.R)
 
     if task.marginal:
-        plain = plain._replace(log_evidence=plain.log_evidence + _gain(task, m, problem, x))
+        plain = plain._replace(log_evidence=plain.log_evidence + _gain(task, m, reduced, x))
     ratio = _central(task, m, x, weights, noise) / x_unit**2
-    found = Mixture(mean, R, noise * y_unit**2, dof, ratio)
-    post = integrated.of_mixture(found, given, n, y_unit**2, plain, problem.resolved, dtype)
+    mixture = Mixture(mean, R, noise * y_unit**2, dof, ratio)
+    post = integrated.of_mixture(mixture, given, n, y_unit**2, plain, reduced.resolved, dtype)
     shift = 2 * jnp.log(x_unit)
-    return post, _Saved(low - shift, high - shift, jnp.log(floor * y_unit**2), problem.rank)
+    return post, _Held(low - shift, high - shift, jnp.log(floor * y_unit**2), reduced.rank)
 
 
 def _prior_dof(given: Settings) -> Float[Array, ""]:
     return jnp.float64(jnp.inf) if given.noise_dof is None else given.noise_dof
 
 
-def _gain(task: Task, m: _Model, problem: Problem, x: Nodes) -> Float[Array, ""]:
+def _gain(task: Task, m: _Model, reduced: Reduced, x: Nodes) -> Float[Array, ""]:
     """The integrated log evidence, less that at the given prior and noise."""
-    evidence = lambda x: _evidence(task, m, x, *_fits(problem, x))[0]
+    evidence = lambda x: _evidence(task, m, x, *_fits(reduced, x))[0]
     integral = jax.nn.logsumexp(evidence(x) + _hyperprior(task, m, x)) + jnp.log(x[1] - x[0])
     integral -= jnp.where(_has_hyperprior(task, m), jnp.log(jnp.pi), 0)
     return integral - evidence(2 * jnp.log(m.scale / m.sigma)[None])[0]
 
 
 def _resume(
-    saved: _Saved, data: Data, given: Settings, plain: Plain, task: Task, dtype: Any
-) -> tuple[Posterior, _Saved]:
+    saved: _Held, data: Data, given: Settings, plain: Plain, task: Task, dtype: DTypeLike
+) -> tuple[Posterior, _Held]:
     """The same mixture from a whole fit at each node, since rotating rows has no derivative."""
     given, plain = _backend.cast((given, plain), jnp.float64)
-    saved, at = lax.stop_gradient(saved), integrated.regression(data, given)
-    flat = given.prior._basis.flat(len(at.W))
-    W, norms = integrated.apart_from_flat(at.A, flat)
-    A = at.A @ W * (norms > 0)
+    saved, regression = lax.stop_gradient(saved), integrated.regression(data, given)
+    flat = given.prior._basis.flat(len(regression.W))
+    W, norms = integrated.apart_from_flat(regression.A, flat)
+    A = jnp.where(norms > 0, regression.A @ W, 0)
     signal = jnp.where(saved.rank > 0, integrated.signal(A.T @ A, flat).sum(), 1)
     held = given.sigma, _prior_dof(given), jnp.ones(())
-    m = _Model(at.n - plain.repeats, saved.rank, signal, *held)
+    m = _Model(regression.n - plain.repeats, saved.rank, signal, *held)
 
     def fit(x: Float[Array, ""]) -> tuple[Array, ...]:
         sigma = jnp.exp(-x / 2)
@@ -249,8 +251,9 @@ def _resume(
     within = jnp.concatenate(_root(noises)[:, None, None] * roots)
     between = _root(integrated.deflation(dof) * weights)[:, None] * (means - mean)
     R = integrated.inverse_factor(jnp.vstack([within, between]))
-    found = Mixture(mean, R, noise, dof, _central(task, m, x, weights, noise))
-    return integrated.of_mixture(found, given, m.n, at.size, plain, jnp.bool(True), dtype), saved
+    mixture = Mixture(mean, R, noise, dof, _central(task, m, x, weights, noise))
+    post = integrated.of_mixture(mixture, given, m.n, regression.size, plain, jnp.bool(True), dtype)
+    return post, saved
 
 
 def _root(weights: Nodes) -> Nodes:
@@ -258,13 +261,15 @@ def _root(weights: Nodes) -> Nodes:
     return jnp.sqrt(jnp.maximum(weights, 1e-200 * lax.stop_gradient(weights.max())))
 
 
-def _declare(data: Data, given: Settings, plain: Plain, task: Task, dtype: Any) -> Any:
-    d, prior = sizes(data)[1], given.prior
+def _declare(
+    data: Data, given: Settings, plain: Plain, task: Task, dtype: DTypeLike
+) -> tuple[Posterior, _Held]:
+    d, prior = sizes(data).d, given.prior
     post = integrated.stored_type(d, prior._scale.shape, prior._root is not None, dtype)
-    return post, _Saved(*[pair_type((), dtype)] * 4)
+    return post, _Held(*[pair_type((), dtype)] * 4)
 
 
-def _kernel(data: Data, given: Settings, plain: Plain, task: Task, dtype: Any) -> Kernel:
+def _kernel(data: Data, given: Settings, plain: Plain, task: Task, dtype: DTypeLike) -> Kernel:
     constants = {
         **spectrum.constants(data, dtype),
         **_GRID._asdict(),
@@ -275,8 +280,8 @@ def _kernel(data: Data, given: Settings, plain: Plain, task: Task, dtype: Any) -
     return Kernel("scale_mixture", constants)
 
 
-def _chunk(room: int, data: Data, *_: Any, **__: Any) -> int:
-    return room // (_GRID.nodes * sizes(data)[1] ** 2)
+def _chunk(room: int, data: Data, *_: object, **__: object) -> int:
+    return room // (_GRID.nodes * sizes(data).d ** 2)
 
 
 _OPERATION = Operation(_integrate, _declare, _kernel, resume=_resume, chunk=_chunk)

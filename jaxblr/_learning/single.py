@@ -21,7 +21,7 @@ from .._model.conditioning import Settings
 from .._model.summary import Data, observations, sizes
 from . import ascent, blocks, components, implicit, integrated, one_scale, relevance, spectrum
 from .ascent import Objective, Options, Point, Summit
-from .spectrum import Problem
+from .spectrum import Reduced
 from .terms import search
 
 
@@ -76,13 +76,13 @@ def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: Any) -
     repeats = jnp.zeros(())
     if task.blocks is None:
         ard = task.scale_mode == "ard"
-        problem = spectrum.reduce(observations(data), model.prior, model.noise_dof, ard)[0]
+        reduced = spectrum.reduce(observations(data), model.prior, model.noise_dof, ard)[0]
         n, repeats = (
-            problem.n,
-            spectrum.repeats(problem, tolerance) if task.learn_noise else repeats,
+            reduced.n,
+            spectrum.repeats(reduced, tolerance) if task.learn_noise else repeats,
         )
-        problem = problem._replace(n=n - repeats)
-        factors, free, converged, steps = _search(problem, model, task, restart)
+        reduced = reduced._replace(n=n - repeats)
+        factors, free, converged, steps = _search(reduced, model, task, restart)
     else:
         n = integrated.regression(data, model).n
         repeats = blocks.repeats(data, model, tolerance) if task.learn_noise else repeats
@@ -94,7 +94,7 @@ def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: Any) -
     share = jnp.where(repeats > 0, 1 - repeats / n, 1)
     top = _Maximum(factors, free, repeats, share)
     result = _found(given, top, task, dtype, converged, steps), top
-    return result if restart else (result, relevance.distinct(problem))
+    return result if restart else (result, relevance.distinct(reduced))
 
 
 def _resume(top: _Maximum, data: Data, given: Settings, task: Task, dtype: Any) -> Any:
@@ -229,40 +229,40 @@ def _scaled(given: Settings, factors: Point, task: Task) -> Settings:
 
 
 def _climb(
-    problem: Problem, objective: Objective, as_given: Point, task: Task, restart: bool
+    reduced: Reduced, objective: Objective, as_given: Point, task: Task, restart: bool
 ) -> Summit:
     """From the best shared scale."""
     ends = jnp.stack([as_given[0], as_given[-1]])
-    start = one_scale.start(problem, ends, task.scale_mode != "fixed", task.learn_noise)
+    start = one_scale.start(reduced, ends, task.scale_mode != "fixed", task.learn_noise)
     if task.scale_mode != "ard":
         return ascent.maximise(objective, start, task.options)
-    start = jnp.append(start[0] * (problem.A != 0).any(0), start[1])
+    start = jnp.append(start[0] * (reduced.A != 0).any(0), start[1])
     if restart:
-        return relevance.search(problem, objective, start, task.options)
+        return relevance.search(reduced, objective, start, task.options)
     # A member that will be redone with restarts gets a NaN, which ends this climb at once.
-    start *= nan_unless(relevance.distinct(problem))
+    start *= nan_unless(relevance.distinct(reduced))
     return ascent.maximise(objective, start, task.options)
 
 
 def _search(
-    problem: Problem, given: Settings, task: Task, restart: bool
+    reduced: Reduced, given: Settings, task: Task, restart: bool
 ) -> tuple[Point, Array, Array, Array]:
     """The factors for `_scaled`, which of them lie off their bounds, convergence and steps."""
-    p = len(problem.x_unit)
-    as_given = (jnp.append(problem.x_unit, given.sigma) / problem.y_unit) ** 2
+    p = len(reduced.x_unit)
+    as_given = (jnp.append(reduced.x_unit, given.sigma) / reduced.y_unit) ** 2
     form: components.Form = one_scale.form
     if task.scale_mode == "ard":
-        form = relevance.form if restart else relevance.distinct_form(problem)
+        form = relevance.form if restart else relevance.distinct_form(reduced)
     movable = jnp.full(p, task.scale_mode != "fixed")
     objective = Objective(
-        partial(components.evaluate, form, problem),
-        lower=jnp.append(jnp.zeros(p), problem.floor if task.learn_noise else 0),
+        partial(components.evaluate, form, reduced),
+        lower=jnp.append(jnp.zeros(p), reduced.floor if task.learn_noise else 0),
         movable=jnp.append(movable, task.learn_noise),
     )
-    top = _climb(problem, objective, as_given, task, restart)
+    top = _climb(reduced, objective, as_given, task, restart)
 
-    informed = problem.n > 0
+    informed = reduced.n > 0
     moved = objective.movable & informed
     factors = jnp.where(moved, jnp.sqrt(top.x / as_given), 1.0)
-    converged = ~informed | (top.converged & problem.resolved)
+    converged = ~informed | (top.converged & reduced.resolved)
     return factors, moved & (top.x > objective.lower), converged, jnp.maximum(top.steps, 0)

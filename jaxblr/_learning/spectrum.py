@@ -3,10 +3,11 @@
 `cpp/learning/spectrum.h` is the same in C++.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .._base.rows import Rows
@@ -24,10 +25,10 @@ GAP = 1e-3  # rows this far below all the others are what rounding left of nothi
 _SPARE_SHARE = 0.1  # so few spare rows, next to the rank, prove no exact fit
 
 
-def constants(data: Data, dtype: Any) -> dict[str, float]:
+def constants(data: Data, dtype: DTypeLike) -> dict[str, float]:
     """What a kernel needs to read the data and `reduce` them."""
     return {
-        **accuracy.limits(dtype, sizes(data)[1])._asdict(),
+        **accuracy.limits(dtype, sizes(data).d)._asdict(),
         **rotation.CONSTANTS,
         "noise_floor": NOISE_FLOOR,
         "least_column": _LEAST_COLUMN,
@@ -37,7 +38,7 @@ def constants(data: Data, dtype: Any) -> dict[str, float]:
     }
 
 
-class Problem(NamedTuple):
+class Reduced(NamedTuple):
     """The data in orthogonal rows, and in units that bring A and y near 1."""
 
     A: Float[Array, "R D"]
@@ -66,7 +67,7 @@ class Problem(NamedTuple):
 
 def reduce(
     source: Observations, prior: Prior, dof: Array | None, each_column: bool
-) -> tuple[Problem, Float[Array, "D D+1"]]:
+) -> tuple[Reduced, Float[Array, "D D+1"]]:
     """Also returns the rows that determine the flat weights, in the original units."""
     X, Y = source.rows.weighted()
     d = X.shape[1]
@@ -84,20 +85,20 @@ def reduce(
     rows, resolved = rotation.orthogonalise(rows, jnp.where(useful, norms / x_unit, 0))
 
     A, z, spectrum = rows[:, :d], rows[:, d], total(rows[:, :d] ** 2)
-    live, rank = spectrum > 0, total(1.0 * (spectrum > 0))
+    live, rank = spectrum > 0, total((spectrum > 0).astype(float))
     rss, n = rss / y_unit**2 + total(jnp.where(live, 0, z * z)), source.n - flat.sum()
     exact = rss <= RANK_TOLERANCE**2
     floor = jnp.where(exact | (n <= rank), NOISE_FLOOR**2, 1e-20 * rss / n)
     z, rss = jnp.where(live, z, 0), jnp.where(exact, 0, rss)
-    return Problem(A, z, rss, n, dof, floor, x_unit, y_unit, resolved, spectrum, rank), flat_rows
+    return Reduced(A, z, rss, n, dof, floor, x_unit, y_unit, resolved, spectrum, rank), flat_rows
 
 
-def rounding(dtype: Any) -> float:
+def rounding(dtype: DTypeLike) -> float:
     """The relative error of data in this dtype, even if they were centred on a larger mean."""
     return max(RANK_TOLERANCE, 32 * float(jnp.finfo(dtype).eps))
 
 
-def repeats(problem: Problem, tolerance: float) -> Float[Array, ""]:
+def repeats(reduced: Reduced, tolerance: float) -> Float[Array, ""]:
     """How many of the rows only repeat what the others say, as duplicates and centring make them.
 
     Both X and y vanish in such a direction, which would pass for proof that there is no noise. That
@@ -105,18 +106,18 @@ def repeats(problem: Problem, tolerance: float) -> Float[Array, ""]:
     repeat unless there are far more such directions than columns to spare. A single one,
     which centring always makes, is proof only for a single column.
     """
-    e, gap = problem.spectrum, GAP**2
-    faint = (e > 0) & (e <= gap * total(e) / problem.rank)
+    e, gap = reduced.spectrum, GAP**2
+    faint = (e > 0) & (e <= gap * total(e) / reduced.rank)
     clear = (e > 0) & ~faint
     apart = jnp.where(faint, e, 0).max() <= gap * jnp.where(clear, e, jnp.inf).min()
     faint &= apart & (faint.sum() <= clear.sum())
-    rank = problem.rank - faint.sum()
-    spare, squares = problem.n - rank, problem.z**2
+    rank = reduced.rank - faint.sum()
+    spare, squares = reduced.n - rank, reduced.z**2
 
-    left = problem.rss + total(jnp.where(faint, squares, 0))
-    rounded = tolerance**2 * (1 + rank * problem.least_squares)  # of y, and of X times the weights
+    left = reduced.rss + total(jnp.where(faint, squares, 0))
+    rounded = tolerance**2 * (1 + rank * reduced.least_squares)  # of y, and of X times the weights
     vanishes = left <= jnp.where(faint.any(), gap * spare * total(squares) / rank, rounded)
-    columns = (problem.A != 0).any(0).sum()
+    columns = (reduced.A != 0).any(0).sum()
     most = jnp.maximum(rank * (columns - rank + _SPARE_SHARE), rank > 1)
     return jnp.where(vanishes & (spare > 0) & (spare <= most), spare, 0)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ _BLOCK = 2**21  # the most numbers of one data set that are widened to float64 a
 _MAX_FUSED_COLUMNS, _MAX_FUSED_ROWS = 9, 4096
 _MAX_GATHERED_COLUMNS = 40
 
+T = TypeVar("T")
 Gram = tuple[Float[Array, "D D"], Float[Array, "D K"], Float[Array, " K"]]
 
 
@@ -72,7 +73,7 @@ def _fused(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
     return G[:d, :d], G[:d, d:], G.diagonal()[d:]
 
 
-def fold(step: Callable[..., Any], state: Any, rows: Rows) -> Any:
+def fold(step: Callable[[T, Array, Array], T], state: T, rows: Rows) -> T:
     """Thread `state` through `step(state, X, Y)` for blocks of the weighted rows."""
     n, d, k = rows.sizes
     count, length = pieces(n, max(_BLOCK // (d + k), 4 * d))
@@ -82,7 +83,7 @@ def fold(step: Callable[..., Any], state: Any, rows: Rows) -> Any:
     # XLA may transpose a whole matrix to suit the loop's body, which it cannot do to a vector.
     flat = jax.tree.map(jnp.ravel, rows)
 
-    def body(i: Array, state: Any) -> Any:
+    def body(i: Array, state: T) -> T:
         # The last block overlaps the one before, so mask the rows that were already counted.
         start = jnp.minimum(i * length, n - length)
         block = jax.tree.map(partial(_rows_from, start, length), rows, flat)

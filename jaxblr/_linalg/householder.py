@@ -71,7 +71,7 @@ def full_rank(Z: Float[Array, "N D"]) -> Float[Array, "D D"]:
 
 
 @full_rank.defjvp
-def _full_rank_jvp(primals: Any, tangents: Any) -> Any:
+def _full_rank_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     R = full_rank(*primals)
     Q, dQ = (solve(R, Z.T, transposed=True) for Z in (*primals, *tangents))
     return R, upper_half(Q @ dQ.T + dQ @ Q.T) @ R

@@ -24,7 +24,7 @@ def residuals(
     A = X * (unit if ids is None else unit.at[ids].get(mode="clip"))
     B = w / jnp.where(unit == 0, 1, unit)[..., None]
     A1, B1 = _leading(A, -1), _leading(B, -2)
-    times = jnp.matmul if ids is None else partial(times_own, ids)
+    times = jnp.matmul if ids is None else partial(times_by_group, ids)
     e = (Y - times(A1, B1)) - (times(A1, B - B1) + times(A - A1, B))
     return e * jnp.sqrt(rows.precisions())[:, None]
 
@@ -35,6 +35,8 @@ def _leading(a: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
     return (a + large) - large
 
 
-def times_own(ids: Int[Array, " N"], A: Float[Array, "N D"], B: Float[Array, "G D M"]) -> Array:
+def times_by_group(
+    ids: Int[Array, " N"], A: Float[Array, "N D"], B: Float[Array, "G D M"]
+) -> Array:
     """Each row of A times the matrix of its group."""
     return (A[..., None] * B.at[ids].get(mode="clip")).sum(1)

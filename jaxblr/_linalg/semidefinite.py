@@ -1,15 +1,15 @@
 """The square root of a symmetric matrix with a unit diagonal, which may be singular."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from . import triangular
 
 
-def independent(C: Float[Array, "D D"], tolerance: Any, most: Any = None) -> Bool[Array, " D"]:
+def independent(
+    C: Float[Array, "D D"], tolerance: Float[Array, ""] | float, most: Int[Array, ""] | None = None
+) -> Bool[Array, " D"]:
     """A largest set of independent variables, or `most` of them, by Cholesky with pivoting."""
 
     def eliminate(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

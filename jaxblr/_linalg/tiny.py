@@ -20,12 +20,14 @@ def total(a: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
     return reduce(jnp.add, (lax.index_in_dim(a, i, axis, False) for i in range(a.shape[axis])))
 
 
-def batch_last(function: Callable[..., Any]) -> Callable[..., Any]:
+def batch_last(function: Callable[..., tuple[Array, ...]]) -> Callable[..., Any]:
     """Under `vmap`, give `function` the batch as a last axis, along which XLA vectorises."""
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
-    def rule(size: int, batched: list[bool], *args: Array) -> tuple[Any, Any]:
+    def rule(
+        size: int, batched: list[bool], *args: Array
+    ) -> tuple[tuple[Array, ...], tuple[bool, ...]]:
         whole = (a if b else lax.broadcast(a, [size]) for a, b in zip(args, batched))
         results = wrapped(*(jnp.moveaxis(a, 0, -1) for a in whole))
         return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), results), (True,) * len(results)

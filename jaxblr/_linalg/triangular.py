@@ -1,7 +1,7 @@
 """Upper triangular factors: the Cholesky factor, solves, packed storage and conditioning."""
 
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def cholesky(A: Float[Array, "D D"]) -> Float[Array, "D D"]:
 
 
 @cholesky.defjvp
-def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     R = cholesky(*primals)
     return R, upper_half(solve(R, solve(R, tangents[0], transposed=True).T, transposed=True)) @ R
 
@@ -45,7 +45,7 @@ def solve(
     measures the rounding error of x in order to remove it must ask for x to be computed `once`.
     """
 
-    def by(transposed: bool, _: Any, B: Array) -> Array:
+    def by(transposed: bool, _: object, B: Array) -> Array:
         if once or len(R) > MAX_UNROLLED:
             return lapack.solves[transposed](R, B)
         return _substitute(R.T if transposed else R, B, forward=transposed)
@@ -93,7 +93,7 @@ def packed_shape(d: int) -> tuple[int, int]:
     return (d + 1) // 2, d + 1
 
 
-def pack(R: Float[Array, "*batch D D"], xp: Any = jnp) -> Float[Array, "*batch half D+1"]:
+def pack(R: Float[Array, "*batch D D"], xp: ModuleType = jnp) -> Float[Array, "*batch half D+1"]:
     """Store a triangle in a rectangle of half the size: its lower rows fill its upper rows' zeros.
 
     Row i holds row D - 1 - i of R in reverse, and then row i of R from its diagonal on.
@@ -106,7 +106,9 @@ def pack(R: Float[Array, "*batch D D"], xp: Any = jnp) -> Float[Array, "*batch h
     return xp.where(xp.tri(half, width, dtype=bool), lower, upper)
 
 
-def unpack(packed: Float[Array, "*batch half D+1"], xp: Any = jnp) -> Float[Array, "*batch D D"]:
+def unpack(
+    packed: Float[Array, "*batch half D+1"], xp: ModuleType = jnp
+) -> Float[Array, "*batch D D"]:
     """Undo `pack`."""
     upper, lower = packed[..., : (packed.shape[-1] - 1) // 2, 1:], packed[..., ::-1, -2::-1]
     return xp.triu(xp.concatenate([upper, lower], axis=-2))

@@ -8,6 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .._linalg import triangular
@@ -52,7 +53,7 @@ class Limits(NamedTuple):
     most_misfit: float = 1e9  # in SDs, under a prior with a root: see `root_suffices`
 
 
-def limits(dtype: Any, d: int, operation: str = "fit") -> Limits:
+def limits(dtype: DTypeLike, d: int, operation: str = "fit") -> Limits:
     """Those for a "fit", an "update" or a "summary" of D features that is stored in `dtype`."""
     # These lie far inside the tolerances, since the error is only estimated. The estimate is a sum
     # over the weights, so with many weights it overstates the error of each.
@@ -100,7 +101,7 @@ class CovarianceLimits(NamedTuple):
     residual_factor: float = 16  # the root must give the matrix back to within so many such pivots
 
 
-def covariance_limits(dtype: Any, d: int) -> CovarianceLimits:
+def covariance_limits(dtype: DTypeLike, d: int) -> CovarianceLimits:
     eps = float(jnp.finfo(dtype).eps)
     return CovarianceLimits(eps**0.5, 8 * d * EPS, d * max(eps, 8 * EPS))
 
@@ -108,7 +109,7 @@ def covariance_limits(dtype: Any, d: int) -> CovarianceLimits:
 NULL_ENTRY = 1e-10  # smaller entries of a precision's scaled null vectors are rounded zeros
 
 
-def null_eigenvalues(dtype: Any, d: int, largest: Any) -> tuple[Any, float, float]:
+def null_eigenvalues(dtype: DTypeLike, d: int, largest: Any) -> tuple[Any, float, float]:
     """For a precision with a unit diagonal: the largest eigenvalue that may be a rounded 0, the
     smallest that may be real, and the least ratio between those two kinds."""
     eps = float(jnp.finfo(dtype).eps)
@@ -119,13 +120,13 @@ def null_eigenvalues(dtype: Any, d: int, largest: Any) -> tuple[Any, float, floa
 DRIFT_MARGIN = 10
 
 
-def most_cancelled(dtype: Any) -> float:
+def most_cancelled(dtype: DTypeLike) -> float:
     """The largest terms that may cancel in a drift, in posterior SDs and with that margin."""
-    own = limits(dtype, 1)
-    return own.mean_error / max(rounding(0), own.storage_error)
+    bounds = limits(dtype, 1)
+    return bounds.mean_error / max(rounding(0), bounds.storage_error)
 
 
-def off_range(dtype: Any) -> float:
+def off_range(dtype: DTypeLike) -> float:
     """The share of a step that may lie along pinned directions, as the rounding of its prior."""
     return 100 * float(jnp.finfo(dtype).eps)
 
@@ -156,15 +157,17 @@ class Sensitivity(NamedTuple):
         return self.per_weight.sum()
 
 
-def sensitivity(problem: Problem, found: Solution) -> Sensitivity:
-    x_norms, (scale, root) = found.x_norms[:, None], problem.basis
-    y_norms = (found.y_norms + problem.rss + (x_norms * problem.mean**2).sum(0)) / problem.sigma**2
+def sensitivity(problem: Problem, solution: Solution) -> Sensitivity:
+    x_norms, (scale, root) = solution.x_norms[:, None], problem.basis
+    y_norms = (
+        solution.y_norms + problem.rss + (x_norms * problem.mean**2).sum(0)
+    ) / problem.sigma**2
     T = Basis(scale, None if root is None else root**2)
     x_norms = T.adjoint(T.adjoint(x_norms) if root is None else x_norms)[:, 0] / problem.sigma**2
     if problem.P.shape[1] > 1:
         x_norms += (problem.P**2).sum(0)
-    variances = triangular.variances(found.R)
-    magnitude = y_norms + (x_norms[:, None] * found.u**2).sum(0)
+    variances = triangular.variances(solution.R)
+    magnitude = y_norms + (x_norms[:, None] * solution.u**2).sum(0)
     return Sensitivity(x_norms * variances, magnitude, (x_norms + variances).sum())
 
 
@@ -258,7 +261,7 @@ def rank_is_clear(R: Float[Array, "D D"]) -> Bool[Array, ""]:
     return (R * R).sum(0) @ triangular.variances(R) < RANK_TOLERANCE**-2
 
 
-def smooth(R: Float[Array, "D D"], dtype: Any) -> Bool[Array, ""]:
+def smooth(R: Float[Array, "D D"], dtype: DTypeLike) -> Bool[Array, ""]:
     """Whether a summary has usable second derivatives. They grow with its condition number."""
     condition = (R * R).sum(0) @ triangular.variances(triangular.invertible(R))
     return triangular.determined(R).all() & (condition < (0.01 / float(jnp.finfo(dtype).eps)) ** 2)

@@ -5,16 +5,18 @@ reflections, which decide the status. `cpp/model/conditioning.h` is the same ope
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.pair import Precise, leading, pair_type
+from .._base.pair import Precise, array_type, leading, pair_type
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
@@ -63,22 +65,22 @@ class _Saved(NamedTuple):
     status: Int[Array, ""]
 
 
-def posterior(start: Start, data: Data, outputs: tuple[int, ...], dtype: Any) -> Posterior:
+def posterior(start: Start, data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Posterior:
     if not _per_output(start):
         return _backend.run(_operation(start, data), start, data, outputs=outputs, dtype=dtype)
 
     def alone(k: by_output.Index) -> Posterior:
-        own = (
+        single = (
             start.of_output(k) if isinstance(start, Settings) else by_output.of_posterior(start, k)
         )
-        return posterior(own, by_output.of_data(data, k), (), dtype)
+        return posterior(single, by_output.of_data(data, k), (), dtype)
 
     return by_output.joined_posteriors(by_output.each(alone, *outputs))
 
 
-def evidence(start: Settings, data: Data, dtype: Any) -> Evidence:
+def evidence(start: Settings, data: Data, dtype: DTypeLike) -> Evidence:
     if _per_output(start):
-        post = posterior(start, data, sizes(data)[2:], dtype)
+        post = posterior(start, data, (sizes(data).k,), dtype)
         return Evidence(post.log_evidence, post.status)
     return _backend.run(_operation(start, data), start, data, outputs=None, dtype=dtype)
 
@@ -86,7 +88,8 @@ def evidence(start: Settings, data: Data, dtype: Any) -> Evidence:
 def solution(settings: Settings, data: Data) -> tuple[Array, Array, Array]:
     """R, u and rss, with their derivatives, for use inside an operation."""
     problem = _pose(settings, data, jnp.float64)[0]
-    return derivatives.solution(problem, *_by_householder(jax.lax.stop_gradient(problem))[:3])
+    solved = _by_householder(jax.lax.stop_gradient(problem))
+    return derivatives.solution(problem, solved.R, solved.u, solved.rss)
 
 
 def _per_output(start: Start) -> bool:
@@ -103,10 +106,8 @@ def _operation(start: Start, data: Data) -> Operation:
     return _TWO_ROUTES if _tries_cholesky(start, data) else _ONE_ROUTE
 
 
-def _limits(start: Start, data: Data, dtype: Any) -> accuracy.Limits:
-    return accuracy.limits(
-        dtype, sizes(data)[1], "fit" if isinstance(start, Settings) else "update"
-    )
+def _limits(start: Start, data: Data, dtype: DTypeLike) -> accuracy.Limits:
+    return accuracy.limits(dtype, sizes(data).d, "fit" if isinstance(start, Settings) else "update")
 
 
 class _Context(NamedTuple):
@@ -120,12 +121,12 @@ class _Context(NamedTuple):
     noise_dof: Float[Array, ""] | None
 
 
-def _pose(start: Start, data: Data, dtype: Any) -> tuple[Problem, _Context]:
+def _pose(start: Start, data: Data, dtype: DTypeLike) -> tuple[Problem, _Context]:
     (_, d, k), new, start = sizes(data), observations(data), _backend.cast(start, jnp.float64)
     if isinstance(start, Settings):
         prior, sigma, noise_dof = start
         basis, mean = prior._basis, jnp.broadcast_to(prior.mean.T, (k, d)).T
-        P = jnp.broadcast_to(1.0 * ~basis.flat(d)[:, None], (*sigma.shape, d, 1))
+        P = jnp.broadcast_to(jnp.where(basis.flat(d), 0.0, 1.0)[:, None], (*sigma.shape, d, 1))
         earlier, valid = tuple(jnp.zeros((3, k))), start.valid()
     else:
         state, basis, sigma, noise_dof = start._state, start._basis, start._sigma, start._noise_dof
@@ -154,47 +155,54 @@ def _by_householder(problem: Problem) -> Solution:
     return Solution(form.R, u, form.rss + problem.rss / sigma**2, form.x_norms, form.y_norms)
 
 
-def _outcome(problem: Problem, at: _Context, R: Array, u: Array, rss: Array) -> accuracy.Outcome:
+def _outcome(
+    problem: Problem, context: _Context, R: Array, u: Array, rss: Array
+) -> accuracy.Outcome:
     """An improper fit gets stand-in values, which keep its derivative finite."""
-    n, n_flat, rss = at.data.n, at.flat.sum(), at.rss + rss
-    proper = at.noise_dof is None or at.noise_dof + n - n_flat > 0
-    R += jnp.eye(len(u)) * (R == 0)
+    n, n_flat, rss = context.data.n, context.flat.sum(), context.rss + rss
+    proper = context.noise_dof is None or context.noise_dof + n - n_flat > 0
+    R += jnp.where(R == 0, jnp.eye(len(u)), 0)
     evidence = formulas.log_evidence(
         R, jnp.where(proper, rss, 1), jnp.where(proper, n, n_flat + 1), n_flat, problem.sigma,
-        at.noise_dof,
+        context.noise_dof,
     )  # fmt: skip
-    evidence += at.offset + at.data.log_weight / 2
-    noise_ratio = student.noise_ratio(rss, n - n_flat, at.noise_dof)
+    evidence += context.offset + context.data.log_weight / 2
+    noise_ratio = student.noise_ratio(rss, n - n_flat, context.noise_dof)
     return accuracy.Outcome(problem.mean + problem.basis.apply(u), rss, noise_ratio, evidence, n)
 
 
-def _solve(cholesky: bool, start: Start, data: Data, outputs: Any, dtype: Any) -> Any:
+def _solve(
+    cholesky: bool, start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
+) -> Any:
     """Take one route, and judge its solution."""
     whole, context = _pose(start, data, dtype)
     limits, observed = _limits(start, data, dtype), context.data
 
-    def route(problem: Problem, _: None, rss: Array, magnitude: Array, offset: Array) -> Any:
-        found = formulas.posterior(problem) if cholesky else _by_householder(problem)
-        R = found.R if cholesky else triangular.invertible(found.R)
-        how = accuracy.sensitivity(problem, found._replace(R=R))
+    def route(
+        problem: Problem, _: None, rss: Array, magnitude: Array, offset: Array
+    ) -> tuple[Array, ...]:
+        solved = formulas.posterior(problem) if cholesky else _by_householder(problem)
+        R = solved.R if cholesky else triangular.invertible(solved.R)
+        how = accuracy.sensitivity(problem, solved._replace(R=R))
         how = how._replace(magnitude=how.magnitude + magnitude**2)
-        fit = _outcome(problem, context._replace(rss=rss, offset=offset), *found[:3])
+        earlier = context._replace(rss=rss, offset=offset)
+        fit = _outcome(problem, earlier, solved.R, solved.u, solved.rss)
         dof = context.noise_dof
         proper = dof is None or dof + observed.n - context.flat.sum() > 0
         if cholesky:
             accurate = accuracy.cholesky_suffices(limits, how, fit, len(problem.rows.X))
         else:
             accurate = accuracy.within_tolerances(limits, how, fit, observed.error)
-            proper &= ~accuracy.undetermined(how, found.R, context.flat)
+            proper &= ~accuracy.undetermined(how, solved.R, context.flat)
         if problem.basis.root is not None:
             accurate &= accuracy.root_suffices(limits, fit)
         status = worst(
             observed.status,
-            valid=jnp.isfinite(found.x_norms).all() & jnp.isfinite(found.y_norms + problem.rss),
+            valid=jnp.isfinite(solved.x_norms).all() & jnp.isfinite(solved.y_norms + problem.rss),
             proper=proper,
             accurate=accurate & accuracy.storable(limits, how, fit),
         )
-        return found.R, found.u, found.rss, jnp.sqrt(how.magnitude), status
+        return solved.R, solved.u, solved.rss, jnp.sqrt(how.magnitude), status
 
     earlier = context.rss, context.magnitude, context.offset
     R, u, rss, magnitude, statuses = for_each_noise(route, whole, None, *earlier)
@@ -203,15 +211,17 @@ def _solve(cholesky: bool, start: Start, data: Data, outputs: Any, dtype: Any) -
     return (result, statuses.max() == Status.OK) if cholesky else result
 
 
-def _resume(saved: _Saved, start: Start, data: Data, outputs: Any, dtype: Any) -> Any:
+def _resume(
+    saved: _Saved, start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
+) -> tuple[Posterior | Evidence, _Saved]:
     problem, context = _pose(start, data, dtype)
     R = triangular.unpack(saved.factor)
-    found = for_each_noise(derivatives.solution, problem, R, saved.u, saved.rss)
+    R, u, rss = for_each_noise(derivatives.solution, problem, R, saved.u, saved.rss)
     context = context._replace(magnitude=jax.lax.stop_gradient(context.magnitude))
     # The evidence of an improper step is NaN. A scan gives it a cotangent of 0 even if the loss
     # ignores it, and 0 * NaN would spoil the gradient. The primitive's transpose gives 0 there.
     times = partial(_backend.in_float64, jnp.multiply, jnp.float64)
-    result, saved = _result(start, problem, context, *found, saved.status, outputs, times)  # type: ignore[call-arg]
+    result, saved = _result(start, problem, context, R, u, rss, saved.status, outputs, times)
     if isinstance(start, Settings) and isinstance(result, Posterior) and problem.basis.root is None:
         result = _with_still_scales(result)
     return result, saved
@@ -236,35 +246,35 @@ def _with_still_scales(post: Posterior) -> Posterior:
 def _result(
     start: Start,
     problem: Problem,
-    at: _Context,
+    context: _Context,
     R: Array,
     u: Array,
     rss: Array,
     status: Array,
     outputs: tuple[int, ...] | None,
-    times: Any = jnp.multiply,
+    times: Callable[[Array, Array], Array] = jnp.multiply,
 ) -> tuple[Posterior | Evidence, _Saved]:
-    fit, factor = _outcome(problem, at, R, u, rss), triangular.pack(R)
+    fit, factor = _outcome(problem, context, R, u, rss), triangular.pack(R)
     evidence = times(fit.log_evidence, nan_unless(status < Status.IMPROPER))
     saved = _Saved(factor, u, rss, status)
     if outputs is None:
         return Evidence(evidence.sum(), status), saved
-    offset = at.offset + at.data.log_weight / 2
-    state = State(factor, fit.mean, fit.rss, at.magnitude, fit.n, offset)
-    dof = jnp.float64(jnp.inf) if at.noise_dof is None else at.noise_dof
+    offset = context.offset + context.data.log_weight / 2
+    state = State(factor, fit.mean, fit.rss, context.magnitude, fit.n, offset)
+    dof = jnp.float64(jnp.inf) if context.noise_dof is None else context.noise_dof
     origin = start._origin if isinstance(start, Posterior) else jnp.int32(Origin.FIT)
     parts = problem.basis, problem.sigma, dof, evidence.reshape(outputs), status, origin
     return Posterior(state, *parts), saved
 
 
-def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: Any) -> Posterior:
+def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: DTypeLike) -> Posterior:
     """The declaration of a posterior with the prior and the noise of `start`."""
     if isinstance(start, Settings):
         scale, root, sigma = start.prior._scale, start.prior._root, start.sigma
     else:
         (scale, root), sigma = start._basis, start._sigma
     scales, noises = ((*outputs, d), outputs) if _per_output(start) else (scale.shape, sigma.shape)
-    array: Any = partial(jax.ShapeDtypeStruct, dtype=dtype)
+    array = partial(array_type, dtype=dtype)
     pair, k = partial(pair_type, dtype=dtype), outputs or (1,)
     factor = pair((*noises, *triangular.packed_shape(d)))
     return Posterior(
@@ -278,15 +288,17 @@ def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: Any) -
     )
 
 
-def _declare(start: Start, data: Data, outputs: Any, dtype: Any) -> Any:
+def _declare(
+    start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
+) -> tuple[Posterior | Evidence, _Saved]:
     _, d, k = sizes(data)
     post = posterior_type(start, d, (k,) if outputs is None else outputs, dtype)
     saved = _Saved(post._state.factor, post._state.mean, post._state.rss, post.status)
-    evidence: Any = jax.ShapeDtypeStruct((), dtype)
+    evidence = array_type((), dtype)
     return Evidence(evidence, post.status) if outputs is None else post, saved
 
 
-def _kernel(start: Start, data: Data, outputs: Any, dtype: Any) -> Kernel:
+def _kernel(start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike) -> Kernel:
     constants = {
         **_limits(start, data, dtype)._asdict(),
         "update": isinstance(start, Posterior),
@@ -298,7 +310,7 @@ def _kernel(start: Start, data: Data, outputs: Any, dtype: Any) -> Kernel:
     in_place = isinstance(start, Posterior) and not _tries_cholesky(start, data)
     # A loop that also draws from the posterior would have to copy what a draw reads before it is
     # overwritten. At small D that costs more than new arrays do.
-    spared = _read_by_a_draw(start) if isinstance(start, Posterior) and sizes(data)[1] <= 16 else ()
+    spared = _read_by_a_draw(start) if isinstance(start, Posterior) and sizes(data).d <= 16 else ()
     return Kernel("condition", constants, pullback=True, in_place=in_place, spared=spared)
 
 
@@ -309,7 +321,7 @@ def _read_by_a_draw(post: Posterior) -> tuple[int, ...]:
     return tuple(i for i, name in enumerate(paths) if name in names)
 
 
-def _chunk(room: int, start: Start, data: Data, **_: Any) -> int:
+def _chunk(room: int, start: Start, data: Data, **_: object) -> int:
     n, d, k = sizes(data)
     return room // ((n + d) * (d + k))
 

@@ -1,15 +1,14 @@
 """The operation behind `Prior.from_cov`: the basis of a covariance that may be singular."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.pair import pair_type
+from .._base.pair import Precise, array_type, pair_type
 from .._linalg import semidefinite
 from . import accuracy
 from .problem import Basis
@@ -18,7 +17,7 @@ Kept = Bool[Array, " D"]  # variables that are independent, and determine the ot
 
 
 @jax.jit(static_argnames="dtype")
-def basis(cov: Shaped[Array, "D D"], dtype: Any) -> Basis:
+def basis(cov: Shaped[Array, "D D"], dtype: DTypeLike) -> Basis:
     """The SDs, and T with T T' = cov. The SDs are NaN unless `cov` is a covariance."""
     return _backend.run(_OPERATION, cov, dtype=dtype)
 
@@ -31,37 +30,44 @@ def correlations(cov: Shaped[Array, "D D"]) -> tuple[Float[Array, "D D"], Float[
     return cov / unit / unit[:, None], unit
 
 
-def _resume(kept: Kept, cov: Shaped[Array, "D D"], dtype: Any) -> tuple[Basis, Kept]:
+def _resume(kept: Kept, cov: Shaped[Array, "D D"], dtype: DTypeLike) -> tuple[Basis, Kept]:
     C, unit = correlations(cov)
     flat, pinned = cov.diagonal() == jnp.inf, cov.diagonal() == 0
     scale = jnp.where(flat, jnp.inf, jnp.where(pinned, 0.0, unit))
     return Basis(scale, (semidefinite.root((C + C.T) / 2, kept) * unit).T), kept
 
 
-def _checked(cov: Array, kept: Kept, tolerance: float, dtype: Any) -> tuple[Any, Bool[Array, ""]]:
+def _checked(
+    cov: Array, kept: Kept, tolerance: Array | float, dtype: DTypeLike
+) -> tuple[tuple[Basis, Kept], Bool[Array, ""]]:
     """The basis from these variables, and whether it gives `cov` back to within the tolerance."""
-    (C, unit), (found, _) = correlations(cov), _resume(kept, cov, dtype)
-    alone = ((found.scale == jnp.inf) | (found.scale == 0))[:, None] & ~jnp.eye(len(C), dtype=bool)
+    (C, unit), (result, _) = correlations(cov), _resume(kept, cov, dtype)
+    alone = ((result.scale == jnp.inf) | (result.scale == 0))[:, None] & ~jnp.eye(
+        len(C), dtype=bool
+    )
     limits = accuracy.covariance_limits(dtype, len(C))
     valid = (abs(C - C.T) <= limits.asymmetry).all() & ~(alone & (C != 0)).any()
-    assert found.root is not None
-    root = found.root / unit[:, None]
+    assert result.root is not None
+    root = result.root / unit[:, None]
     valid &= (abs((C + C.T) / 2 - root @ root.T) <= limits.residual_factor * tolerance).all()
-    return (found._replace(scale=jnp.where(valid, found.scale, jnp.nan)), kept), valid
+    return (result._replace(scale=jnp.where(valid, result.scale, jnp.nan)), kept), valid
 
 
-def _definite(cov: Shaped[Array, "D D"], dtype: Any) -> tuple[Any, Bool[Array, ""]]:
+def _definite(
+    cov: Shaped[Array, "D D"], dtype: DTypeLike
+) -> tuple[tuple[Basis, Kept], Bool[Array, ""]]:
     kept, least = cov.diagonal() != 0, accuracy.covariance_limits(dtype, len(cov)).least_pivot
     result, valid = _checked(cov, kept, least, dtype)
-    pivots = (result[0].root.diagonal() / correlations(cov)[1]) ** 2
+    root: Precise = result[0].root
+    pivots = (root.diagonal() / correlations(cov)[1]) ** 2
     return result, valid & ((pivots > least**0.5) | ~kept).all()
 
 
-def _singular(cov: Shaped[Array, "D D"], dtype: Any) -> Any:
+def _singular(cov: Shaped[Array, "D D"], dtype: DTypeLike) -> tuple[Basis, Kept]:
     """Keep every direction, unless the rounding of the input has made the matrix indefinite."""
     C = correlations(cov)[0]
 
-    def with_pivots_above(least: Any) -> Any:
+    def with_pivots_above(least: Float[Array, ""]) -> tuple[tuple[Basis, Kept], Bool[Array, ""]]:
         return _checked(cov, semidefinite.independent((C + C.T) / 2, least), least, dtype)
 
     limits = accuracy.covariance_limits(dtype, len(cov))
@@ -70,12 +76,12 @@ def _singular(cov: Shaped[Array, "D D"], dtype: Any) -> Any:
     return jax.tree.map(lambda a: jnp.where(valid[0], a[0], a[1]), results)
 
 
-def _declare(cov: Any, dtype: Any) -> Any:
-    scale: Any = jax.ShapeDtypeStruct(cov.shape[:1], dtype)
-    return Basis(scale, pair_type(cov.shape, dtype)), jax.ShapeDtypeStruct(cov.shape[:1], bool)
+def _declare(cov: Shaped[Array, "D D"], dtype: DTypeLike) -> tuple[Basis, Kept]:
+    scale = array_type(cov.shape[:1], dtype)
+    return Basis(scale, pair_type(cov.shape, dtype)), array_type(cov.shape[:1], bool)
 
 
-def _kernel(cov: Any, dtype: Any) -> Kernel:
+def _kernel(cov: Shaped[Array, "D D"], dtype: DTypeLike) -> Kernel:
     limits = accuracy.covariance_limits(dtype, cov.shape[0])
     return Kernel("covariance", limits._asdict(), pullback=True)
 
@@ -84,7 +90,7 @@ _OPERATION = Operation(_singular, _declare, _kernel, attempt=_definite, resume=_
 
 
 def fault(
-    given: Shaped[Array, "D D"], dtype: Any, name: str = "cov", entry: str = "variance"
+    given: Shaped[Array, "D D"], dtype: DTypeLike, name: str = "cov", entry: str = "variance"
 ) -> str:
     """Why a matrix is no covariance, or no precision, and by how much."""
     cov = np.array(given, float)

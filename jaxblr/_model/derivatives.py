@@ -6,23 +6,27 @@ transposing it, and higher derivatives by differentiating it again.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .._base.rows import Rows
 from .._base.status import nan_unless
-from .._linalg.residuals import residuals, times_own
+from .._linalg.residuals import residuals, times_by_group
 from .._linalg.triangular import cholesky, determined, invertible, solve, upper_half
 from . import accuracy
 from .problem import Problem
 
+Share = Float[Array, "N 1"] | None  # see `_awakened`
+_SolutionInputs = tuple[Problem, Share, Array, Array, Array, Array]
+_SummaryInputs = tuple[Array, Array, Share, Array, Array, Array, Array | None]
+
 _REFINEMENTS = 2  # each one shrinks the rounding error by the factor eps * condition number
 
 
-def _awakened(rows: Rows, defined: Callable[[], Array]) -> tuple[Rows, Float[Array, "N 1"] | None]:
+def _awakened(rows: Rows, defined: Callable[[], Array]) -> tuple[Rows, Share]:
     """The rows with the weight 1 in place of 0, and the share of that weight which each row has.
 
     Rows are scaled by the roots of their weights, and a root has no derivative at 0. So the rules
@@ -37,13 +41,13 @@ def _awakened(rows: Rows, defined: Callable[[], Array]) -> tuple[Rows, Float[Arr
     return rows._replace(weights=jnp.where(dormant, 1, weights)), share
 
 
-def _shared(share: Float[Array, "N 1"] | None, a: Float[Array, "N M"]) -> Float[Array, "N M"]:
+def _shared(share: Share, a: Float[Array, "N M"]) -> Float[Array, "N M"]:
     return a if share is None else share * a
 
 
-def _change(share: Any, d_share: Any, a: Float[Array, "N M"], da: Array) -> Float[Array, "N M"]:
+def _change(share: Share, d_share: Share, a: Float[Array, "N M"], da: Array) -> Float[Array, "N M"]:
     """The change of a that moves a' diag(share) a as much as those of a and of the shares do."""
-    return da if share is None else share * da + d_share * a / 2
+    return da if share is None or d_share is None else share * da + d_share * a / 2
 
 
 def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, Array, Array]:
@@ -63,12 +67,16 @@ def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, A
 
 
 @jax.custom_jvp
-def _solution(problem: Problem, share: Any, R: Array, u: Array, rss: Array, e: Array) -> Any:
+def _solution(
+    problem: Problem, share: Share, R: Array, u: Array, rss: Array, e: Array
+) -> tuple[Array, Array, Array]:
     return R, u, rss
 
 
 @_solution.defjvp
-def _solution_rule(primals: Any, tangents: Any) -> Any:
+def _solution_rule(
+    primals: _SolutionInputs, tangents: _SolutionInputs
+) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:
     """With Z the stacked rows and r the residuals, R'R = Z'Z, Z'r = 0 and rss = r'r keep holding.
 
     So  dR = upper_half(M + M') R  with  M = (Z R⁻¹)'(dZ R⁻¹),  dZ'r + Z'dr = 0  and  drss = 2 r'dr.
@@ -126,7 +134,9 @@ def _whiten(
     return jnp.where(determined(R)[:, None], solve(invertible(R), B, transposed=True, once=once), 0)
 
 
-def summary(dtype: Any, rows: Rows, R: Array, z: Array, ids: Array | None) -> Any:
+def summary(
+    dtype: DTypeLike, rows: Rows, R: Array, z: Array, ids: Array | None
+) -> tuple[Array, ...]:
     """Return the R and z of the rows [X Y], or of each group of them, and zeros for cross and rss.
 
     They move so that R'R = X'X, R'z + cross = X'Y and z'z + rss = diag(Y'Y) keep holding.
@@ -142,11 +152,11 @@ def _within_span(X: Float[Array, "N D"], R: Array, ids: Array | None) -> Bool[Ar
     """Whether each row is surely a combination of the rows of R, or of its group's R."""
 
     def null_space(R: Float[Array, "D D"]) -> Float[Array, "D D"]:
-        N = solve(invertible(R), jnp.diag(1.0 * ~determined(R)))
+        N = solve(invertible(R), jnp.diag(jnp.where(determined(R), 0.0, 1.0)))
         return N * nan_unless(accuracy.rank_is_clear(R))
 
     N = null_space(R) if ids is None else jax.vmap(null_space)(R)
-    times = jnp.matmul if ids is None else partial(times_own, ids)
+    times = jnp.matmul if ids is None else partial(times_by_group, ids)
     X, norms = X.astype(jnp.float64), jnp.linalg.norm(R, axis=-2)
     sizes = times(abs(X), abs(N)) + (norms if ids is None else norms.at[ids].get(mode="clip"))
     return (abs(times(X, N)) <= accuracy.RANK_TOLERANCE * sizes).all(1)
@@ -154,13 +164,22 @@ def _within_span(X: Float[Array, "N D"], R: Array, ids: Array | None) -> Bool[Ar
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _summary(
-    dtype: Any, X: Array, Y: Array, share: Any, R: Array, z: Array, e: Array, ids: Any
-) -> Any:
+    dtype: DTypeLike,
+    X: Array,
+    Y: Array,
+    share: Share,
+    R: Array,
+    z: Array,
+    e: Array,
+    ids: Array | None,
+) -> tuple[Array, ...]:
     return R, z, jnp.zeros_like(z), jnp.zeros_like(z[..., 0, :])
 
 
 @_summary.defjvp
-def _summary_rule(dtype: Any, primals: Any, tangents: Any) -> Any:
+def _summary_rule(
+    dtype: DTypeLike, primals: _SummaryInputs, tangents: _SummaryInputs
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     """With X = Q R and residuals e:  dR = Q'dX,  dz = Q'dY,  dcross = dX'e  and  drss = 2 e'dY.
 
     That holds at any rank. `cross` exists because no dz can stand for dX'e when R is singular.
@@ -172,11 +191,11 @@ def _summary_rule(dtype: Any, primals: Any, tangents: Any) -> Any:
         Q = _orthonormal(Q, Q.T @ _shared(share, Q), determined(R), jnp.matmul)
         w = solve(invertible(R), z)
         e, smooth, products = Y - X @ w, accuracy.smooth(R, dtype), lambda A, B: A.T @ B
-        times: Any = jnp.matmul
+        times: Callable[[Array, Array], Array] = jnp.matmul
         d_rss = lambda e: 2 * (e * dY).sum(0)
     else:
         total = partial(jax.ops.segment_sum, segment_ids=ids, num_segments=len(R))
-        times = partial(times_own, ids)
+        times = partial(times_by_group, ids)
         products = lambda A, B: total(A[:, :, None] * B[:, None])
         inverse = jax.vmap(lambda R: _whiten(R, jnp.eye(len(R))).T)(R)
         Q = times(X, inverse)
@@ -192,9 +211,11 @@ def _summary_rule(dtype: Any, primals: Any, tangents: Any) -> Any:
     return (R, z, *zeros), (products(Q, dX), products(Q, dY), products(dX, e), d_rss(e))
 
 
-def _orthonormal(Q: Array, QQ: Array, determined: Bool[Array, "... D"], times: Any) -> Array:
+def _orthonormal(
+    Q: Array, QQ: Array, determined: Bool[Array, "... D"], times: Callable[[Array, Array], Array]
+) -> Array:
     """Remove the rounding error of Q'Q = I, which would square the condition number."""
-    error = jax.lax.stop_gradient(QQ - determined[..., None] * jnp.eye(Q.shape[1]))
+    error = jax.lax.stop_gradient(QQ - jnp.where(determined[..., None], jnp.eye(Q.shape[1]), 0))
     small = abs(error).max((-2, -1), keepdims=True) < 1e-6  # one step cannot mend more
     return Q - times(Q, jnp.where(small, error, 0))
 

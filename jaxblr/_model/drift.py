@@ -5,11 +5,12 @@ Both keep the mean's coordinates, and replace the factor R by U⁻¹R for a tria
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .. import _backend
@@ -38,7 +39,7 @@ def discounted(post: Posterior, factor: Float[Array, ""]) -> Posterior:
     return _backend.run(_DISCOUNT, post, factor, dtype=post._dtype)
 
 
-def _in_basis(T: Basis, step: Prior, d: int, dtype: Any) -> tuple[Array, Bool[Array, ""]]:
+def _in_basis(T: Basis, step: Prior, d: int, dtype: DTypeLike) -> tuple[Array, Bool[Array, ""]]:
     """B such that T B is a root of the step's covariance, and whether there is one."""
     S, valid = (
         step._basis.apply(jnp.eye(d)),
@@ -67,7 +68,7 @@ def _in_basis(T: Basis, step: Prior, d: int, dtype: Any) -> tuple[Array, Bool[Ar
     return B[:, :d], valid.all() & allowed.all() & jnp.isfinite(moves).all()
 
 
-def _drift(post: Posterior, step: Prior, dtype: Any) -> Posterior:
+def _drift(post: Posterior, step: Prior, dtype: DTypeLike) -> Posterior:
     post, step = _backend.cast((post, step), jnp.float64)
     d = post._n_features
     B, valid = _in_basis(post._basis, step, d, dtype)
@@ -76,7 +77,7 @@ def _drift(post: Posterior, step: Prior, dtype: Any) -> Posterior:
     return _widened(post, widening, shift, valid, accuracy.DRIFT_MARGIN, dtype)
 
 
-def _discount(post: Posterior, factor: Float[Array, ""], dtype: Any) -> Posterior:
+def _discount(post: Posterior, factor: Float[Array, ""], dtype: DTypeLike) -> Posterior:
     post, factor = _backend.cast((post, factor.astype(float)), jnp.float64)
     # A pinned weight has nothing to forget, and its row of R must not fade away.
     free = post._basis.apply(jnp.eye(post._n_features)).any(0)
@@ -85,7 +86,12 @@ def _discount(post: Posterior, factor: Float[Array, ""], dtype: Any) -> Posterio
 
 
 def _widened(
-    post: Posterior, widening: Any, shift: Any, valid: Bool[Array, ""], margin: float, dtype: Any
+    post: Posterior,
+    widening: Callable[[Array], Array],
+    shift: Array | float,
+    valid: Bool[Array, ""],
+    margin: float,
+    dtype: DTypeLike,
 ) -> Posterior:
     """The offset takes the change of R's determinant, so that the evidence stays as it is.
 
@@ -108,11 +114,11 @@ def _widened(
     return dataclasses.replace(post, _state=state, log_evidence_per_output=evidence, status=status)
 
 
-def _declare(post: Posterior, _: Any, dtype: Any) -> Posterior:
+def _declare(post: Posterior, _: object, dtype: DTypeLike) -> Posterior:
     return posterior_type(post, post._n_features, post._outputs, dtype)
 
 
-def constants(dtype: Any) -> dict[str, float]:
+def constants(dtype: DTypeLike) -> dict[str, float]:
     """What a kernel needs to take a step."""
     return {
         "rank_tolerance": accuracy.RANK_TOLERANCE,
@@ -122,7 +128,7 @@ def constants(dtype: Any) -> dict[str, float]:
     }
 
 
-def _kernel(post: Posterior, change: Any, dtype: Any) -> Kernel:
+def _kernel(post: Posterior, change: Prior | Array, dtype: DTypeLike) -> Kernel:
     return Kernel("drift", {**constants(dtype), "moves": isinstance(change, Prior)}, in_place=True)
 
 

@@ -51,7 +51,7 @@ def _keeps_digits(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return wrapped
 
 
-def _is_wide(value: Any) -> bool:
+def _is_wide(value: object) -> bool:
     if isinstance(value, Prior):
         return any(map(digits.is_wide, (value.mean, *jax.tree.leaves(value._root))))
     return digits.is_wide(value)
@@ -81,8 +81,8 @@ def _flagged(result: Any) -> Any:
         status = np.where(coarse, np.int32(Status.ILL_CONDITIONED), result.status)
         return dataclasses.replace(result, status=jax.device_put(status))
     for name in "posterior", "forecast":  # of a learned or a rolling result
-        if (part := getattr(result, name, None)) and (found := _flagged(part)) is not part:
-            result = dataclasses.replace(result, **{name: found})
+        if (part := getattr(result, name, None)) and (flagged := _flagged(part)) is not part:
+            result = dataclasses.replace(result, **{name: flagged})
     return result
 
 

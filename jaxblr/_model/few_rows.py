@@ -4,14 +4,14 @@ With the flat weights set aside, the whitened targets b have the covariance I + 
 only N × N. Solving with R' leaves a regression on the flat columns alone.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from .. import _backend
 from .._backend import Operation
+from .._base.pair import array_type
 from .._base.rows import Rows
 from .._base.status import Status
 from .._linalg import triangular
@@ -31,11 +31,11 @@ def suits(settings: Settings, data: Data) -> bool:
     return settings.prior._ndim < 2 and n > 0 and d >= max(_MIN_FEATURES, 3 * n)
 
 
-def evidence(settings: Settings, rows: Rows, dtype: Any) -> Evidence:
+def evidence(settings: Settings, rows: Rows, dtype: DTypeLike) -> Evidence:
     return _backend.run(_OPERATION, settings, rows, dtype=dtype)
 
 
-def _by_rows(settings: Settings, rows: Rows, dtype: Any) -> tuple[Evidence, Bool[Array, ""]]:
+def _by_rows(settings: Settings, rows: Rows, dtype: DTypeLike) -> tuple[Evidence, Bool[Array, ""]]:
     prior, sigma, dof = _backend.cast(settings, jnp.float64)
     live, dormant = rows.live(), rows.dormant()
     X, Y = rows._replace(weights=rows.precisions(), mask=live | dormant).weighted()
@@ -49,7 +49,7 @@ def _by_rows(settings: Settings, rows: Rows, dtype: Any) -> tuple[Evidence, Bool
     (picked,) = jnp.nonzero(flat, size=MAX_FLAT)
     given = jnp.hstack([X[:, picked] / sigma, b])
     columns = triangular.solve(R, jnp.where(live[:, None], given, 0), transposed=True)
-    weights, log_det = live * 1.0, 2 * jnp.log(R.diagonal()).sum()
+    weights, log_det = live.astype(float), 2 * jnp.log(R.diagonal()).sum()
     if rows.weights is not None:
         # A row of weight 0 counts only in the derivative, by what the others leave of it.
         V = triangular.solve(R, jnp.where(live[:, None] & dormant, K, 0), transposed=True)
@@ -80,17 +80,16 @@ def _outer(A: Array) -> Array:
 
 
 @_outer.defjvp
-def _outer_jvp(primals: Any, tangents: Any) -> Any:
+def _outer_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     half = tangents[0] @ primals[0].T  # by symmetry, one large product serves for two
     return _outer(*primals), half + half.T
 
 
-def _declare(*_: Any, dtype: Any) -> Evidence:
-    array: Any = jax.ShapeDtypeStruct
-    return Evidence(array((), dtype), array((), jnp.int32))
+def _declare(*_: object, dtype: DTypeLike) -> Evidence:
+    return Evidence(array_type((), dtype), array_type((), jnp.int32))
 
 
-def _by_features(settings: Settings, rows: Rows, dtype: Any) -> Evidence:
+def _by_features(settings: Settings, rows: Rows, dtype: DTypeLike) -> Evidence:
     return _backend.cast(conditioning.evidence(settings, rows, dtype), jnp.float64)
 
 

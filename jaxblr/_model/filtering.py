@@ -4,16 +4,16 @@
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.pair import joined
+from .._base.pair import array_type, joined
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless
 from . import accuracy, conditioning, drift, predict, reduction, student
@@ -44,12 +44,16 @@ def run(
 
 
 def _summaries(
-    each: Rows, empty: Summary, fresh: Bool[Array, " N"], factors: Any = None, reverse: bool = False
+    each: Rows,
+    empty: Summary,
+    fresh: Bool[Array, " N"],
+    factors: Float[Array, " N"] | None = None,
+    reverse: bool = False,
 ) -> Summary:
     """For each row, the summary of the rows up to it since the last `fresh` one."""
     summary = partial(reduction.summary, outputs=empty._outputs, dtype=jnp.float64)
 
-    def add(before: Summary, step: tuple[Rows, Array, Any]) -> tuple[Summary, Summary]:
+    def add(before: Summary, step: tuple[Rows, Array, Array | None]) -> tuple[Summary, Summary]:
         row, fresh, factor = step
         before = jax.tree.map(partial(jnp.where, fresh), empty, before)
         faded = before if factor is None else reduction.discounted(before, factor)
@@ -79,7 +83,13 @@ def _windows(each: Rows, empty: Summary, starts: Int[Array, " N"]) -> tuple[Summ
 
 
 def _filter(
-    settings: Settings, rows: Rows, factor: Any, starts: Any, step: Any, window: Any, dtype: Any
+    settings: Settings,
+    rows: Rows,
+    factor: Array | None,
+    starts: Array | None,
+    step: Prior | None,
+    window: int | None,
+    dtype: DTypeLike,
 ) -> Path:
     outputs, each = rows.y.shape[1:], jax.tree.map(lambda a: a[:, None], rows)
     n, none = len(rows.X), jax.tree.map(lambda a: a[:0], rows)
@@ -87,7 +97,7 @@ def _filter(
     first = fit(settings, none)
     if step is not None:
 
-        def advance(before: Posterior, row: Rows) -> tuple[Posterior, Any]:
+        def advance(before: Posterior, row: Rows) -> tuple[Posterior, tuple[Posterior, Posterior]]:
             after = fit(before, row)
             return drift.moved(after, step), (before, after)
 
@@ -123,18 +133,18 @@ def _forecast(post: Posterior, row: Rows) -> tuple[Predictive, Float[Array, ""]]
     return pred, jnp.where(known, density, jnp.where(live, jnp.nan, 0))
 
 
-def _declare(settings: Settings, rows: Rows, *_: Any, dtype: Any, **__: Any) -> Any:
-    (n, d, _k), array = rows.sizes, jax.ShapeDtypeStruct
+def _declare(settings: Settings, rows: Rows, *_: object, dtype: DTypeLike, **__: object) -> Path:
+    n, d, _k = rows.sizes
     post = conditioning.posterior_type(settings, d, rows.y.shape[1:], dtype)
-    post = jax.tree.map(lambda a: array((n, *a.shape), a.dtype), post)
-    like_y: Any = array(rows.y.shape, dtype)
-    per_row: Any = array((n,), dtype)
+    post = jax.tree.map(lambda a: array_type((n, *a.shape), a.dtype), post)
+    like_y = array_type(rows.y.shape, dtype)
+    per_row = array_type((n,), dtype)
     forecast = Predictive(like_y, like_y, like_y, per_row, post.status)
-    return post, forecast, array((), dtype), per_row
+    return post, forecast, array_type((), dtype), per_row
 
 
 def _kernel(
-    settings: Settings, rows: Rows, *_: Any, window: int | None, dtype: Any
+    settings: Settings, rows: Rows, *_: object, window: int | None, dtype: DTypeLike
 ) -> Kernel | None:
     n, d, _k = rows.sizes
     if settings.sigma.size > 1 or settings.prior._per_output or not n:

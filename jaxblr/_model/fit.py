@@ -1,10 +1,11 @@
 """From data or a summary to the posterior and the evidence."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .._base import digits, inputs
@@ -99,7 +100,12 @@ def require_prior(name: str, prior: Prior, caller: str, d: int, outputs: tuple[i
 
 
 def _settings(
-    caller: str, data: Data, outputs: tuple[int, ...], prior: Prior, sigma: Input, noise_dof: Any
+    caller: str,
+    data: Data,
+    outputs: tuple[int, ...],
+    prior: Prior,
+    sigma: Input,
+    noise_dof: Input | None,
 ) -> Settings:
     _, d, k = sizes(data)
     require_prior("prior", prior, caller, d, outputs)
@@ -120,7 +126,7 @@ def _rounded(data: Data, settings: Settings) -> Settings:
     return in_dtype(settings, inputs.result_dtype(data, settings))
 
 
-def in_dtype(settings: Settings, dtype: Any) -> Settings:
+def in_dtype(settings: Settings, dtype: DTypeLike) -> Settings:
     """The prior's mean is not stored, and so keeps any further digits that it has."""
     rounded = jax.tree.map(lambda a: jnp.asarray(a, dtype), settings)
     prior, mean = rounded.prior, settings.prior.mean

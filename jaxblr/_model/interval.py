@@ -1,10 +1,10 @@
 """Central intervals, for posteriors and predictives alike."""
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .._backend import Kernel, Operation, cast, per_member
@@ -28,15 +28,21 @@ def central_interval(
     return per_member(_INTERVAL, depth, (mean, scale, dof), (1 - level) / 2, dtype=mean.dtype)
 
 
-def _declare(member: Any, tail: Any, dtype: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+def _declare(
+    member: tuple[Array, Array, Array], tail: Float[Array, ""], dtype: DTypeLike
+) -> tuple[jax.ShapeDtypeStruct, ...]:
     return (jax.ShapeDtypeStruct(member[0].shape, dtype),) * 2
 
 
-def _by_student(member: Any, tail: Any, dtype: Any) -> tuple[Array, Array]:
+def _by_student(
+    member: tuple[Array, Array, Array | None], tail: Float[Array, ""], dtype: DTypeLike
+) -> tuple[Array, Array]:
     return student.interval(*cast((*member, tail), jnp.float64))
 
 
-def _by_gaussian(member: Any, tail: Any, dtype: Any) -> tuple[tuple[Array, Array], Array]:
+def _by_gaussian(
+    member: tuple[Array, Array, Array], tail: Float[Array, ""], dtype: DTypeLike
+) -> tuple[tuple[Array, Array], Array]:
     """This quantile costs far less, and is right if the noise is known."""
     mean, scale, dof = member
     return _by_student((mean, scale, None), tail, dtype), dof == jnp.inf

@@ -2,10 +2,11 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .._backend import in_float64, padding
@@ -105,11 +106,11 @@ def _refitted(post: Posterior, rows: Rows, wanted: Bool[Array, ""]) -> Posterior
     basis = fit._basis._replace(
         scale=fit._basis.scale if post._basis.scale.ndim else fit._basis.scale[0]
     )
-    found = dataclasses.replace(post, _state=state, _basis=basis)
-    return jax.tree.map(partial(jnp.where, wanted), found, post)
+    refitted = dataclasses.replace(post, _state=state, _basis=basis)
+    return jax.tree.map(partial(jnp.where, wanted), refitted, post)
 
 
-def _loo(post: Posterior, rows: Rows, stored: Any, surely_a_fit: bool) -> Predictive:
+def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> Predictive:
     mixture, whole = post._origin == Origin.MIXTURE, rows.tally()[0] >= post._state.count
     if not surely_a_fit:
         post = _refitted(post, rows, mixture & whole)
@@ -160,7 +161,7 @@ class _Rounding(NamedTuple):
     rss: Float[Array, " K"]
 
 
-def _rounding(b: Factored, V: Float[Array, "#K D N"], stored: Any) -> _Rounding:
+def _rounding(b: Factored, V: Float[Array, "#K D N"], stored: DTypeLike) -> _Rounding:
     """The errors of either route, since a posterior does not record which it took.
 
     `influence` plays the part of `accuracy.Sensitivity.condition`, for one row.

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from .._backend import padding
 from .._base import inputs
@@ -32,7 +33,7 @@ def init(
     *,
     noise_dof: Input | None = None,
     n_outputs: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Posterior:
     """The posterior before any data, for `update` to add rows to.
 
@@ -141,7 +142,7 @@ def _reported(post: Posterior, culprit: Callable[[], str | None]) -> Posterior:
 
 
 @partial(jax.jit, static_argnames="dtype")
-def _init(rows: Rows, settings: Settings, dtype: Any) -> Posterior:
+def _init(rows: Rows, settings: Settings, dtype: DTypeLike) -> Posterior:
     settings = in_dtype(settings, dtype)
     return conditioning.posterior(settings, rows, rows.y.shape[1:], dtype)
 

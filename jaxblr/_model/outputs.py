@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ def joined_posteriors(batch: Posterior, own_bases: bool = True) -> Posterior:
     Without `own_bases`, all the members must have the same basis.
     """
     factor, mean, rss, magnitude, count, offset = batch._state
-    last: Any = lambda a: jnp.moveaxis(a[..., 0], 0, -1)
+    last = lambda a: jnp.moveaxis(a[..., 0], 0, -1)
     mean, rss, magnitude, offset = jax.tree.map(last, (mean, rss, magnitude, offset))
     (scale, root), k = batch._basis, len(batch.status)
     basis = Basis(jnp.broadcast_to(scale.reshape(k, -1), (k, batch._n_features)), root)

@@ -2,23 +2,27 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from .._backend import Kernel, Operation, cast, per_member
 from .._base import display
 from .._base.inputs import Input
 from .._base.pair import Precise, leading
-from .._base.pytree import Batchable, PerOutput, PerWeight, keeps_float64, pytree
+from .._base.pytree import Batchable, PerOutput, PerWeight, PyTree, keeps_float64, pytree
 from .._base.status import Status, nan_unless
 from .._linalg import triangular
 from .._linalg.factors import Dense
 from . import student
 from .interval import central_interval
 from .problem import Basis
+
+T = TypeVar("T")
 
 
 class State(NamedTuple):
@@ -128,7 +132,7 @@ class Posterior(Batchable):
         return leading(self._state.mean).shape[-2]
 
     @property
-    def _dtype(self) -> Any:
+    def _dtype(self) -> np.dtype:
         return self._state.mean.high.dtype
 
     @keeps_float64
@@ -165,7 +169,7 @@ class Factored(NamedTuple):
     sigma: Float[Array, " K"]  # as given; the posterior's is sigma * spread
     dof: Float[Array, ""]
 
-    def map(self, function: Callable[..., Any], *per_factor: Array, out_axes: Any = 0) -> Any:
+    def map(self, function: Callable[..., T], *per_factor: Array, out_axes: PyTree = 0) -> T:
         """`function(factor, *per_factor)` for each factor T R⁻¹."""
         axes = Dense(0 if self.basis.scale.ndim == 2 else None, 0), *[0] * len(per_factor)  # type: ignore[arg-type]
         return jax.vmap(function, axes, out_axes)(self.basis.factor(self.R), *per_factor)
@@ -245,7 +249,7 @@ _QUANTITIES = {
 }  # fmt: skip
 
 
-def _declare(post: Posterior, name: str, dtype: Any) -> jax.ShapeDtypeStruct:
+def _declare(post: Posterior, name: str, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     d, k = post._n_features, post._outputs
     shapes = {"cov": (*k, d, d), "sigma_y": k, "dof": ()}
     return jax.ShapeDtypeStruct(shapes.get(name, (d, *k)), dtype)

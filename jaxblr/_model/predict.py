@@ -2,16 +2,17 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
 from .. import _backend
 from .._backend import Kernel, Operation, in_float64, padding
 from .._base import inputs
 from .._base.inputs import Input
+from .._base.pair import array_type
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
@@ -95,7 +96,7 @@ def predictive(
     return Predictive(mean, scale, latent, dof, status)
 
 
-def _marginals(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> Predictive:
+def _marginals(post: Posterior, X: Array, weights: Array | None, dtype: DTypeLike) -> Predictive:
     post, X, weights = _backend.cast((post, X.astype(float), weights), jnp.float64)
     if weights is not None:
         X = jnp.where((weights == 0)[:, None] & ~jnp.isfinite(X), 0, X)
@@ -105,10 +106,9 @@ def _marginals(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> 
     return predictive(post, mean, variance, b.spread, Rows(X, X, weights), b.dof, status)
 
 
-def _declare(post: Posterior, X: Array, weights: Array | None, dtype: Any) -> Predictive:
-    array: Any = jax.ShapeDtypeStruct
-    rows = array((X.shape[0], *post._outputs), dtype)
-    return Predictive(rows, rows, rows, array((), dtype), array((), jnp.int32))
+def _declare(post: Posterior, X: Array, weights: Array | None, dtype: DTypeLike) -> Predictive:
+    rows = array_type((X.shape[0], *post._outputs), dtype)
+    return Predictive(rows, rows, rows, array_type((), dtype), array_type((), jnp.int32))
 
 
 _PREDICT = Operation(

@@ -1,6 +1,7 @@
 """The marginal distributions of new observations."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ from jaxtyping import Array, Float, Int
 from .._backend import padding, per_member
 from .._base import display, inputs
 from .._base.inputs import Input, surely
-from .._base.pytree import Batchable, PerRow, keeps_float64, pytree
+from .._base.pytree import Batchable, PerRow, PyTree, keeps_float64, pytree
 from . import student
 from .interval import central_interval
+
+T = TypeVar("T")
 
 
 @pytree
@@ -76,8 +79,8 @@ class Predictive(Batchable):
             return per_member(_log_prob, len(lead), (*whole, dof), dtype=dtype)
 
         parts = y, self.mean, self.scale
-        found = density(*parts) if lead else self._by_row(density, *parts)
-        return jnp.where(y_new.mask, 0, found) if inputs.is_masked(y_new) else found
+        densities = density(*parts) if lead else self._by_row(density, *parts)
+        return jnp.where(y_new.mask, 0, densities) if inputs.is_masked(y_new) else densities
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -90,7 +93,7 @@ class Predictive(Batchable):
         inflate = lambda a: per_member(_inflate, self.status.ndim, (a, self.dof), dtype=a.dtype)
         return self._by_row(inflate, scale)
 
-    def _by_row(self, function: Any, *arrays: Array, others: Any = ()) -> Any:
+    def _by_row(self, function: Callable[..., T], *arrays: Array, others: PyTree = ()) -> T:
         """Apply a function that treats each row alone, with the rows padded if that helps."""
         alone = self.mean.ndim and not self._batch_shape
         n = padding.length(arrays[0], arrays, self.dof, others) if alone else None

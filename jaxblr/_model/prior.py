@@ -1,19 +1,22 @@
 """The Gaussian prior over the weights."""
 
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import FrozenInstanceError
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .._backend import per_member
 from .._base import digits, display, inputs
 from .._base.inputs import Input
 from .._base.pair import Precise, leading
-from .._base.pytree import Batchable
+from .._base.pytree import Batchable, PyTree
 from . import covariance, roots
 from .problem import Basis
 
@@ -62,7 +65,7 @@ class Prior(Batchable):
         """
         remedy = "For independent weights, pass their standard deviations to Prior(mean, scale)."
         matrix = _matrix("cov", cov, "(features, features)", remedy)
-        return cls._of("from_cov", (mean, cov), matrix, covariance.basis, covariance.fault)
+        return cls._from_matrix("from_cov", (mean, cov), matrix, covariance.basis, covariance.fault)
 
     @classmethod
     def from_root(cls, mean: Input, root: Input) -> "Prior":
@@ -73,7 +76,7 @@ class Prior(Batchable):
         """
         matrix = _matrix("root", root, "(features, columns)", "For one column use root[:, None].")
         fault = lambda *_: "root must be finite. For flat weights use Prior.from_precision."
-        return cls._of("from_root", (mean, root), matrix, roots.of_root, fault)
+        return cls._from_matrix("from_root", (mean, root), matrix, roots.of_root, fault)
 
     @classmethod
     def from_precision(cls, mean: Input, precision: Input) -> "Prior":
@@ -86,14 +89,24 @@ class Prior(Batchable):
         matrix = _matrix("precision", precision, "(features, features)", remedy)
 
         fault = partial(covariance.fault, name="precision", entry="diagonal entry")
-        return cls._of("from_precision", (mean, precision), matrix, roots.of_precision, fault)
+        return cls._from_matrix(
+            "from_precision", (mean, precision), matrix, roots.of_precision, fault
+        )
 
     @classmethod
-    def _of(cls, constructor: str, raw: Any, matrix: Any, basis: Any, fault: Any) -> "Prior":
+    def _from_matrix(
+        cls,
+        constructor: str,
+        raw: tuple[Input, Input],
+        matrix: Array,
+        basis: Callable[[Array, DTypeLike], Basis],
+        fault: Callable[[Array, DTypeLike], str],
+    ) -> "Prior":
         d, dtype, mean = len(matrix), inputs.result_dtype(matrix), inputs.array("mean", raw[0])
         if mean.shape[:1] not in ((), (d,)) or mean.ndim > 2:
+            name = constructor.removeprefix("from_")
             raise ValueError(
-                f"mean must be a scalar or of shape ({d},) to match {constructor[5:]}, or "
+                f"mean must be a scalar or of shape ({d},) to match {name}, or "
                 f"({d}, outputs), got shape {mean.shape}."
             )
         with digits.kept_for(matrix):
@@ -105,7 +118,9 @@ class Prior(Batchable):
         prior._remember(constructor, raw, (mean, matrix))
         return prior
 
-    def _remember(self, constructor: str, raw: tuple[Any, ...], arrays: tuple[Any, ...]) -> None:
+    def _remember(
+        self, constructor: str, raw: tuple[Input, ...], arrays: tuple[Array, ...]
+    ) -> None:
         """Keep a copy of the arguments if JAX is about to round any of them to float32."""
         if jax.dtypes.canonicalize_dtype(float) == np.float64:
             return
@@ -127,7 +142,9 @@ class Prior(Batchable):
             mean = jnp.broadcast_to(jnp.asarray(arguments[0], float), self.mean.shape)
             return self._with(mean, self._scale, self._root)
 
-    def _with(self, mean: Any, scale: Any, root: Any) -> "Prior":
+    def _with(
+        self, mean: Array | np.ndarray, scale: Array | np.ndarray, root: Precise | None
+    ) -> "Prior":
         """A prior with other leaves. One that was a scalar takes the shape of the new `scale`."""
         return Prior.tree_unflatten(self._ndim or scale.ndim, (mean, scale, root))
 
@@ -139,7 +156,7 @@ class Prior(Batchable):
             return scale
         if not traced and not np.isinf(np.asarray(scale)).any():
             return scale
-        xp: Any = np if isinstance(scale, np.ndarray) else jnp
+        xp: ModuleType = np if isinstance(scale, np.ndarray) else jnp
         moved = ((leading(self._root) != 0) & xp.isinf(self._basis.scale)[..., None, :]).any(-1)
         return xp.where(moved.mT if self._per_output else moved, xp.inf, scale)
 
@@ -164,7 +181,7 @@ class Prior(Batchable):
     def _batch_shape(self) -> tuple[int, ...]:
         return self.mean.shape[: self.mean.ndim - self._ndim]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise FrozenInstanceError(f"A Prior is immutable: make a new one to change its {name}.")
 
     @display.if_concrete
@@ -172,13 +189,13 @@ class Prior(Batchable):
         if self._batch_shape:
             return f"Prior batch {self._batch_shape}"
         mean, scale = map(display.number, (self.mean, self.scale))
-        return f"Prior(mean={mean}, scale={scale}{', with correlations' * bool(self._root)})"
+        return f"Prior(mean={mean}, scale={scale}{', with correlations' if self._root else ''})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, int]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], int]:
         return [(key, vars(self)[name]) for key, name in zip(_KEYS, _LEAVES)], self._ndim
 
     @classmethod
-    def tree_unflatten(cls, ndim: int, leaves: Any) -> "Prior":
+    def tree_unflatten(cls, ndim: int, leaves: Iterable[PyTree]) -> "Prior":
         prior = object.__new__(cls)
         vars(prior).update(zip(_LEAVES, leaves), _ndim=ndim)
         return prior
@@ -188,7 +205,7 @@ _LEAVES = "mean", "_scale", "_root"
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("mean", "scale", "_root")))
 
 
-def _matrix(name: str, value: Input, shape: str, remedy: str) -> Any:
+def _matrix(name: str, value: Input, shape: str, remedy: str) -> Array:
     value = inputs.array(name, value)
     if value.ndim != 2 or (name != "root" and value.shape[0] != value.shape[1]):
         raise ValueError(f"{name} must have shape {shape}, got {value.shape}. {remedy}")
@@ -196,7 +213,7 @@ def _matrix(name: str, value: Input, shape: str, remedy: str) -> Any:
     return value
 
 
-def _floats(a: Any) -> Float[Array, "..."]:
+def _floats(a: Array) -> Float[Array, "..."]:
     """Integers become weakly typed floats, so that the data decide the dtype."""
     if jnp.issubdtype(a.dtype, jnp.floating) and not isinstance(a, jax.core.Tracer):
         return jnp.asarray(a)
@@ -210,6 +227,6 @@ def _cov(prior: Prior) -> Float[Array, "..."]:
         return jax.vmap(_cov)(Prior.tree_unflatten(1, (prior.mean.T, *prior._basis)))
     if prior._root is None:
         return jnp.diag(prior.scale**2) if prior._ndim else prior.scale**2
-    root, flat = prior._root, prior._root * jnp.isinf(prior._scale)
+    root, flat = prior._root, jnp.where(jnp.isinf(prior._scale), prior._root, 0)
     unbounded = flat @ flat.T
     return jnp.where(abs(unbounded) > 1e-12, jnp.copysign(jnp.inf, unbounded), root @ root.T)

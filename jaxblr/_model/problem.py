@@ -1,7 +1,7 @@
 """The least-squares problem that every fit is. `formulas` states it and solves it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,12 @@ class Solution(NamedTuple):
     y_norms: Float[Array, " K"]
 
 
-def for_each_noise(function: Callable[..., Any], problem: Problem, R: Any, *per_output: Any) -> Any:
+def for_each_noise(
+    function: Callable[..., tuple[Array, ...]],
+    problem: Problem,
+    R: Array | None,
+    *per_output: Array,
+) -> tuple[Array, ...]:
     """Call `function(problem, R, *per_output)` once, or once for each output with its own noise.
 
     The function's results are likewise a factor R, and then arrays whose last axis is K.
@@ -85,10 +90,10 @@ def for_each_noise(function: Callable[..., Any], problem: Problem, R: Any, *per_
     if problem.sigma.ndim == 0:
         return function(problem, R, *per_output)
 
-    def one(P: Array, sigma: Array, R: Any, *columns: Array) -> Any:
+    def one(P: Array, sigma: Array, R: Array | None, *columns: Array) -> tuple[Array, list[Array]]:
         Y, rss, cross, mean, *rest = (a[..., None] for a in columns)
-        own = Problem(problem.rows._replace(y=Y), rss, cross, mean, problem.basis, P, sigma)
-        R, *results = function(own, R, *rest)
+        single = Problem(problem.rows._replace(y=Y), rss, cross, mean, problem.basis, P, sigma)
+        R, *results = function(single, R, *rest)
         return R, [a[..., 0] for a in results]
 
     columns = problem.rows.Y, problem.rss, problem.cross, problem.mean, *per_output

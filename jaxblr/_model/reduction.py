@@ -1,17 +1,18 @@
 """The operations that make a summary. `cpp/model/reduction.h` has the same ones in C++."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.pair import joined
+from .._base.pair import Precise, joined
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, segments, triangular
@@ -21,11 +22,21 @@ from . import accuracy, derivatives
 from .accuracy import RANK_TOLERANCE
 from .summary import Data, Observations, Summary, observations, sizes, stacked, summary_type
 
-Saved = tuple[Array, Array, Array]  # R, z and the status, from which the derivatives follow
 _ONE: Any = np.int32(1)
 
 
-def summary(data: Data, outputs: tuple[int, ...], dtype: Any) -> Summary:
+class SavedSummary(NamedTuple):
+    """That from which the derivatives follow."""
+
+    R: Precise
+    z: Precise
+    status: Int[Array, "*G"]
+
+
+Summarised = tuple[Summary, SavedSummary]
+
+
+def summary(data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Summary:
     # Merges pile up by the thousand, and with them any error, so they always use reflections.
     n, d, _ = sizes(data)
     operation = _SUMMARIZE if isinstance(data, Rows) and n > d else _MERGE
@@ -33,7 +44,7 @@ def summary(data: Data, outputs: tuple[int, ...], dtype: Any) -> Summary:
 
 
 def summaries(
-    rows: Rows, ids: Int[Array, " N"], groups: int, outputs: tuple[int, ...], dtype: Any
+    rows: Rows, ids: Int[Array, " N"], groups: int, outputs: tuple[int, ...], dtype: DTypeLike
 ) -> Summary:
     ids = ids if len(ids) else ids.astype(int)
     return _backend.run(_BY_GROUP, rows, ids, groups=groups, outputs=outputs, dtype=dtype)
@@ -48,7 +59,9 @@ def discounted(summary: Summary, factor: Float[Array, ""]) -> Summary:
     return _backend.run(_DISCOUNT, summary, factor, dtype=summary.count.dtype)
 
 
-def _by_cholesky(data: Rows, outputs: tuple[int, ...], dtype: Any) -> tuple[Any, Bool[Array, ""]]:
+def _by_cholesky(
+    data: Rows, outputs: tuple[int, ...], dtype: DTypeLike
+) -> tuple[Summarised, Bool[Array, ""]]:
     (n, d, _), (XX, XY, YY) = data.sizes, gram(data)
     R = triangular.cholesky(XX)
     z = triangular.solve(R, XY, transposed=True)
@@ -62,14 +75,16 @@ def _by_cholesky(data: Rows, outputs: tuple[int, ...], dtype: Any) -> tuple[Any,
     return result, trusted & (error * magnitude <= limits.cholesky_error * form.rss).all()
 
 
-def _by_householder(data: Data, outputs: tuple[int, ...], dtype: Any) -> tuple[Summary, Saved]:
-    seen, d = observations(data), sizes(data)[1]
+def _by_householder(data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Summarised:
+    seen, d = observations(data), sizes(data).d
     form = householder.triangularize(seen.rows, jnp.zeros((d, d)), RANK_TOLERANCE)
     form = form._replace(rss=form.rss + seen.rss, y_norms=form.y_norms + seen.rss)
     return _stored(form, seen, outputs, dtype)
 
 
-def _stored(form: Triangle, seen: Observations, outputs: Any, dtype: Any) -> tuple[Summary, Saved]:
+def _stored(
+    form: Triangle, seen: Observations, outputs: tuple[int, ...], dtype: DTypeLike
+) -> Summarised:
     """A summary with the status that its form deserves."""
     limits = accuracy.limits(dtype, len(form.R), "summary")
     norms = jnp.concatenate([form.x_norms, form.y_norms])
@@ -82,41 +97,49 @@ def _stored(form: Triangle, seen: Observations, outputs: Any, dtype: Any) -> tup
     result = Summary(
         R, z, residual, *zeros, n, seen.log_weight, error * spoil, status, _ONE, outputs
     )
-    return result, (R, z, status)
+    return result, SavedSummary(R, z, status)
 
 
-def _moving(saved: Saved, seen: Observations, ids: Any, outputs: Any, dtype: Any) -> Any:
+def _moving(
+    saved: SavedSummary,
+    seen: Observations,
+    ids: Array | None,
+    outputs: tuple[int, ...],
+    dtype: DTypeLike,
+) -> Summarised:
     """Rebuild the summary for differentiation. Only its tangents are used, and that of the sum of
     squares travels in `_rss`, so the residual and the error are left at 0.
     """
-    R, z, cross, rss = derivatives.summary(dtype, seen.rows, *saved[:2], ids)
+    R, z, cross, rss = derivatives.summary(dtype, seen.rows, saved.R, saved.z, ids)
     still = jnp.zeros_like(rss)
     parts = R, z, still, cross + seen.cross, rss + seen.rss, seen.n, seen.log_weight, still[..., 0]
-    return Summary(*parts, saved[2], _ONE, outputs), (R, z, saved[2])
+    return Summary(*parts, saved.status, _ONE, outputs), SavedSummary(R, z, saved.status)
 
 
-def _resume(saved: Saved, data: Data, outputs: tuple[int, ...], dtype: Any) -> Any:
+def _resume(
+    saved: SavedSummary, data: Data, outputs: tuple[int, ...], dtype: DTypeLike
+) -> Summarised:
     return _moving(saved, observations(data), None, outputs, dtype)
 
 
-def _declared(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> tuple[Summary, Saved]:
+def _declared(d: int, outputs: tuple[int, ...], dtype: DTypeLike, *batch: int) -> Summarised:
     result = summary_type(d, outputs, dtype, *batch)
-    return result, (result._R, result._z, result._status)
+    return result, SavedSummary(result._R, result._z, result._status)
 
 
-def _kernel(data: Data, outputs: tuple[int, ...], dtype: Any) -> Kernel:
-    limits = accuracy.limits(dtype, sizes(data)[1], "summary")
+def _kernel(data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Kernel:
+    limits = accuracy.limits(dtype, sizes(data).d, "summary")
     return Kernel("summarize", {**limits._asdict(), "summarized": not isinstance(data, Rows)})
 
 
-def _chunk(room: int, data: Data, **_: Any) -> int:
+def _chunk(room: int, data: Data, **_: object) -> int:
     n, d, k = sizes(data)
     return room // ((n + d) * (d + k))
 
 
 _MERGE = Operation(
     _by_householder,
-    lambda data, outputs, dtype: _declared(sizes(data)[1], outputs, dtype),
+    lambda data, outputs, dtype: _declared(sizes(data).d, outputs, dtype),
     _kernel,
     resume=_resume,
     chunk=_chunk,
@@ -126,7 +149,7 @@ _SUMMARIZE = dataclasses.replace(
 )
 
 
-def _merge_batch(batch: Summary, dtype: Any) -> Summary:
+def _merge_batch(batch: Summary, dtype: DTypeLike) -> Summary:
     """Summarise the members' rows as one data set, and add what they hold beside their rows."""
     seen = stacked(batch)
     rows = joined(_backend.run(_MERGE, seen.rows, outputs=batch._outputs, dtype=dtype))
@@ -153,43 +176,48 @@ def _grouped(rows: Rows, ids: Array, groups: int) -> Observations:
     """The rows, with a count and a sum of log weights for each group."""
     known = ((ids >= 0) & (ids < groups)) | ~rows.live()
     n, log_weight = (
-        jax.ops.segment_sum(a, ids, groups) for a in (1.0 * rows.live(), jnp.log(rows.precisions()))
+        jax.ops.segment_sum(a, ids, groups)
+        for a in (rows.live().astype(float), jnp.log(rows.precisions()))
     )
     return observations(rows)._replace(
         n=n, log_weight=log_weight, status=worst(0, valid=known.all())
     )
 
 
-def _by_group(rows: Rows, ids: Array, groups: int, outputs: tuple[int, ...], dtype: Any) -> Any:
+def _by_group(
+    rows: Rows, ids: Array, groups: int, outputs: tuple[int, ...], dtype: DTypeLike
+) -> Summarised:
     ids = ids.astype(int)
     seen, forms = (
         _grouped(rows, ids, groups),
         segments.triangularize(rows, ids, groups, RANK_TOLERANCE),
     )
 
-    def store(form: Triangle, n: Array, log_weight: Array) -> Any:
+    def store(form: Triangle, n: Array, log_weight: Array) -> Summarised:
         return _stored(form, seen._replace(n=n, log_weight=log_weight), outputs, dtype)
 
     return jax.vmap(store)(forms, seen.n, seen.log_weight)
 
 
-def _resume_groups(saved: Saved, rows: Rows, ids: Array, groups: int, **static: Any) -> Any:
+def _resume_groups(
+    saved: SavedSummary, rows: Rows, ids: Array, groups: int, **static: Any
+) -> Summarised:
     return _moving(saved, _grouped(rows, ids.astype(int), groups), ids.astype(int), **static)
 
 
-def _group_kernel(rows: Rows, ids: Array, dtype: Any, **_: Any) -> Kernel:
-    return Kernel("summarize_groups", accuracy.limits(dtype, rows.sizes[1], "summary")._asdict())
+def _group_kernel(rows: Rows, ids: Array, dtype: DTypeLike, **_: object) -> Kernel:
+    return Kernel("summarize_groups", accuracy.limits(dtype, rows.sizes.d, "summary")._asdict())
 
 
 _BY_GROUP = Operation(
     _by_group,
-    lambda rows, _, groups, outputs, dtype: _declared(rows.sizes[1], outputs, dtype, groups),
+    lambda rows, _, groups, outputs, dtype: _declared(rows.sizes.d, outputs, dtype, groups),
     _group_kernel,
     resume=_resume_groups,
 )
 
 
-def _discount(summary: Summary, factor: Float[Array, ""], dtype: Any) -> Summary:
+def _discount(summary: Summary, factor: Float[Array, ""], dtype: DTypeLike) -> Summary:
     valid, big = (factor >= 0) & (factor < jnp.inf), accuracy.limits(dtype, 1).largest
     factor = factor.astype(jnp.float64) * nan_unless(valid)
     R, z, residual = (a * jnp.sqrt(factor) for a in (summary._R, summary._z, summary._residual))
@@ -217,7 +245,7 @@ def _discount(summary: Summary, factor: Float[Array, ""], dtype: Any) -> Summary
 
 _DISCOUNT = Operation(
     _discount,
-    lambda summary, _, dtype: summary_type(sizes((summary,))[1], summary._outputs, dtype),
+    lambda summary, _, dtype: summary_type(sizes((summary,)).d, summary._outputs, dtype),
     lambda summary, _, dtype: Kernel(
         "discount", accuracy.limits(dtype, 1)._asdict(), in_place=True
     ),

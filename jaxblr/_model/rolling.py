@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -103,7 +102,7 @@ def rolling(
         if message := inputs.first_bad("discount", ~((discount > 0) & (discount <= 1)), problem):
             raise ValueError(message)
     if drift is not None:
-        fit.require_prior("drift", drift, "rolling", rows.sizes[1], outputs)
+        fit.require_prior("drift", drift, "rolling", rows.sizes.d, outputs)
 
     n, longer = len(rows.X), padding.padded(rows, settings, discount, drift)
     window = None if window is None or window >= len(longer.X) else window
@@ -114,7 +113,7 @@ def rolling(
         path = dataclasses.replace(path, **{name: cut(getattr(path, name)) for name in parts})
     if not isinstance(path.status, jax.core.Tracer):
         _report(np.asarray(path.status), rows, settings, drift)
-        if n > rows.sizes[1] + 1 and (np.asarray(path.forecast.status) >= Status.IMPROPER).all():
+        if n > rows.sizes.d + 1 and (np.asarray(path.forecast.status) >= Status.IMPROPER).all():
             message = "No row has a forecast, so log_evidence is an empty sum. See blr.check."
             warn(message)
     return path
@@ -124,7 +123,7 @@ def _report(status: np.ndarray, rows: Rows, settings: Settings, step: Prior | No
     """Raise for a bad argument other than the rows, and warn of fits that only look right."""
     if status.max(initial=0) == Status.INVALID_INPUT:
         (prior, sigma, dof), outputs = settings, rows.y.shape[1] if rows.y.ndim == 2 else None
-        start = online.init(rows.sizes[1], prior, sigma, noise_dof=dof, n_outputs=outputs)
+        start = online.init(rows.sizes.d, prior, sigma, noise_dof=dof, n_outputs=outputs)
         if step is not None:
             online.drift(start, step)
     if (status == Status.ILL_CONDITIONED).any():
@@ -133,7 +132,7 @@ def _report(status: np.ndarray, rows: Rows, settings: Settings, step: Prior | No
 
 @partial(jax.jit, static_argnames="window")
 def _rolling(
-    rows: Rows, settings: Settings, discount: Any, step: Prior | None, window: int | None
+    rows: Rows, settings: Settings, discount: Array | None, step: Prior | None, window: int | None
 ) -> RollingFit:
     dtype = inputs.result_dtype(rows, settings, discount, step)
     settings = fit.in_dtype(settings, dtype)

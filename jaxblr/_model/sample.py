@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._backend import Kernel, Operation, cast, in_float64, run
@@ -52,7 +53,7 @@ def _surely_gaussian(post: Posterior) -> bool:
     return inputs.surely(post._noise_dof, np.inf)
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     lengths = shape if isinstance(shape, tuple | list) else (shape,)
     return tuple(inputs.integer("Each length in shape", n, 0) for n in lengths)
 
@@ -105,10 +106,10 @@ def _log_ratio(
     count: Array,
     scale: Array,
     *,
-    impl: Any,
-    shape: Any,
+    impl: str,
+    shape: tuple[int, ...],
     d: int,
-    **_: Any,
+    **_: object,
 ) -> Array:
     """Draws of log(chi² / dof)."""
     key = _other_keys(jax.random.wrap_key_data(bits, impl=impl))[1]
@@ -140,7 +141,7 @@ def _weights(
     return b.mean + spread * jnp.moveaxis(offsets, (0, 1), (-1, -2)), spread
 
 
-def _declare(post: Posterior, normal: Array, _: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+def _declare(post: Posterior, normal: Array, _: object, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*normal.shape[2:], post._n_features, *post._outputs), dtype)
 
 

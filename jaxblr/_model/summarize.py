@@ -1,7 +1,7 @@
 """Make and merge summaries."""
 
 import numbers
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from .._backend import devices, padding
 from .._base import inputs
 from .._base.inputs import Input
-from .._base.pytree import require_one
+from .._base.pytree import PyTree, require_one
 from .._base.rows import Rows
 from .._base.status import Status, report, warn_once
 from . import reduction
@@ -47,7 +48,7 @@ def reduced(rows: Rows, outputs: tuple[int, ...], mesh: Mesh | None = None) -> S
     return in_blocks(prepared(rows, outputs, mesh=mesh), outputs)
 
 
-def in_blocks(data: Data, outputs: tuple[int, ...], dtype: Any = None) -> Summary:
+def in_blocks(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None) -> Summary:
     """`of_data`, but an eager call takes a tall NumPy X in blocks that fit the CPU's cache.
 
     JAX copies a NumPy array, and a copy into new memory can cost ten times as much as its summary.
@@ -73,7 +74,9 @@ def in_blocks(data: Data, outputs: tuple[int, ...], dtype: Any = None) -> Summar
     return total
 
 
-def prepared(rows: Rows, outputs: tuple[int, ...], *others: Any, mesh: Mesh | None = None) -> Data:
+def prepared(
+    rows: Rows, outputs: tuple[int, ...], *others: PyTree, mesh: Mesh | None = None
+) -> Data:
     """The padded rows if they are in one place, and otherwise a summary from each device."""
     sharding = devices.of_rows(rows.X, mesh)
     if sharding is None:
@@ -111,12 +114,12 @@ def merge(*summaries: Summary, axis: int | None = None, axis_name: Hashable = No
             )
         require_one("summary", summary, Summary, "merge")
     if axis_name is not None:
-        own = summaries[0]._checked() if len(summaries) == 1 else merge(*summaries)
-        return _along(_gathered(own, axis_name), 0)
-    shapes = [(sizes((summary,))[1], summary._outputs) for summary in summaries]
+        local = summaries[0]._checked() if len(summaries) == 1 else merge(*summaries)
+        return _along(_gathered(local, axis_name), 0)
+    shapes = [(sizes((summary,)).d, summary._outputs) for summary in summaries]
     if len(set(shapes)) > 1:
-        found = " and ".join(f"{d} features with rows of y of shape {k}" for d, k in set(shapes))
-        raise ValueError(f"The summaries must have the same features and outputs, got {found}.")
+        listed = " and ".join(f"{d} features with rows of y of shape {k}" for d, k in set(shapes))
+        raise ValueError(f"The summaries must have the same features and outputs, got {listed}.")
     merged = of_data(tuple(summary._checked() for summary in summaries), summaries[0]._outputs)
     return _reported(merged, lambda: max(summary._cause for summary in summaries))
 
@@ -188,13 +191,13 @@ def summarize_groups(
     return summaries
 
 
-def _reported(summary: Summary, culprit: Any) -> Summary:
+def _reported(summary: Summary, culprit: Callable[[], str | None]) -> Summary:
     report(summary.status, culprit)
     return summary
 
 
 @partial(jax.jit, static_argnames=("outputs", "dtype"))
-def of_data(data: Data, outputs: tuple[int, ...], dtype: Any = None) -> Summary:
+def of_data(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None) -> Summary:
     return reduction.summary(data, outputs, dtype or inputs.result_dtype(data))
 
 

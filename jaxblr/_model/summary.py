@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from .._base import display
 from .._base.inputs import surely
-from .._base.pair import Precise, leading, pair_type
+from .._base.pair import Precise, array_type, leading, pair_type
 from .._base.pytree import Batchable, pytree, static
-from .._base.rows import Rows
+from .._base.rows import Rows, Sizes
 from .._base.status import Status
 from . import accuracy
 
@@ -87,11 +88,11 @@ class Summary(Batchable):
         return display.title(self, f"{rows:,.10g} rows", f"{d} features")
 
 
-def summary_type(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> Summary:
+def summary_type(d: int, outputs: tuple[int, ...], dtype: DTypeLike, *batch: int) -> Summary:
     """The declaration of a summary among an operation's results."""
     k = outputs or (1,)
     pairs = (pair_type((*batch, *s), dtype) for s in [(d, d), (d, *k), k, (d, *k), k, (), ()])
-    array: Any = partial(jax.ShapeDtypeStruct, batch)
+    array = partial(array_type, batch)
     fields: Any = *pairs, array(dtype), array(jnp.int32), array(jnp.int32), outputs
     return Summary(*fields)
 
@@ -99,12 +100,12 @@ def summary_type(d: int, outputs: tuple[int, ...], dtype: Any, *batch: int) -> S
 Data = Rows | tuple[Summary, ...]
 
 
-def sizes(data: Data) -> tuple[int, int, int]:
+def sizes(data: Data) -> Sizes:
     """The numbers of rows, features and outputs that an operation will see."""
     if isinstance(data, Rows):
         return data.sizes
     d, k = leading(data[0]._z).shape
-    return d * len(data), d, k
+    return Sizes(d * len(data), d, k)
 
 
 class Observations(NamedTuple):
