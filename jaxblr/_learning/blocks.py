@@ -73,15 +73,16 @@ class _Blocks(NamedTuple):
     ranks: Float[Array, " P"]  # how many directions each adds to the others, with shared ones split
 
 
+def _exact(regression: Regression) -> Bool[Array, ""]:
+    return regression.rss <= RANK_TOLERANCE**2 * regression.size
+
+
 def _as_terms(
     data: Data, given: Settings, blocks: tuple[int, ...], learn_noise: bool, repeats: Array
 ) -> _Blocks:
     d, p, basis = len(blocks), max(blocks) + 1, given.prior._basis
-    regression, member, flat = (
-        integrated.regression(data, given),
-        membership(basis, blocks)[0],
-        basis.flat(d),
-    )
+    member, flat = membership(basis, blocks)[0], basis.flat(d)
+    regression = integrated.regression(data, given)
     W, norms = integrated.apart_from_flat(regression.A, flat)
     seen, n = norms > 0, regression.n - repeats
     counts = jnp.maximum(seen @ member, 1)
@@ -99,16 +100,10 @@ def _as_terms(
     finite = used & ((ranks > 2.5) | (ranks > counts - 0.5))
     signal = jnp.where(used, integrated.signal(G, flat) @ member, 1) * jnp.maximum(used.sum(), 1)
 
-    size = or_one(
-        lax.stop_gradient(((z - A @ jnp.where(flat, z @ A, 0)) ** 2).sum() + regression.rss)
-    )
-    y_unit, exact = (
-        jnp.sqrt(size / jnp.maximum(n, 1)),
-        regression.rss <= RANK_TOLERANCE**2 * regression.size,
-    )
-    rss = regression.rss + lax.stop_gradient(
-        jnp.where(exact, _EXACT_NOISE * size * jnp.maximum(spare, 1), 0)
-    )
+    apart = z - A @ jnp.where(flat, z @ A, 0)
+    size = or_one(lax.stop_gradient(apart @ apart + regression.rss))
+    y_unit, floor = jnp.sqrt(size / jnp.maximum(n, 1)), _EXACT_NOISE * size * jnp.maximum(spare, 1)
+    rss = regression.rss + jnp.where(_exact(regression), floor, 0)
     rows = jnp.column_stack([A, z / y_unit])
     edge = jnp.append(jnp.where(seen, regression.cross, 0) / y_unit, rss / y_unit**2 / 2)
     residual = jnp.zeros(d + 1).at[d].set(jnp.sqrt(lax.stop_gradient(rss)) / y_unit)
@@ -136,9 +131,8 @@ def repeats(data: Data, given: Settings, tolerance: float) -> Float[Array, ""]:
     """As `spectrum.repeats`. The rows are rotated for it only if y may be fitted exactly."""
 
     def count() -> Float[Array, ""]:
-        return spectrum.repeats(
-            spectrum.reduce(observations(data), given.prior, None, True)[0], tolerance
-        )
+        reduced = spectrum.reduce(observations(data), given.prior, None, True)[0]
+        return spectrum.repeats(reduced, tolerance)
 
     regression = integrated.regression(data, given)
     close = regression.rss <= spectrum.GAP**2 * regression.size
@@ -166,8 +160,7 @@ def maximum(
     multipliers = jnp.append(sigma * abs(root.diagonal()) / x_unit, sigma / given.sigma)
     informed = regression.n - repeats > 0
     moved = informed & jnp.append(x_unit > 0, learn_noise)
-    exact = regression.rss <= RANK_TOLERANCE**2 * regression.size
-    free = jnp.append(root.diagonal() != 0, ~exact | (sigma > _FLOORED * y_unit))
+    free = jnp.append(root.diagonal() != 0, ~_exact(regression) | (sigma > _FLOORED * y_unit))
     steps = jnp.where(informed, top.steps, 0)
     return jnp.where(moved, multipliers, 1), moved & free, top.converged | ~informed, steps
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._base.pair import Precise
 from .._base.status import Status
@@ -75,14 +75,18 @@ def squares(groups: Groups, w: Float[Array, "*G D 1"]) -> Float[Array, " G"]:
     return rows + (groups.residual**2 + groups.rss)[:, 0]
 
 
-class Units(NamedTuple):
+class GroupTerms(NamedTuple):
+    groups: Groups  # the `valid` ones
+    structure: Structure
+    model: Model
     frame: Frame
     spread: Float[Array, "D Q"]  # the term's columns are X times this
     place: Float[Array, "D Q"]  # and the frame's columns times this
+    valid: Bool[Array, ""] | bool  # whether a held noise is
 
 
-def model(groups: Groups, sigma: Array | None, pooling: Pooling) -> tuple[Model, Units]:
-    """From valid groups."""
+def as_terms(groups: Groups, sigma: Array | None, pooling: Pooling) -> GroupTerms:
+    groups = valid(groups)
     assert groups.shared is not None and groups.cross is not None and groups.rss is not None
     rows, n = jnp.dstack([groups.R, groups.z]), groups.count.sum()
     d, q, count = rows.shape[2] - 1, pooling.structure.leading, (groups.count > 0).sum()
@@ -103,7 +107,7 @@ def model(groups: Groups, sigma: Array | None, pooling: Pooling) -> tuple[Model,
     rows, cross = jnp.vstack([rows.reshape(-1, d + 1), units.columns(groups.shared)]), cross.sum(0)
     rest = (groups.residual**2 + groups.rss).sum() / units.unit**2 + POOLING.min_noise * n
     edge = jnp.append(cross @ units.inverse, rest / 2 - cross @ units.centre / units.unit)
-    return Model(
+    model = Model(
         ZZ,
         ZX,
         gram=(rows.T @ rows).at[d].add(edge).at[:, d].add(edge),
@@ -115,5 +119,7 @@ def model(groups: Groups, sigma: Array | None, pooling: Pooling) -> tuple[Model,
         columns=columns,
         signal=ZZ.sum(0) / n if pooling.varying else jnp.diag(counts / n),
         tail=jnp.full(q, HALF_CAUCHY),
-        noise=None if sigma is None else (sigma / units.unit) ** 2,
-    ), Units(units, spread, R @ spread)
+        noise=None if sigma is None else (sigma.astype(float) / units.unit) ** 2,
+    )
+    held = sigma is None or (sigma > 0) & jnp.isfinite(sigma)
+    return GroupTerms(groups, pooling.structure, model, units, spread, R @ spread, held)

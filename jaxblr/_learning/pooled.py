@@ -1,6 +1,6 @@
 """The operation behind `learn_pooled`: the best population, and each group's posterior in it.
 
-`cpp/learning/pooling.cc` is the same operation in C++.
+`cpp/learning/pooling.h` is the same operation in C++.
 """
 
 import dataclasses
@@ -28,12 +28,12 @@ from .._model.problem import Basis
 from . import groups as grouped
 from . import integrated
 from .ascent import Options
-from .groups import Groups, Pooling, Units
+from .groups import Groups, GroupTerms, Pooling
 from .learned import Pooled
 from .population import Joint, Population
 from .spectrum import NOISE_FLOOR
 from .terms import lattice, quadrature, search
-from .terms.model import Fit, Model, fit, log_evidence
+from .terms.model import Fit, fit, log_evidence
 from .terms.quadrature import Moments, Nodes, Proposal
 from .terms.search import Maximum
 
@@ -73,96 +73,95 @@ def run(groups: Groups, sigma: Array | None, request: Request) -> Population:
 def _learn(
     groups: Groups, sigma: Array | None, request: Request, dtype: DTypeLike
 ) -> tuple[Population, _Saved]:
-    groups, sigma = grouped.valid(groups), _backend.cast(sigma, jnp.float64)
-    structure, (model, units) = (
-        request.pooling.structure,
-        grouped.model(groups, sigma, request.pooling),
-    )
-    saved = _Saved(search.maximum(structure, model, request.options), _NO_PROPOSAL)
+    data = grouped.as_terms(groups, sigma, request.pooling)
+    top, proposal = search.maximum(data.structure, data.model, request.options), _NO_PROPOSAL
     if request.pooling.integrate:
-        saved = saved._replace(
-            proposal=quadrature.proposal(structure, model, saved.top.root(structure))
-        )
-    return _result(saved, groups, sigma, model, units, request), saved
+        proposal = quadrature.proposal(data.structure, data.model, top.root(data.structure))
+    return _result(_Saved(top, proposal), data, request)
 
 
 def _resume(
     saved: _Saved, groups: Groups, sigma: Array | None, request: Request, dtype: DTypeLike
 ) -> tuple[Population, _Saved]:
-    groups, sigma = grouped.valid(groups), _backend.cast(sigma, jnp.float64)
-    saved, (model, units) = lax.stop_gradient(saved), grouped.model(groups, sigma, request.pooling)
-    saved = saved._replace(top=search.followed(request.pooling.structure, model, saved.top))
-    return _result(saved, groups, sigma, model, units, request), saved
+    data, (top, proposal) = (
+        grouped.as_terms(groups, sigma, request.pooling),
+        lax.stop_gradient(saved),
+    )
+    return _result(
+        _Saved(search.followed(data.structure, data.model, top), proposal), data, request
+    )
 
 
-def _result(
-    saved: _Saved, groups: Groups, sigma: Array | None, model: Model, units: Units, request: Request
-) -> Population:
-    pooling, structure, frame = request.pooling, request.pooling.structure, units.frame
+class _Solved(NamedTuple):
+    best: Fit
+    nodes: Nodes  # the maximum alone, unless the posterior is integrated
+    post: Moments
+    status: Int[Array, ""]
+
+
+def _result(saved: _Saved, data: GroupTerms, request: Request) -> tuple[Population, _Saved]:
+    (groups, structure, model, frame, spread, *_), pooling = data, request.pooling
     root = saved.top.root(structure)
     best = fit(structure, model, root)
     accurate = POOLING.accurate(best.noise, model.n, frame.condition)
-    valid = sigma is None or (sigma > 0) & jnp.isfinite(sigma)
-    status = worst(Status.OK, valid=valid, proper=frame.determined, accurate=accurate)
-    good = status < Status.IMPROPER
-    frame = frame._replace(unit=frame.unit * nan_unless(good))
-    outside, noise = frame.unit * frame.inverse, frame.unit * jnp.sqrt(best.noise)
+    status = worst(Status.OK, valid=data.valid, proper=frame.determined, accurate=accurate)
+    frame = frame._replace(unit=frame.unit * nan_unless(status < Status.IMPROPER))
+    data = data._replace(frame=frame)
 
-    post, mean_dof = quadrature.given(best), None
-    nodes = Nodes(root[None], jnp.ones(1), root, log_evidence(structure, model, best))
-    evidence, reml = nodes.log_integral, pooling.reml
+    evidence, mean_dof = log_evidence(structure, model, best), None
+    nodes, post = Nodes(root[None], jnp.ones(1), root, evidence), quadrature.given(best)
     if pooling.integrate:
         nodes = quadrature.nodes(structure, model, saved.proposal)
-        post, mean_dof = _integrated(pooling, model, nodes, outside)
-    if pooling.marginal:
-        evidence, reml = nodes.log_integral, True
-    evidence += frame.log_jacobian(model.n, reml) + groups.log_weight.sum() / 2
+        post, mean_dof = _integrated(data, nodes)
+    solved, evidence = (
+        _Solved(best, nodes, post, status),
+        nodes.log_integral if pooling.marginal else evidence,
+    )
+    evidence += frame.log_jacobian(model.n, pooling.reml or pooling.marginal)
 
-    between = noise * units.spread @ root
-    square = jnp.pad(between, ((0, 0), (0, len(between) - len(root))))
-    scale = safe_sqrt((between**2).sum(1))
-    prior = frame.centre + outside @ best.mean, scale, None if pooling.diagonal else square
+    sigma = frame.unit * jnp.sqrt(best.noise)
+    between = sigma * spread @ root
+    square = None if pooling.diagonal else jnp.pad(between, ((0, 0), (0, len(between) - len(root))))
+    prior = frame.weights(best.mean), safe_sqrt((between**2).sum(1)), square
     # The error of the best mean, which is not the mixture's.
-    mean_root = post.factor.rest.T / jnp.sqrt(integrated.deflation(post.dof))
-    mean_root = outside @ jnp.column_stack([mean_root, post.mean - best.mean])
-    each = _NO_POSTERIOR
-    if request.outputs is not None:
-        each = _posteriors(
-            groups, model, units._replace(frame=frame), best, nodes, post, status, request
-        )
+    error = post.factor.rest.T / jnp.sqrt(integrated.deflation(post.dof))
+    error = frame.outside @ jnp.column_stack([error, post.mean - best.mean])
     learned = Pooled(
         Prior.tree_unflatten(1, prior),
-        noise.reshape(request.outputs or ()),
+        sigma.reshape(request.outputs or ()),
         None,
-        each,
-        evidence,
-        saved.top.converged & good,
+        _NO_POSTERIOR if request.outputs is None else _posteriors(data, solved, request),
+        evidence + groups.log_weight.sum() / 2,
+        saved.top.converged & (status < Status.IMPROPER),
         saved.top.steps,
-        mean_root @ mean_root.T,
+        error @ error.T,
         mean_dof=mean_dof,
     )
-    if not request.joint:
-        return only(learned)
+    return _whole(learned, data, solved, pooling) if request.joint else only(learned), saved
 
-    (levels, slope, rest), own = (
-        post.factor,
-        frame.unit * units.spread[np.array(pooling.varying or (0,))],
-    )
-    slope = own @ slope @ triangular.solve(outside, jnp.eye(len(outside)))
-    noise_at = lambda root: (
-        fit(structure._replace(reml=reml or pooling.integrate), model, root).noise
-    )
-    used = lambda node: lax.cond(node[1] > 0, noise_at, lambda _: jnp.zeros(()), node[0])
-    noises = lax.map(used, (nodes.roots, nodes.weights)) / integrated.deflation(post.dof)
+
+def _whole(learned: Pooled, data: GroupTerms, solved: _Solved, pooling: Pooling) -> Population:
+    """With the posterior of all the groups together, in the original units."""
+    (_, nodes, post, status), (levels, slope, rest), frame = solved, solved.post.factor, data.frame
+    effects = frame.unit * data.spread[np.array(pooling.varying or (0,))]
+    slope = effects @ slope @ triangular.solve(frame.outside, jnp.eye(len(post.mean)))
+    structure = data.structure._replace(reml=pooling.reml or pooling.integrate)
+
+    def noise(node: tuple[Array, Array]) -> Float[Array, ""]:
+        root, weight = node
+        return lax.cond(weight > 0, lambda: fit(structure, data.model, root).noise, lambda: 0.0)
+
+    noises = lax.map(noise, (nodes.roots, nodes.weights)) / integrated.deflation(post.dof)
+    grams = data.model.ZZ, data.model.ZX, data.model.gram
     return Population(
         learned,
         status,
-        frame.centre + outside @ post.mean,
-        post.level_means @ own.T,
-        Blocked(Dense(own @ levels.T), slope, Dense(outside @ rest.T)),
+        frame.weights(post.mean),
+        post.level_means @ effects.T,
+        Blocked(Dense(effects @ levels.T), slope, Dense(frame.outside @ rest.T)),
         frame.unit * jnp.sqrt(post.noise),
         post.dof,
-        Joint(*model[:3], units.spread, frame.inverse, nodes.roots, nodes.weights, noises),
+        Joint(*grams, data.spread, frame.inverse, nodes.roots, nodes.weights, noises),
     )
 
 
@@ -170,66 +169,50 @@ def only(learned: Pooled) -> Population:
     return Population._make([learned, None, None, None, _NO_FACTOR, None, None, _NO_JOINT])
 
 
-def _integrated(
-    pooling: Pooling, model: Model, nodes: Nodes, outside: Float[Array, "D D"]
-) -> tuple[Moments, Float[Array, " D"]]:
+def _integrated(data: GroupTerms, nodes: Nodes) -> tuple[Moments, Float[Array, " D"]]:
     """The mixture, and the dof of each entry of the population's mean."""
 
     def variances(one: Moments) -> Float[Array, "2 D"]:
-        each = ((outside @ one.factor.rest.T) ** 2).sum(1)
+        each = ((data.frame.outside @ one.factor.rest.T) ** 2).sum(1)
         return jnp.stack([each, 1 / each])
 
-    post, (variance, precision) = quadrature.moments(pooling.structure, model, nodes, variances)
+    post, (variance, precision) = quadrature.moments(data.structure, data.model, nodes, variances)
     # A Student-t's variance times its mean precision is dof / (dof - 2).
     excess = jnp.maximum(variance * precision / integrated.deflation(post.dof) - 1, _LEAST_EXCESS)
     return post, jnp.minimum(2 + 2 / excess, post.dof)
 
 
-def _posteriors(
-    groups: Groups,
-    model: Model,
-    units: Units,
-    best: Fit,
-    nodes: Nodes,
-    post: Moments,
-    status: Int[Array, ""],
-    request: Request,
-) -> Posterior:
+def _posteriors(data: GroupTerms, solved: _Solved, request: Request) -> Posterior:
     """Each group's marginal. Its evidence is that of the maximum, given the population's mean."""
-    (frame, _, place), d = units, len(best.mean)
-    outside, variance = frame.unit * frame.inverse, frame.unit**2 * best.noise
+    (groups, structure, model, frame, _, place, _), (best, nodes, post, status) = data, solved
+    d, variance = len(best.mean), frame.unit**2 * best.noise
+    squares = lambda v: grouped.squares(groups, frame.weights(v)[:, None]) / variance
     explained = ((best.coupling @ jnp.append(-best.mean, 1)) ** 2).sum(1) / best.noise
-    rss = (
-        grouped.squares(groups, (frame.centre + outside @ best.mean)[:, None]) / variance
-        - explained
-    )
     jacobian = groups.log_weight - best.factor.levels.log_det() - groups.count * jnp.log(variance)
-    evidence = student.log_density(rss, groups.count, None) + jacobian / 2
-    magnitude = lax.stop_gradient(grouped.squares(groups, frame.centre[:, None]) / variance) ** 0.5
+    evidence = (
+        student.log_density(squares(best.mean) - explained, groups.count, None) + jacobian / 2
+    )
 
     # The basis is the distribution of a new group, at the centre of the nodes.
-    typical = fit(request.pooling.structure, model, nodes.centre).factor.rest.colour(jnp.eye(d))
+    typical = fit(structure, model, nodes.centre).factor.rest.colour(jnp.eye(d))
     parts = jnp.vstack([(place @ nodes.centre).T, typical.T])
     prior_root = jnp.sqrt(post.noise) * householder.full_rank(parts).T
-    basis, sigma = (
-        Basis(jnp.ones(d), outside @ prior_root[:, ::-1]),
-        frame.unit * jnp.sqrt(post.noise),
-    )
-
     levels, slope, rest = post.factor
-    shared, own = rest.T + place @ slope @ rest.T, place @ levels.T
-    upper = factors.cholesky(shared @ shared.mT + own @ own.mT)
-    # A lower triangle becomes an upper one when its coordinates are reversed.
-    R = factors.solve(upper, prior_root, transposed=True)[:, ::-1, ::-1]
-    means = frame.centre + (post.mean + post.level_means @ place.T) @ outside.T
-    origin = Origin.MIXTURE if request.pooling.integrate else Origin.FIT
-    store = jax.vmap(integrated.stored, (0, None, 0, None, None, 0, 0, 0, 0, None))
-    noise, statuses = (
-        (sigma, post.dof, jnp.minimum(groups.count, post.dof)),
+    shared, alone = rest.T + place @ slope @ rest.T, place @ levels.T
+    upper = factors.cholesky(shared @ shared.mT + alone @ alone.mT)
+    return jax.vmap(integrated.stored, (0, None, 0, None, None, 0, 0, 0, 0, None))(
+        frame.weights(post.mean + post.level_means @ place.T),
+        # A lower triangle becomes an upper one when its coordinates are reversed.
+        Basis(jnp.ones(d), frame.outside @ prior_root[:, ::-1]),
+        factors.solve(upper, prior_root, transposed=True)[:, ::-1, ::-1],
+        frame.unit * jnp.sqrt(post.noise),
+        post.dof,
+        jnp.minimum(groups.count, post.dof),
+        lax.stop_gradient(squares(jnp.zeros(d))) ** 0.5,
+        evidence.reshape(-1, *request.outputs or ()),
         jnp.maximum(status, groups.status),
+        Origin.MIXTURE if request.pooling.integrate else Origin.FIT,
     )
-    evidence = evidence.reshape(-1, *request.outputs or ())
-    return store(means, basis, R, *noise, magnitude, evidence, statuses, origin)
 
 
 def declare(groups: Groups, sigma: Array | None, request: Request, dtype: DTypeLike) -> Population:

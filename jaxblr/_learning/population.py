@@ -48,9 +48,9 @@ class Joint(NamedTuple):
         origin, moments = None, np.zeros((2, count + len(X)))
         for nodes in np.array_split(used, chunks):
             fitted = fit(Structure((q,), q), model, self.roots[nodes])
-            means = np.asarray((fitted.level_means[:, level] * Z).sum(2) + fitted.mean @ X.T)
-            origin = means[0] if origin is None else origin
-            means = np.hstack([(means - origin) @ summing.T, means - origin])
+            rows = np.asarray((fitted.level_means[:, level] * Z).sum(2) + fitted.mean @ X.T)
+            origin = rows[0] if origin is None else origin
+            means = np.hstack([(rows - origin) @ summing.T, rows - origin])
             own, shared = fitted.factor.whiten(level, Z, X)
             own, summed = (own**2).sum(2), shared.reshape(-1, len(X)) @ summing.T
             together = own @ summing.T + (summed.reshape(len(nodes), d, count) ** 2).sum(1)

@@ -1,6 +1,7 @@
 """The model of terms, against one dense Gaussian, JAX's own derivatives and lme4."""
 
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import jaxblr as blr
+from jaxblr._backend import library
 from jaxblr._learning import marginal
 from jaxblr._learning.groups import Pooling, groups_of
 from jaxblr._learning.terms import effects, model, scores
@@ -101,6 +103,68 @@ def test_the_order_of_terms_and_of_their_columns_does_not_matter():
     assert_allclose(other.weights[1][:, ::-1], first.weights[0], 1e-5, 1e-6)
 
 
+BLOCKS = np.repeat([0, 0, 1, 2], [1, 4, 3, 3])
+FLAT_INTERCEPT = np.r_[np.inf, np.ones(10)]
+
+
+def blocked(kind, n=30):
+    """Rows for `BLOCKS`, and which of them exist."""
+    rng = np.random.default_rng(3)
+    X = np.column_stack([np.ones(n), rng.normal(size=(n, 10))])
+    if kind == "dummies":
+        X[:, 1:] = np.hstack([np.eye(k)[rng.integers(k, size=n)] for k in (4, 3, 3)])
+    if kind == "empty block":
+        X[:, -3:] = 0
+    y = X @ (rng.normal(size=11) * np.array([1, 0.3, 0])[BLOCKS]) + rng.normal(size=n)
+    y[0] = np.nan if kind == "nan" else y[0]
+    return X, y, np.arange(n) < {"one spare row": 12, "wide": 8, "no rows": 0}.get(kind, n)
+
+
+def learned_blocks(X, y, mask, order=slice(None), numbers=(0, 1, 2), **options):
+    prior, blocks = blr.Prior(0.1, FLAT_INTERCEPT[order]), np.array(numbers)[BLOCKS][order]
+    return blr.learn(X[:, order], y, prior, blocks=blocks, mask=mask, **options)
+
+
+def test_the_order_of_blocks_does_not_matter(x64):
+    first = learned_blocks(*blocked("dummies"))
+    other = learned_blocks(*blocked("dummies"), slice(None, None, -1), (1, 2, 0))
+    assert_allclose(other.block_scales[np.array([1, 2, 0])], first.block_scales, 1e-6)
+    assert_allclose(other.posterior.mean[::-1], first.posterior.mean, 1e-6)
+    assert_allclose(other.posterior.std[::-1], first.posterior.std, 1e-6)
+
+
+@pytest.mark.native
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"sigma_y": 0.8, "noise_dof": 4}], ids=str)
+def test_both_paths_agree_on_blocks(x64, options):
+    kinds = "plain", "dummies", "empty block", "one spare row", "wide", "no rows", "nan"
+    batch = [np.stack(a) for a in zip(*map(blocked, kinds))]
+
+    def readings():
+        learned = jax.vmap(partial(learned_blocks, **options))(*batch)
+        post, at_maximum = learned.posterior, (learned.block_scales, learned.log_evidence)
+        return *at_maximum, learned.converged, post.status, post.mean, post.std, post.sigma_y
+
+    with library.forced("jax"):
+        expected = readings()
+    assert expected[3].tolist() == [0] * 5 + [blr.Status.IMPROPER, blr.Status.INVALID_INPUT]
+    for instructions in library.instruction_sets():
+        with library.forced(instructions):
+            for a, b in zip(readings(), expected):
+                assert_allclose(a, b, 1e-4, 1e-6)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_posterior_passes_through_the_blocks_scales(x64):
+    (X, y, mask), h = blocked("plain"), 1e-5
+    loss = jax.jit(lambda y: learned_blocks(X, y, mask).posterior.std.sum())
+    step = np.cos(np.arange(len(y)))
+    # The nodes move in the differences and not in the derivative, by the quadrature's error.
+    assert_allclose(
+        jax.grad(loss)(y) @ step, (loss(y + h * step) - loss(y - h * step)) / 2 / h, 0.01
+    )
+
+
 def population(X, y, ids, diagonal=False, integrate=True):
     summaries = blr.summarize_groups(X, y, ids, ids.max() + 2)
     pooling = Pooling(diagonal, tuple(range(X.shape[1])), True, integrate, integrate)
@@ -124,6 +188,7 @@ def test_the_order_of_a_populations_columns_does_not_matter(x64, diagonal, group
         assert_allclose(np.sqrt(np.diag(other.mean_cov)), sd[order], 2e-3)
 
 
+@pytest.mark.accuracy
 def test_a_total_has_the_variance_of_the_joint_mixture(x64):
     X, y, (term, *_) = design(2, 40)
     found = population(X, y, term.level)

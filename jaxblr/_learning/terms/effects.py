@@ -75,13 +75,13 @@ def learn(
     blocks = [np.split(part, effects, 1)[t] for t, part in enumerate(np.split(root, effects))]
     columns = np.cumsum([Z.shape[1] for Z in ordered(Zs)])
     means = np.split(np.append(post.level_means, post.mean), columns)
-    place, fixed = np.argsort(order), units.unit * units.inverse @ post.factor.rest.T[-d:]
+    place, fixed = np.argsort(order), units.outside @ post.factor.rest.T[-d:]
     return Effects(
         [sigma * basis @ blocks[t] for t, basis in zip(place, bases)],
         float(sigma),
         float(evidence),
         bool(top.converged),
-        np.asarray(units.centre + units.unit * units.inverse @ means[-1]),
+        np.asarray(units.weights(means[-1])),
         fixed @ fixed.T,
         float(post.dof),
         [units.unit * means[t].reshape(-1, len(b)) @ b.T for t, b in zip(place, bases)],

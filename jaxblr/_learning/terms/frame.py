@@ -12,13 +12,21 @@ from ..spectrum import NOISE_FLOOR
 
 
 class Frame(NamedTuple):
-    """β is `centre + unit * inverse @ v`, and y is `X @ centre + unit` times the model's."""
+    """The model fits (y - X centre) / unit, with the columns X inverse and their weights v."""
 
     centre: Float[Array, " D"]  # the least-squares fit to all the rows
     inverse: Float[Array, "D D"]  # of R, for which R'R = X'X
     unit: Float[Array, ""]  # the root mean square of that fit's residuals
     condition: Float[Array, ""]  # 1 over the least fraction of any column that the others leave
     determined: Bool[Array, ""]
+
+    @property
+    def outside(self) -> Float[Array, "D D"]:
+        """How β moves with v."""
+        return self.unit * self.inverse
+
+    def weights(self, v: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        return self.centre + v @ self.outside.T
 
     def columns(self, rows: Float[Array, "... D+1"]) -> Float[Array, "... D+1"]:
         """[X y] in these units."""
