@@ -157,12 +157,14 @@ def test_both_paths_agree_on_blocks(x64, options):
 @pytest.mark.slow
 def test_the_gradient_of_a_posterior_passes_through_the_blocks_scales(x64):
     (X, y, mask), h = blocked("plain"), 1e-5
-    loss = jax.jit(lambda y: learned_blocks(X, y, mask).posterior.std.sum())
-    step = np.cos(np.arange(len(y)))
-    # The nodes move in the differences and not in the derivative, by the quadrature's error.
-    assert_allclose(
-        jax.grad(loss)(y) @ step, (loss(y + h * step) - loss(y - h * step)) / 2 / h, 0.01
+    moments = lambda post: jax.numpy.append(post.mean, post.std)
+    fit, step = (
+        jax.jit(lambda y: moments(learned_blocks(X, y, mask).posterior)),
+        np.cos(np.arange(30)),
     )
+    expected = (fit(y + h * step) - fit(y - h * step)) / (2 * h)
+    # The nodes move in the differences and not in the derivative, by the quadrature's error.
+    assert_allclose(jax.jacrev(fit)(y) @ step, expected, atol=0.01 * abs(expected).max())
 
 
 def population(X, y, ids, diagonal=False, integrate=True):

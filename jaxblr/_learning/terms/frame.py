@@ -25,7 +25,7 @@ class Frame(NamedTuple):
         """How β moves with v."""
         return self.unit * self.inverse
 
-    def weights(self, v: Float[Array, "... D"]) -> Float[Array, "... D"]:
+    def weights(self, v: Float[Array | np.ndarray, "... D"]) -> Float[Array, "... D"]:
         return self.centre + v @ self.outside.T
 
     def columns(self, rows: Float[Array, "... D+1"]) -> Float[Array, "... D+1"]:
