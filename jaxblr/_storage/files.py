@@ -114,7 +114,7 @@ def _write(file: IO[bytes], arrays: dict[str, np.ndarray]) -> None:
 def _read(file: IO[bytes]) -> tuple[int, Record]:
     """The version of a file, and its record."""
     size, archive = os.fstat(file.fileno()).st_size, zipfile.ZipFile(file)
-    room = _MAX_GROWTH * size + _SPARE_BYTES
+    limit = room = _MAX_GROWTH * size + _SPARE_BYTES
 
     def array(name: str) -> np.ndarray:
         nonlocal room
@@ -130,7 +130,10 @@ def _read(file: IO[bytes]) -> tuple[int, Record]:
                 "np.savez(new, **np.load(old))"
             )
         with archive.open(info) as entry:
-            return _array(entry.read(info.file_size), name)
+            values = _array(entry.read(info.file_size), name)
+        if max(values.shape, default=0) > limit:  # an empty array's other axes cost no bytes
+            raise ValueError(f"{name} claims the shape {values.shape}")
+        return values
 
     def filled(value: Any) -> Any:
         if isinstance(value, list):

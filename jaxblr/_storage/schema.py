@@ -155,9 +155,10 @@ class Array(Field):
         reading.require(self.shape, stored.shape, label)
         if stored.dtype.kind != self.kind:
             raise ValueError(f"{label} has the dtype {stored.dtype}")
-        allowed = range(-1, *reading.axes[self.below]) if self.below else self.among
-        if allowed is not None and not np.isin(stored, list(allowed)).all():
+        if self.among and not np.isin(stored, list(self.among)).all():
             raise ValueError(f"{label} has an unknown value")
+        if self.below and ((stored < -1) | (stored >= reading.axes[self.below][0])).any():
+            raise ValueError(f"{label} is out of range")
         return self.in_memory(stored, label, reading) if self.kind == "f" else stored
 
     def in_memory(self, a: np.ndarray, label: str, reading: Reading) -> np.ndarray | Pair:

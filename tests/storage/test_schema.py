@@ -108,6 +108,24 @@ def test_an_index_beyond_its_axis_is_damage(tmp_path):
             file.load(**{entry: file.arrays[entry] + 1000})
 
 
+def test_an_empty_array_cannot_claim_a_huge_axis(tmp_path):
+    file = Editable(HERE / "version3/kinds/rolling_gaps.npz", tmp_path)
+    with pytest.raises(ValueError, match="claims the shape"):
+        file.load(**{"keys/columns/0/missing": np.zeros((2**40, 0), bool)})
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["summaries", "posterior", "predictive", "window", "blocks", "independent", "table_given"],
+)
+def test_a_loaded_result_can_be_checked(name, tmp_path):
+    file = Editable(HERE / f"version3/kinds/{name}.npz", tmp_path)
+    blr.check(file.load())
+    failed = {entry: a + 3 for entry, a in file.arrays.items() if entry.endswith("status")}
+    with pytest.raises(ValueError, match=r"^INVALID_INPUT"):
+        blr.check(file.load(**failed))
+
+
 KEYED = {
     "text": GAPS,
     "objects": GAPS.astype({"g": object}).set_axis(list("ab" * 30)),
