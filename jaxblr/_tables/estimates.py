@@ -11,6 +11,7 @@ from .._base import inputs
 from .._base.pair import joined
 from .._base.status import Status, warn
 from .._learning.learned import Pooled
+from .._learning.population import Population
 from .._linalg import triangular
 from .._linalg.factors import Blocked, Dense
 from .._model import accuracy, formulas, student
@@ -160,8 +161,8 @@ class OpenDirections(NamedTuple):
         """Which weights move along an open direction."""
         moves = abs(self.directions) * self.units[..., None] > self._rounding()[:, None]
         # A direction always moves the weight of its own column, however large the others' units.
-        unknown = moves.any(2) | (np.linalg.diagonal(self.directions) != 0)
-        return np.take(unknown, self.pattern[members], 0)
+        unknown = np.asarray(moves.any(2) | (np.linalg.diagonal(self.directions) != 0))
+        return unknown[self.pattern[members]]
 
     def of_rows(self, members: Members, X: Float[np.ndarray, "P D"]) -> Bool[np.ndarray, " P"]:
         """The same for each row's x'w."""
@@ -287,6 +288,28 @@ def of_posteriors(post: Posterior, partial: bool = False) -> Estimates:
     mean, unseen = np.where(failed[:, None], np.nan, mean), unseen & ~failed[:, None]
     root *= np.where(unseen, 1, size[:, None])[:, None]
     return of_roots(mean, root, size * post._sigma, dof, status.astype(np.int32), unseen, units)
+
+
+def of_population(population: Population, varying: Members, status: Members) -> Estimates:
+    """For a shared noise. `status` is that of each member's data, and so gives their number."""
+    m, (levels, slope, rest) = len(status), population.factor
+    assert levels.R is None and rest.R is None
+    parts: Any = (
+        population.mean,
+        varying,
+        population.deviations[:m],
+        levels.T[:m],
+        slope[:m],
+        rest.T,
+    )
+    weights, d = Linked._make(map(np.asarray, parts)), len(population.mean)
+    noise, dof = (np.full(m, a, float) for a in (population.noise, population.dof))
+    if population.status >= Status.IMPROPER:
+        dof[:] = np.nan  # as all else is
+    nothing = open_directions(m, np.zeros(0, int), np.zeros((0, d, d)), np.ones(d))
+    return Estimates(
+        weights, noise, dof, np.maximum(status, np.asarray(population.status)), nothing
+    )
 
 
 def warn_if_open(status: Int[np.ndarray, " P"], fitted: Int[np.ndarray, "#P"]) -> None:

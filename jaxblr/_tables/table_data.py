@@ -23,6 +23,8 @@ from .table import Frame
 Ids = Int[np.ndarray, " N"]
 Varying = Int[np.ndarray, " H"]  # the columns for which each group keeps a row
 
+_BLOCK = 2**19  # the numbers that are factorised at a time
+
 
 class Triangles(NamedTuple):
     """Each group's weighted sum of squares at w is |z - R w|² + residual²."""
@@ -39,8 +41,13 @@ class Triangles(NamedTuple):
     def whole(self) -> bool:
         return self.R.shape[1] == self.R.shape[2]
 
-    def members(self, ids: Ids) -> "Triangles":
+    def members(self, ids: Ids | slice) -> "Triangles":
         return Triangles._make(a[ids] for a in self)
+
+    def blocks(self) -> list[slice]:
+        """Runs of groups that are small enough to copy."""
+        step = 1 + _BLOCK // self.R[0].size
+        return [slice(start, start + step) for start in range(0, len(self.R), step)]
 
     def put(self, ids: Ids, new: "Triangles") -> None:
         for mine, theirs in zip(self, new):
@@ -83,10 +90,13 @@ class TableData(NamedTuple):
 
     def triangle(self) -> Float[np.ndarray, "D+1 D+1"]:
         """Rows with the Gram matrix of the whole table's [X y]."""
-        width = self.shared.shape[1]
-        last = np.zeros((width, width))  # so that there are enough rows
-        last[-1, -1] = np.linalg.norm(self.groups.residual)
-        return triangle(np.vstack([self.groups.rows().reshape(-1, width), self.shared, last]))
+        groups, width = self.groups, self.shared.shape[1]
+        residual = np.zeros((width, width))  # square, so that there are enough rows
+        residual[-1, -1] = np.linalg.norm(groups.residual)
+        top = np.vstack([self.shared, residual])
+        for block in groups.blocks():
+            top = triangle(np.vstack([top, groups.members(block).rows().reshape(-1, width)]))
+        return top
 
     def agrees(self, checksum: int, cross: Float[np.ndarray, " D"]) -> bool:
         """Whether some rows have these responses and weights, and the same X'Wy."""
@@ -103,7 +113,7 @@ class TableData(NamedTuple):
         groups = self.groups._replace(R=self.groups.R[..., kept])
         if self.groups.whole:
             groups = _with_rows(groups, groups.rows())
-        return self._replace(groups=groups, shared=self.shared[:, [*kept, True]])
+        return self._replace(groups=groups, shared=triangle(self.shared[:, [*kept, True]]))
 
 
 def read(
@@ -158,7 +168,10 @@ def combined(
         places, ids = places[:count], places[ids]
     total = _empty(max(places.max(), ids.max()) + 1, *old.groups.R.shape[1:])
     total.put(places, old.groups)
-    shared = triangle(np.vstack([old.shared, new.shared, _add(total, ids, new.groups, varying)]))
+    shared = np.vstack([old.shared, new.shared])
+    for block in new.groups.blocks():
+        more = _add(total, ids[block], new.groups.members(block), varying)
+        shared = triangle(np.vstack([shared, more]))
     return keys, TableData(total, shared, (old.checksum + new.checksum) % 2**64, old.origin)
 
 

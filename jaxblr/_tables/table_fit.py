@@ -14,9 +14,20 @@ from jaxtyping import Bool, Float, Int
 
 from .._base import display, inputs
 from .._base.status import Status, failures, warn
+from .._learning.population import Joint
 from .._model.accuracy import LOO_EXCESS_LEVERAGE
 from .._model.prior import Prior
-from . import answers, cells, estimates, expressions, table_data, table_priors, totals, variances
+from . import (
+    answers,
+    cells,
+    estimates,
+    expressions,
+    table_data,
+    table_priors,
+    table_solution,
+    totals,
+    variances,
+)
 from . import table as tables
 from .design import Design
 from .estimates import Estimates, Forecast, Members, Student
@@ -199,9 +210,10 @@ class TableFit:
             return self
         read_keys = options.by if isinstance(design.formula.source, str) else ()
         live = tables.weighted(df, complete(df, read_keys, options.missing), options.weights)
-        varying = np.flatnonzero(np.logical_or(options.varying, old.groups.whole))
+        varying = _by_group(options, old.groups.whole)
         new = table_data.read(design, df, live, options.by, options.weights, varying, old.origin)
         keys, data = table_data.combined(self._keys, old, *new, varying)
+        del new  # it may be as large as the model
         return fitted(design, options, keys, data, self._next_prior)
 
     def _needing_data(self, caller: str) -> TableData:
@@ -227,6 +239,11 @@ class TableFit:
     def _at_maximum(self) -> Estimates:
         options, data = self._options._replace(integrate=False), self._needing_data("residuals")
         return solve(self._design, options, self._keys, data, self._prior).estimates
+
+    @cached_property
+    def _joint(self) -> tuple[Bool[np.ndarray, " D"], Joint]:
+        """Only totals need it, so a model does not carry it until then."""
+        return table_solution.joint(self._options, self._needing_data("total_by"))
 
     def _coefficients(self, level: float) -> answers.Answer:
         return answers.coefficients(self.terms, self._solution.estimates, self._members, level)
@@ -285,9 +302,8 @@ class TableFit:
         answered, numbers = np.unique(total[live][example], return_inverse=True)
         shares, factor = totals.Shares(numbers, ids[example], x, noise, offset), np.ones(())
         if options.pool and options.prior != "population" and fits.status.max() < Status.IMPROPER:
-            factor = totals.dependence(
-                shares, fits, self._needing_data("total_by"), np.array(options.varying)
-            )
+            kept, joint = self._joint
+            factor = joint.dependence(numbers, shares.member, x[:, kept])
         one_noise = not options.by or (options.pool and options.noise == "shared")
         forecast, deviations = totals.forecast(shares, fits, factor, one_noise)
         estimates.warn_if_open(forecast.status, fits.status[ids].max())
@@ -396,13 +412,20 @@ def complete(df: Frame, by: Sequence[str], missing: str) -> Bool[np.ndarray, " N
     return tables.complete(df, missing)
 
 
+def _by_group(options: TableOptions, whole: bool) -> table_data.Varying:
+    """The columns for which each group keeps a row. Learning needs at least one."""
+    if whole:
+        return np.arange(len(options.varying))
+    return np.flatnonzero(options.varying) if any(options.varying) else np.zeros(1, int)
+
+
 def first_data(
     design: Design, options: TableOptions, df: Frame, live: Bool[np.ndarray, " N"]
 ) -> tuple[Frame, TableData]:
     """The keys and the data of a new fit."""
-    # A noise of its own needs a group's whole triangle, and so does a `varying` that may change.
-    whole = True
-    varying = np.flatnonzero(np.logical_or(options.varying, whole))
+    # A group needs its whole triangle if it has its own noise, or if more rows may make more vary.
+    whole = not options.pool or options.noise != "shared" or options.default_varying
+    varying = _by_group(options, whole)
     # A given population is of the weights themselves, and not of their distance from an origin.
     origin = 0.0 if options.prior == "population" else design.origin(df, np.flatnonzero(live))
     return table_data.read(design, df, live, options.by, options.weights, varying, origin)

@@ -9,10 +9,12 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from .._backend.padding import resized
+from .._base.pair import Pair
 from .._base.status import Status
-from .._learning import learn_pooled, marginal
-from .._learning.groups import groups_of
+from .._learning import marginal
+from .._learning.groups import Groups, Pooling
 from .._learning.learned import Pooled
+from .._learning.population import Joint, Population
 from .._model.accuracy import EPS, ORIGIN_ROUNDING, RANK_TOLERANCE
 from . import dependence, estimates, evidence, given_population, table_data, table_priors, variances
 from .dependence import Dependence
@@ -179,15 +181,13 @@ def _pooled(
     )
     if options.integrate:
         unknown.require_means(terms)
-    model = learn_pooled.design(len(varying), options.cov, varying, options.noise, options.reml)
-    model = model._replace(
-        integrate=options.integrate, marginal=options.integrate and not options.maximised
-    )
-    sigma = None if learn_noise else np.float64(options.sigma_y)
-    learned = marginal.pooled(
-        groups_of(groups.padded(len(groups.R) + 1).summaries()), sigma, model, options.noise
-    ).learned
-    fits = estimates.of_posteriors(table_data.first(learned.posterior, len(groups.R) + 1))
+    population = _learned(options, data, varying)
+    learned, members = population.learned, len(groups.R) + 1
+    if options.noise == "shared":
+        status = resized(groups.status, members)
+        fits = estimates.of_population(population, np.flatnonzero(varying), status)
+    else:
+        fits = estimates.of_posteriors(table_data.first(learned.posterior, members))
 
     solution = of_learned(learned, fits, rows, unknown.sentence(terms))
     assert solution.means is not None
@@ -208,6 +208,27 @@ def _pooled(
     return solution._replace(
         evidence=Evidence(solution.log_evidence, peak, k, rows - len(weak) + k)
     )
+
+
+def _learned(options: TableOptions, data: TableData, varying: Bool[np.ndarray, " D"]) -> Population:
+    """After the table's groups comes at least one without rows, which stands for any new one."""
+    R, z, residual, count, log_weight, _, status = data.groups.padded(len(data.groups.R) + 1)
+    # Tables of any length share their compiled code.
+    shared = resized(data.shared, len(varying) + 1) if len(data.shared) else None
+    parts: Any = R, z[..., None], residual[:, None], count, log_weight
+    groups = Groups._make([*(Pair(a, None) for a in parts), status, shared, None, None])
+    integral = options.integrate and not options.maximised
+    columns = tuple(np.flatnonzero(varying).tolist())
+    pooling = Pooling(options.cov == "diagonal", columns, options.reml, options.integrate, integral)
+    sigma: Any = None if options.sigma_y is None else np.float64(options.sigma_y)
+    with jax.enable_x64(True):
+        return marginal.pooled(groups, sigma, pooling, options.noise)
+
+
+def joint(options: TableOptions, data: TableData) -> tuple[Bool[np.ndarray, " D"], Joint]:
+    """The columns that pooled groups determine, and the posterior of all their weights together."""
+    kept = dependence.independent(data.triangle()[:, :-1])
+    return kept, _learned(options, data.with_columns(kept), np.array(options.varying)[kept]).joint
 
 
 def _given(

@@ -1,6 +1,7 @@
 """`fit_table` with groups, and `rolling_table`."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from scipy import special, stats
 from statsmodels.regression.rolling import RollingOLS
 
 import jaxblr as blr
+from jaxblr._tables import design
 
 from .test_formulas import LIBRARIES, column, same
 
@@ -108,6 +110,63 @@ def test_the_evidence_penalises_a_term_that_does_not_vary():
     models |= {"more": fit("intercept", "price", "w")}
     models |= {"none": blr.fit_table(t, "units ~ price + shift + w", prior="flat")}
     assert blr.compare(models).probability[1] > 0.9
+
+
+@pytest.mark.parametrize("varying", [None, ["intercept"], ["price", "w"]])
+def test_totals_at_the_maximum_are_those_of_the_joint_gaussian(varying):
+    t = sales(9, 5)
+    new = pd.concat([t[::2], t[:4].assign(store=["x", "x", "y", "z"], region=[0, 0, 0, 2])])
+    options = {"by": "store", "weights": "w", "varying": varying, "integrate": False}
+    model = blr.fit_groups(t, y="units", x=["price", "w"], **options)
+    columns = lambda a: np.c_[np.ones(len(a)), a.price, a.w]
+    match = lambda a, b: a.store.to_numpy()[:, None] == b.store.to_numpy()
+    between = lambda a, b: np.where(match(a, b), columns(a) @ model.prior.cov @ columns(b).T, 0)
+
+    X, y, S = columns(t), t.units.to_numpy(), np.eye(3)[new.region].T
+    P, cross = np.linalg.inv(between(t, t) + np.diag(model.sigma_y**2 / t.w)), between(new, t)
+    M, left = np.linalg.inv(X.T @ P @ X), columns(new) - cross @ P @ X
+    mean = cross @ P @ y + left @ M @ X.T @ P @ y
+    cov = between(new, new) - cross @ P @ cross.T + left @ M @ left.T
+    totals, latent = model.predict(new, total_by="region"), (S @ cov @ S.T).diagonal()
+    assert_allclose(totals["mean"], S @ mean, 1e-8)
+    assert_allclose(totals.latent_std**2, latent, 1e-8)
+    assert_allclose(totals["std"] ** 2, latent + S @ (model.sigma_y**2 / new.w), 1e-8)
+    assert_allclose(model.predict(new).latent_std ** 2, cov.diagonal(), 1e-8)
+
+
+def test_rows_that_groups_share_give_the_fit_of_whole_triangles(monkeypatch, x64):
+    t = sales(150, 9).sample(frac=0.9, random_state=0).assign(year=lambda t: 2000 + t.day)
+    t = t[(t.store > "s010") | (t.day == 0)]  # groups with fewer rows than varying columns
+    X, ids = np.c_[np.ones(len(t)), t.region, t.year, t.price], t.store.factorize(sort=True)[0]
+    summaries = blr.summarize_groups(X, t.units, ids, ids.max() + 1, weights=t.w)
+    expected = blr.learn_pooled(summaries, varying=[True, False, False, True]).posterior
+
+    monkeypatch.setattr(design, "CHUNK", 1)  # so that groups span chunks
+    options = {"by": "store", "weights": "w", "varying": ["price", "intercept"]}
+    fit = lambda rows: blr.fit_table(rows, "units ~ region + year + price", **options)
+    for model in fit(t), fit(t[:400]).update(t[400:]):
+        assert model._data.groups.R.shape[1:] == (2, 4)
+        weights = model.coefficients()
+        assert_allclose(weights["mean"], np.ravel(expected.mean), 1e-6)
+        assert_allclose(weights["std"], np.ravel(expected.std), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_group_takes_memory_only_for_what_varies():
+    rng, groups, d = np.random.default_rng(0), 20_000, 50
+    t = pd.DataFrame(rng.normal(size=(3 * groups, d)), columns=[f"x{j}" for j in range(d)])
+    t["g"] = np.arange(len(t)) % groups
+    t["y"] = t.x0 + 2 * rng.normal(size=groups)[t.g] + rng.normal(size=len(t))
+    tracemalloc.start()
+    try:
+        model = blr.fit_groups(t, y="y", x=list(t)[:d], by="g", varying="intercept").update(t[:99])
+        model.predict(t, total_by=[])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * groups * d * d / 3  # of one triangle for each group
+    assert len(pickle.dumps(model)) < 8 * groups * d * 3
+    assert_allclose([model.sigma_y, model.prior.scale[0], model.prior.mean[1]], [1, 2, 1], 0.03)
 
 
 def test_totals_cover():
