@@ -48,6 +48,11 @@ def namespace(*arrays: Array | float | None) -> Any:
     return jnp if any(isinstance(a, jax.Array) for a in arrays) else np
 
 
+def _squares(V: Float[Array, "*batch D M"]) -> Float[Array, "*batch M"]:
+    """NumPy sums over a short axis many times faster in `einsum`."""
+    return np.einsum("...dm,...dm->...m", V, V) if isinstance(V, np.ndarray) else (V * V).sum(-2)
+
+
 class Dense(NamedTuple):
     """S = T R⁻¹, for a basis T and the upper triangular factor R of a precision."""
 
@@ -63,7 +68,7 @@ class Dense(NamedTuple):
         return self.T * t if self.T.shape[-1] == 1 else self.T @ t
 
     def variances(self, X: Float[Array, "*batch M D"]) -> Float[Array, "*batch M"]:
-        return (self.whiten(X.mT) ** 2).sum(-2)
+        return _squares(self.whiten(X.mT))
 
     def log_det(self) -> Float[Array, "*batch"]:
         """Of the precision R'R, in the coordinates of the basis."""
@@ -87,9 +92,11 @@ class Blocked(NamedTuple):
         self, level: Int[Array, " M"], Z: Float[Array, "M Q"], X: Float[Array, "M D"]
     ) -> tuple[Float[Array, "*batch M Q"], Float[Array, "*batch D M"]]:
         """How each row moves with its own level's t, and with the shared t."""
-        own = Dense(*(None if a is None else a[..., level, :, :] for a in self.levels))  # type: ignore[arg-type]
-        shared = X + (Z[..., None] * self.slope[..., level, :, :]).sum(-2)
-        return own.whiten(Z[..., None])[..., 0], self.rest.whiten(shared.mT)
+        # Rows outnumber levels and weights, so the roots are formed once and then multiplied.
+        xp, (q, d) = namespace(self.slope, Z, X), self.slope.shape[-2:]
+        through = lambda A: xp.einsum("mq,...mqr->...mr", Z, xp.take(A, level, -3))
+        shared = self.rest.whiten(xp.eye(d)) @ (X + through(self.slope)).mT
+        return through(self.levels.colour(xp.eye(q))), shared
 
     def colour(
         self, own: Float[Array, "*batch G Q M"], shared: Float[Array, "*batch D M"]
@@ -101,7 +108,7 @@ class Blocked(NamedTuple):
         self, level: Int[Array, " M"], Z: Float[Array, "M Q"], X: Float[Array, "M D"]
     ) -> Float[Array, "*batch M"]:
         own, shared = self.whiten(level, Z, X)
-        return (own**2).sum(-1) + (shared**2).sum(-2)
+        return _squares(own.mT) + _squares(shared)
 
     def log_det(self) -> Float[Array, "*batch"]:
         return self.levels.log_det().sum(-1) + self.rest.log_det()

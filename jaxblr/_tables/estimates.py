@@ -162,7 +162,7 @@ class OpenDirections(NamedTuple):
         moves = abs(self.directions) * self.units[..., None] > self._rounding()[:, None]
         # A direction always moves the weight of its own column, however large the others' units.
         unknown = np.asarray(moves.any(2) | (np.linalg.diagonal(self.directions) != 0))
-        return unknown[self.pattern[members]]
+        return unknown.take(self.pattern[members], 0)
 
     def of_rows(self, members: Members, X: Float[np.ndarray, "P D"]) -> Bool[np.ndarray, " P"]:
         """The same for each row's x'w."""
