@@ -72,7 +72,7 @@ def each_at_maximum(
 def pooled(groups: Groups, sigma: np.float64 | None, pooling: Pooling, noise: str) -> Population:
     """As NumPy's arrays. If `pooling.marginal` is set, this adds the hyperprior's constants."""
     own_noises = noise == "independent"
-    request = Request(pooling, options(None, None, 1e-8), (), True)
+    request = Request(pooling, options(None, None, 1e-8), () if own_noises else None, True)
     run = independent.run if own_noises else pooled_groups.run
     result, q = jax.device_get(run(groups, sigma, request)), len(pooling.varying)
     levels, slope, rest = result.factor

@@ -184,6 +184,10 @@ class Design:
     def intercept(self) -> bool:
         return () in self.formula.terms
 
+    @property
+    def chunk_length(self) -> int:
+        return 1 << max(CHUNK // len(self.terms), 1024).bit_length() - 1
+
     def select(self, argument: str, name: Any) -> Bool[np.ndarray, " D"]:
         """The column of this name, or all the columns of the formula's term of this name."""
         if name in self.terms:
@@ -211,9 +215,8 @@ class Design:
     ) -> Iterator[Chunk]:
         """The model's numbers for some rows without gaps, in the order given."""
         codes = {i: self._codes(i, df, rows) for i in self.levels} if len(rows) else {}
-        length = 1 << max(CHUNK // len(self.terms), 1024).bit_length() - 1
-        for start in range(0, len(rows), length):
-            part = slice(start, start + length)
+        for start in range(0, len(rows), self.chunk_length):
+            part = slice(start, start + self.chunk_length)
             X = self._matrix(df, rows[part], {i: c[part] for i, c in codes.items()})
             y = self._finite(self.formula.response, df, rows[part]) if response else None
             w = self._finite(weights, df, rows[part]) if weights in df.columns else None

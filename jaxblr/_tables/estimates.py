@@ -161,13 +161,13 @@ class OpenDirections(NamedTuple):
         """Which weights move along an open direction."""
         moves = abs(self.directions) * self.units[..., None] > self._rounding()[:, None]
         # A direction always moves the weight of its own column, however large the others' units.
-        unknown = np.asarray(moves.any(2) | (np.linalg.diagonal(self.directions) != 0))
-        return unknown.take(self.pattern[members], 0)
+        moves |= np.eye(moves.shape[1], dtype=bool) & (self.directions != 0)
+        return np.asarray(moves.any(2))[self.pattern[members]]
 
     def of_rows(self, members: Members, X: Float[np.ndarray, "P D"]) -> Bool[np.ndarray, " P"]:
         """The same for each row's x'w."""
         pattern, rounding, moves = self.pattern[members], self._rounding(), np.zeros(len(X), bool)
-        suspects = np.flatnonzero(rounding.any(1)[pattern])
+        suspects = np.flatnonzero(rounding.max(1)[pattern] > 0)
         length = max(1, _BLOCK // X.shape[1] ** min(len(self.units), 2))
         for start in range(0, len(suspects), length):
             rows = suspects[start : start + length]

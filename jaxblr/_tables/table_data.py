@@ -17,7 +17,7 @@ from .._model.summary import Summary
 from . import dependence, key_order
 from . import table as tables
 from .dependence import triangle
-from .design import CHUNK, Chunk, Design
+from .design import Chunk, Design
 from .table import Frame
 
 Ids = Int[np.ndarray, " N"]
@@ -67,6 +67,10 @@ class Triangles(NamedTuple):
         parts = self.R, z, residual, *map(np.zeros_like, (z, residual)), self.count, self.log_weight
         rest = self.error, self.status, np.ones_like(self.status), ()
         return Summary(*(Pair(a, None) for a in parts), *rest)  # type: ignore[call-arg, arg-type]
+
+
+# Each group's rows, and those of [X y] that the groups share.
+Reduced = tuple[Triangles, Float[np.ndarray, "N D+1"]]
 
 
 def triangles_of(batch: Summary, count: int | None = None) -> Triangles:
@@ -128,7 +132,7 @@ def read(
     """The keys of the groups, and their data."""
     group, keys = tables.groups(df, by, live)
     rows, d = np.flatnonzero(live), len(design.terms)
-    if by and len(rows) * d > CHUNK // 2:  # in this order, few groups span two chunks
+    if by and len(rows) > design.chunk_length:  # in this order, few groups span two chunks
         order = np.argsort(group, kind="stable")
         rows, group = rows[order], group[order]
     total, shared = _empty(group.max() + 1, len(varying), d), np.zeros((0, d + 1))
@@ -233,17 +237,14 @@ def _empty(count: int, h: int, d: int) -> Triangles:
     )
 
 
-def _reduced(
-    chunk: Chunk, origin: float, ids: Ids, varying: Varying
-) -> tuple[Triangles, Float[np.ndarray, "M D+1"]]:
-    """Each group's rows, and those that the groups share."""
+def _reduced(chunk: Chunk, origin: float, ids: Ids, varying: Varying) -> Reduced:
     count, d = int(ids.max()) + 1, chunk.X.shape[1]
-    if len(varying) < d:
+    if len(varying) < d and count * d > len(ids):  # whole triangles would outgrow the rows
         weights = np.ones(len(ids)) if chunk.weights is None else chunk.weights
         columns = np.vstack([chunk.X.T, chunk.target(origin)]) * np.sqrt(weights)
         new, live = _eliminated(columns, ids, count, varying), weights > 0
-        totals = (np.bincount(ids[live], a, count) for a in (None, np.log(weights[live])))
-        new.count[:], new.log_weight[:] = totals
+        new.count[:] = np.bincount(ids[live], minlength=count)
+        new.log_weight[:] = np.bincount(ids[live], np.log(weights[live]), count)
         return new, triangle(columns.T)
     parts: Iterable[Any] = chunk.X, chunk.target(origin), chunk.weights, np.ones(len(ids), bool)
     rows = Rows._make(resized(a, bucket(len(ids))) for a in parts)
@@ -252,7 +253,17 @@ def _reduced(
             batch = jax.tree.map(lambda a: np.asarray(a)[None], of_data(rows, ()))
         else:
             batch = by_group(rows, resized(ids, len(rows.X)), bucket(count), ())
-    return triangles_of(batch, count), np.zeros((0, d + 1))
+    new = triangles_of(batch, count)
+    return _shortened(new, varying) if len(varying) < d else (new, np.zeros((0, d + 1)))
+
+
+def _shortened(groups: Triangles, varying: Varying) -> Reduced:
+    """With a row for each varying column."""
+    count, h, d = groups.R.shape
+    columns = groups.rows().reshape(-1, d + 1).T.copy()
+    new = _eliminated(columns, np.arange(count).repeat(h), count, varying)
+    status = np.maximum(groups.status, new.status)
+    return groups._replace(R=new.R, z=new.z, status=status), triangle(columns.T)
 
 
 def _eliminated(
@@ -294,11 +305,16 @@ def _add(
             batch = _merged(*(part.padded(len(both)).summaries() for part in (a, b)))
         merged = triangles_of(batch, len(both))
     else:
-        columns = np.hstack([a.rows(), b.rows()]).reshape(-1, width).T.copy()
-        group = np.arange(len(both)).repeat(2 * len(varying))
-        merged, shared = _eliminated(columns, group, len(both), varying), triangle(columns.T)
-        merged = merged._replace(count=a.count + b.count, log_weight=a.log_weight + b.log_weight)
-        merged = merged._replace(status=np.max([merged.status, a.status, b.status], 0))
+        stacked = Triangles(
+            np.hstack([a.R, b.R]),
+            np.hstack([a.z, b.z]),
+            np.hypot(a.residual, b.residual),
+            a.count + b.count,
+            a.log_weight + b.log_weight,
+            np.maximum(a.error, b.error),
+            np.maximum(a.status, b.status),
+        )
+        merged, shared = _shortened(stacked, varying)
     total.put(ids[both], merged)
     return shared
 

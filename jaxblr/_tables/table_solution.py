@@ -220,7 +220,7 @@ def _learned(options: TableOptions, data: TableData, varying: Bool[np.ndarray, "
     integral = options.integrate and not options.maximised
     columns = tuple(np.flatnonzero(varying).tolist())
     pooling = Pooling(options.cov == "diagonal", columns, options.reml, options.integrate, integral)
-    sigma: Any = None if options.sigma_y is None else np.float64(options.sigma_y)
+    sigma = None if options.sigma_y is None else np.float64(options.sigma_y)
     with jax.enable_x64(True):
         return marginal.pooled(groups, sigma, pooling, options.noise)
 

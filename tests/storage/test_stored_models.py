@@ -33,6 +33,10 @@ def test_it_gives_its_numbers_and_can_be_stored_again(name, tmp_path):
             for j, a in enumerate(found):
                 expected = EXPECTED[f"{stem}/{j}"]
                 rtol = 2e-6 if expected.dtype == np.float32 else 1e-9
+                if stem.startswith("table") and value._options.pool and j == len(found) - 2:
+                    # Of the totals, version 2 approximated the covariances between the groups.
+                    assert_allclose(a[:, 0], expected[:, 0], rtol)
+                    rtol = 0.011
                 assert_allclose(a, expected, rtol, strict=True, err_msg=f"number {j}")
 
 

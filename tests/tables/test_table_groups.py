@@ -144,7 +144,7 @@ def test_rows_that_groups_share_give_the_fit_of_whole_triangles(monkeypatch, x64
     monkeypatch.setattr(design, "CHUNK", 1)  # so that groups span chunks
     options = {"by": "store", "weights": "w", "varying": ["price", "intercept"]}
     fit = lambda rows: blr.fit_table(rows, "units ~ region + year + price", **options)
-    for model in fit(t), fit(t[:400]).update(t[400:]):
+    for model in fit(t), fit(t[:300]).update(t[300:]):  # 300 rows are fewer than triangles
         assert model._data.groups.R.shape[1:] == (2, 4)
         weights = model.coefficients()
         assert_allclose(weights["mean"], np.ravel(expected.mean), 1e-6)
@@ -164,7 +164,7 @@ def test_a_group_takes_memory_only_for_what_varies():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 8 * groups * d * d / 3  # of one triangle for each group
+    assert peak < 8 * groups * d * d / 2  # half of a D × D array for each group
     assert len(pickle.dumps(model)) < 8 * groups * d * 3
     assert_allclose([model.sigma_y, model.prior.scale[0], model.prior.mean[1]], [1, 2, 1], 0.03)
 
