@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from .._base.pytree import PyTree
 
 Constants = Mapping[str, float | Sequence[float]]
 
@@ -43,10 +45,10 @@ class Operation:
             of them entry by entry.
     """
 
-    compute: Callable[..., Any]
-    declare: Callable[..., Any]
+    compute: Callable[..., PyTree]
+    declare: Callable[..., PyTree]
     kernel: Callable[..., Kernel | None] | None = None
-    attempt: Callable[..., Any] | None = None
-    resume: Callable[..., Any] | None = None
+    attempt: Callable[..., PyTree] | None = None
+    resume: Callable[..., PyTree] | None = None
     chunk: Callable[..., int] | None = None
     tiny: Callable[..., bool] | None = None

@@ -26,7 +26,9 @@ def suits(ctx: Any, depth: int) -> bool:
     return several and math.prod(ctx.avals_out[0].shape[:depth]) > 1
 
 
-def lower(ctx: Any, args: Sequence[ir.Value], function: Callable[..., Any], depth: int) -> Any:
+def lower(
+    ctx: Any, args: Sequence[ir.Value], function: Callable[..., list[jax.Array]], depth: int
+) -> Any:
     """`function`, which maps over `depth` leading axes, as a call that XLA splits along those."""
     meshes = (a.sharding.mesh for a in ctx.avals_in)
     ins, outs = (
@@ -45,7 +47,7 @@ def lower(ctx: Any, args: Sequence[ir.Value], function: Callable[..., Any], dept
     def partition(mesh: Mesh, arguments: Any, results: Any) -> Any:
         """Follow the first array that is split along the batch. Shared operands are copied."""
 
-        def sharding(spec: Any, aval: Any) -> NamedSharding:
+        def sharding(spec: Sequence[tuple[str, ...]], aval: Any) -> NamedSharding:
             axes = (axes if m and axes else None for axes, m in zip(spec, mapped(aval)))
             return NamedSharding(mesh, PartitionSpec(*axes))
 

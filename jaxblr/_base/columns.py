@@ -38,7 +38,7 @@ def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     def wrapped(*args: Any, **options: Any) -> Any:
         names: Names = {}
         for value in (*args, *options.values()):
-            for role, held in of(value).items():
+            for role, held in of_result(value).items():
                 if held != names.setdefault(role, held):
                     raise ValueError(
                         f"One result has the columns {names[role]} in {role}, and another {held}. "
@@ -77,7 +77,7 @@ def of_frame(value: Any) -> list[str]:
     return []
 
 
-def of(result: Any) -> Names:
+def of_result(result: Any) -> Names:
     return result._names if hasattr(type(result), "_names") else {}
 
 

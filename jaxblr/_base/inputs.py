@@ -270,7 +270,7 @@ def surely(a: ArrayLike, value: float) -> bool:
     return not isinstance(a, jax.core.Tracer) and bool((np.asarray(a) == value).all())
 
 
-def first_bad(name: str, bad: Any, problem: str, first: int = 0) -> str | None:
+def first_bad(name: str, bad: Array | np.ndarray, problem: str, first: int = 0) -> str | None:
     """Describe the first entries that are `bad`, if their values are known and any are."""
     if isinstance(bad, jax.core.Tracer) or not bad.any():
         return None

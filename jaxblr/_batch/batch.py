@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from .._backend import padding
 from .._base import inputs
 from .._base.inputs import Input
-from .._base.pytree import require_one
+from .._base.pytree import PyTree, require_one
 from .._base.status import warn_once
 from .._learning.learn import ScaleMode, learn, learn_from_summary, warn_if_certain
 from .._learning.learned import Learned
@@ -258,11 +258,11 @@ def _array(name: str, value: Input | None) -> Any:
     return None if value is None else inputs.without_gaps(name, inputs.array(name, value))
 
 
-def _axis_if(a: Any, ndim: int, axis: int = 0) -> int | None:
+def _axis_if(a: np.ndarray | None, ndim: int, axis: int = 0) -> int | None:
     return axis if a is not None and a.ndim >= ndim else None
 
 
-def _sorted(arguments: dict[str, tuple[Any, int | None]]) -> tuple[dict, dict]:
+def _sorted(arguments: dict[str, tuple[PyTree, int | None]]) -> tuple[dict, dict]:
     """The arguments with their batch axis first, and those without one."""
     each, same = {}, {}
     for name, (value, axis) in arguments.items():

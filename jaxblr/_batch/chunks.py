@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -90,7 +90,7 @@ def over_batch(
     return jax.device_put(results)
 
 
-def _sliceable(a: Any) -> Any:
+def _sliceable(a: jax.Array | np.ndarray) -> np.ndarray:
     return np.asarray(a) if isinstance(a, jax.Array) else a
 
 

@@ -1,7 +1,6 @@
 """Summarise rows that arrive in pieces of any length, with a fixed number of compilations."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -101,7 +100,7 @@ def _padded(pieces: Sequence[Rows], length: int) -> Rows:
     """The pieces end to end, and then masked rows up to `length`."""
     extra = length - sum(len(rows.X) for rows in pieces)
 
-    def joined(arrays: Sequence[Any], default: bool | None) -> np.ndarray:
+    def joined(arrays: Sequence[np.ndarray], default: bool | None) -> np.ndarray:
         arrays = [np.full(len(p.X), default) if a is None else a for a, p in zip(arrays, pieces)]
         return np.concatenate([*arrays, np.zeros((extra, *arrays[0].shape[1:]), arrays[0].dtype)])
 

@@ -125,7 +125,7 @@ def require_plain(name: str, value: Any, declared: str = "") -> None:
         require_plain(name, np.asarray(value), "" if str(dtype) == "object" else str(dtype))
 
 
-def _has_unit(value: Any) -> bool:
+def _has_unit(value: object) -> bool:
     """Whether it is a quantity of Pint, Astropy or unyt, a pandas period, or the dtype of one."""
     # A table's columns pass for attributes, so only arrays may have one that their class lacks.
     owner = value if isinstance(value, np.ndarray) else type(value)
@@ -133,7 +133,7 @@ def _has_unit(value: Any) -> bool:
     return any(getattr(value, name) is not None for name in names)
 
 
-def _refuse(name: str, kind: Any) -> None:
+def _refuse(name: str, kind: object) -> None:
     raise TypeError(
         f"{name} has the type {kind}, whose unit would be lost. Convert it to plain numbers, in "
         'the same way for fit and predict: for example (t - start) / np.timedelta64(1, "D").'

@@ -56,7 +56,7 @@ class Evidence(NamedTuple):
     status: Int[Array, ""]
 
 
-class _Saved(NamedTuple):
+class _SavedFit(NamedTuple):
     """The solution, from which the derivatives follow."""
 
     factor: Precise
@@ -212,8 +212,8 @@ def _solve(
 
 
 def _resume(
-    saved: _Saved, start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
-) -> tuple[Posterior | Evidence, _Saved]:
+    saved: _SavedFit, start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
+) -> tuple[Posterior | Evidence, _SavedFit]:
     problem, context = _pose(start, data, dtype)
     R = triangular.unpack(saved.factor)
     R, u, rss = for_each_noise(derivatives.solution, problem, R, saved.u, saved.rss)
@@ -253,10 +253,10 @@ def _result(
     status: Array,
     outputs: tuple[int, ...] | None,
     times: Callable[[Array, Array], Array] = jnp.multiply,
-) -> tuple[Posterior | Evidence, _Saved]:
+) -> tuple[Posterior | Evidence, _SavedFit]:
     fit, factor = _outcome(problem, context, R, u, rss), triangular.pack(R)
     evidence = times(fit.log_evidence, nan_unless(status < Status.IMPROPER))
-    saved = _Saved(factor, u, rss, status)
+    saved = _SavedFit(factor, u, rss, status)
     if outputs is None:
         return Evidence(evidence.sum(), status), saved
     offset = context.offset + context.data.log_weight / 2
@@ -290,10 +290,10 @@ def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: DTypeL
 
 def _declare(
     start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
-) -> tuple[Posterior | Evidence, _Saved]:
+) -> tuple[Posterior | Evidence, _SavedFit]:
     _, d, k = sizes(data)
     post = posterior_type(start, d, (k,) if outputs is None else outputs, dtype)
-    saved = _Saved(post._state.factor, post._state.mean, post._state.rss, post.status)
+    saved = _SavedFit(post._state.factor, post._state.mean, post._state.rss, post.status)
     evidence = array_type((), dtype)
     return Evidence(evidence, post.status) if outputs is None else post, saved
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import FrozenInstanceError
 from functools import partial
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ class Prior(Batchable):
     _ndim: int  # of `mean`, before any vmap
     # If JAX rounded the arguments: the constructor's name, and the arguments as they were given.
     # They are no part of the pytree, so a prior that went through a transformation has none.
-    _given: tuple[str, tuple[Any, ...]] | None = None
+    _given: tuple[str, tuple[np.ndarray, ...]] | None = None
 
     def __init__(self, mean: Input = 0.0, scale: Input = 1.0) -> None:
         raw = mean, scale

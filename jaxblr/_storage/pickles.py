@@ -63,7 +63,7 @@ def _reduce(value: Any) -> tuple[Any, tuple[Record]]:
     elif schema := _SCHEMAS.get(type(value).__name__):
         record = _on_host(schema.leaves(value))
         record["given"] = vars(value).get("_given")  # a prior's arguments, before JAX rounded them
-        record["names"] = columns.of(value)
+        record["names"] = columns.of_result(value)
     else:
         record = RESULT.write(value, pickling=True)
     return _unpickle, ({"version": VERSION, **record},)

@@ -228,7 +228,10 @@ class PytreeSchema(Schema):
 
     def record(self, value: Any, pickling: bool) -> Record:
         wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(value))
-        extras = {"dtype": "float64" if wide else "float32", "names": columns.of(value) or None}
+        extras = {
+            "dtype": "float64" if wide else "float32",
+            "names": columns.of_result(value) or None,
+        }
         return super().record(value, pickling) | extras
 
     def from_record(self, record: Record, reading: Reading) -> Any:

@@ -19,7 +19,8 @@ from numpy.testing import assert_allclose
 
 import jaxblr as blr
 from benchmarks import reference
-from jaxblr._backend import library
+from jaxblr._backend import Kernel, Operation, library, run
+from jaxblr._model import accuracy, reduction
 
 from ..problems import assert_matches, ordinary
 
@@ -55,6 +56,21 @@ def test_every_transformation_gets_the_kernels():
     assert "condition_pullback" in kernels(jax.vmap(jax.grad(evidence)), X, y)
     with library.forced("jax"):
         assert not kernels(jax.vmap(fit), X, y) and blr.backend() == "jax"
+
+
+def test_constants_are_found_by_name():
+    def halved(constants):
+        kernel = lambda *_, **__: Kernel("discount", constants)
+        operation = Operation(reduction._discount, reduction._DISCOUNT.declare, kernel)
+        return run(operation, blr.summarize(X[0], y[0]), jnp.float32(0.5), dtype=jnp.float32)
+
+    limits = accuracy.limits(jnp.float32, 1)._asdict()
+    reordered = {"unused": (1, 2, 3), **dict(reversed(limits.items()))}
+    assert halved(reordered).status == blr.Status.OK
+    assert halved(reordered | {"largest": 0.1}).status == blr.Status.ILL_CONDITIONED
+    del limits["largest"]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="from another version"):
+        jax.block_until_ready(halved(limits))
 
 
 def test_an_exported_program_needs_no_kernels():

@@ -18,6 +18,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 add_compile_options(-ftree-vectorize -fno-math-errno -ffp-contract=fast -Wall -Wextra -Wno-psabi)
+# Statements are not joined by commas.
+add_compile_options($<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wcomma>)
 # Masks are combined with & and |, whether they are vectors or single booleans.
 add_compile_options($<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-bitwise-instead-of-logical>)
 if(JAXBLR_STRICT)
