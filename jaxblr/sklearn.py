@@ -227,8 +227,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if self.integrate and noise is None and lacking >= 0:
             options |= {"integrate": False, "noise_dof": lacking + _NO_DOF}
         if isinstance(data, Summary):
-            own = cast(Summary, outputs.of_data((data,), k)[0])
-            return learn_from_summary(own, prior, noise, **options)
+            summary = cast(Summary, outputs.of_data((data,), k)[0])
+            return learn_from_summary(summary, prior, noise, **options)
         return learn(data[0], data[1][:, k], prior, noise, **options)
 
     def _keep(self, learned: list[Learned]) -> None:

@@ -1,6 +1,7 @@
 """Learn the prior scale and the noise of one data set from its evidence."""
 
 import numbers
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -41,7 +42,7 @@ def learn(
     noise_dof: Input | None = None,
     weights: Input | None = None,
     mask: Input | None = None,
-    blocks: Any = None,
+    blocks: Sequence[int] | np.ndarray | None = None,
     integrate: bool = True,
     optimizer: Any = None,
     max_steps: int | None = None,
@@ -84,7 +85,7 @@ def learn_from_summary(
     *,
     scale_mode: ScaleMode = "shared",
     noise_dof: Input | None = None,
-    blocks: Any = None,
+    blocks: Sequence[int] | np.ndarray | None = None,
     integrate: bool = True,
     optimizer: Any = None,
     max_steps: int | None = None,
@@ -117,7 +118,7 @@ def _run(
     sigma_y: Input | None,
     scale_mode: str,
     noise_dof: Input | None,
-    blocks: Any,
+    blocks: Sequence[int] | np.ndarray | None,
     integrate: bool,
     search: Options,
 ) -> Learned:
@@ -163,7 +164,9 @@ def _independent(prior: Prior) -> Prior:
     return prior._with(prior.mean, prior._scale, None)
 
 
-def _blocks(blocks: Any, prior: Prior, d: int, scale_mode: str) -> tuple[int, ...] | None:
+def _blocks(
+    blocks: Sequence[int] | np.ndarray | None, prior: Prior, d: int, scale_mode: str
+) -> tuple[int, ...] | None:
     if blocks is None:
         return None
     if scale_mode != "shared":
@@ -191,7 +194,7 @@ def _blocks(blocks: Any, prior: Prior, d: int, scale_mode: str) -> tuple[int, ..
 
 
 @partial(jax.jit, static_argnames="numbers")
-def _separate(prior: Prior, numbers: tuple[int, ...]) -> Any:
+def _separate(prior: Prior, numbers: tuple[int, ...]) -> jax.Array:
     basis = by_output.of_prior(prior, 0)._basis
     return by_block.membership(
         jax.tree.map(leading, basis, is_leaf=lambda a: isinstance(a, Pair)), numbers
@@ -203,10 +206,10 @@ def warn_if_certain(learned: Learned, given: Prior | None) -> None:
     scales = learned.prior._basis.scale, 1 if given is None else given._basis.scale
     if any(isinstance(scale, jax.core.Tracer) for scale in scales):
         return
-    found, before = map(np.asarray, scales)
+    after, before = map(np.asarray, scales)
     if learned.prior._per_output and given is not None and not given._per_output:
         before = before[..., None, :] if given._ndim else before[..., None, None]
-    if ((found == 0) & (before != 0)).any():
+    if ((after == 0) & (before != 0)).any():
         message = (
             "The evidence is highest at a prior scale of 0, so weights get an SD of exactly 0, "
             "which overstates what the data show. Leave integrate=True for honest intervals."
@@ -247,10 +250,12 @@ def _learn(
         return _one_output(by_output.of_data(data, k), given.of_output(k), task, integrate)
 
     each = by_output.each(alone, *outputs)
-    own = task.scale_mode != "fixed" or given.prior._per_output
-    post = by_output.joined_posteriors(each.posterior, own)
+    per_output = task.scale_mode != "fixed" or given.prior._per_output
+    post = by_output.joined_posteriors(each.posterior, per_output)
     return Learned(
-        by_output.joined_priors(each.prior, sizes(data)[1]) if own else _first(each.prior, given),
+        by_output.joined_priors(each.prior, sizes(data)[1])
+        if per_output
+        else _first(each.prior, given),
         each.sigma_y,
         given.noise_dof,
         post,
@@ -267,28 +272,28 @@ def _first(priors: Prior, given: Settings) -> Prior:
 
 
 def _one_output(data: Data, given: Settings, task: Task, integrate: bool) -> Learned:
-    found = single.run(data, given, task)
-    prior, sigma, noise_dof = found.settings
+    best = single.run(data, given, task)
+    prior, sigma, noise_dof = best.settings
     # The search returns the prior's mean rounded.
     mean = given.prior.mean if given.prior.mean.shape == prior.mean.shape else prior.mean
     top = Settings(prior._with(mean, prior._scale, prior._root), sigma, noise_dof)
     if integrate and (task.learn_noise or task.scale_mode != "fixed"):
-        plain = Plain(*conditioning.evidence(top, data, sigma.dtype), found.repeats)
+        plain = Plain(*conditioning.evidence(top, data, sigma.dtype), best.repeats)
         if task.blocks:
-            best = by_block.Best(found.block_scales, sigma)  # type: ignore[arg-type]
-            post = by_block.posterior(data, given, best, plain, task.blocks, task.learn_noise)
+            start = by_block.Best(best.block_scales, sigma)  # type: ignore[arg-type]
+            post = by_block.posterior(data, given, start, plain, task.blocks, task.learn_noise)
         elif task.scale_mode == "ard":
             post = relevance_mixture.run(data, given, top, plain, task)
         else:
             post = scale_mixture.run(data, given, plain, task)
     else:
         post = conditioning.posterior(top, data, (), sigma.dtype)
-    scale, sigma, converged = single.reported(found, post.status)
-    multipliers = found.block_scales
+    scale, sigma, converged = single.reported(best, post.status)
+    multipliers = best.block_scales
     if multipliers is not None:
         multipliers = jnp.where(post.status < Status.IMPROPER, multipliers, jnp.nan)
     prior = prior._with(prior.mean, scale, prior._root)
-    evidence, steps = post.log_evidence, found.steps
+    evidence, steps = post.log_evidence, best.steps
     return Learned(
         prior, sigma, noise_dof, post, evidence, converged, steps, block_scales=multipliers
     )

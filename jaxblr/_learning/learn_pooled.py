@@ -1,6 +1,7 @@
 """Learn the prior that many data sets share."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -26,7 +27,7 @@ def learn_pooled(
     summaries: Summary,
     *,
     cov: Cov = "full",
-    varying: Any = None,
+    varying: Sequence[bool] | np.ndarray | None = None,
     noise: Noise = "shared",
     reml: bool = True,
     integrate: bool = True,
@@ -81,7 +82,12 @@ def _resized(batch: Any, length: int | None) -> Any:
 
 
 def design(
-    d: int, cov: str, varying: Any, noise: str, reml: bool, integrate: bool = False
+    d: int,
+    cov: str,
+    varying: Sequence[bool] | np.ndarray | None,
+    noise: str,
+    reml: bool,
+    integrate: bool = False,
 ) -> Pooling:
     inputs.switch("integrate", integrate)
     inputs.one_of("cov", cov, "full", "diagonal")

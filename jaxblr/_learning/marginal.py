@@ -7,7 +7,6 @@ has the measure ds² / s², as with `noise_dof=0`. All of this works on batches 
 import dataclasses
 import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +34,7 @@ _SEARCH = options(None, None, None)
 
 @partial(jax.jit, static_argnames=("scale_mode", "learn_noise"))
 def each(
-    summaries: Summary, prior: Prior, sigma: Any, scale_mode: str | None, learn_noise: bool
+    summaries: Summary, prior: Prior, sigma: jax.Array, scale_mode: str | None, learn_noise: bool
 ) -> Posterior:
     """Each member alone, with `sigma` as its noise or as a guess at it.
 
@@ -43,7 +42,7 @@ def each(
     """
     conjugate = learn_noise and scale_mode != "fixed"
 
-    def one(summary: Summary, sigma: Any) -> Posterior:
+    def one(summary: Summary, sigma: jax.Array) -> Posterior:
         given = Settings(prior, sigma, jnp.zeros(()) if conjugate else None)
         post = conditioning.posterior(given, (summary,), (), jnp.float64)
         if scale_mode is None or (scale_mode == "fixed" and not learn_noise):
@@ -62,7 +61,7 @@ def each(
 
 @partial(jax.jit, static_argnames=("scale_mode", "learn_noise"))
 def each_at_maximum(
-    summaries: Summary, prior: Prior, sigma: Any, scale_mode: str, learn_noise: bool
+    summaries: Summary, prior: Prior, sigma: jax.Array, scale_mode: str, learn_noise: bool
 ) -> Posterior:
     task = Task(scale_mode, learn_noise, _SEARCH)
     one = lambda summary, sigma: _learn((summary,), Settings(prior, sigma, None), task, (), False)

@@ -5,7 +5,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.pair import joined, leading, pair_type
+from .._base.pair import array_type, joined, leading, pair_type
 from .._base.status import Status, nan_unless, worst
 from .._linalg import factors, householder, triangular
 from .._linalg.factors import Blocked, Dense
@@ -217,7 +217,7 @@ def _posteriors(data: GroupTerms, solved: _Solved, request: Request) -> Posterio
 
 def declare(groups: Groups, sigma: Array | None, request: Request, dtype: DTypeLike) -> Population:
     (g, _, d), pooling = leading(groups.R).shape, request.pooling
-    array: Any = lambda *shape, dtype=dtype: jax.ShapeDtypeStruct(shape, dtype)
+    array = lambda *shape, dtype=dtype: array_type(shape, dtype)
     root = None if pooling.diagonal else pair_type((d, d), dtype)
     outputs, each = request.outputs, _NO_POSTERIOR
     if outputs is not None:
@@ -249,10 +249,9 @@ def _declare(
     groups: Groups, sigma: Array | None, request: Request, dtype: DTypeLike
 ) -> tuple[Population, _Saved]:
     k, p = request.pooling.structure.size, len(request.pooling.structure.entries[0])
-    pair: Any = lambda *shape: pair_type(shape, dtype)
-    array: Any = jax.ShapeDtypeStruct
-    top = Maximum(pair(p), pair(k, k), array((), bool), array((), jnp.int32))
-    proposal = Proposal(pair(k, k), lattice.Logistic(pair(p), pair(p), array((p,), jnp.int32)))
+    pair = lambda *shape: pair_type(shape, dtype)
+    top = Maximum(pair(p), pair(k, k), array_type((), bool), array_type((), jnp.int32))
+    proposal = Proposal(pair(k, k), lattice.Logistic(pair(p), pair(p), array_type((p,), jnp.int32)))
     saved = _Saved(top, proposal if request.pooling.integrate else _NO_PROPOSAL)
     return declare(groups, sigma, request, dtype), saved
 

@@ -51,10 +51,10 @@ class Joint(NamedTuple):
             rows = np.asarray((fitted.level_means[:, level] * Z).sum(2) + fitted.mean @ X.T)
             origin = rows[0] if origin is None else origin
             means = np.hstack([(rows - origin) @ summing.T, rows - origin])
-            own, shared = fitted.factor.whiten(level, Z, X)
-            own, summed = (own**2).sum(2), shared.reshape(-1, len(X)) @ summing.T
-            together = own @ summing.T + (summed.reshape(len(nodes), d, count) ** 2).sum(1)
-            variances = np.hstack([together, own + (shared**2).sum(1)]) * self.noises[nodes, None]
+            alone, shared = fitted.factor.whiten(level, Z, X)
+            alone, summed = (alone**2).sum(2), shared.reshape(-1, len(X)) @ summing.T
+            together = alone @ summing.T + (summed.reshape(len(nodes), d, count) ** 2).sum(1)
+            variances = np.hstack([together, alone + (shared**2).sum(1)]) * self.noises[nodes, None]
             moments += self.weights[nodes] @ np.array([means, variances + means**2])
         whole, each = np.split(moments[1] - moments[0] ** 2, [count])
         apart = summing @ each

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _backend
@@ -69,7 +70,7 @@ def _searched(given: Settings, task: Task) -> Settings:
     return given
 
 
-def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: Any) -> Any:
+def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: DTypeLike) -> Any:
     """ARD first climbs once, so that a batch does not wait for a few members' restarts."""
     given = _backend.cast(given, jnp.float64)
     model, tolerance = _searched(given, task), spectrum.rounding(dtype)
@@ -97,10 +98,12 @@ def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: Any) -
     return result if restart else (result, relevance.distinct(reduced))
 
 
-def _resume(top: _Maximum, data: Data, given: Settings, task: Task, dtype: Any) -> Any:
+def _resume(
+    top: _Maximum, data: Data, given: Settings, task: Task, dtype: DTypeLike
+) -> tuple[Found, _Maximum]:
     given, top = _backend.cast(given, jnp.float64), jax.lax.stop_gradient(top)
 
-    def evidence(logs: Point, moving: Any, top: _Maximum) -> Float[Array, ""]:
+    def evidence(logs: Point, moving: tuple[Data, Settings], top: _Maximum) -> Float[Array, ""]:
         data, settings = moving[0], _scaled(moving[1], top.factors * jnp.exp(logs), task)
         # The search left the repeats out, so what they add is taken off again.
         without_repeats = top.repeats * jnp.log(settings.sigma)
@@ -118,7 +121,7 @@ def _resume(top: _Maximum, data: Data, given: Settings, task: Task, dtype: Any) 
 
 
 def _found(
-    given: Settings, top: _Maximum, task: Task, dtype: Any, converged: Array, steps: Array
+    given: Settings, top: _Maximum, task: Task, dtype: DTypeLike, converged: Array, steps: Array
 ) -> Found:
     settings = _scaled(given, top.factors, task)
     # A row and its repeats have one noise between them, so each holds only a share of it.
@@ -127,15 +130,15 @@ def _found(
     return Found(settings, converged, steps, block_scales, top.repeats)
 
 
-def _storable(found: Settings, given: Settings, dtype: Any) -> Settings:
+def _storable(best: Settings, given: Settings, dtype: DTypeLike) -> Settings:
     """NaN if a scale would overflow and turn flat, or if even the largest would be pinned to 0."""
-    scale, limits = found.prior._scale, jnp.finfo(dtype)
+    scale, limits = best.prior._scale, jnp.finfo(dtype)
     largest = jnp.where(scale == jnp.inf, 0, scale).max()
     held = (largest == 0) | ((largest > limits.tiny) & (largest < limits.max))
-    return found._replace(sigma=found.sigma * nan_unless(given.valid() & held))
+    return best._replace(sigma=best.sigma * nan_unless(given.valid() & held))
 
 
-def _declare(data: Data, given: Settings, task: Task, dtype: Any) -> tuple[Found, _Maximum]:
+def _declare(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> tuple[Found, _Maximum]:
     (prior, _, dof), d, ard = given, sizes(data)[1], task.scale_mode == "ard"
     array: Any = partial(jax.ShapeDtypeStruct, dtype=dtype)
     shape = (d,) if ard or task.blocks else prior._scale.shape
@@ -143,7 +146,7 @@ def _declare(data: Data, given: Settings, task: Task, dtype: Any) -> tuple[Found
     root = None if prior._root is None else pair_type(leading(prior._root).shape, dtype)
     prior = prior._with(array(prior.mean.shape or shape), array(shape), root)
     settings = Settings(prior, array(()), None if dof is None else array(()))
-    found = Found(
+    best = Found(
         settings,
         array((), dtype=bool),
         array((), dtype=jnp.int32),
@@ -151,10 +154,10 @@ def _declare(data: Data, given: Settings, task: Task, dtype: Any) -> tuple[Found
         array(()),
     )
     factors: Any = pair_type((count,), dtype)
-    return found, _Maximum(factors, array((count,), dtype=bool), array(()), array(()))
+    return best, _Maximum(factors, array((count,), dtype=bool), array(()), array(()))
 
 
-def _kernel(data: Data, given: Settings, task: Task, dtype: Any) -> Kernel | None:
+def _kernel(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> Kernel | None:
     optimizer, max_steps, tol = task.options
     if optimizer is not None:
         return None
@@ -183,7 +186,7 @@ def _kernel(data: Data, given: Settings, task: Task, dtype: Any) -> Kernel | Non
     return Kernel("learn", constants)
 
 
-def _chunk(room: int, data: Data, *_: Any, **__: Any) -> int:
+def _chunk(room: int, data: Data, *_: object, **__: object) -> int:
     # Short chunks also keep one slow member from holding many others in the loops.
     n, d, _k = sizes(data)
     return room // (8 * (n + 1) * (d + 1))
@@ -201,9 +204,9 @@ class Reported(NamedTuple):
     converged: Bool[Array, ""]
 
 
-def reported(found: Found, status: Int[Array, ""]) -> Reported:
+def reported(best: Found, status: Int[Array, ""]) -> Reported:
     """This is an operation so that the native path leaves XLA no arithmetic to compile."""
-    values = Reported(found.settings.prior._scale, found.settings.sigma, found.converged)
+    values = Reported(best.settings.prior._scale, best.settings.sigma, best.converged)
     return _backend.run(_REPORT, values, status)
 
 

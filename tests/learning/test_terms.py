@@ -125,6 +125,21 @@ def learned_blocks(X, y, mask, order=slice(None), numbers=(0, 1, 2), **options):
     return blr.learn(X[:, order], y, prior, blocks=blocks, mask=mask, **options)
 
 
+@pytest.mark.parametrize("mode, blocks", [("shared", [0] * 11), ("ard", list(range(11)))])
+def test_one_scale_and_ard_are_cases_of_blocks(x64, mode, blocks):
+    (X, y, _), prior = blocked("plain", 60), blr.Prior(0.1, FLAT_INTERCEPT)
+    special, general = (
+        blr.learn(X, y, prior, scale_mode=mode),
+        blr.learn(X, y, prior, blocks=blocks),
+    )
+    assert_allclose(general.log_evidence, special.log_evidence, 1e-12)
+    assert_allclose(general.prior.scale, special.prior.scale, 1e-6, 1e-9)
+    if mode == "shared":  # ARD has a hyperprior of its own
+        apart = (general.posterior.mean - special.posterior.mean) / special.posterior.std
+        assert_allclose(apart, 0, atol=0.01)
+        assert_allclose(general.posterior.std, special.posterior.std, 1e-3)
+
+
 def test_the_order_of_blocks_does_not_matter(x64):
     first = learned_blocks(*blocked("dummies"))
     other = learned_blocks(*blocked("dummies"), slice(None, None, -1), (1, 2, 0))

@@ -111,15 +111,15 @@ def _model(
     rest = sparse.hstack([*Zs[1:], sparse.csr_array(rows)], format="csr")
     gram, ZZ = (rest.T @ rest).toarray(), (Zs[0].T @ Zs[0]).tocoo()
     gram[-1, -1] += POOLING.min_noise * n
-    own = np.zeros((Zs[0].shape[1], widths[0]))
-    own[ZZ.row, ZZ.col % widths[0]] = ZZ.data
+    blocks = np.zeros((Zs[0].shape[1], widths[0]))
+    blocks[ZZ.row, ZZ.col % widths[0]] = ZZ.data
     firsts = np.cumsum(widths)
     effect = [
         first + np.tile(np.arange(q), levels) for first, (levels, q) in zip(firsts, shapes[1:])
     ]
     each = np.repeat(counts, widths).astype(float)
     fields = {
-        "ZZ": own.reshape(*shapes[0], -1),
+        "ZZ": blocks.reshape(*shapes[0], -1),
         "ZX": (Zs[0].T @ rest).toarray().reshape(*shapes[0], -1),
         "gram": gram,
         "effect": np.concatenate([*effect, np.zeros(d, int)]),

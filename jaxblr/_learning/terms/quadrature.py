@@ -161,9 +161,9 @@ def moments(
     def terms(root: Root) -> tuple[Array, ...]:
         one = given(fit(structure, model, root))
         b, v = one.level_means - origin.level_means, one.mean - origin.mean
-        own, shared = one.factor.levels.T, one.factor.rest.T
+        alone, shared = one.factor.levels.T, one.factor.rest.T
         through = one.factor.slope @ shared
-        bb = own @ own.mT + through @ through.mT + outer(b, b)
+        bb = alone @ alone.mT + through @ through.mT + outer(b, b)
         bv, vv = through @ shared.T + outer(b, v), shared @ shared.T + outer(v, v)
         return b, v, bb, bv, vv, one.noise, extra(one)
 
@@ -171,6 +171,6 @@ def moments(
     upper, bv = factors.cholesky(vv - outer(v, v)), bv - outer(b, v)
     through = factors.solve(upper, bv.reshape(-1, len(v)).T, transposed=True)
     slope, through = (a.T.reshape(bv.shape) for a in (factors.solve(upper, through), through))
-    own = factors.cholesky(bb - outer(b, b) - through @ through.mT)
-    factor = Blocked(Dense(own.mT), slope, Dense(upper.T))
+    alone = factors.cholesky(bb - outer(b, b) - through @ through.mT)
+    factor = Blocked(Dense(alone.mT), slope, Dense(upper.T))
     return Moments(origin.level_means + b, origin.mean + v, factor, noise, dof), average

@@ -32,7 +32,7 @@ LEAST_ROOT, _LEAST_FULL_ROOT = 1e-30, 1e-8
 
 
 class _Scores(NamedTuple):
-    """Among the leading term's columns S = diag(own) - E E', and its other rows are F [E; E_rest]'.
+    """For the leading term S = diag(within) - E E', and S's other rows are F [E; E_rest]'.
 
     A column of E belongs to a column of the rest. Without REML, the traces leave out those of β.
     """
@@ -40,7 +40,7 @@ class _Scores(NamedTuple):
     fitted: Fit
     t: Float[Array, "G Q"]
     t_rest: Float[Array, " M"]
-    own: Float[Array, "G Q Q"]
+    within: Float[Array, "G Q Q"]
     E: Float[Array, "G Q M"]
     E_rest: Float[Array, "M M"]
     F: Float[Array, "M M"]
@@ -69,8 +69,8 @@ def _scores(structure: Structure, model: Model, root: Root) -> _Scores:
     # This form of the rest's rows has no difference, which a large variance would make cancel.
     F = rest_root(structure, model, inverse).whiten(factors.solve(rest.R, jnp.eye(m)))
     t, t_rest = (ZX[..., m] - E @ fitted.whitened_mean) / sigma, F @ fitted.whitened_mean / sigma
-    own, E_rest = model.ZZ - through.mT @ through, rest.whiten(fitted.reduced[:m, :m]).T
-    return _Scores(fitted, t, t_rest, own, E, E_rest, F, ~model.flat | structure.reml)
+    within, E_rest = model.ZZ - through.mT @ through, rest.whiten(fitted.reduced[:m, :m]).T
+    return _Scores(fitted, t, t_rest, within, E, E_rest, F, ~model.flat | structure.reml)
 
 
 def _first_order(structure: Structure, model: Model, s: _Scores) -> tuple[Root, Root]:
@@ -78,7 +78,7 @@ def _first_order(structure: Structure, model: Model, s: _Scores) -> tuple[Root, 
     q, (i, j) = structure.leading, structure.links
     fits = by_effect(structure, model, s.t_rest[i] * s.t_rest[j]).at[:q, :q].set(s.t.T @ s.t)
     traces = by_effect(structure, model, (s.traced(s.F)[i] * s.E_rest[j]).sum(1))
-    return fits, traces.at[:q, :q].set((s.own - s.traced(s.E) @ s.E.mT).sum(0))
+    return fits, traces.at[:q, :q].set((s.within - s.traced(s.E) @ s.E.mT).sum(0))
 
 
 def em_step(structure: Structure, model: Model) -> Root:
@@ -92,11 +92,13 @@ def em_step(structure: Structure, model: Model) -> Root:
 def _leading_pairs(s: _Scores, changes: Float[Array, "P Q Q"]) -> Matrix:
     over_levels, E = partial(jnp.tensordot, axes=(0, 0)), s.traced(s.E)
     B = s.t[..., None] * s.t[:, None] + E @ E.mT
-    within = jnp.einsum("pij,jkli,qkl->pq", changes, over_levels(s.own, s.own - 2 * B), changes)
+    inside = jnp.einsum(
+        "pij,jkli,qkl->pq", changes, over_levels(s.within, s.within - 2 * B), changes
+    )
     # The rest's mean and its precision move with the covariance too.
     shift = jnp.einsum("pij,iaj->pa", changes, over_levels(s.E, s.t))
     sharpen = jnp.einsum("pij,iajb->pab", changes, over_levels(E, E))
-    return within + 2 * shift @ shift.T + jnp.einsum("pab,qab->pq", sharpen, sharpen)
+    return inside + 2 * shift @ shift.T + jnp.einsum("pab,qab->pq", sharpen, sharpen)
 
 
 def _rest_pairs(structure: Structure, model: Model, s: _Scores, changes: Array) -> Matrix:

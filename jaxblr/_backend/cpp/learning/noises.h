@@ -105,8 +105,8 @@ class Noises {
   double integration_gain(double sigma) const {
     Vec fixed{};
     for (long block = 0; block < blocks_; block++) {
-      const Vec own = sigma * sigma / precisions[block];
-      fixed -= (dofs_[block] * (kLogTwoPi + log(own)) + squares_[block] / own) / 2;
+      const Vec held = sigma * sigma / precisions[block];
+      fixed -= (dofs_[block] * (kLogTwoPi + log(held)) + squares_[block] / held) / 2;
     }
     return log_density(dof) - sum(fixed);
   }

@@ -13,7 +13,7 @@ struct PopulationFields {
   } learned;
   Field status, mean, deviations;
   struct Blocked {
-    Field own, own_factor, slope, rest, rest_factor;
+    Field root, root_factor, slope, rest, rest_factor;
   } factor;
   Field noise, dof;
   struct Joint {
@@ -168,7 +168,7 @@ class PoolingMember {
       groups_.write(field, block, q, columns, values);
     };
     write_changed(out_.deviations, 1, {levels.means.data(), 1}, population.unit);
-    write_changed(out_.factor.own, q, levels.own, population.unit);
+    write_changed(out_.factor.root, q, levels.root, population.unit);
     const Matrix<Vec> slope(q, d);
     fill<Vec>(q, d, slope, [&](long i, long j) {
       return sum_over(j + 1, [&](long k) { return levels.slope[i][k] * model.R[k][j]; });

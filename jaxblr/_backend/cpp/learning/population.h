@@ -137,7 +137,8 @@ class GroupPosteriors {
     fill<Vec>(q_, d_, through_,
               [&](long i, long j) { return dot(d_, levels.slope[i], post_.upper[j]); });
     fill<Vec>(d_, d_ + q_, root_, [&](long i, long j) {
-      if (j >= d_) return sum_over(q_, [&](long k) { return place[i][k] * levels.own[k][j - d_]; });
+      if (j >= d_)
+        return sum_over(q_, [&](long k) { return place[i][k] * levels.root[k][j - d_]; });
       return post_.upper[j][i] + sum_over(q_, [&](long k) { return place[i][k] * through_[k][j]; });
     });
     fill<Vec>(d_, d_, upper,

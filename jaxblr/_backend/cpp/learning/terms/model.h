@@ -86,8 +86,8 @@ struct Model {
   std::vector<double> counts, signal, tail;  // `signal` is a diagonal here
   std::optional<double> noise;
 
-  Model(Structure own, long m, Ranges ranges)
-      : structure(std::move(own)),
+  Model(Structure shapes, long m, Ranges ranges)
+      : structure(std::move(shapes)),
         m(m),
         ranges(ranges),
         strips(ranges.blocks, structure.leading * (structure.leading + m + 1)) {}
@@ -179,8 +179,8 @@ class Fit {
   Vector<double> residual;  // (-mean, 1)
   double noise, rss, log_evidence;
 
-  Fit(const Model& model, Dense own, bool reml)
-      : root(std::move(own)), basis(model.m + 1), u(model.m), residual(model.m + 1) {
+  Fit(const Model& model, Dense given, bool reml)
+      : root(std::move(given)), basis(model.m + 1), u(model.m), residual(model.m + 1) {
     const long m = model.m, q = model.structure.leading;
     double log_det = 0;
     for (long j = 0; j <= m; j++)

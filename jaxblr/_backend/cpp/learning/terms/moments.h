@@ -65,16 +65,16 @@ class Moments {
   double mean(long i) const { return shift[i] - origin.residual[i]; }
 };
 
-// Those of a block of levels: their means, and the `Blocked` factor's slope and own root.
+// Those of a block of levels: their means, and the `Blocked` factor's slope and root.
 class LevelMoments {
  public:
   Vector<Vec> means;
-  Matrix<Vec> slope, own;
+  Matrix<Vec> slope, root;
 
   LevelMoments(const Model& model, const Moments& rest)
       : means(model.structure.leading),
         slope(model.structure.leading, model.m),
-        own(slope.rows, slope.rows),
+        root(slope.rows, slope.rows),
         model_(model),
         rest_(rest),
         inverse_(rest.integrated ? solved(rest.upper, identity(model.m)) : Dense()),
@@ -107,7 +107,7 @@ class LevelMoments {
     regress(q, strip, rest_.origin, means.data());
     if (!rest_.integrated) {
       fill<Vec>(q, m, slope, [&](long i, long c) { return -regressions_[i][c]; });
-      fill<Vec>(q, q, own, [&](long i, long j) { return sqrt(rest_.noise) * W[j][i]; });
+      fill<Vec>(q, q, root, [&](long i, long j) { return sqrt(rest_.noise) * W[j][i]; });
       return;
     }
     const double share = deflation(rest_.dof);
@@ -143,7 +143,7 @@ class LevelMoments {
         bb_[j][i] -= share * shift_[i] * shift_[j] + dot(m, bv_[i], bv_[j]);
     }
     cholesky(bb_, q, q, row);
-    fill<Vec>(q, q, own, [&](long i, long j) { return j <= i ? bb_[j][i] : Vec{}; });
+    fill<Vec>(q, q, root, [&](long i, long j) { return j <= i ? bb_[j][i] : Vec{}; });
   }
 
   const Model& model_;

@@ -97,9 +97,10 @@ class Proposal {
       prior += log(spread);
     }
     for (const Cell& cell : model_.structure.cells) {
-      const View<double> own(L, cell.first, cell.first);
+      const View<double> corner(L, cell.first, cell.first);
       const Dense pivots = cholesky_factor(tabulate(cell.width, cell.width, [&](long i, long j) {
-        const double ratio = sum_over(cell.width, [&](long a) { return own[a][i] * own[a][j]; });
+        const double ratio =
+            sum_over(cell.width, [&](long a) { return corner[a][i] * corner[a][j]; });
         return (i == j) + model_.signal[cell.first] * ratio;
       }));
       for (long i = 0; i < cell.width; i++)

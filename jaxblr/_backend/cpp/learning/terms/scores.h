@@ -8,11 +8,11 @@ namespace jaxblr::INSTRUCTION_SET::terms {
 // `_Scores` for a block of levels, in the model that `spread` rescales.
 class LevelScores {
  public:
-  Matrix<Vec> own, E, B;  // B is t t' + E E', or without REML t t'
+  Matrix<Vec> within, E, B;  // B is t t' + E E', or without REML t t'
   Vector<Vec> t;
 
   LevelScores(const Model& model, const Fit& fit, const Dense& spread, const Dense& root)
-      : own(root.rows, root.rows),
+      : within(root.rows, root.rows),
         E(root.rows, model.m),
         B(root.rows, root.rows),
         t(root.rows),
@@ -27,7 +27,7 @@ class LevelScores {
         row_(root.rows + model.m + 1) {}
 
   void operator()(long block) {
-    with_effects(own.rows, [&](auto q) { compute(q, model_.strip(block)); });
+    with_effects(within.rows, [&](auto q) { compute(q, model_.strip(block)); });
   }
 
  private:
@@ -51,7 +51,7 @@ class LevelScores {
       for (long a = 0; a < m; a++) E[i][a] = dot(a + 1, row, U_[a]);
       t[i] = dot(m + 1, row, fit_.residual.data()) * precision_;
       for (long j = 0; j <= i; j++) {
-        own[i][j] = own[j][i] = strip[i][j] - dot(q, through[i], through[j]);
+        within[i][j] = within[j][i] = strip[i][j] - dot(q, through[i], through[j]);
         B[i][j] = B[j][i] = t[i] * t[j] + (model_.structure.reml ? dot(m, E[i], E[j]) : Vec{});
       }
     }
@@ -142,7 +142,7 @@ class Derivatives {
         for (long e = 0; e < p_; e++) {
           const auto [i, j] = entries_[e];
           const Vec *a = s.E[i], *b = s.E[j], ti = s.t[i], tj = s.t[j];
-          sums[e][kSlope] += s.B[i][j] - s.own[i][j];
+          sums[e][kSlope] += s.B[i][j] - s.within[i][j];
           sums[e][kExplained] += 2 * ti * tj;
           if (!second_order) continue;
           Vec* to = sums[e] + moves;
@@ -154,8 +154,8 @@ class Derivatives {
         }
         if (!second_order) continue;
         for (long i = 0; i < root.rows; i++)
-          for (long j = 0; j < root.rows; j++) s.B[i][j] = s.own[i][j] - 2 * s.B[i][j];
-        for_traces<Vec>(s.own, s.B,
+          for (long j = 0; j < root.rows; j++) s.B[i][j] = s.within[i][j] - 2 * s.B[i][j];
+        for_traces<Vec>(s.within, s.B,
                         [&](long e, long f, Vec trace) { sums[e][kTraces + f] += trace; });
       }
     };
