@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.pair import array_type, joined, leading, pair_type
+from .._base.pair import Precise, array_type, joined, leading, pair_type
 from .._base.status import Status, nan_unless, worst
 from .._linalg import factors, householder, triangular
 from .._linalg.factors import Blocked, Dense
@@ -249,7 +250,7 @@ def _declare(
     groups: Groups, sigma: Array | None, request: Request, dtype: DTypeLike
 ) -> tuple[Population, _Saved]:
     k, p = request.pooling.structure.size, len(request.pooling.structure.entries[0])
-    pair = lambda *shape: pair_type(shape, dtype)
+    pair: Callable[..., Precise] = lambda *shape: pair_type(shape, dtype)
     top = Maximum(pair(p), pair(k, k), array_type((), bool), array_type((), jnp.int32))
     proposal = Proposal(pair(k, k), lattice.Logistic(pair(p), pair(p), array_type((p,), jnp.int32)))
     saved = _Saved(top, proposal if request.pooling.integrate else _NO_PROPOSAL)
