@@ -20,7 +20,7 @@ from .table import Frame
 from .table_data import TableData, Triangles
 from .table_priors import TablePrior
 
-_STEP, _STEPS = 2, 16  # of the log of the noise, on the way down from the largest that can be best
+_STEP, _STEPS = 2, 14  # of the log of the noise, on the way down from the largest that can be best
 
 
 def fit(
