@@ -64,7 +64,7 @@ def fit(
     (line,) = ax.plot(x, _one(pred.mean, post, output), color=color, label=label or "mean")
     for latent, alpha, name in (True, 0.35, "function"), (False, 0.13, "new observation"):
         low, high = (_one(end, post, output) for end in pred.interval(level, latent))
-        name = f"{'_' * bool(label)}{name}, {100 * level:g}%"
+        name = f"{'_' if label else ''}{name}, {100 * level:g}%"
         ax.fill_between(x, low, high, color=line.get_color(), alpha=alpha, linewidth=0, label=name)
     if data is not None:
         y = np.asanyarray(_points("data[1]", data[1]))
@@ -164,8 +164,8 @@ def residuals(model: TableFit, table: Any, *, level: float = 0.95, ax: Axes | No
     """
     if not isinstance(model, TableFit):
         raise TypeError(f"model must be a TableFit, got {type(model).__name__}.")
-    found, ax = nw.from_native(model.residuals(table)), ax or plt.gca()
-    mean, z, leverage = (found[name].to_numpy() for name in ("mean", "z", "leverage"))
+    rows, ax = nw.from_native(model.residuals(table)), ax or plt.gca()
+    mean, z, leverage = (rows[name].to_numpy() for name in ("mean", "z", "leverage"))
     band = Student(*np.array([[0], [1], [np.inf]])).ends(level)
     ax.axhspan(band["lower"][0], band["upper"][0], color="0.9", zorder=0)
     ax.axhline(0, color="0.6", linewidth=0.8)

@@ -20,7 +20,7 @@ from .._tables.estimates import (
     Separate,
     Student,
 )
-from .._tables.evidence import Evidence
+from .._tables.evidence import WeakEvidence
 from .._tables.formula import Columns, Formula
 from .._tables.rolling_table import RollingTableFit
 from .._tables.table_data import TableData, Triangles
@@ -129,7 +129,9 @@ ESTIMATES = Schema(
 )
 
 MEANS = Schema("Means", Means, dict.fromkeys(("mean", "std", "between_std", "dof"), Array("D")))
-EVIDENCE = Schema("Evidence", Evidence, dict.fromkeys(("flat", "peak", "weak", "rows"), Array("E")))
+EVIDENCE = Schema(
+    "Evidence", WeakEvidence, dict.fromkeys(("flat", "peak", "weak", "rows"), Array("E"))
+)
 SOLUTION = Schema(
     "Solution",
     TableSolution,

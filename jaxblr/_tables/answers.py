@@ -12,7 +12,7 @@ from .._base.status import Status, warn
 from . import key_order
 from . import table as tables
 from .estimates import Estimates, Means, Members, Student
-from .table import Frame
+from .table import Frame, NativeTable
 
 Answer = dict[str, Any]
 
@@ -41,7 +41,7 @@ def coefficients(terms: Sequence[str], fits: Estimates, members: Members, level:
     return {"term": list(terms) * len(members), **values, "status": status.ravel()}
 
 
-def per_group(keys: Frame, values: Answer) -> Any:
+def per_group(keys: Frame, values: Answer) -> NativeTable:
     """A table in which each row of `keys` has an equal share of the rows. It may be empty.
 
     A key keeps its column, in place of a value of the same name.
@@ -61,12 +61,12 @@ def per_row(
     values: Answer,
     nulls: Sequence[str] = (),
     keep: bool = False,
-) -> Any:
+) -> NativeTable:
     """A table with the rows of `df`, and in pandas its index. `values` are for the live rows.
 
     The columns in `nulls` are null in every row. With `keep` it has the columns of `df` too.
     """
-    names = [*df.columns * keep, *values]
+    names = [*df.columns, *values] if keep else list(values)
     if live.all() and not nulls:
         return _beside(df, values)[names].to_native()
     whole = {name: np.zeros(len(live), a.dtype) for name, a in values.items()}

@@ -47,24 +47,24 @@ def levels(factor: Expression, column: Column, missing: str) -> Frame:
         native = column.to_native()
         if hasattr(native, "cat"):
             column = nw.from_native(native.cat.as_ordered(), series_only=True)
-    found = _limited(tables.groups(column.to_frame(), [name])[1])[name]
-    values, insist = found.to_list(), f"write C({quoted(name)})"
+    distinct = _limited(tables.groups(column.to_frame(), [name])[1])[name]
+    values, insist = distinct.to_list(), f"write C({quoted(name)})"
     # Someone who has said that this is a category may well have a level called NA. But if gaps
     # are being dropped, another reader of the same file would drop that level without an error.
     if missing == "drop":
         remedy = "If it is a level, list the levels in C(), or drop the gaps before the fit."
         cells.require_no_gap_marks(name, values, remedy)
     if is_c(factor):
-        return found.to_frame()
-    if cells.is_text(found):
+        return distinct.to_frame()
+    if cells.is_text(distinct):
         cells.require_no_gap_marks(name, values, f"If it is a level, {insist}.")
         if kind := cells.looks_like(values):
             raise ValueError(f"Column {name!r} holds {kind} as text. Convert it, or {insist}.")
-    if (tidy := cells.tidied(found)) is not found:
+    if (tidy := cells.tidied(distinct)) is not distinct:
         tidy = tidy.unique(maintain_order=True)
-        found = tidy if key_order.is_ordered(column) else tidy.sort()
-    cells.require_one_spelling(name, found.to_list(), f"If they are two levels, {insist}.")
-    return found.to_frame()
+        distinct = tidy if key_order.is_ordered(column) else tidy.sort()
+    cells.require_one_spelling(name, distinct.to_list(), f"If they are two levels, {insist}.")
+    return distinct.to_frame()
 
 
 def _limited(levels: Frame) -> Frame:
@@ -81,13 +81,13 @@ def codes(
     factor: Expression, column: Column, levels: Frame, rows: Int[np.ndarray, " M"]
 ) -> Int[np.ndarray, " M"]:
     """The number of each cell's level. `rows` are the cells' positions in their table."""
-    ids, found = tables.groups(column.to_frame(), [column.name])
-    numbers = key_order.match(found, levels)
+    ids, distinct = tables.groups(column.to_frame(), [column.name])
+    numbers = key_order.match(distinct, levels)
     if (numbers < 0).any() and not is_c(factor):
-        tidy = cells.tidied(found[column.name]).to_frame()
+        tidy = cells.tidied(distinct[column.name]).to_frame()
         numbers = np.where(numbers < 0, key_order.match(tidy, levels), numbers)
     if (numbers < 0).any():
-        new, known = found[np.flatnonzero(numbers < 0)[:5], 0], levels[:10, 0]
+        new, known = distinct[np.flatnonzero(numbers < 0)[:5], 0], levels[:10, 0]
         raise ValueError(
             f"Column {column.name!r} has the new levels {new.to_list()}, first at position "
             f"{rows[(numbers < 0)[ids].argmax()]}. The model knows {len(levels):,}, beginning "
@@ -115,8 +115,11 @@ def coding(
 
 def equal(column: Column, text: str) -> np.ndarray:
     """Which cells hold this text."""
-    ids, found = tables.groups(column.to_frame(), [name := column.name])
-    values, wanted = [cells.tidy(str(value)) for value in found[name].to_list()], cells.tidy(text)
+    ids, distinct = tables.groups(column.to_frame(), [name := column.name])
+    values, wanted = (
+        [cells.tidy(str(value)) for value in distinct[name].to_list()],
+        cells.tidy(text),
+    )
     remedy = "Or compute the comparison as a new column."
     cells.require_no_gap_marks(name, [value for value in values if value != wanted], remedy)
     for value in values:

@@ -134,7 +134,7 @@ def looks_like(cells: Collection[str]) -> str:
 
 def _unit(cells: list[str]) -> str:
     """The unit that follows a number in most of these distinct cells, or else ""."""
-    units = Counter(found["unit"] for found in map(_QUANTITY.fullmatch, cells) if found)
+    units = Counter(match["unit"] for match in map(_QUANTITY.fullmatch, cells) if match)
     # Two values give the same fit as numbers and as levels.
     return next((unit for unit, n in units.items() if n > max(2, len(cells) / 2)), "")
 

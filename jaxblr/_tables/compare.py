@@ -10,13 +10,14 @@ from scipy.special import softmax
 
 from . import dependence, table_priors
 from .dependence import triangle
-from .evidence import Evidence
+from .evidence import WeakEvidence
 from .expressions import columns, label
+from .table import NativeTable
 from .table_data import TableData
 from .table_fit import TableFit, fitted
 
 
-def compare(models: Mapping[str, TableFit]) -> Any:
+def compare(models: Mapping[str, TableFit]) -> NativeTable:
     """A table of each model's `log_evidence`, and its `probability` if all were equally likely.
 
     It raises unless the evidences are comparable. The models must have the same rows, weights and
@@ -75,7 +76,7 @@ def _with_evidence(name: str, model: TableFit) -> TableFit:
 
 def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:
     """NaN if making the prior would use up every row."""
-    one, other = (Evidence(*np.array(m._solution.evidence)[:, _fitted(m)]) for m in (a, b))
+    one, other = (WeakEvidence(*np.array(m._solution.evidence)[:, _fitted(m)]) for m in (a, b))
     if same_columns:  # the height of their prior cancels
         return one.flat.sum() - other.flat.sum()
     plain = one.value.sum() - other.value.sum()

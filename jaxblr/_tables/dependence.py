@@ -78,12 +78,15 @@ def find(X: Float[np.ndarray, "*batch N D"], tolerance: float = EXACTLY) -> Depe
 
 
 def sentences(
-    X: Float[np.ndarray, "N D"], found: Dependence, terms: Sequence[str], tolerance: float = EXACTLY
+    X: Float[np.ndarray, "N D"],
+    columns: Dependence,
+    terms: Sequence[str],
+    tolerance: float = EXACTLY,
 ) -> str:
     """One for each of the first few dependent columns."""
     unit, nearly, texts = lengths(X)[0], "nearly " if tolerance > EXACTLY else "", []
-    for j in np.flatnonzero(~found.kept)[:_MAX_NAMED].tolist():
-        used = abs(found.null[:j, j]) * unit[:j] > 1e3 * tolerance * unit[j]
+    for j in np.flatnonzero(~columns.kept)[:_MAX_NAMED].tolist():
+        used = abs(columns.null[:j, j]) * unit[:j] > 1e3 * tolerance * unit[j]
         others = [repr(terms[k]) for k in np.flatnonzero(used).tolist()]
         if len(others) > _MAX_NAMED:
             others[_MAX_NAMED:] = [f"and {len(others) - _MAX_NAMED:,} more"]

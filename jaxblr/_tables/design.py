@@ -58,7 +58,7 @@ class Design:
         df: Frame,
         live: Bool[np.ndarray, " N"],
         missing: str,
-        also: Any = False,
+        also: Bool[np.ndarray, " N"] | bool = False,
     ) -> "Design":
         """From the live rows. The rows marked in `also` add their levels."""
         self, rows = cls(formula), np.flatnonzero(live)
@@ -243,7 +243,7 @@ class Design:
             blocks.append(reduce(outer, parts) if parts else np.ones((1, len(rows))))
         return np.concatenate(blocks).T
 
-    def _finite(self, node: Any, df: Frame, rows: np.ndarray) -> np.ndarray:
+    def _finite(self, node: Expression, df: Frame, rows: np.ndarray) -> np.ndarray:
         """An expression's values, `(M,)` or for a basis `(C, M)`. Any that is not finite raises."""
         if isinstance(node, float):
             return np.full(len(rows), node)
@@ -260,8 +260,8 @@ class Design:
                 if callable(node.function):
                     values = node.function(*arguments).astype(float, copy=False)
                 else:
-                    found = _transformed(node, arguments[0], dict(self.constants[node.text]))
-                    values = np.array([*found.values()]) if isinstance(found, dict) else found
+                    basis = _transformed(node, arguments[0], dict(self.constants[node.text]))
+                    values = np.array([*basis.values()]) if isinstance(basis, dict) else basis
         if not np.isfinite(values).all():
             row = rows[np.isfinite(np.atleast_2d(values)).all(0).argmin()].item()
             where = ", ".join(f"column {n!r} is {df[n][row]}" for n in expressions.columns(node))
@@ -311,7 +311,7 @@ def _transformed(node: Call, x: np.ndarray, state: dict[str, Any]) -> Any:
         state["constraints"] = np.array(state["constraints"])
     try:
         with np.errstate(all="ignore"):
-            found = transform(x, **node.options, _state=state)
+            values = transform(x, **node.options, _state=state)
     except (ValueError, TypeError, IndexError) as error:
         reason = str(error)
         if "extend beyond" in reason:
@@ -322,5 +322,5 @@ def _transformed(node: Call, x: np.ndarray, state: dict[str, Any]) -> Any:
             )
         raise ValueError(f"{node.text} cannot be computed: {reason}") from None
     if node.function == "poly":
-        return dict(enumerate(np.asarray(found).T, not node.options.get("raw")))
-    return dict(found) if node.function in BASES else found
+        return dict(enumerate(np.asarray(values).T, not node.options.get("raw")))
+    return dict(values) if node.function in BASES else values

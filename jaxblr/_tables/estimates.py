@@ -140,10 +140,10 @@ def _prediction(
     return moments
 
 
-def spread(values: np.ndarray, kept: Bool[np.ndarray, " W"], *axes: int, fill: float = 0) -> Any:
-    """Along these axes the values go where `kept` is true, with `fill` between them."""
+def spread(values: np.ndarray, kept: Bool[np.ndarray, " W"], *axes: int) -> Values:
+    """Along these axes the values go where `kept` is true, with zeros between them."""
     for axis in () if kept.all() else axes:
-        values = np.insert(values, np.cumsum(kept)[~kept], fill, axis)
+        values = np.insert(values, np.cumsum(kept)[~kept], 0, axis)
     return values
 
 

@@ -16,7 +16,7 @@ from .dependence import triangle
 Each = Float[np.ndarray, " G"]
 
 
-class Evidence(NamedTuple):
+class WeakEvidence(NamedTuple):
     """For each group that is fitted alone, or once for the whole table."""
 
     flat: Each  # the log evidence if every flat or weak prior has the density 1

@@ -121,10 +121,10 @@ class Reader:
     def factor(self, code: str, lookup: bool, whole: bool = True) -> Expression:
         if lookup:
             return self.restored(code, "")
-        found = self._read(ast.parse(code.strip(), mode="eval").body, whole)
-        if not columns(found):
+        expression = self._read(ast.parse(code.strip(), mode="eval").body, whole)
+        if not columns(expression):
             raise ValueError(f"The term {code!r} of the formula has no column in it. Drop it.")
-        return found
+        return expression
 
     def _read(self, node: ast.expr, whole: bool = False) -> Expression:
         text = self.restored(ast.unparse(node))

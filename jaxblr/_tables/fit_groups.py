@@ -16,14 +16,14 @@ from . import table as tables
 from .design import Design
 from .fit_table import noise_sd
 from .formula import Columns
-from .table import Frame
+from .table import Frame, NativeTable
 from .table_fit import TableFit
 from .table_priors import TablePrior
 from .table_solution import TableOptions
 
 
 def fit_groups(
-    table: Any,
+    table: NativeTable,
     *,
     y: str,
     x: str | Sequence[str],

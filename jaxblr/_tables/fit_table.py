@@ -12,6 +12,7 @@ from . import formula as formulas
 from . import table as tables
 from . import table_fit, table_priors
 from .design import Design
+from .table import NativeTable
 from .table_fit import TableFit
 from .table_solution import TableOptions
 
@@ -19,7 +20,7 @@ NamedPrior = Literal["weak", "flat", "learned"] | Mapping[str, tuple[float, floa
 
 
 def fit_table(
-    table: Any,
+    table: NativeTable,
     formula: str,
     *,
     by: str | Sequence[str] | None = None,

@@ -141,8 +141,8 @@ def _with_one_spelling(text: str) -> str:
     first: dict[str, str] = {}
     changes = {}
     for start, end in _factor_spans(text):
-        if found := _NAME.fullmatch(written := text[start:end]):
-            spelling = first.setdefault("".join(found.groups("")), written)
+        if column := _NAME.fullmatch(written := text[start:end]):
+            spelling = first.setdefault("".join(column.groups("")), written)
             if spelling != written:
                 changes[start, end] = spelling
     return _replaced(text, list(changes), list(changes.values()))

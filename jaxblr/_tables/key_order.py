@@ -86,10 +86,10 @@ def ticks(column: Column) -> Ticks | None:
         return values if isinstance(values, Ticks) else None
     if column.dtype not in (nw.Object, nw.Unknown) or not isinstance(column[0], _TIMES):
         return None
-    found = _matchable(column, None)
-    if len(kinds := {str(kind) for kind, _ in found}) > 1:
+    keys = _matchable(column, None)
+    if len(kinds := {str(kind) for kind, _ in keys}) > 1:
         raise TypeError(f"Column {column.name!r} mixes {sorted(kinds)}. Convert it to one type.")
-    return Ticks(kinds.pop(), np.array([count // 1000 for _, count in found]), "us")
+    return Ticks(kinds.pop(), np.array([count // 1000 for _, count in keys]), "us")
 
 
 def _narrowest(*columns: Column) -> Any:
@@ -106,13 +106,13 @@ def _matchable(column: Column, rounding: Any) -> list[tuple[Any, Any]]:
 
     A date equals its midnight, and fractional numbers are rounded to the given float type.
     """
-    found = _comparable(column)
-    for i, (kind, value) in enumerate(found):
+    keys = _comparable(column)
+    for i, (kind, value) in enumerate(keys):
         if kind == "date":
-            found[i] = _timestamp(None), value
+            keys[i] = _timestamp(None), value
         elif kind == "number" and rounding and not isinstance(value, int | complex):
-            found[i] = kind, float(rounding(float(value)))
-    return found
+            keys[i] = kind, float(rounding(float(value)))
+    return keys
 
 
 def pyarrow() -> Any:

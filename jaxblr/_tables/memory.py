@@ -66,7 +66,7 @@ def remembered(
         return None, np.searchsorted(time, time[oldest])
 
     if halflife is None:
-        return 1.0 * (rows > first), None
+        return np.where(rows > first, 1.0, 0.0), None
     if _is_duration(halflife):
         clock, halflife = _clock(_ticks("halflife", times), times, _duration("halflife", halflife))
         clock = clock[time]
@@ -76,7 +76,8 @@ def remembered(
         raise ValueError(
             f"halflife must be a positive number of rows or a duration, got {halflife!r}."
         )
-    return (rows > first) * 0.5 ** (np.diff(clock, prepend=clock[0]).clip(0) / halflife), None
+    elapsed = np.diff(clock, prepend=clock[0]).clip(0)
+    return np.where(rows > first, 0.5 ** (elapsed / halflife), 0.0), None
 
 
 def require_one_zone(times: Column, window: Any, halflife: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._backend.padding import bucket, resized
 from .._base.rows import Rows
@@ -23,7 +23,7 @@ from .estimates import Estimates, Forecast
 from .expressions import BOUNDS, Call
 from .fit_table import noise_sd
 from .memory import Span
-from .table import Frame
+from .table import Frame, NativeTable
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -47,13 +47,13 @@ class RollingTableFit:
         """The `Status` of the fit at each row that has its keys."""
         return self._fits.status[self._fit_of[self._fit_of >= 0]]
 
-    def coefficients(self, level: float = 0.95) -> Any:
+    def coefficients(self, level: float = 0.95) -> NativeTable:
         """A table with a row for each row and term: the fit once that row's time has been seen."""
         rows = np.flatnonzero(self._fit_of >= 0)
         values = answers.coefficients(self._terms, self._fits, self._fit_of[rows], level)
         return answers.per_group(self._keys[rows], values)
 
-    def forecasts(self, level: float = 0.95) -> Any:
+    def forecasts(self, level: float = 0.95) -> NativeTable:
         """A table that predicts each row from the fit at its group's time before, row for row."""
         values = self._forecast.columns(level) | {"status": self._forecast.status}
         return answers.per_row(self._keys, self._predicted, values)
@@ -65,7 +65,7 @@ class RollingTableFit:
 
 
 def rolling_table(
-    table: Any,
+    table: NativeTable,
     formula: str,
     *,
     order: str,
@@ -177,7 +177,13 @@ def rolling_table(
 
 
 @partial(jax.jit, static_argnames="longest")
-def _filtered(settings: Settings, rows: Rows, factors: Any, starts: Any, longest: Any) -> Posterior:
+def _filtered(
+    settings: Settings,
+    rows: Rows,
+    factors: Float[Array, " N"] | None,
+    starts: Int[Array, " N"] | None,
+    longest: int | None,
+) -> Posterior:
     return filtering.run(settings, rows, factors, starts, None, longest)[0]
 
 

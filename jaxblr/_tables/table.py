@@ -12,23 +12,24 @@ from .._base import inputs
 from .._base.status import warn
 from . import key_order
 
+NativeTable = Any  # of pandas, Polars or Arrow, none of which need be installed
 Frame = nw.DataFrame[Any]
 
 
 def names(argument: str, value: Any) -> tuple[str, ...]:
     """One name or several, as a tuple."""
-    found = (value,) if isinstance(value, str) or not np.iterable(value) else tuple(value)
-    if not all(isinstance(name, str) for name in found):
+    listed = (value,) if isinstance(value, str) or not np.iterable(value) else tuple(value)
+    if not all(isinstance(name, str) for name in listed):
         raise TypeError(
             f"{argument} must be a name or a list of names, got {type(value).__name__}. "
             "Names must be text: rename numbered columns with table.rename(columns=str)."
         )
-    if len(set(found)) < len(found):
-        raise ValueError(f"{argument} has a name twice: {list(found)}.")
-    return found
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"{argument} has a name twice: {list(listed)}.")
+    return listed
 
 
-def frame(table: Any, wanted: Sequence[str], optional: str | None = None) -> Frame:
+def frame(table: NativeTable, wanted: Sequence[str], optional: str | None = None) -> Frame:
     """The wanted columns, and the optional one if it is there. A named index level is a column."""
     # Narwhals refuses a table in which any name occurs twice, so the others are dropped first.
     if nw.dependencies.is_pandas_like_dataframe(table):
@@ -55,7 +56,7 @@ def frame(table: Any, wanted: Sequence[str], optional: str | None = None) -> Fra
     return df
 
 
-def column_names(table: Any) -> list[Any]:
+def column_names(table: NativeTable) -> list[Any]:
     """Of a native table, in which a name may occur twice."""
     if nw.dependencies.is_pyarrow_table(table):
         return table.column_names
@@ -65,7 +66,7 @@ def column_names(table: Any) -> list[Any]:
     return df.columns if isinstance(df, nw.DataFrame) else _refuse(table, df)
 
 
-def _refuse(table: Any, df: Any) -> NoReturn:
+def _refuse(table: NativeTable, df: Any) -> NoReturn:
     remedy = " Collect it first." if isinstance(df, nw.LazyFrame) else ""
     raise TypeError(
         f"Expected a pandas, Polars or Arrow table, got {type(table).__name__}.{remedy}"
@@ -131,7 +132,8 @@ def present(df: Frame, names: Sequence[str], remedy: str | None) -> np.ndarray:
 def complete(df: Frame, missing: str) -> np.ndarray:
     """Which rows a fit can use. It warns of the others, or raises."""
     inputs.one_of("missing", missing, "raise", "drop")
-    live = present(df, df.columns, 'Fill them in, or pass missing="drop".' * (missing == "raise"))
+    remedy = 'Fill them in, or pass missing="drop".'
+    live = present(df, df.columns, remedy if missing == "raise" else None)
     if not live.any():
         raise ValueError(f"The table has {len(df):,} rows, and none with all of {df.columns}.")
     if not live.all():
@@ -152,7 +154,7 @@ def answerable(df: Frame, missing: str) -> np.ndarray:
     """Which rows can be predicted."""
     inputs.one_of("missing", missing, "raise", "keep")
     remedy = 'Fill them in, drop them, or pass missing="keep".'
-    return present(df, df.columns, remedy * (missing == "raise"))
+    return present(df, df.columns, remedy if missing == "raise" else None)
 
 
 def refuse(name: str, bad: np.ndarray, problem: str, remedy: str) -> None:

@@ -31,7 +31,7 @@ from . import (
 from . import table as tables
 from .design import Design
 from .estimates import Estimates, Forecast, Members, Student
-from .table import Frame
+from .table import Frame, NativeTable
 from .table_data import TableData
 from .table_priors import TablePrior
 from .table_solution import TableOptions, TableSolution, solve
@@ -113,15 +113,15 @@ class TableFit:
         """Whether the search for the population reached a maximum. It is True without one."""
         return self._solution.converged
 
-    def coefficients(self, level: float = 0.95) -> Any:
+    def coefficients(self, level: float = 0.95) -> NativeTable:
         """A table with a row for each group and term. `scale` is the classical standard error."""
         return answers.per_group(self._keys, self._coefficients(level))
 
-    def population(self, level: float = 0.95) -> Any:
+    def population(self, level: float = 0.95) -> NativeTable:
         """A table of each term's population mean, with its SD and interval, and `between_std`."""
         return answers.per_group(self._keys.select(), self._population(level))
 
-    def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Any:
+    def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> NativeTable:
         """A table of a weighted sum of the terms in each group, and its chance to be positive."""
         if not isinstance(weights, Mapping) or not weights:
             raise TypeError("contrast takes a dict from term to weight, such as {'a': 1, 'b': -1}.")
@@ -141,13 +141,13 @@ class TableFit:
 
     def predict(
         self,
-        new_table: Any,
+        new_table: NativeTable,
         level: float | Unseen = 0.95,
         *,
         total_by: str | Sequence[str] | None = None,
         missing: Literal["raise", "keep"] = "raise",
         unseen: Unseen = "population",
-    ) -> Any:
+    ) -> NativeTable:
         """A table of predictions of the formula's left side, with intervals for new observations.
 
         Args:
@@ -173,7 +173,7 @@ class TableFit:
         estimates.warn_if_open(forecast.status, fits.status[ids])
         return answers.per_row(df, live, forecast.columns(level), nulls)
 
-    def residuals(self, table: Any) -> Any:
+    def residuals(self, table: NativeTable) -> NativeTable:
         """A table that predicts each of the fitted rows from all the others, row for row.
 
         `mean` and `std` are that prediction, `z` is `(y - mean) / std`, and `leverage` is the share
@@ -202,7 +202,7 @@ class TableFit:
             warn(message, UserWarning)
         return answers.per_row(df, live, dict(zip(("mean", "std", "z", "leverage"), values)))
 
-    def update(self, table: Any) -> "TableFit":
+    def update(self, table: NativeTable) -> "TableFit":
         """A new model with these rows too. It keeps the levels and the knots."""
         design, options, old = self._design, self._options, self._needing_data("update")
         df = frame(table, design, self._keys.to_dict(), options.weights)
@@ -253,7 +253,7 @@ class TableFit:
             raise ValueError("Only pooled groups have a population. Use coefficients().")
         return answers.population(self.terms, self._solution.means, len(self._keys), level)
 
-    def _frame(self, table: Any, *others: str) -> Frame:
+    def _frame(self, table: NativeTable, *others: str) -> Frame:
         options, used = self._options, expressions.columns(*self._design.formula.predictors)
         df = tables.frame(table, [*used, *options.by, *others], optional=options.weights)
         keys = {name: () for name in others if name not in used} | self._keys.to_dict()
@@ -278,7 +278,7 @@ class TableFit:
         over: tuple[str, ...],
         level: float,
         nulls: Sequence[str],
-    ) -> Any:
+    ) -> NativeTable:
         options, fits = self._options, self._solution.estimates
         require_free(over, RESERVED | {"latent_std"})
         if not live.any():
@@ -326,7 +326,8 @@ class TableFit:
         if options.by:
             how = "pooled" if options.pool else "each alone"
             facts += [f"{len(self._keys):,} groups by {', '.join(options.by)}", how]
-        facts += [f"{options.prior} prior"] * (not options.pool)
+        if not options.pool:
+            facts += [f"{options.prior} prior"]
         with warnings.catch_warnings(action="ignore"):  # a term may be NaN in every group
             sigma = np.nanmedian(self._solution.sigma_y)
             if options.pool:
@@ -340,10 +341,11 @@ class TableFit:
             else:
                 table, note = self._coefficients(0.95), "Means"
                 table = {name: table[name] for name in ("term", "mean", "std", "lower", "upper")}
-        note += ", with 95% intervals" * ("lower" in table)
+        if "lower" in table:
+            note += ", with 95% intervals"
         dof = "" if self.noise_dof is None else f", noise_dof {self.noise_dof:.3g}"
         last = f"sigma_y {sigma:.5g}{dof}, log evidence {self.log_evidence:.2f}"
-        below = [f"{note}.", last + ", NOT converged" * (not self.converged), self._cause]
+        below = [f"{note}.", last if self.converged else f"{last}, NOT converged", self._cause]
         return (
             [display.title(self, *facts), self._design.formula.text],
             table,
@@ -391,7 +393,9 @@ def marks(design: Design, varying: str | Sequence[str] | None) -> tuple[bool, ..
     return tuple(named.tolist())
 
 
-def frame(table: Any, design: Design, keys: Mapping[str, Any], weights: Any, *others: str) -> Frame:
+def frame(
+    table: NativeTable, design: Design, keys: Mapping[str, Any], weights: str | None, *others: str
+) -> Frame:
     """The columns that a fit reads. `keys` has the known keys of each column in `by`."""
     if not isinstance(weights, str | None):
         raise TypeError(f"weights must be the name of a column, got {type(weights).__name__}.")

@@ -26,9 +26,9 @@ class TablePrior(NamedTuple):
         return self.scale == np.inf
 
     def whole(self) -> Prior:
-        return self.of(np.ones(len(self.mean), bool))
+        return self.restricted(np.ones(len(self.mean), bool))
 
-    def of(self, kept: Bool[np.ndarray, " D"]) -> Prior:
+    def restricted(self, kept: Bool[np.ndarray, " D"]) -> Prior:
         root = None if self.root is None else Pair(self.root[kept][:, kept], None)
         return Prior.tree_unflatten(1, (self.mean[kept], self.scale[kept], root))
 

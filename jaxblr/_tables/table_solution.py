@@ -20,7 +20,7 @@ from . import dependence, estimates, evidence, given_population, table_data, tab
 from .dependence import Dependence
 from .design import Design
 from .estimates import Estimates, Means, OpenDirections, Separate, spread
-from .evidence import Evidence
+from .evidence import WeakEvidence
 from .table import Frame
 from .table_data import TableData, Triangles
 from .table_priors import TablePrior
@@ -52,7 +52,7 @@ class TableSolution(NamedTuple):
     log_evidence: Float[np.ndarray, " G"]  # of each group alone, or one for all if they are pooled
     converged: bool
     cause: str  # the sentences that say what the rows leave open
-    evidence: Evidence | None  # a stored model may lack it, and one that is `maximised` does
+    evidence: WeakEvidence | None  # a stored model may lack it, and one that is `maximised` does
     # Only pooled groups have these. The population is that of the maximum.
     means: Means | None = None
     population: TablePrior | None = None
@@ -126,7 +126,9 @@ def _alone(
     mode = "shared" if options.prior == "learned" else "fixed"
     fit = marginal.each if options.integrate or not proper else marginal.each_at_maximum
     held = mode if proper else None, options.sigma_y is None
-    post = fit(summaries, prior.of(kept), resized(sigma, len(summaries.status), fill=1), *held)
+    post = fit(
+        summaries, prior.restricted(kept), resized(sigma, len(summaries.status), fill=1), *held
+    )
     post = table_data.first(post, members)
 
     # With no row to spare, least squares still has its means, but nothing is known of the noise.
@@ -151,7 +153,7 @@ def _alone(
     k = (weak & ~unseen[:count]).sum(1)
     root = np.where(unseen[:count, None], np.eye(len(weak))[weak], root[:count, weak])
     peak = evidence.peak(root, k, fits.dof[:count])
-    parts = Evidence(post.log_evidence[:count], peak, k, rows - rank[:count] + k)
+    parts = WeakEvidence(post.log_evidence[:count], peak, k, rows - rank[:count] + k)
     noise = fits.noise[:count] if options.by else fits.noise[0]
 
     cause = ""
@@ -206,7 +208,7 @@ def _pooled(
     k = np.array([weak.sum()])
     peak = evidence.peak(root[None], k, dof)
     return solution._replace(
-        evidence=Evidence(solution.log_evidence, peak, k, rows - len(weak) + k)
+        evidence=WeakEvidence(solution.log_evidence, peak, k, rows - len(weak) + k)
     )
 
 
