@@ -1,7 +1,7 @@
 """Weigh models of one table against each other by their evidence."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import narwhals as nw
 import numpy as np

@@ -1,7 +1,7 @@
 """One regression for each group of a table's rows, from the names of its columns."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
