@@ -44,7 +44,7 @@ def models():
         return name, lambda: blr.fit_table(table(name), text, **options)
 
     def rolling(name, rows, text="y ~ x", **options):
-        return name, lambda: blr.rolling_table(rows, text, **options)
+        return name, lambda: blr.rolling_table(rows(), text, **options)
 
     full = blr.Prior.from_cov([1.0, 0, 0], [[np.inf, 0, 0], [0, 4, 0.125], [0, 0.125, 1]])
     return [
@@ -64,8 +64,8 @@ def models():
         formula("table_intercepts_pyarrow", "y ~ x + f + c", by="g", varying="intercept"),
         formula("table_diagonal_polars", by=["g", "h"], cov="diagonal", reml=False, weights="w"),
         formula("table_pooled_uneven", "y ~ x + twice", by="g", varying="intercept", sigma_y=0.75),
-        rolling("rolling_gaps", GAPS, order="day", by="g", window=5, missing="drop"),
-        rolling("rolling_polars", table("polars"), "y ~ x + f", order="t", halflife=9),
+        rolling("rolling_gaps", lambda: GAPS, order="day", by="g", window=5, missing="drop"),
+        rolling("rolling_polars", lambda: table("polars"), "y ~ x + f", order="t", halflife=9),
     ]
 
 

@@ -166,6 +166,10 @@ def _table_fit(**parts: Any) -> TableFit:
         raise ValueError("it lacks the means of its population")
     if model._data is None and isinstance(model._design.formula.source, str):
         raise ValueError("it lacks its data")
+    if model._data is not None:
+        g, h, d = model._data.groups.R.shape
+        if not g or h not in (d, max(sum(model._options.varying), 1)):
+            raise ValueError("its groups do not have a row for each term that varies")
     return model
 
 

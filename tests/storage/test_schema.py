@@ -14,7 +14,7 @@ import jaxblr as blr
 from jaxblr._storage import files, results, table_results
 from jaxblr._storage.schema import Schema
 
-from ..stored_options import GAPS, HERE, ROWS
+from ..stored_options import GAPS, HERE, ROWS, answers, models
 
 CURRENT = sorted(f"version3/kinds/{path.name}" for path in HERE.glob("version3/kinds/*.npz"))
 EARLIER = [
@@ -50,9 +50,7 @@ def dicts(value):
 def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     headers = [Editable(HERE / name, tmp_path).header for name in CURRENT if "polars" not in name]
     schemas = [s for s in (vars(results) | vars(table_results)).values() if isinstance(s, Schema)]
-    assert {s.kind for s in schemas} - {"Blocked"} == {
-        d["kind"] for d in dicts(headers) if "kind" in d
-    }
+    assert {s.kind for s in schemas} == {d["kind"] for d in dicts(headers) if "kind" in d}
     manual = (HERE.parent / "docs" / "files.md").read_text()
     documented = set(re.findall(r"`(\w+)`", manual))
     assert not {name for s in schemas for name in (s.kind, *s.recorded)} - documented
@@ -106,6 +104,30 @@ def test_an_index_beyond_its_axis_is_damage(tmp_path):
     for entry in "fit_of", "fits/pattern":
         with pytest.raises(ValueError, match="damaged"):
             file.load(**{entry: file.arrays[entry] + 1000})
+
+
+def test_groups_without_rows_are_damage(tmp_path):
+    file = Editable(HERE / "version3/kinds/table_intercepts_pyarrow.npz", tmp_path)
+    with pytest.raises(ValueError, match="a row for each term that varies"):
+        file.load(**{entry: file.arrays[entry][:, :0] for entry in ("data/R", "data/z")})
+
+
+NEW = dict(models()) | {
+    "groups_same": lambda: blr.fit_groups(ROWS, y="y", x="x", by="g", varying=[]),
+    "table_twice": lambda: blr.fit_table(ROWS, "y ~ x + twice + z", by="g", varying=["x", "twice"]),
+    "table_updated": lambda: blr.fit_table(ROWS[:30], "y ~ x", by="g", varying="x").update(
+        ROWS[30:]
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NEW)
+def test_a_new_fit_with_any_options_comes_back_exactly(name, tmp_path):
+    if "polars" in name:
+        pytest.importorskip("polars")
+    blr.save(tmp_path / "file", model := NEW[name]())
+    np.testing.assert_equal(answers(name, blr.load(tmp_path / "file")), answers(name, model))
 
 
 def test_an_empty_array_cannot_claim_a_huge_axis(tmp_path):

@@ -41,10 +41,7 @@ def test_it_answers_as_it_did_and_can_be_stored_again(file, tmp_path):
                 rtol, atol = (2e-6, 0) if a.dtype == np.float32 else (1e-9, 1e-12)
                 if name.startswith("residuals"):  # they search for the maximum again
                     rtol, atol = 1e-5, 1e-6
-                if (
-                    name.startswith("totals")
-                    and name != "totals mean"
-                    and "population mean" in given
-                ):
+                pooled_spread = "population mean" in given and name != "totals mean"
+                if file.startswith("version2") and name.startswith("totals") and pooled_spread:
                     rtol = 0.011  # version 2 approximated the covariances between pooled groups
                 assert_allclose(given[name], a, rtol, atol, err_msg=name)
