@@ -3,10 +3,12 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # These pin OpenBLAS to a slow kernel on some machines, which would flatter us against NumPy.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
-PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
+WORKERS ?= 2
+PYTEST = $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 CPP = $(shell find jaxblr -name "*.h" -o -name "*.cc")
+PIP_INSTALL = $(BIN)/python -m pip install --no-compile
 # The build folder is kept, so that only the C++ that has changed is compiled again.
-INSTALL = $(BIN)/python -m pip install --quiet --no-compile -C build-dir=build/native --editable
+INSTALL = $(PIP_INSTALL) --quiet -C build-dir=build/native --editable
 
 # Packages are installed without bytecode, so Python must keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
