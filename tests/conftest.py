@@ -70,8 +70,17 @@ def pytest_runtest_setup(item):
         pytest.skip("the kernels are not in use")
 
 
-def pytest_runtest_teardown():
-    """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+memory_limit = 3e9
+
+
+def pytest_runtest_makereport(call):
+    """Compiled programs fill the memory, and XLA crashes at Linux's limit of 65,530 maps."""
+    global memory_limit
+    process = Path("/proc/self")
+    if call.duration < 0.2 or not process.exists():  # so short a test has compiled little
+        return
+    resident = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    if resident > memory_limit or (process / "maps").read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
+        gc.collect()
+        memory_limit = max(memory_limit, resident + 3e8)  # what is freed is reused, not returned
