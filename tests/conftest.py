@@ -47,14 +47,11 @@ def x64():
         yield
 
 
-@pytest.fixture(scope="module")
-def optimised():
-    """Compile as for a user. For tests of rounding, and of XLA's own faults."""
-    with pytest.MonkeyPatch.context() as patch:
-        if os.environ["XLA_FLAGS"] == xla_flags(quick=True):
-            patch.setenv("XLA_FLAGS", xla_flags(quick=False))
-            jax.clear_caches()
-        yield
+@pytest.fixture
+def optimised(monkeypatch):
+    """Compile new programs as for a user: for tests of rounding or of XLA, and for long loops."""
+    if os.environ["XLA_FLAGS"] == xla_flags(quick=True):
+        monkeypatch.setenv("XLA_FLAGS", xla_flags(quick=False))
 
 
 @pytest.fixture

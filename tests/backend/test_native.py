@@ -220,7 +220,7 @@ print("then", blr.fit([[1.0]], [2.0], blr.Prior(), 1.0).mean)
 
 
 @pytest.mark.slow
-def test_more_than_two_to_the_31_entries():
+def test_more_than_two_to_the_31_entries(optimised):
     @jax.jit
     def last(value):
         X = jnp.ones((2**20 + 9, 2**9, 4), "int8").at[-1].set(value)

@@ -17,7 +17,7 @@ import jaxblr as blr
 from .. import exact
 from ..problems import HARD, by_one_summary, by_summaries, hard, in_a_batch
 
-pytestmark = [pytest.mark.accuracy, pytest.mark.usefixtures("optimised")]
+pytestmark = pytest.mark.accuracy
 
 ROUTES = [blr.fit, in_a_batch, by_one_summary]
 
@@ -54,7 +54,7 @@ def test_hard_cases_in_float32(name, route):
 
 
 @pytest.mark.parametrize("name", HARD)
-def test_no_drift_over_100_000_merges(name):
+def test_no_drift_over_100_000_merges(optimised, name):
     X, y, scale, sigma = hard(name, 200)
     repeats = 500
 
@@ -93,7 +93,7 @@ def test_integer_timestamps_keep_every_digit_in_float32():
 
 @pytest.mark.parametrize("route", [blr.fit, in_a_batch, by_summaries])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_awkward_problems_are_accurate_or_flagged(route, dtype):
+def test_awkward_problems_are_accurate_or_flagged(optimised, route, dtype):
     rng, accurate = np.random.default_rng(0), 0
     fit = jax.jit(
         lambda X, y, m, s, sigma, dof, w: route(
