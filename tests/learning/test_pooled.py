@@ -293,6 +293,10 @@ def readings(learned):
     population = prior.mean, prior.cov, learned.mean_cov, learned.sigma_y, learned.log_evidence
     more = jax.vmap(lambda post: blr.update(post, np.ones((1, prior.mean.size)), np.ones(1)))(post)
     groups = post.mean, post.cov, post.sigma_y, 1 / post.dof, post.log_evidence
+    # A derivative comes from JAX and its point from the kernel, so even the roots must agree.
+    groups += (
+        np.where(post.status[:, None, None] < blr.Status.IMPROPER, post._basis.root.high, 0),
+    )
     return *population, *groups, more.mean, more.log_evidence
 
 

@@ -149,12 +149,15 @@ inline Matrix<Vec> student_root(const Population& population, const GroupPosteri
                                 const Matrix<Vec>& whitened, Vec dof) {
   const long d = whitened.rows;
   const Vec kept = exp(-2 / dof);
-  Matrix<Vec> narrowing(d, d), half(d, d), root(d, d);
+  Matrix<Vec> narrowing(d, d), reversed(d, d), half(d, d), root(d, d);
+  // The posterior's own root has the rows of `upper` in reverse. A derivative comes from the
+  // definition in JAX, so the two must give the same root, and not only the same matrix.
   fill<Vec>(d, d, narrowing, [&](long i, long j) {
-    return (i == j ? kept : Vec{}) + (1 - kept) * dot(d, whitened[i], whitened[j]);
+    return (i == j ? kept : Vec{}) + (1 - kept) * dot(d, whitened[d - 1 - i], whitened[d - 1 - j]);
   });
+  fill<Vec>(d, d, reversed, [&](long i, long j) { return each.upper[d - 1 - i][j]; });
   cholesky(narrowing, d, d, root[0]);
-  add_plain_product<Vec>(d, d, d, narrowing, each.upper, half);
+  add_plain_product<Vec>(d, d, d, narrowing, reversed, half);
   fill<Vec>(d, d, root, [&](long i, long j) { return dot(d, half[j], population.outside[i]); });
   return root;
 }
