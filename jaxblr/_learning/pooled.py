@@ -162,7 +162,7 @@ def _whole(learned: Pooled, data: GroupTerms, solved: _Solved, pooling: Pooling)
         Blocked(Dense(effects @ levels.T), slope, Dense(frame.outside @ rest.T)),
         frame.unit * jnp.sqrt(post.noise),
         post.dof,
-        Joint(*grams, data.spread, frame.inverse, nodes.roots, nodes.weights, noises),
+        Joint(*grams, frame.unit * data.spread, frame.outside, nodes.roots, nodes.weights, noises),
     )
 
 

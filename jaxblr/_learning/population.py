@@ -12,6 +12,9 @@ from .terms.model import Model, Structure, fit
 
 _BLOCK = 2**20  # about the most numbers of a factor that exist at a time
 
+Index = Int[np.ndarray, " P"]
+_Rows = Float[np.ndarray, "P D"]
+
 
 class Joint(NamedTuple):
     """The posterior of all the weights together: a mixture of fits, one for each root."""
@@ -19,46 +22,45 @@ class Joint(NamedTuple):
     ZZ: Float[Array, "G Q Q"]  # these three are those of the `Model`
     ZX: Float[Array, "G Q D+1"]
     gram: Float[Array, "D+1 D+1"]
-    spread: Float[Array, "D Q"]  # a row x has the model's columns x spread and x inverse
-    inverse: Float[Array, "D D"]
+    spread: Float[Array, "D Q"]  # a group's weights are spread b + outside v, plus a constant
+    outside: Float[Array, "D D"]
     roots: Float[Array, "N Q Q"]
     weights: Float[Array, " N"]
     noises: Float[Array, " N"]  # the variance for each root, in the model's units
 
-    def dependence(
-        self,
-        total: Int[np.ndarray, " P"],
-        level: Int[np.ndarray, " P"],
-        X: Float[np.ndarray, "P D"],
-    ) -> Float[np.ndarray, " T"]:
-        """The variance of each total of rows, over the sum of the variances of those rows.
+    def variances(self, total: Index, level: Index, X: _Rows) -> Float[np.ndarray, " T"]:
+        """Of the totals of rows, from NumPy's arrays. Each row has its total's number and a level.
 
-        The fields must be NumPy's arrays. No two rows of a total may be in the same group,
-        but new groups may share an empty level.
+        No two rows of a total may be in the same group, but new groups may share an empty level.
         """
-        (g, q, _), d, used = self.ZX.shape, len(self.inverse), np.flatnonzero(self.weights > 0)
-        # A fit needs nothing of the search's, and its own noise is not used.
+        (g, q, _), d, count = self.ZX.shape, len(self.outside), total.max() + 1
+        # A fit needs nothing of what a search does.
         flat = {"effect": np.zeros(d, int), "flat": np.ones(d, bool), "n": d + 1}
         model = Model._make(map((self._asdict() | flat).get, Model._fields))
-        Z, X, count = np.asarray(X @ self.spread), np.asarray(X @ self.inverse), total.max() + 1
-        summing = sparse.csr_array((np.ones(len(X)), (total, np.arange(len(X)))))
-        chunks = min(len(used), 1 + len(used) * (g * q + len(X)) * d // _BLOCK)
+        # A total is this sparse row times all the levels' weights b, plus this dense one times v.
+        Z, places = X @ self.spread, (level % g)[:, None] * q + np.arange(q)
+        of_b = sparse.csr_array((Z.ravel(), (total.repeat(q), places.ravel())), (count, g * q))
+        of_v = np.column_stack([np.bincount(total, column) for column in X.T]) @ self.outside
 
-        # The first two moments of the totals and then of the rows, about those of one fit.
-        origin, moments = None, np.zeros((2, count + len(X)))
-        for nodes in np.array_split(used, chunks):
-            fitted = fit(Structure((q,), q), model, self.roots[nodes])
-            rows = np.asarray((fitted.level_means[:, level] * Z).sum(2) + fitted.mean @ X.T)
-            origin = rows[0] if origin is None else origin
-            means = np.hstack([(rows - origin) @ summing.T, rows - origin])
-            alone, shared = fitted.factor.whiten(level, Z, X)
-            alone, summed = (alone**2).sum(2), shared.reshape(-1, len(X)) @ summing.T
-            together = alone @ summing.T + (summed.reshape(len(nodes), d, count) ** 2).sum(1)
-            variances = np.hstack([together, alone + (shared**2).sum(1)]) * self.noises[nodes, None]
-            moments += self.weights[nodes] @ np.array([means, variances + means**2])
-        whole, each = np.split(moments[1] - moments[0] ** 2, [count])
-        apart = summing @ each
-        return np.divide(whole, apart, out=np.ones(count), where=apart > 0)
+        used, origin = np.flatnonzero(self.weights > 0), None
+        shift, squares, within = np.zeros(count), np.zeros(count), np.zeros((g, q, q))
+        for nodes in np.array_split(
+            used, min(len(used), 1 + len(used) * (g * q + count) * d // _BLOCK)
+        ):
+            fitted, weights = fit(Structure((q,), q), model, self.roots[nodes]), self.weights[nodes]
+            (levels, slope, rest), noises = fitted.factor, weights * self.noises[nodes]
+            means = of_b @ fitted.level_means.reshape(len(nodes), -1).T + of_v @ fitted.mean.T
+            origin = means[:, :1] if origin is None else origin  # squares about it do not cancel
+            shift += (means - origin) @ weights
+            squares += (means - origin) ** 2 @ weights
+            through = of_b @ np.hstack(slope.reshape(len(nodes), -1, d))
+            rows = of_v + through.reshape(count, -1, d).swapaxes(0, 1)
+            squares += noises @ rest.variances(rows)
+            root = levels.colour(np.eye(q))
+            within += np.einsum("n,ngik,ngjk->gij", noises, root, root, optimize=True)
+        return (
+            squares - shift**2 + np.bincount(total, np.einsum("pi,pij,pj->p", Z, within[level], Z))
+        )
 
 
 class Population(NamedTuple):
@@ -77,3 +79,10 @@ class Population(NamedTuple):
     noise: Float[Array, ""]  # its scale
     dof: Float[Array, ""]
     joint: Joint
+
+    def dependence(self, total: Index, level: Index, X: _Rows) -> Float[np.ndarray, " T"]:
+        """The variance of each total, over what it would be if its rows were independent."""
+        Z, inflation = X[:, self.joint.spread.any(1)], 1 / (1 - 2 / self.dof) if self.dof > 2 else 1
+        apart = inflation * np.bincount(total, self.factor.variances(level, Z, X))
+        together = self.joint.variances(total, level, X)
+        return np.divide(together, apart, out=np.ones(len(apart)), where=apart > 0)

@@ -5,6 +5,7 @@ Every form has `whiten`, which is S'x, `colour`, which is S t, the `variances` o
 leading axes are a batch.
 """
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,14 +34,26 @@ def solve(
 ) -> Float[Array, "*batch D M"]:
     """The x of R x = B, or of R'x = B, for upper triangular R."""
     if isinstance(R, np.ndarray) and isinstance(B, np.ndarray):
-        # Reversing R' makes it upper triangular too, so that NumPy's solver exchanges no rows.
-        if transposed:
-            return np.linalg.solve(R.mT[..., ::-1, ::-1], B[..., ::-1, :])[..., ::-1, :]
-        return np.linalg.solve(R, B)
+        if transposed:  # reversing R' makes it upper triangular too
+            return _back_substituted(R.mT[..., ::-1, ::-1], B[..., ::-1, :])[..., ::-1, :]
+        return _back_substituted(R, B)
     one = partial(triangular.solve, transposed=transposed)
     if R.ndim == B.ndim == 2:
         return one(R, B)
     return jnp.vectorize(one, signature="(d,d),(d,m)->(d,m)")(R, B)
+
+
+def _back_substituted(R: np.ndarray, B: np.ndarray) -> np.ndarray:
+    """For a batch of tiny matrices, a call of LAPACK for each costs more than the arithmetic."""
+    d, batch = R.shape[-1], np.broadcast_shapes(R.shape[:-2], B.shape[:-2])
+    if d > triangular.MAX_UNROLLED or math.prod(batch) < 10 * d * d:
+        return np.linalg.solve(R, B)
+    last = lambda a: np.moveaxis(np.broadcast_to(a, (*batch, *a.shape[-2:])), (-2, -1), (0, 1))
+    R, x = last(R), np.array(last(B), float, order="C")
+    for i in reversed(range(d)):
+        x[i] /= R[i, i]
+        x[:i] -= R[:i, i, None] * x[i]
+    return np.moveaxis(x, (0, 1), (-2, -1))
 
 
 def namespace(*arrays: Array | float | None) -> Any:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 
 from .._base import display, inputs
 from .._base.status import Status, failures, warn
-from .._learning.population import Joint
+from .._learning.population import Population
 from .._model.accuracy import LOO_EXCESS_LEVERAGE
 from .._model.prior import Prior
 from . import (
@@ -241,7 +241,7 @@ class TableFit:
         return solve(self._design, options, self._keys, data, self._prior).estimates
 
     @cached_property
-    def _joint(self) -> tuple[Bool[np.ndarray, " D"], Joint]:
+    def _joint(self) -> tuple[Bool[np.ndarray, " D"], Population]:
         """Only totals need it, so a model does not carry it until then."""
         return table_solution.joint(self._options, self._needing_data("total_by"))
 
@@ -301,7 +301,8 @@ class TableFit:
                 np.add.at(noise, part, 1 if chunk.weights is None else 1 / chunk.weights)
         answered, numbers = np.unique(total[live][example], return_inverse=True)
         shares, factor = totals.Shares(numbers, ids[example], x, noise, offset), np.ones(())
-        if options.pool and options.prior != "population" and fits.status.max() < Status.IMPROPER:
+        linked = options.pool and options.prior != "population" and len(numbers) > len(answered)
+        if linked and fits.status.max() < Status.IMPROPER:
             kept, joint = self._joint
             factor = joint.dependence(numbers, shares.member, x[:, kept])
         one_noise = not options.by or (options.pool and options.noise == "shared")

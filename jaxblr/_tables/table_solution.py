@@ -14,7 +14,7 @@ from .._base.status import Status
 from .._learning import marginal
 from .._learning.groups import Groups, Pooling
 from .._learning.learned import Pooled
-from .._learning.population import Joint, Population
+from .._learning.population import Population
 from .._model.accuracy import EPS, ORIGIN_ROUNDING, RANK_TOLERANCE
 from . import dependence, estimates, evidence, given_population, table_data, table_priors, variances
 from .dependence import Dependence
@@ -227,10 +227,10 @@ def _learned(options: TableOptions, data: TableData, varying: Bool[np.ndarray, "
         return marginal.pooled(groups, sigma, pooling, options.noise)
 
 
-def joint(options: TableOptions, data: TableData) -> tuple[Bool[np.ndarray, " D"], Joint]:
+def joint(options: TableOptions, data: TableData) -> tuple[Bool[np.ndarray, " D"], Population]:
     """The columns that pooled groups determine, and the posterior of all their weights together."""
     kept = dependence.independent(data.triangle()[:, :-1])
-    return kept, _learned(options, data.with_columns(kept), np.array(options.varying)[kept]).joint
+    return kept, _learned(options, data.with_columns(kept), np.array(options.varying)[kept])
 
 
 def _given(

@@ -158,7 +158,9 @@ def test_both_paths_agree_on_blocks(x64, options):
     def readings():
         learned = jax.vmap(partial(learned_blocks, **options))(*batch)
         post, at_maximum = learned.posterior, (learned.block_scales, learned.log_evidence)
-        return *at_maximum, learned.converged, post.status, post.mean, post.std, post.sigma_y
+        # A derivative comes from JAX and its point from the kernel, so even the factors must agree.
+        factor = jax.numpy.where(post.status[:, None, None] == 0, post._state.factor.high, 0)
+        return *at_maximum, learned.converged, post.status, post.mean, post.std, factor
 
     with library.forced("jax"):
         expected = readings()
@@ -215,7 +217,8 @@ def test_a_total_has_the_variance_of_the_joint_mixture(x64):
     new = rng.normal(size=(6, 2)) + np.array([3, 6])
     groups = np.r_[term.level, level[:-1], 6]
     means, covs = [], []
-    for root in joint.spread @ joint.roots:
+    unit = np.sqrt(np.linalg.lstsq(X, y)[1][0] / 40)
+    for root in joint.spread / unit @ joint.roots:
         rows = np.vstack([X, new])
         K = (rows @ root @ root.T @ rows.T) * (groups == groups[:, None])
         # Universal kriging.
@@ -233,4 +236,4 @@ def test_a_total_has_the_variance_of_the_joint_mixture(x64):
         new @ found.mean + (new * found.deviations[level]).sum(1), joint.weights @ means
     )
     expected = np.diag(sums.T @ cov @ sums) / (np.diag(cov) @ sums)
-    assert_allclose(joint.dependence(total, level, new), expected, 1e-7)
+    assert_allclose(found.dependence(total, level, new), expected, 1e-7)

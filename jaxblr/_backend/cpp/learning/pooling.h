@@ -17,7 +17,7 @@ struct PopulationFields {
   } factor;
   Field noise, dof;
   struct Joint {
-    Field ZZ, ZX, gram, spread, inverse, roots, weights, noises;
+    Field ZZ, ZX, gram, spread, outside, roots, weights, noises;
   } joint;
 };
 
@@ -141,8 +141,8 @@ class PoolingMember {
     write(joint.gram, tabulate(d + 1, d + 1, [&](long i, long j) {
             return model.gram[std::min(i, j)][std::max(i, j)];
           }));
-    write(joint.spread, model.spread);
-    write(joint.inverse, model.inverse);
+    write(joint.spread, population.unit * model.spread);
+    write(joint.outside, population.outside);
     const Nodes& nodes = population.nodes;
     for (long g = 0; g < joint.weights.size; g++) {
       const bool used = g < std::ssize(nodes.weights) && nodes.weights[g] > 0;
