@@ -74,8 +74,8 @@ def pooled(groups: Groups, sigma: np.float64 | None, pooling: Pooling, noise: st
     request = Request(pooling, options(None, None, 1e-8), () if own_noises else None, True)
     run = independent.run if own_noises else pooled_groups.run
     result, q = jax.device_get(run(groups, sigma, request)), len(pooling.varying)
-    levels, slope, rest = result.factor
-    factor = Blocked(Dense(levels.T[:, :q, :q]), slope[:, :q], rest)
+    levels, through, rest = result.factor
+    factor = Blocked(Dense(levels.T[:, :q, :q]), through[:, :q], rest)
     result = result._replace(deviations=result.deviations[:, :q], factor=factor)
     if not pooling.marginal:
         return result

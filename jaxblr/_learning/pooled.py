@@ -19,7 +19,7 @@ from .. import _backend
 from .._backend import Kernel, Operation
 from .._base.pair import Precise, array_type, joined, leading, pair_type
 from .._base.status import Status, nan_unless, worst
-from .._linalg import factors, householder, triangular
+from .._linalg import factors, householder
 from .._linalg.factors import Blocked, Dense
 from .._model import student
 from .._model.accuracy import POOLING
@@ -105,6 +105,7 @@ def _result(saved: _Saved, data: GroupTerms, request: Request) -> tuple[Populati
     root = saved.top.root(structure)
     best = fit(structure, model, root)
     accurate = POOLING.accurate(best.noise, model.n, frame.condition)
+    accurate &= ~frame.exact | (model.noise is not None)
     status = worst(Status.OK, valid=data.valid, proper=frame.determined, accurate=accurate)
     frame = frame._replace(unit=frame.unit * nan_unless(status < Status.IMPROPER))
     data = data._replace(frame=frame)
@@ -143,9 +144,9 @@ def _result(saved: _Saved, data: GroupTerms, request: Request) -> tuple[Populati
 
 def _whole(learned: Pooled, data: GroupTerms, solved: _Solved, pooling: Pooling) -> Population:
     """With the posterior of all the groups together, in the original units."""
-    (_, nodes, post, status), (levels, slope, rest), frame = solved, solved.post.factor, data.frame
+    (_, nodes, post, status), frame = solved, data.frame
+    levels, through, rest = post.factor
     effects = frame.unit * data.spread[np.array(pooling.varying or (0,))]
-    slope = effects @ slope @ triangular.solve(frame.outside, jnp.eye(len(post.mean)))
     structure = data.structure._replace(reml=pooling.reml or pooling.integrate)
 
     def noise(node: tuple[Array, Array]) -> Float[Array, ""]:
@@ -159,7 +160,7 @@ def _whole(learned: Pooled, data: GroupTerms, solved: _Solved, pooling: Pooling)
         status,
         frame.weights(post.mean),
         post.level_means @ effects.T,
-        Blocked(Dense(effects @ levels.T), slope, Dense(frame.outside @ rest.T)),
+        Blocked(Dense(effects @ levels.T), effects @ through, Dense(frame.outside @ rest.T)),
         frame.unit * jnp.sqrt(post.noise),
         post.dof,
         Joint(*grams, frame.unit * data.spread, frame.outside, nodes.roots, nodes.weights, noises),
@@ -198,8 +199,8 @@ def _posteriors(data: GroupTerms, solved: _Solved, request: Request) -> Posterio
     typical = fit(structure, model, nodes.centre).factor.rest.colour(jnp.eye(d))
     parts = jnp.vstack([(place @ nodes.centre).T, typical.T])
     prior_root = jnp.sqrt(post.noise) * householder.full_rank(parts).T
-    levels, slope, rest = post.factor
-    shared, alone = rest.T + place @ slope @ rest.T, place @ levels.T
+    levels, through, rest = post.factor
+    shared, alone = rest.T + place @ through, place @ levels.T
     upper = factors.cholesky(shared @ shared.mT + alone @ alone.mT)
     return jax.vmap(integrated.stored, (0, None, 0, None, None, 0, 0, 0, 0, None))(
         frame.weights(post.mean + post.level_means @ place.T),

@@ -48,14 +48,14 @@ class Joint(NamedTuple):
             used, min(len(used), 1 + len(used) * (g * q + count) * d // _BLOCK)
         ):
             fitted, weights = fit(Structure((q,), q), model, self.roots[nodes]), self.weights[nodes]
-            (levels, slope, rest), noises = fitted.factor, weights * self.noises[nodes]
+            (levels, through, rest), noises = fitted.factor, weights * self.noises[nodes]
             means = of_b @ fitted.level_means.reshape(len(nodes), -1).T + of_v @ fitted.mean.T
             origin = means[:, :1] if origin is None else origin  # squares about it do not cancel
             shift += (means - origin) @ weights
             squares += (means - origin) ** 2 @ weights
-            through = of_b @ np.hstack(slope.reshape(len(nodes), -1, d))
-            rows = of_v + through.reshape(count, -1, d).swapaxes(0, 1)
-            squares += noises @ rest.variances(rows)
+            shared = of_b @ np.hstack(through.reshape(len(nodes), -1, d))
+            shared = shared.reshape(count, -1, d).transpose(1, 2, 0) + rest.whiten(of_v.T)
+            squares += noises @ (shared**2).sum(1)
             root = levels.colour(np.eye(q))
             within += np.einsum("n,ngik,ngjk->gij", noises, root, root, optimize=True)
         return (

@@ -93,35 +93,35 @@ class Dense(NamedTuple):
 class Blocked(NamedTuple):
     """Weights v that all rows share, and weights b for each level, independent given v.
 
-    A draw is v = rest.colour(t), and b[g] = slope[g] v + levels[g].colour(t[g]). A row of level g
-    has the value z'b[g] + x'v.
+    A draw is v = rest.colour(t), and b[g] = through[g] t + levels[g].colour(t[g]). A row of level g
+    has the value z'b[g] + x'v. To go through v, and not t, would square X's condition number.
     """
 
     levels: Dense  # its last batch axis is G
-    slope: Float[Array, "*batch G Q D"]
+    through: Float[Array, "*batch G Q D"]
     rest: Dense
 
     def whiten(
         self, level: Int[Array, " M"], Z: Float[Array, "M Q"], X: Float[Array, "M D"]
     ) -> tuple[Float[Array, "*batch M Q"], Float[Array, "*batch D M"]]:
         """How each row moves with its own level's t, and with the shared t."""
-        # Rows outnumber levels and weights, so the roots are formed once and then multiplied.
-        xp, (q, d) = namespace(self.slope, Z, X), self.slope.shape[-2:]
-        through = lambda A: xp.einsum("mq,...mqr->...mr", Z, xp.take(A, level, -3))
-        shared = self.rest.whiten(xp.eye(d)) @ (X + through(self.slope)).mT
-        return through(self.levels.colour(xp.eye(q))), shared
+        # Rows outnumber levels, so the levels' roots are formed once and then multiplied.
+        xp = namespace(self.through, Z, X)
+        times = lambda A: xp.einsum("mq,...mqr->...mr", Z, xp.take(A, level, -3))
+        shared = self.rest.whiten(X.mT) + times(self.through).mT
+        return times(self.levels.colour(xp.eye(Z.shape[1]))), shared
 
     def colour(
-        self, own: Float[Array, "*batch G Q M"], shared: Float[Array, "*batch D M"]
+        self, alone: Float[Array, "*batch G Q M"], shared: Float[Array, "*batch D M"]
     ) -> tuple[Float[Array, "*batch G Q M"], Float[Array, "*batch D M"]]:
-        v = self.rest.colour(shared)
-        return self.slope @ v[..., None, :, :] + self.levels.colour(own), v
+        b = self.through @ shared[..., None, :, :] + self.levels.colour(alone)
+        return b, self.rest.colour(shared)
 
     def variances(
         self, level: Int[Array, " M"], Z: Float[Array, "M Q"], X: Float[Array, "M D"]
     ) -> Float[Array, "*batch M"]:
-        own, shared = self.whiten(level, Z, X)
-        return _squares(own.mT) + _squares(shared)
+        alone, shared = self.whiten(level, Z, X)
+        return _squares(alone.mT) + _squares(shared)
 
     def log_det(self) -> Float[Array, "*batch"]:
         return self.levels.log_det().sum(-1) + self.rest.log_det()

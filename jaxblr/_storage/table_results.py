@@ -109,7 +109,7 @@ BLOCKED = Schema(
         "varying": Array("Q", "i", below="D"),
         "deviations": Array("M Q"),
         "level_root": Array("M Q Q"),
-        "slope": Array("M Q D"),
+        "through": Array("M Q D"),
         "shared_root": Array("D D"),
     },
 )

@@ -267,7 +267,7 @@ class Design:
             where = ", ".join(f"column {n!r} is {df[n][row]}" for n in expressions.columns(node))
             raise ValueError(
                 f"{label(node)} is NaN or infinite at position {row}, where {where}. Drop or mend "
-                "such rows, or change the transform."
+                f"such rows{'' if isinstance(node, str) else ', or change the transform'}."
             )
         return values
 

@@ -100,16 +100,16 @@ class Linked(NamedTuple):
     varying: Int[np.ndarray, " Q"]
     deviations: Float[np.ndarray, "M Q"]
     level_root: Float[np.ndarray, "M Q Q"]
-    slope: Float[np.ndarray, "M Q D"]
+    through: Float[np.ndarray, "M Q D"]
     shared_root: Float[np.ndarray, "D D"]
 
     @property
     def gathered(self) -> int:
-        return len(self.mean) + self.slope[0].size
+        return len(self.mean) + self.through[0].size
 
     def prediction(self, members: Members, X: Float[np.ndarray, "P D"]) -> tuple[Values, Values]:
         Z = X[:, self.varying]
-        factor = Blocked(Dense(self.level_root), self.slope, Dense(self.shared_root))
+        factor = Blocked(Dense(self.level_root), self.through, Dense(self.shared_root))
         mean = X @ self.mean + np.vecdot(Z, self.deviations[members])
         return mean, factor.variances(members, Z, X)
 
@@ -125,7 +125,7 @@ class Linked(NamedTuple):
         return self._replace(
             mean=spread(self.mean, kept, 0) + shift,
             varying=np.flatnonzero(kept)[self.varying],
-            slope=spread(self.slope, kept, 2),
+            through=spread(self.through, kept, 2),
             shared_root=spread(self.shared_root, kept, 0, 1),
         )
 
@@ -292,14 +292,14 @@ def of_posteriors(post: Posterior, partial: bool = False) -> Estimates:
 
 def of_population(population: Population, varying: Members, status: Members) -> Estimates:
     """For a shared noise. `status` is that of each member's data, and so gives their number."""
-    m, (levels, slope, rest) = len(status), population.factor
+    m, (levels, through, rest) = len(status), population.factor
     assert levels.R is None and rest.R is None
     parts: Any = (
         population.mean,
         varying,
         population.deviations[:m],
         levels.T[:m],
-        slope[:m],
+        through[:m],
         rest.T,
     )
     weights, d = Linked._make(map(np.asarray, parts)), len(population.mean)

@@ -56,7 +56,7 @@ def fit_groups(
         missing: `"drop"` leaves out the rows with a missing value or key, and warns.
         cov: Whether the terms' covariance between groups is `"full"` or `"diagonal"`.
         varying: The terms that differ between groups. By default all do, except those
-            that fewer than two groups can tell from the earlier ones.
+            that fewer than two groups can tell from the others.
         noise: `"shared"`, or `"independent"` to give each group a noise of its own.
         reml: Whether to integrate the population mean out of the evidence.
         integrate: Whether the intervals count the uncertainty of the learned covariance and noise.

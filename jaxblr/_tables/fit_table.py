@@ -44,7 +44,7 @@ def fit_table(
         by: The column, or columns, whose values say which group a row is in.
         pool: Whether the groups share a learned population, or each is fitted alone.
         varying: The terms that differ between pooled groups. By default all do, except those
-            that fewer than two groups can tell from the earlier ones.
+            that fewer than two groups can tell from the others.
         prior: `"weak"` and `"flat"` give least squares, and only `"weak"` lets `compare` judge
             the terms. `"learned"` shrinks the standardised columns by one learned scale. A dict
             gives some terms a `(mean, scale)` of their own, and leaves the rest weak.

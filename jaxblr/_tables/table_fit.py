@@ -305,8 +305,8 @@ class TableFit:
         if linked and fits.status.max() < Status.IMPROPER:
             kept, joint = self._joint
             factor = joint.dependence(numbers, shares.member, x[:, kept])
-        one_noise = not options.by or (options.pool and options.noise == "shared")
-        forecast, deviations = totals.forecast(shares, fits, factor, one_noise)
+        noises = options.noise if options.pool or not options.by else "separate"
+        forecast, deviations = totals.forecast(shares, fits, factor, noises)
         estimates.warn_if_open(forecast.status, fits.status[ids].max())
         values = forecast.columns(level) | deviations
         whole = np.bincount(total, ~live) == 0
@@ -441,7 +441,8 @@ def fitted(
 ) -> TableFit:
     """Solve, and warn of whatever went wrong."""
     if options.pool and options.default_varying:
-        options = options._replace(varying=tuple(variances.varying(data.groups.R).tolist()))
+        marked = variances.varying(data.groups.R, design.intercept)
+        options = options._replace(varying=tuple(marked.tolist()))
     model = TableFit(design, options, keys, data, prior, solve(design, options, keys, data, prior))
     if lines := failures(model):
         warn("\n".join(lines))

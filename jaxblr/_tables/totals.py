@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .estimates import Estimates, Forecast, Student
+from .estimates import Estimates, Forecast, Student, Values
 
 
 class Shares(NamedTuple):
@@ -22,9 +22,12 @@ class Shares(NamedTuple):
 
 
 def forecast(
-    shares: Shares, fits: Estimates, factor: Float[np.ndarray, " T"] | float, one_noise: bool
+    shares: Shares, fits: Estimates, factor: Float[np.ndarray, " T"] | float, noises: str
 ) -> tuple[Forecast, dict[str, Float[np.ndarray, " T"]]]:
-    """The totals, and their SDs. A total's latent variance is `factor` times that of its shares."""
+    """The totals, and their SDs. A total's latent variance is `factor` times that of its shares.
+
+    The groups' `noises` are "shared", "independent", or "separate" if each was fitted alone.
+    """
     each, status = fits.latent(shares.member, shares.x)
     noise = Student(each.mean, fits.noise[shares.member] * np.sqrt(shares.noise), each.dof)
     latent_square = factor * shares.summed(each.scale**2)
@@ -35,12 +38,43 @@ def forecast(
     dof, worst = np.zeros(len(square)), np.zeros(len(square), np.int32)
     dof[shares.total] = each.dof
     np.maximum.at(worst, shares.total, status)
-    if not one_noise:  # Welch and Satterthwaite's degrees of freedom
-        squares = each.scale**2 + noise.scale**2
-        with np.errstate(all="ignore"):
-            fractions = squares / shares.summed(squares)[shares.total]
-            dof = np.fmax(1 / shares.summed(fractions**2 / each.dof), 0 * dof)
+    if noises == "separate":
+        dof = _welch(shares.total, each.scale**2 + noise.scale**2, each.dof)
+    elif noises == "independent":
+        dof, latent_square, square = _of_independent(shares, each, noise, factor)
     mean = shares.summed(each.mean + shares.offset)
     observed, latent = (Student(mean, np.sqrt(a), dof) for a in (square, latent_square))
     deviations = {"std": np.sqrt(variance), "latent_std": np.sqrt(latent_variance)}
     return Forecast(observed, latent, worst), deviations
+
+
+def _welch(total: Int[np.ndarray, " P"], squares: Values, dof: Values) -> Values:
+    """Welch and Satterthwaite's degrees of freedom of each total."""
+    with np.errstate(all="ignore"):
+        fractions = squares / np.bincount(total, squares)[total]
+        return np.fmax(1 / np.bincount(total, fractions**2 / dof), 0)
+
+
+def _of_independent(
+    shares: Shares, latent: Student, noise: Student, factor: Values | float
+) -> tuple[Values, Values, Values]:
+    """The dof of each total, and its squared scales without and with the noise.
+
+    Many heavy tails add up to a wider centre, so what is summed is the variance of the Gaussian
+    that each share stands for. Noises that have no variance do not average out: they add up as a
+    stable law does, and count as one share.
+    """
+    width, heavy = np.exp(2 / latent.dof), latent.dof <= 2
+    of_weights = (
+        np.broadcast_to(factor, shares.total.max() + 1)[shares.total] * latent.scale**2 * width
+    )
+    index = np.full(shares.total.max() + 1, 2.0)
+    np.fmin.at(index, shares.total, latent.dof)
+    stable = shares.summed(np.where(heavy, noise.scale ** index[shares.total], 0)) ** (2 / index)
+    together = shares.summed(np.where(heavy, of_weights, 0)) + stable * np.exp(2 / index)
+    apart = np.where(heavy, 0, of_weights + noise.scale**2 * width)
+
+    total, variances = np.append(shares.total, range(len(index))), np.append(apart, together)
+    dof = _welch(total, variances, np.append(latent.dof, index))
+    narrowing = np.exp(-2 / dof)
+    return dof, narrowing * shares.summed(of_weights), narrowing * np.bincount(total, variances)

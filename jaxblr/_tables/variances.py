@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from . import dependence
 from .dependence import triangle
@@ -18,14 +18,30 @@ _RIDGE, _LIMIT = 1e-10, 1e5
 _APART = 1e4  # an SD between groups, in units of the noise, at which all groups count alike
 
 
-def varying(R: Float[np.ndarray, "G D D"]) -> Bool[np.ndarray, " D"]:
-    """The columns that vary by default: those that two groups can tell from the earlier ones."""
-    groups = np.zeros(R.shape[1], int)
+def varying(R: Float[np.ndarray, "G D D"], intercept: bool) -> Bool[np.ndarray, " D"]:
+    """The columns that vary by default: those that two groups can tell from the plainer ones."""
+    order, groups = _plainest_first(R, intercept), np.zeros(R.shape[1], int)
     for block in np.array_split(R, min(len(R), 1 + R.size // _BLOCK)):
-        groups += dependence.independent(block).sum(0)
+        groups[order] += dependence.independent(block[..., order]).sum(0)
         if groups.min() >= 2:
             break
     return groups >= 2
+
+
+def _plainest_first(R: Float[np.ndarray, "G D D"], intercept: bool) -> Int[np.ndarray, " D"]:
+    """The columns in an order that comes from the data, and not from how they were listed.
+
+    After the intercept come those that change within the most groups, and among them those that
+    differ least between the groups. So age comes before age times sex, and before the year.
+    """
+    if not intercept:
+        return np.argsort(-R.any(1).sum(0), kind="stable")
+    ones, along = R[:, 0, 0], R[:, 0]  # the rest of a triangle holds the centred columns
+    within = np.einsum("gij,gij->gj", R[:, 1:], R[:, 1:])
+    between = ((along - np.outer(ones, ones @ along / (ones @ ones))) ** 2).sum(0)
+    changing = (within > dependence.EXACTLY**2 * along**2).sum(0)
+    share = between / np.maximum(between + within.sum(0), np.finfo(float).tiny)
+    return np.lexsort([share.round(6), -changing, np.arange(len(share)) > 0])
 
 
 class Open(NamedTuple):

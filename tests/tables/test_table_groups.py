@@ -134,6 +134,44 @@ def test_totals_at_the_maximum_are_those_of_the_joint_gaussian(varying):
     assert_allclose(model.predict(new).latent_std ** 2, cov.diagonal(), 1e-8)
 
 
+@pytest.mark.parametrize("options", [{}, {"integrate": False}, {"noise": "independent"}], ids=str)
+def test_timestamps_cost_pooled_intervals_no_digits(options):
+    t = sales()
+
+    def widths(offset):
+        rows = t.assign(day=t.day + offset)
+        model = blr.fit_groups(rows, y="units", x="day", by="store", **options)
+        return np.r_[model.predict(rows).latent_std, model.predict(rows, total_by="region")["std"]]
+
+    assert_allclose(widths(5e9), widths(0), 1e-3)
+
+
+def test_the_order_of_rival_columns_does_not_choose_which_varies():
+    t = sales(12).assign(late=lambda t: t.day + t.region, northern=lambda t: t.region == 1)
+    t = t.assign(both=t.day * t.northern)
+    for x in ["day", "northern", "both"], ["day", "late"]:
+        first, other = (blr.fit_groups(t, y="units", x=x[::way], by="store") for way in (1, -1))
+        assert_allclose(other.predict(t), first.predict(t), 1e-5)
+        assert other._options.varying == (True, *[False] * (len(x) - 1), True)
+
+
+def test_groups_that_a_column_fits_exactly_are_flagged():
+    with pytest.warns(RuntimeWarning, match="ILL_CONDITIONED"):
+        blr.fit_groups(sales().assign(copy=lambda t: t.units), y="units", x="copy", by="store")
+
+
+@pytest.mark.parametrize("dof", [1.5, 4])
+def test_totals_over_many_groups_with_their_own_noises_cover(dof):
+    rng, g, covered = np.random.default_rng(0), np.repeat(np.arange(130), 10), []
+    for _ in range(200):
+        noise = np.sqrt(dof / rng.chisquare(dof, 130))[g] * rng.normal(size=len(g))
+        t = pd.DataFrame({"g": g, "y": 0.3 * rng.normal(size=130)[g] + noise})
+        model = blr.fit_groups(t[:300], y="y", x=[], by="g", noise="independent")
+        total = model.predict(t[300:], total_by=[]).iloc[0]
+        covered.append(total.lower < t.y[300:].sum() < total.upper)
+    assert 0.91 < np.mean(covered) < 0.995
+
+
 def test_rows_that_groups_share_give_the_fit_of_whole_triangles(monkeypatch, x64):
     t = sales(150, 9).sample(frac=0.9, random_state=0).assign(year=lambda t: 2000 + t.day)
     t = t[(t.store > "s010") | (t.day == 0)]  # groups with fewer rows than varying columns

@@ -19,6 +19,7 @@ class Frame(NamedTuple):
     unit: Float[Array, ""]  # the root mean square of that fit's residuals
     condition: Float[Array, ""]  # 1 over the least fraction of any column that the others leave
     determined: Bool[Array, ""]
+    exact: Bool[Array, ""]  # whether X leaves nothing of y but rounding error
 
     @property
     def outside(self) -> Float[Array, "D D"]:
@@ -52,7 +53,8 @@ def frame(rows: Float[Array, "N D+1"], n: Float[Array, ""]) -> tuple[Frame, Floa
     unit = jnp.where(norms[d] == 0, NOISE_FLOOR, unit)
     centre = triangular.solve(top[:d, :d], top[:d, d:])[:, 0]
     determined = (condition * tolerance < 1) & (n > d)
-    return Frame(centre, inverse, unit, condition, determined), top[:d, :d]
+    exact = top[d, d] <= tolerance * norms[d]
+    return Frame(centre, inverse, unit, condition, determined, exact), top[:d, :d]
 
 
 def whitened(

@@ -169,9 +169,9 @@ def fit(structure: Structure, model: Model, root: Float[Array, "*batch K K"]) ->
     else:
         noise = model.noise * student.noise_ratio(rss / model.noise, n, model.noise_dof)
     regressions = levels.colour(coupling)
-    slope = -regressions[..., :m]
-    level_means = regressions[..., m] + (slope @ mean[..., None, :, :])[..., 0]
-    factor = Blocked(levels, slope, rest)
+    level_means = regressions[..., m] - (regressions[..., :m] @ mean[..., None, :, :])[..., 0]
+    through = -rest.whiten(regressions[..., :m].reshape(*root.shape[:-2], -1, m).mT).mT
+    factor = Blocked(levels, through.reshape(*level_means.shape, m), rest)
     return Fit(factor, level_means, mean[..., 0], z[..., 0], coupling, reduced, rss, noise)
 
 

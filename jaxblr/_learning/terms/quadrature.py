@@ -140,9 +140,9 @@ def nodes(structure: Structure, model: Model, proposal: Proposal) -> Nodes:
 
 def given(fitted: Fit) -> Moments:
     """The posterior for one root, with its noise taken as known."""
-    (levels, slope, rest), sigma = fitted.factor, jnp.sqrt(fitted.noise)
+    (levels, through, rest), sigma = fitted.factor, jnp.sqrt(fitted.noise)
     root = lambda factor: Dense(sigma * factor.colour(jnp.eye(factor.R.shape[-1])))
-    factor = Blocked(root(levels), slope, root(rest))
+    factor = Blocked(root(levels), sigma * through, root(rest))
     return Moments(fitted.level_means, fitted.mean, factor, fitted.noise, jnp.float64(jnp.inf))
 
 
@@ -162,15 +162,14 @@ def moments(
         one = given(fit(structure, model, root))
         b, v = one.level_means - origin.level_means, one.mean - origin.mean
         alone, shared = one.factor.levels.T, one.factor.rest.T
-        through = one.factor.slope @ shared
+        through = one.factor.through
         bb = alone @ alone.mT + through @ through.mT + outer(b, b)
         bv, vv = through @ shared.T + outer(b, v), shared @ shared.T + outer(v, v)
         return b, v, bb, bv, vv, one.noise, extra(one)
 
     b, v, bb, bv, vv, noise, average = lattice.average(terms, nodes.roots, nodes.weights)
     upper, bv = factors.cholesky(vv - outer(v, v)), bv - outer(b, v)
-    through = factors.solve(upper, bv.reshape(-1, len(v)).T, transposed=True)
-    slope, through = (a.T.reshape(bv.shape) for a in (factors.solve(upper, through), through))
+    through = factors.solve(upper, bv.reshape(-1, len(v)).T, transposed=True).T.reshape(bv.shape)
     alone = factors.cholesky(bb - outer(b, b) - through @ through.mT)
-    factor = Blocked(Dense(alone.mT), slope, Dense(upper.T))
+    factor = Blocked(Dense(alone.mT), through, Dense(upper.T))
     return Moments(origin.level_means + b, origin.mean + v, factor, noise, dof), average

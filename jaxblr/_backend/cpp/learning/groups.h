@@ -88,9 +88,9 @@ struct Block {
 // `groups.model`, with its `Units`.
 class GroupModel : public Model {
  public:
-  Dense centre, R, inverse, spread, place;
+  Dense centre, inverse, spread, place;
   double unit, condition = 0, log_weight;
-  bool determined;
+  bool determined, exact;
 
   GroupModel(const Groups& groups, const Pooling& pooling, std::optional<double> sigma,
              const Threads& threads)
@@ -170,10 +170,11 @@ class GroupModel : public Model {
       condition = larger(condition, inflation);
     }
     const double size = column_norm(top, m);
+    exact = top[m][m] <= pooling.rank_tolerance * size;
     unit = size == 0 ? pooling.noise_floor
                      : larger(top[m][m] / sqrt(n), pooling.rank_tolerance * size);
 
-    R = tabulate(m, m, [&](long i, long j) { return top[i][j]; });
+    const Dense R = tabulate(m, m, [&](long i, long j) { return top[i][j]; });
     spread = Dense(m, q);
     if (!pooling.varying.empty()) {
       const Dense pick = tabulate(m, q, [&](long i, long j) { return pooling.varying[j] == i; });

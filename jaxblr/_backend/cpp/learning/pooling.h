@@ -13,7 +13,7 @@ struct PopulationFields {
   } learned;
   Field status, mean, deviations;
   struct Blocked {
-    Field root, root_factor, slope, rest, rest_factor;
+    Field root, root_factor, through, rest, rest_factor;
   } factor;
   Field noise, dof;
   struct Joint {
@@ -160,20 +160,16 @@ class PoolingMember {
     const std::span<const double> varying = constants_.pooling.varying;
     const long d = model.m, q = model.structure.size;
     const Matrix<Vec> values(q, d);
-    auto write_changed = [&](const Field& field, long columns, View<Vec> from, double unit) {
+    auto write_changed = [&](const Field& field, long columns, View<Vec> from) {
       fill<Vec>(q, columns, values, [&](long i, long j) {
         const double* row = model.spread[varying.empty() ? 0 : long(varying[i])];
-        return unit * sum_over(q, [&](long k) { return row[k] * from[k][j]; });
+        return population.unit * sum_over(q, [&](long k) { return row[k] * from[k][j]; });
       });
       groups_.write(field, block, q, columns, values);
     };
-    write_changed(out_.deviations, 1, {levels.means.data(), 1}, population.unit);
-    write_changed(out_.factor.root, q, levels.root, population.unit);
-    const Matrix<Vec> slope(q, d);
-    fill<Vec>(q, d, slope, [&](long i, long j) {
-      return sum_over(j + 1, [&](long k) { return levels.slope[i][k] * model.R[k][j]; });
-    });
-    write_changed(out_.factor.slope, d, slope, 1);
+    write_changed(out_.deviations, 1, {levels.means.data(), 1});
+    write_changed(out_.factor.root, q, levels.root);
+    write_changed(out_.factor.through, d, levels.through);
     groups_.write(out_.joint.ZZ, block, q, q, model.strip(block));
     groups_.write(out_.joint.ZX, block, q, d + 1, model.strip(block).from(0, q));
   }

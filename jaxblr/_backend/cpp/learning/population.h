@@ -36,7 +36,7 @@ class Population {
     const Pooling& limits = constants.pooling;
     const bool accurate =
         best.noise > larger(limits.accurate_noise, limits.accurate_noise_per_row * model.n) &&
-        model.condition * sqrt(model.n) < limits.sensitivity;
+        model.condition * sqrt(model.n) < limits.sensitivity && (sigma || !model.exact);
     status = worst(kOk, !sigma || (*sigma > 0 && is_finite(*sigma)), model.determined, accurate);
     const double spoil = nan_unless<double>(status < kImproper);
     unit = model.unit * spoil;
@@ -107,7 +107,6 @@ class GroupPosteriors {
         q_(model_.structure.size),
         at_maximum_(model_),
         root_(d_, d_ + q_),
-        through_(q_, d_),
         factor_(d_, d_),
         basis_(d_, d_),
         row_(d_),
@@ -134,12 +133,11 @@ class GroupPosteriors {
     const Dense& place = model_.place;
     for (long i = 0; i < d_; i++) row_[i] = post_.mean(i) + dot(q_, levels.means.data(), place[i]);
     for (long i = 0; i < d_; i++) mean[i] = population_.weight(i, [&](long j) { return row_[j]; });
-    fill<Vec>(q_, d_, through_,
-              [&](long i, long j) { return dot(d_, levels.slope[i], post_.upper[j]); });
     fill<Vec>(d_, d_ + q_, root_, [&](long i, long j) {
       if (j >= d_)
         return sum_over(q_, [&](long k) { return place[i][k] * levels.root[k][j - d_]; });
-      return post_.upper[j][i] + sum_over(q_, [&](long k) { return place[i][k] * through_[k][j]; });
+      return post_.upper[j][i] +
+             sum_over(q_, [&](long k) { return place[i][k] * levels.through[k][j]; });
     });
     fill<Vec>(d_, d_, upper,
               [&](long i, long j) { return i <= j ? dot(d_ + q_, root_[i], root_[j]) : Vec{}; });
@@ -207,7 +205,7 @@ class GroupPosteriors {
   long block_ = -1;
   Dense prior_root_, prior_basis_;
   Levels at_maximum_;
-  Matrix<Vec> root_, through_, factor_, basis_;
+  Matrix<Vec> root_, factor_, basis_;
   Vector<Vec> row_;
   Packed<Vec> packed_;
   StudentDensity density_;

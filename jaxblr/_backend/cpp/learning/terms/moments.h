@@ -65,29 +65,29 @@ class Moments {
   double mean(long i) const { return shift[i] - origin.residual[i]; }
 };
 
-// Those of a block of levels: their means, and the `Blocked` factor's slope and root.
+// Those of a block of levels: their means, and the `Blocked` factor's parts.
 class LevelMoments {
  public:
   Vector<Vec> means;
-  Matrix<Vec> slope, root;
+  Matrix<Vec> through, root;
 
   LevelMoments(const Model& model, const Moments& rest)
       : means(model.structure.leading),
-        slope(model.structure.leading, model.m),
-        root(slope.rows, slope.rows),
+        through(model.structure.leading, model.m),
+        root(through.rows, through.rows),
         model_(model),
         rest_(rest),
         inverse_(rest.integrated ? solved(rest.upper, identity(model.m)) : Dense()),
         levels_(model),
-        regressions_(slope.rows, model.m + 1),
-        bb_(slope.rows, slope.rows),
-        bv_(slope.rows, model.m),
-        b_(slope.rows),
-        shift_(slope.rows),
-        row_(model.m + slope.rows) {}
+        regressions_(through.rows, model.m + 1),
+        bb_(through.rows, through.rows),
+        bv_(through.rows, model.m),
+        b_(through.rows),
+        shift_(through.rows),
+        row_(model.m + through.rows) {}
 
   void operator()(long block) {
-    with_effects(slope.rows, [&](auto q) { compute(q, model_.strip(block)); });
+    with_effects(through.rows, [&](auto q) { compute(q, model_.strip(block)); });
   }
 
  private:
@@ -106,7 +106,8 @@ class LevelMoments {
     const View<Vec> W(levels_.whitening);
     regress(q, strip, rest_.origin, means.data());
     if (!rest_.integrated) {
-      fill<Vec>(q, m, slope, [&](long i, long c) { return -regressions_[i][c]; });
+      fill<Vec>(q, m, through,
+                [&](long i, long c) { return -dot(c + 1, regressions_[i], rest_.upper[c]); });
       fill<Vec>(q, q, root, [&](long i, long j) { return sqrt(rest_.noise) * W[j][i]; });
       return;
     }
@@ -132,15 +133,13 @@ class LevelMoments {
         }
       }
     }
-    // `bv_` becomes its whitened form, which explains a part of `bb_`.
     for (long i = 0; i < q; i++) {
       means[i] += shift_[i];
       for (long c = 0; c < m; c++) row[c] = bv_[i][c] - share * shift_[i] * rest_.shift[c];
       for (long c = 0; c < m; c++)
-        bv_[i][c] = sum_over(c + 1, [&](long k) { return row[k] * inverse_[k][c]; });
-      for (long c = 0; c < m; c++) slope[i][c] = dot(m - c, bv_[i] + c, inverse_[c] + c);
+        through[i][c] = sum_over(c + 1, [&](long k) { return row[k] * inverse_[k][c]; });
       for (long j = 0; j <= i; j++)
-        bb_[j][i] -= share * shift_[i] * shift_[j] + dot(m, bv_[i], bv_[j]);
+        bb_[j][i] -= share * shift_[i] * shift_[j] + dot(m, through[i], through[j]);
     }
     cholesky(bb_, q, q, row);
     fill<Vec>(q, q, root, [&](long i, long j) { return j <= i ? bb_[j][i] : Vec{}; });
