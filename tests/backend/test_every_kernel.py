@@ -1,9 +1,10 @@
 """Every kernel at awkward sizes, with every instruction set. CI runs this under the sanitizers."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -96,6 +97,28 @@ def searches():
     for cov in "full", "diagonal":
         yield blr.learn_pooled(groups, cov=cov, integrate=False).posterior.std
         yield blr.learn_pooled(groups, cov=cov, integrate=True).posterior.std
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("instructions", library.instruction_sets())
+@pytest.mark.parametrize("d", [1, 3, 5])
+def test_terms(x64, d, instructions):
+    """Groups as a table, as summaries and as blocks are one model."""
+    (X, y), ids = ordinary(150, d), np.arange(150) % 11
+    X[:, 0], y = 1, y + ids
+    names = [f"x{j}" for j in range(d)]
+    table = pd.DataFrame(X, columns=names).assign(y=y, g=ids)
+    fit = partial(blr.fit_groups, table, y="y", x=names, by="g", intercept=False)
+    with library.forced(instructions):
+        groups = blr.summarize_groups(X, y, ids, 11)
+        for noise, q in ("shared", d), ("shared", 1), ("independent", d):
+            pooled = blr.learn_pooled(groups, noise=noise, varying=np.arange(d) < q)
+            weights = fit(noise=noise, varying=names[:q]).coefficients()
+            assert_allclose(weights["std"], pooled.posterior.std.ravel(), 1e-5)
+        prior, blocks = blr.Prior(0.0, [np.inf] * d + [1] * 11), np.repeat([0, 1], [d, 11])
+        learned = blr.learn(np.c_[X, np.eye(11)[ids]], y, prior, blocks=blocks)
+        assert_allclose(learned.log_evidence, fit(varying=names[0]).log_evidence, 1e-9)
+        assert np.isfinite(learned.posterior.std).all()
 
 
 @cache
