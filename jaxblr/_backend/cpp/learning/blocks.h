@@ -91,7 +91,7 @@ class BlockModel : public Model {
   void find_ranks(const BlockConstants& constants) {
     auto ridge = [&](long j) { return constants.rank_ridge * single::or_one(gram[j][j]); };
     auto raised = [&](long i, long j) { return gram[i][j] + (i == j ? ridge(j) : 0); };
-    const Dense inverse = solved(cholesky_factor(tabulate(m, m, raised)), identity(m));
+    const Dense inverse = inverted(cholesky_factor(tabulate(m, m, raised)), m);
     for (long j = 0; j < m; j++)
       ranks[effect[j]] += 1 - inner(m, inverse[j], inverse[j]) * ridge(j);
     spare = n - sum_over(structure.size, [&](long b) { return ranks[b]; });

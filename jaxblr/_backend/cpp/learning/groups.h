@@ -161,7 +161,7 @@ class GroupModel : public Model {
     stack[stack.rows - 1][m] = residual;
 
     const Dense top = triangularized(std::move(stack));
-    inverse = solved(top, identity(m));
+    inverse = inverted(top, m);
     centre = solved(top, tabulate(m, 1, [&](long i, long) { return top[i][m]; }));
     determined = n > m && (counts[0] > 1 || pooling.varying.empty());
     for (long j = 0; j < m; j++) {
@@ -182,7 +182,7 @@ class GroupModel : public Model {
       auto norms = [&](long i, long j) { return i == j ? column_norm(Z, j) : 0; };
       columns =
           1 / sqrt(counts[0]) * (pooling.diagonal ? tabulate(q, q, norms) : triangularized(1 * Z));
-      spread = pick * solved(columns, identity(q));
+      spread = pick * inverted(columns, q);
     }
     place = R * spread;
   }

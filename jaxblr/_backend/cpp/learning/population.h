@@ -163,7 +163,7 @@ class GroupPosteriors {
     const Fit& best = population_.best;
     const double variance = std::pow(population_.sigma(), 2);
     at_maximum_.log_det = {};
-    at_maximum_(model_.strip(block_), best.root);
+    at_maximum_(model_.strip(block_), best.upper);
     const Vec explained = sum_over(q_, [&](long i) {
       const Vec entry = dot(d_ + 1, at_maximum_.coupling[i], best.residual.data());
       return entry * entry;

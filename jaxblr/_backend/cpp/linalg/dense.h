@@ -7,11 +7,31 @@ namespace jaxblr::INSTRUCTION_SET::terms {
 
 using Dense = Matrix<double>;
 
+#define JAXBLR_INLINE __attribute__((always_inline))
+
+// f(0), ..., f(n - 1). If n is a compile-time constant, so is each index, and no loop is left.
+template <class N>
+[[gnu::always_inline]] inline void repeat(N n, auto f) {
+  if constexpr (std::is_arithmetic_v<N>) {
+    for (long i = 0; i < long(n); i++) f(i);
+  } else if constexpr (N::value > 0) {
+    constexpr std::integral_constant<long, N::value - 1> last;
+    repeat(last, f);
+    f(last);
+  }
+}
+
+// One more, which is a compile-time constant if n is.
+inline long next(long n) { return n + 1; }
+template <long N>
+std::integral_constant<long, N + 1> next(std::integral_constant<long, N>) {
+  return {};
+}
+
 // f(0) + ... + f(n - 1).
-template <class F>
-[[gnu::always_inline]] inline auto sum_over(long n, F f) {
+[[gnu::always_inline]] inline auto sum_over(auto n, auto f) {
   decltype(f(0)) total{};
-  for (long i = 0; i < n; i++) total += f(i);
+  repeat(n, [&](long i) JAXBLR_INLINE { total += f(i); });
   return total;
 }
 
@@ -77,7 +97,20 @@ inline Dense solved(const Dense& R, Dense B) {
   return B;
 }
 
-// The same for R'x = B.
+// The inverse of the upper left d × d corner of a triangular R. A column ends at the diagonal.
+inline Dense inverted(const Dense& R, long d) {
+  Dense B = identity(d);
+  Vector<double> reciprocals(d);
+  for (long i = 0; i < d; i++) reciprocals[i] = 1 / R[i][i];
+  constexpr long kColumns = 96;
+  for (long first = 0; first < d; first += kColumns) {
+    const long last = std::min(d, first + kColumns);
+    solve<double>(R, reciprocals.data(), last, {B, 0, first}, last - first);
+  }
+  return B;
+}
+
+// The solution of R'x = B.
 inline Dense solved_transposed(const Dense& R, Dense B) {
   Vector<double> reciprocals(B.rows);
   for (long i = 0; i < B.rows; i++) reciprocals[i] = 1 / R[i][i];

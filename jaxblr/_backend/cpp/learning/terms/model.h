@@ -100,81 +100,117 @@ struct Model {
   }
 };
 
-[[gnu::always_inline]] inline Vec dot(long n, const Vec* a, const auto* b) {
+[[gnu::always_inline]] inline Vec dot(auto n, const Vec* a, const auto* b) {
   return sum_over(n, [&](long k) { return a[k] * b[k]; });
 }
 
-// Call f with the number of effects, which is a compile-time constant if it is small.
+// Call f with the number of effects, which is a compile-time constant up to Max.
+template <long Max = 4>
 [[gnu::always_inline]] inline void with_effects(long q, auto f) {
-  if (q == 1) return f(std::integral_constant<long, 1>{});
-  if (q == 2) return f(std::integral_constant<long, 2>{});
-  if (q == 3) return f(std::integral_constant<long, 3>{});
-  f(q);
+  if constexpr (Max > 0)
+    q == Max ? f(std::integral_constant<long, Max>{}) : with_effects<Max - 1>(q, f);
+  else
+    f(q);
+}
+
+// The upper triangular root of the same covariance, which halves the work for each level.
+inline Dense upper_root(const Dense& root) {
+  const long q = root.rows, last = q - 1;
+  if (q == 1) return 1 * root;
+  const Dense R = triangularized(tabulate(q, q, [&](long i, long j) { return root[last - j][i]; }));
+  return tabulate(q, q, [&](long i, long j) { return R[last - j][last - i]; });
 }
 
 // The part of a fit that belongs to one block of levels.
 class Levels {
  public:
-  Matrix<Vec> whitening, coupling;  // R⁻ᵀΛ', which is `Dense.whiten`, and that times ZX
+  Matrix<Vec> whitening, coupling;  // R⁻ᵀΛ', which is lower triangular, and that times ZX
   LogSum<Vec> log_det;              // of R'R, summed over the blocks so far
 
   explicit Levels(const Model& model)
       : whitening(model.structure.leading, model.structure.leading),
         coupling(whitening.rows, model.m + 1),
-        R_(whitening.rows, whitening.rows),
+        lower_(whitening.rows, whitening.rows),
         row_(whitening.rows) {}
 
+  // `root` is an `upper_root`.
   void operator()(View<Vec> strip, const Dense& root) {
-    with_effects(whitening.rows, [&](auto q) { eliminate(q, strip, root); });
+    with_effects<6>(whitening.rows, [&](auto q) { eliminate(q, strip, root); });
   }
 
  private:
-  // Row i of R and of the whitening follow from the rows above them.
   void eliminate(auto q, View<Vec> strip, View<double> root) {
-    const View<Vec> R(R_), W(whitening), C(coupling);
     const long columns = coupling.columns;
-    Vec* row = row_.data();
-    for (long i = 0; i < q; i++) {
-      auto above = [&](View<Vec> A, long j) {
-        return sum_over(i, [&](long k) { return R[k][i] * A[k][j]; });
-      };
-      for (long j = 0; j < q; j++)
-        row[j] = sum_over(q, [&](long k) { return strip[j][k] * root[k][i]; });
-      auto entry = [&](long j) {
-        return sum_over(q, [&](long k) { return row[k] * root[k][j]; }) - above(R, j);
-      };
-      const Vec pivot = 1 + entry(i), reciprocal = 1 / sqrt(pivot);
-      log_det.add(pivot > 0 ? pivot : splat<Vec>(kNaN));
-      for (long j = i + 1; j < q; j++) R[i][j] = entry(j) * reciprocal;
-      for (long j = 0; j < q; j++) W[i][j] = (root[j][i] - above(W, j)) * reciprocal;
-    }
+    const View<Vec> C(coupling), kept(whitening);
     if constexpr (std::is_integral_v<decltype(q)>) {
+      whiten(q, strip, root, View<Vec>(lower_), kept, row_.data());
       coupling.clear();
-      add_plain_product<Vec>(q, columns, q, W, strip.from(0, q), C);
-    } else {
       for (long i = 0; i < q; i++)
-        for (long c = 0; c < columns; c++)
-          C[i][c] = sum_over(q, [&](long k) { return W[i][k] * strip[k][q + c]; });
+        add_product<Vec>(1, columns, i + 1, {kept[i], 1}, strip.from(0, q), C.from(i, 0));
+    } else {  // local arrays of a known size stay in registers
+      Vec lower[q()][q()], W[q()][q()], row[q()];
+      whiten(q, strip, root, lower, W, row);
+      for (long c = 0; c < columns; c++) {
+        repeat(q, [&](long k) JAXBLR_INLINE { row[k] = strip[k][q + c]; });
+        repeat(q, [&](auto i) JAXBLR_INLINE { C[i][c] = dot(next(i), W[i], row); });
+      }
+      repeat(q, [&](auto i) JAXBLR_INLINE {
+        repeat(next(i), [&](long j) JAXBLR_INLINE { kept[i][j] = W[i][j]; });
+      });
     }
   }
 
-  Matrix<Vec> R_;
+  // Row j of L = R' and of the whitening W follow from the rows above. L's diagonal is inverted.
+  [[gnu::always_inline]] void whiten(auto q, View<Vec> ZZ, View<double> root, auto L, auto W,
+                                     Vec* row) {
+    auto times_root = [&](const Vec* x, auto j) JAXBLR_INLINE {
+      return sum_over(next(j), [&](long k) { return x[k] * root[k][j]; });
+    };
+    Vec determinant = splat<Vec>(1);
+    repeat(q, [&](auto j) JAXBLR_INLINE {
+      repeat(next(j), [&](long k) JAXBLR_INLINE { row[k] = times_root(ZZ[k], j); });
+      auto entry = [&](auto i) JAXBLR_INLINE { return times_root(row, i) - dot(i, L[i], L[j]); };
+      repeat(j, [&](auto i) JAXBLR_INLINE { L[j][i] = entry(i) * L[i][i]; });
+      const Vec pivot = 1 + entry(j);
+      L[j][j] = 1 / sqrt(pivot);
+      determinant *= pivot > 0 ? pivot : splat<Vec>(kNaN);
+      if (j % 4 == 3 || j == q - 1) log_det.add(std::exchange(determinant, splat<Vec>(1)));
+      repeat(next(j), [&](long c) JAXBLR_INLINE { W[j][c] = splat<Vec>(root[c][j]); });
+      repeat(j, [&](auto k) JAXBLR_INLINE {
+        const Vec factor = L[j][k];
+        repeat(next(k), [&](long c) JAXBLR_INLINE { W[j][c] -= factor * W[k][c]; });
+      });
+      repeat(next(j), [&](long c) JAXBLR_INLINE { W[j][c] *= L[j][j]; });
+    });
+  }
+
+  Matrix<Vec> lower_;
   Vector<Vec> row_;
 };
 
 // The upper triangle of `to` gains A'A, where A has the given numbers of rows and columns.
 inline void add_gram(long rows, long columns, View<Vec> A, View<Vec> to) {
-  with_effects(rows, [&](auto q) {
-    for (long i = 0; i < columns; i++)
-      for (long j = i; j < columns; j++)
-        to[i][j] += sum_over(q, [&](long k) { return A[k][i] * A[k][j]; });
+  with_effects<6>(rows, [&](auto q) {
+    if constexpr (std::is_integral_v<decltype(q)>) {
+      for (long i = 0; i < columns; i += 4)
+        add_product<Vec>(std::min(4L, columns - i), columns - i, q, A.from(0, i), A.from(0, i),
+                         to.from(i, i));
+    } else {
+      for (long i = 0; i < columns; i++) {
+        Vec column[q()], *row = to[i];
+        repeat(q, [&](long k) JAXBLR_INLINE { column[k] = A[k][i]; });
+        for (long j = i; j < columns; j++)
+          row[j] += sum_over(q, [&](long k) { return column[k] * A[k][j]; });
+      }
+    }
   });
 }
 
 // `Fit` and its evidence, without the levels' parts. Those are faster to recompute than to store.
 class Fit {
  public:
-  Dense root, R;            // R is the rest's factor, and its last column the whitened mean
+  Dense root, upper;        // the latter only with a leading term
+  Dense R;                  // R is the rest's factor, and its last column the whitened mean
   Vector<double> basis, u;  // the rest's root, and the mean in that basis
   Vector<double> residual;  // (-mean, 1)
   double noise, rss, log_evidence;
@@ -186,6 +222,7 @@ class Fit {
     for (long j = 0; j <= m; j++)
       basis[j] = q || j == m ? 1 : root[model.effect[j]][model.effect[j]];
     if (q) {
+      upper = upper_root(root);
       const Dense taken = from_levels(model);
       log_det = taken[m + 1][0];
       R = tabulate(m + 1, m + 1, [&](long i, long j) { return model.gram[i][j] - taken[i][j]; });
@@ -215,7 +252,7 @@ class Fit {
 
   // U, for which U U' is the rest's covariance over the noise. It is upper triangular.
   Dense rest_root() const {
-    Dense U = solved(R, identity(R.rows - 1));
+    Dense U = inverted(R, R.rows - 1);
     for (long i = 0; i < U.rows; i++) scale_row(U[i], 0, U.rows, basis[i]);
     return U;
   }
@@ -227,7 +264,7 @@ class Fit {
     auto add = [&](long first, long last, View<Vec> sums) {
       Levels levels(model);
       for (long block = first; block < last; block++) {
-        levels(model.strip(block), root);
+        levels(model.strip(block), upper);
         add_gram(model.structure.leading, size, levels.coupling, sums);
       }
       sums[size][0] = levels.log_det.value();

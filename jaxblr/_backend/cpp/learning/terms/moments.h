@@ -77,7 +77,7 @@ class LevelMoments {
         root(through.rows, through.rows),
         model_(model),
         rest_(rest),
-        inverse_(rest.integrated ? solved(rest.upper, identity(model.m)) : Dense()),
+        inverse_(rest.integrated ? inverted(rest.upper, model.m) : Dense()),
         levels_(model),
         regressions_(through.rows, model.m + 1),
         bb_(through.rows, through.rows),
@@ -92,7 +92,7 @@ class LevelMoments {
 
  private:
   void regress(auto q, View<Vec> strip, const Fit& fit, Vec* to) {
-    levels_(strip, fit.root);
+    levels_(strip, fit.upper);
     const View<Vec> W(levels_.whitening), C(levels_.coupling);
     for (long i = 0; i < q; i++) {
       for (long c = 0; c <= model_.m; c++)

@@ -137,7 +137,7 @@ class Proposal {
     if (model_.structure.leading) return;
 
     // `_uncertainty`.
-    const Dense inverse = solved(Fit(model_, node(centre.data()).root, true).R, identity(model_.m));
+    const Dense inverse = inverted(Fit(model_, node(centre.data()).root, true).R, model_.m);
     std::vector<double> squares(k_);
     for (long j = 0; j < model_.m; j++)
       squares[model_.effect[j]] += std::pow(1 - inner(model_.m, inverse[j], inverse[j]), 2);

@@ -19,7 +19,7 @@ class LevelScores {
         model_(model),
         fit_(fit),
         spread_(spread),
-        root_(root),
+        root_(upper_root(root)),
         U_(transposed(fit.rest_root())),
         levels_(model),
         strip_(root.rows, root.rows + model.m + 1),
@@ -59,7 +59,7 @@ class LevelScores {
 
   const Model& model_;
   const Fit& fit_;
-  const Dense &spread_, &root_;
+  const Dense &spread_, root_;
   const Dense U_;  // the transpose of the rest's root
   const double precision_ = 1 / sqrt(fit_.noise);
   Levels levels_;
@@ -122,8 +122,10 @@ class Derivatives {
     Sums total{fit.log_evidence, Vector<double>(p_), Vector<double>(p_), Dense(p_, p_)};
     if (structure_.leading)
       add_leading(fit, root, second_order, total);
-    else
+    else if (second_order)
       add_rest(fit, root, total);
+    else
+      add_rest_slope(fit, total);
     return total;
   }
 
@@ -174,6 +176,14 @@ class Derivatives {
         tabulate(count, p_, [&](long k, long e) { return sums[e][moves + k]; });
     for (long e = 0; e < p_; e++)
       for (long f = 0; f <= e; f++) total.pairs[f][e] = total.pairs[e][f] += sums[e][kTraces + f];
+  }
+
+  // At the identity, the diagonal of S is 1 less that of the covariance. EM needs no more digits.
+  void add_rest_slope(const Fit& fit, Sums& total) const {
+    const Dense inverse = inverted(fit.R, model_.m);
+    for (long i = 0; i < model_.m; i++)
+      total.slope[model_.effect[i]] +=
+          fit.u[i] * fit.u[i] / fit.noise + inner(model_.m, inverse[i], inverse[i]) - 1;
   }
 
   // Each effect is one entry, whose F is twice its own diagonal.

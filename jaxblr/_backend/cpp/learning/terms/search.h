@@ -69,7 +69,7 @@ class Maximum {
         fill<Vec>(k_, k_, sums,
                   [&](long a, long b) { return sums[a][b] + model_.strip(block)[a][b]; });
     });
-    const Dense inverse = solved(cholesky_factor((1 / model_.counts[0]) * ZZ), identity(k_));
+    const Dense inverse = inverted(cholesky_factor((1 / model_.counts[0]) * ZZ), k_);
     for (long j = 0; j < k_; j++) start[j][j] *= fmax(sqrt(inner(k_, inverse[j], inverse[j])), 1);
     return start;
   }
