@@ -153,6 +153,8 @@ def _ascending(column: Column) -> np.ndarray:
     values = _values(column)
     if not isinstance(values, list):
         counts = values.counts if isinstance(values, Ticks) else values
+        if counts.dtype.kind == "i" and counts.min() >= 0 and counts.max() <= len(counts):
+            return (np.cumsum(np.bincount(counts) > 0) - 1)[counts]  # such codes need no sorting
         return np.unique(counts, return_inverse=True)[1]
     try:
         # Python confuses the two hours at which clocks go back.

@@ -20,6 +20,8 @@ _APART = 1e4  # an SD between groups, in units of the noise, at which all groups
 
 def varying(R: Float[np.ndarray, "G D D"], intercept: bool) -> Bool[np.ndarray, " D"]:
     """The columns that vary by default: those that two groups can tell from the plainer ones."""
+    if dependence.independent(R[:8]).all(1).sum() >= 2:  # most tables show it at once
+        return np.ones(R.shape[1], bool)
     order, groups = _plainest_first(R, intercept), np.zeros(R.shape[1], int)
     for block in np.array_split(R, min(len(R), 1 + R.size // _BLOCK)):
         groups[order] += dependence.independent(block[..., order]).sum(0)
