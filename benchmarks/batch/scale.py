@@ -64,7 +64,7 @@ def against_statsmodels(rounds):
             return mixedlm("y ~ x", table, "~ x", groups="g").fit().llf
 
     assert -1e-4 < ours.call() - theirs() < 1e-2
-    return contest("fit_groups, 1,000 groups × 20", ours, "MixedLM", theirs, 50, min(rounds, 3))
+    return contest("fit_groups, 1,000 groups × 20", ours, "MixedLM", theirs, 200, min(rounds, 3))
 
 
 def in_a_new_process(function, *args):

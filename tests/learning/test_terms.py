@@ -42,6 +42,7 @@ def dense(X, y, terms, roots, sigma, reml=True):
 
 
 @pytest.mark.parametrize("reml", [True, False])
+@pytest.mark.slow
 def test_the_gradient_and_the_hessian_are_those_of_the_evidence(x64, reml):
     X, y, terms = design()
     Zs = [effects._indicators(term, np.eye(len(term.columns.T))) for term in terms]
@@ -57,6 +58,7 @@ def test_the_gradient_and_the_hessian_are_those_of_the_evidence(x64, reml):
         assert_allclose(a, b, 1e-8, 1e-9)
 
 
+@pytest.mark.slow
 def test_crossed_and_nested_terms_reach_the_maximum_of_a_dense_gaussian():
     X, y, terms = design()
     learned = effects.learn(X, y, terms, integrate=False)
@@ -92,6 +94,7 @@ def test_penicillin_is_lme4s():
     assert_allclose(sds, [0.8467, 1.9316, 0.5499], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_order_of_terms_and_of_their_columns_does_not_matter():
     X, y, terms = design(1)
     first = effects.learn(X, y, terms)
