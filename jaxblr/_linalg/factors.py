@@ -30,14 +30,17 @@ def cholesky(A: Float[Array, "*batch D D"]) -> Float[Array, "*batch D D"]:
 
 
 def solve(
-    R: Float[Array, "*batch D D"], B: Float[Array, "*batch D M"], transposed: bool = False
+    R: Float[Array, "*batch D D"],
+    B: Float[Array, "*batch D M"],
+    transposed: bool = False,
+    cotangent_once: bool = False,
 ) -> Float[Array, "*batch D M"]:
     """The x of R x = B, or of R'x = B, for upper triangular R."""
     if isinstance(R, np.ndarray) and isinstance(B, np.ndarray):
         if transposed:  # reversing R' makes it upper triangular too
             return _back_substituted(R.mT[..., ::-1, ::-1], B[..., ::-1, :])[..., ::-1, :]
         return _back_substituted(R, B)
-    one = partial(triangular.solve, transposed=transposed)
+    one = partial(triangular.solve, transposed=transposed, cotangent_once=cotangent_once)
     if R.ndim == B.ndim == 2:
         return one(R, B)
     return jnp.vectorize(one, signature="(d,d),(d,m)->(d,m)")(R, B)
@@ -73,8 +76,12 @@ class Dense(NamedTuple):
     R: Float[Array, "*batch D D"] | None = None  # None stands for I
 
     def whiten(self, x: Float[Array, "*batch D M"]) -> Float[Array, "*batch D M"]:
-        x = self.T * x if self.T.shape[-1] == 1 else self.T.mT @ x
-        return x if self.R is None else solve(self.R, x, transposed=True)
+        diagonal = self.T.shape[-1] == 1
+        x = self.T * x if diagonal else self.T.mT @ x
+        # A prior's full root and R move together, and their cotangents cancel by as much as the
+        # condition number. A batch of levels is in units that keep that small.
+        cancels = not diagonal and self.T.ndim == 2
+        return x if self.R is None else solve(self.R, x, transposed=True, cotangent_once=cancels)
 
     def colour(self, t: Float[Array, "*batch D M"]) -> Float[Array, "*batch D M"]:
         t = t if self.R is None else solve(self.R, t)

@@ -35,23 +35,29 @@ def upper_half(S: Float[Array, "D D"]) -> Float[Array, "D D"]:
     return (jnp.triu(S) + jnp.triu(S, 1)) / 2
 
 
-@partial(jax.jit, static_argnames=("transposed", "once"))
+@partial(jax.jit, static_argnames=("transposed", "once", "cotangent_once"))
 def solve(
-    R: Float[Array, "D D"], B: Float[Array, "D M"], transposed: bool = False, once: bool = False
+    R: Float[Array, "D D"],
+    B: Float[Array, "D M"],
+    transposed: bool = False,
+    once: bool = False,
+    cotangent_once: bool = False,
 ) -> Float[Array, "D M"]:
     """Solve R x = B, or R'x = B, for upper triangular R, whose tangent need not be triangular.
 
     XLA may repeat a small solve for each use of x, and round it differently each time. Code that
     measures the rounding error of x in order to remove it must ask for x to be computed `once`.
+    The same goes for the cotangent of B, where the terms that it enters cancel.
     """
 
-    def by(transposed: bool, _: object, B: Array) -> Array:
+    def by(transposed: bool, once: bool, _: object, B: Array) -> Array:
         if once or len(R) > MAX_UNROLLED:
             return lapack.solves[transposed](R, B)
         return _substitute(R.T if transposed else R, B, forward=transposed)
 
     product = lambda x: (R.T if transposed else R) @ x
-    return lax.custom_linear_solve(product, B, partial(by, transposed), partial(by, not transposed))
+    backward = partial(by, not transposed, once or cotangent_once)
+    return lax.custom_linear_solve(product, B, partial(by, transposed, once), backward)
 
 
 def _substitute(A: Float[Array, "D D"], B: Float[Array, "D M"], forward: bool) -> Array:

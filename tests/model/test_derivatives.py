@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxblr as blr
+from benchmarks import reference
 
 from .. import exact
 from ..problems import by_one_summary, by_summaries, hard, in_a_batch, ordinary
@@ -197,3 +198,30 @@ def test_gradients_of_everything_made_from_a_posterior():
     p, both = np.array([1.1, 0.4, 0.7, 2.5]), jax.jit(jax.value_and_grad(everything))
     differences = [(both(p + h)[0] - both(p - h)[0]) / 2e-6 for h in 1e-6 * np.eye(4)]
     assert_allclose(both(p)[1], differences, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_evidence_of_few_rows_and_its_gradient(dtype):
+    """Members 0 to 2 stay in the rows' space, and the others fall back to the features'."""
+    (X, y), scale = ordinary(9, 70, batch=(6,), dtype=dtype), np.full((6, 70), 2.0, dtype)
+    weights = np.tile(np.arange(9, dtype=dtype) % 3, (6, 1))
+    scale[1, [3, 7]], scale[2, 5:9], scale[3, :5] = np.inf, 0, np.inf
+    X[4, :, 0], X[5, 1, 0] = 1e7, np.nan
+
+    def evidence(X, y, scale, weights):
+        return blr.log_evidence(X, y, blr.Prior(0.25, scale), 0.5, noise_dof=3, weights=weights)
+
+    def by_features(X, y, scale, weights):
+        return blr.fit(X, y, blr.Prior(0.25, scale), 0.5, noise_dof=3, weights=weights).log_evidence
+
+    with jax.enable_x64(dtype == "float64"):
+        found, expected = (
+            jax.device_get(jax.jit(jax.vmap(jax.value_and_grad(f, range(4))))(X, y, scale, weights))
+            for f in (evidence, by_features)
+        )
+    for i in range(5):
+        wanted = reference.fit(X[i], y[i], 0.25, scale[i], 0.5, noise_dof=3, weights=weights[i])
+        assert_allclose(found[0][i], wanted.log_evidence, rtol=1e-6)
+        for a, b in zip(found[1], expected[1]):
+            assert_allclose(a[i], b[i], atol=1e-5 * abs(b[i]).max() + 1e-7)
+    assert np.isnan(found[0][5])

@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxblr as blr
-from benchmarks import reference
 
 from .. import exact
+from ..conftest import xla_flags
 from ..problems import by_one_summary, hard, ordinary
 
 pytestmark = [pytest.mark.accuracy, pytest.mark.usefixtures("optimised")]
@@ -102,7 +102,7 @@ def test_unix_times_in_float64(x64, route):
 
 @pytest.mark.parametrize("route", [blr.fit, by_one_summary])
 def test_few_rows_with_hardly_any_noise(x64, route):
-    (X, y), sigmas = ordinary(3, 5), 10.0 ** -np.arange(5, 11)
+    (X, y), sigmas = ordinary(3, 5), np.geomspace(1e-5, 1e-10, 41)
     problems = [(X, y, np.ones(3), np.zeros(5), np.ones(5), sigma, None) for sigma in sigmas]
     found, status = jax.device_get(
         gradient(route)(*jax.tree.map(lambda *a: np.stack(a), *problems))
@@ -124,7 +124,7 @@ def by_an_update(X, y, *args, weights, **options):
 
 
 @pytest.mark.parametrize("route", [blr.fit, by_one_summary, by_one_group, by_an_update])
-def test_many_problems_with_few_rows_and_hardly_any_noise(x64, route, count=40):
+def test_many_problems_with_few_rows_and_hardly_any_noise(x64, route, count=41):
     """Whether rounding does harm here is a matter of luck, so one problem proves little."""
     rng = np.random.default_rng(0)
     X, y, mean = (rng.normal(size=(count, *shape)) for shape in [(3, 5), (3,), (5,)])
@@ -137,9 +137,17 @@ def test_many_problems_with_few_rows_and_hardly_any_noise(x64, route, count=40):
             assert np.linalg.norm(a[i] - b) < 0.01 * np.linalg.norm(b), i
 
 
-@pytest.mark.parametrize("route", [blr.fit, by_one_summary, by_an_update])
-def test_a_predictive_sd_in_the_covariance_of_the_prior(x64, route):
-    """Columns with an offset, under a correlated prior: large terms of fit and predict cancel."""
+@pytest.mark.parametrize(
+    "route, quick",
+    [(blr.fit, False), (by_one_summary, False), (by_an_update, False), (by_one_summary, True)],
+)
+def test_a_predictive_sd_in_the_covariance_of_the_prior(x64, monkeypatch, route, quick):
+    """Columns with an offset, under a correlated prior: large terms of fit and predict cancel.
+
+    Quick code fuses products and sums in only some copies of an expression, as any compiler may.
+    """
+    if quick:
+        monkeypatch.setenv("XLA_FLAGS", xla_flags(quick))
     i = np.arange(25.0)
     y, weights = np.cos(3 * i) + np.sin(i), np.ones(25)
     cases = [(0.0, 1.0), (2e3, 2e3), (2e6, 2e3), (1.7e9, 1.0), (1.7e9, 100.0)]
@@ -234,30 +242,3 @@ def test_the_gradient_in_y_when_y_dwarfs_the_noise(route):
     assert not status.any()
     for i, problem in enumerate(problems):
         assert "y" not in misses([np.asarray(a[i]) for a in found], problem)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_evidence_of_few_rows_and_its_gradient(dtype):
-    """Members 0 to 2 stay in the rows' space, and the others fall back to the features'."""
-    (X, y), scale = ordinary(9, 70, batch=(6,), dtype=dtype), np.full((6, 70), 2.0, dtype)
-    weights = np.tile(np.arange(9, dtype=dtype) % 3, (6, 1))
-    scale[1, [3, 7]], scale[2, 5:9], scale[3, :5] = np.inf, 0, np.inf
-    X[4, :, 0], X[5, 1, 0] = 1e7, np.nan
-
-    def evidence(X, y, scale, weights):
-        return blr.log_evidence(X, y, blr.Prior(0.25, scale), 0.5, noise_dof=3, weights=weights)
-
-    def by_features(X, y, scale, weights):
-        return blr.fit(X, y, blr.Prior(0.25, scale), 0.5, noise_dof=3, weights=weights).log_evidence
-
-    with jax.enable_x64(dtype == "float64"):
-        found, expected = (
-            jax.device_get(jax.jit(jax.vmap(jax.value_and_grad(f, range(4))))(X, y, scale, weights))
-            for f in (evidence, by_features)
-        )
-    for i in range(5):
-        wanted = reference.fit(X[i], y[i], 0.25, scale[i], 0.5, noise_dof=3, weights=weights[i])
-        assert_allclose(found[0][i], wanted.log_evidence, rtol=1e-6)
-        for a, b in zip(found[1], expected[1]):
-            assert_allclose(a[i], b[i], atol=1e-5 * abs(b[i]).max() + 1e-7)
-    assert np.isnan(found[0][5])

@@ -194,7 +194,7 @@ def test_a_failed_load_leaves_x64_off():
         # Without its frame's header, the pickle is read up to the cut.
         with pytest.raises((pickle.UnpicklingError, EOFError)):
             pickle.loads(data[:2] + data[11:length])
-        gc.collect()
+        gc.collect(1)  # what the load left is young
         assert not jax.config.jax_enable_x64
 
 
