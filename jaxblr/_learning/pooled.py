@@ -43,7 +43,7 @@ from .terms.search import Maximum
 _MAX_NATIVE_SIZE = 300
 _LEAST_EXCESS = 1e-8  # of a variance over the Gaussian's. Less is rounding error
 # A kernel takes the same fields whatever is wanted, so what is not has None for each of its arrays.
-_NO_PROPOSAL = Proposal._make([None, lattice.Logistic._make([None] * 3)])
+_NO_PROPOSAL = Proposal._make([None, lattice.Logistic._make([None] * 4)])
 _NO_POSTERIOR = jax.tree.map(
     lambda _: None, joined(integrated.stored_type(1, (1,), True, np.float64))
 )
@@ -253,7 +253,8 @@ def _declare(
     k, p = request.pooling.structure.size, len(request.pooling.structure.entries[0])
     pair: Callable[..., Precise] = lambda *shape: pair_type(shape, dtype)
     top = Maximum(pair(p), pair(k, k), array_type((), bool), array_type((), jnp.int32))
-    proposal = Proposal(pair(k, k), lattice.Logistic(pair(p), pair(p), array_type((p,), jnp.int32)))
+    logistic = lattice.Logistic(pair(p), pair(p), array_type((p,), jnp.int32), None)
+    proposal = Proposal(pair(k, k), logistic)
     saved = _Saved(top, proposal if request.pooling.integrate else _NO_PROPOSAL)
     return declare(groups, sigma, request, dtype), saved
 

@@ -143,6 +143,17 @@ def test_one_scale_and_ard_are_cases_of_blocks(x64, mode, blocks):
         assert_allclose(general.posterior.std, special.posterior.std, 1e-3)
 
 
+@pytest.mark.parametrize("signal", [30, 1000])
+@pytest.mark.parametrize("spare", [1, 2])
+def test_intervals_of_blocks_hold_a_strong_signal_with_few_spare_rows(x64, spare, signal):
+    """The noise is then in doubt by orders of magnitude, and so are all the ratios together."""
+    rng, blocks = np.random.default_rng(0), np.repeat([0, 1, 2], [4, 3, 3])
+    X, w = rng.normal(size=(600, 10 + spare, 10)), signal * rng.normal(size=(600, 10))
+    y = np.einsum("bnd,bd->bn", X, w) + rng.normal(size=X.shape[:2])
+    lower, upper = jax.vmap(partial(blr.learn, blocks=blocks))(X, y).posterior.interval()
+    assert 0.93 < ((lower < w) & (w < upper)).mean() < 0.99
+
+
 def test_the_order_of_blocks_does_not_matter(x64):
     first = learned_blocks(*blocked("dummies"))
     other = learned_blocks(*blocked("dummies"), slice(None, None, -1), (1, 2, 0))

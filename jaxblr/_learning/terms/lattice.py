@@ -32,6 +32,8 @@ class Logistic(NamedTuple):
     centre: Float[Array, " P"]
     width: Float[Array, " P"]
     order: Int[Array, " P"]  # which of the lattice's coordinates each entry takes
+    # How far each entry moves with the *pilot*, which takes the first coordinate. None is 0.
+    slope: Float[Array, " P"] | None
 
 
 def weighted(
@@ -46,7 +48,10 @@ def weighted(
     powers = [[pow(a, j, m) for j in range(size)] for m, a in zip(_SIZES, _GENERATORS)]
     m, steps = jnp.array(_SIZES)[which], jnp.array(powers)[which, proposal.order]
     points = ((index[:, None] * steps + m // 2) % m + 0.5) / m
-    nodes = proposal.centre + proposal.width * jax.scipy.special.logit(points)
+    offsets = proposal.width * jax.scipy.special.logit(points)
+    nodes = proposal.centre + offsets
+    if proposal.slope is not None:
+        nodes += jnp.outer(offsets[:, proposal.order.argmin()], proposal.slope)
 
     @jax.checkpoint
     def if_used(step: tuple[Array, Array]) -> Array:
@@ -67,22 +72,33 @@ def weighted(
     return nodes, jax.nn.softmax(power * heights, where=usable), integral
 
 
-def adapted(
-    height: Height,
-    centre: Float[Array, " P"],
-    sd: Float[Array, " P"],
+def matched(
+    nodes: Float[Array, "M P"],
+    weights: Float[Array, " M"],
+    variances: Float[Array, " P"],
     order: Int[Array, " P"],
-    coarseness: Int[Array, ""],
+    sheared: bool,
 ) -> Logistic:
-    """From a guess at the target's means and SDs, to a proposal a little wider than the target."""
-    inflation = 0.55 * (1 + 0.8 / len(centre))  # a logistic's SD is 1.8 times its width
+    """A proposal a little wider than the weighted nodes, blurred by these variances."""
+    centre, pilot, slope = weights @ nodes, order.argmin(), None
+    apart, peers = nodes - centre, jnp.full(len(centre), len(centre), float)
+    if sheared:
+        covariances = weights * apart[:, pilot] @ apart
+        slope = (covariances / (covariances + variances)[pilot]).at[pilot].set(0)
+        apart -= jnp.outer(apart[:, pilot], slope)
+        peers = peers.at[pilot].set(1)  # it carries the long tail of all, so it gets the most room
+    inflation = 0.55 * (1 + 0.8 / peers)  # a logistic's SD is 1.8 times its width
+    return Logistic(centre, inflation * jnp.sqrt(weights @ apart**2 + variances), order, slope)
+
+
+def adapted(height: Height, guess: Logistic, coarseness: Int[Array, ""]) -> Logistic:
+    """From a guess at the target, to a proposal that matches it."""
 
     def adapt(_: Array, old: Logistic) -> Logistic:
         nodes, weights, _integral = weighted(height, old, coarseness + 1)
-        centre = weights @ nodes
-        return Logistic(centre, inflation * jnp.sqrt(weights @ (nodes - centre) ** 2), order)
+        return matched(nodes, weights, jnp.zeros_like(old.width), old.order, old.slope is not None)
 
-    return lax.fori_loop(0, _ADAPTATIONS, adapt, Logistic(centre, 1.5 * inflation * sd, order))
+    return lax.fori_loop(0, _ADAPTATIONS, adapt, guess._replace(width=1.5 * guess.width))
 
 
 def average(function: Callable[[Array], Tree], nodes: Array, weights: Float[Array, " M"]) -> Tree:

@@ -98,22 +98,22 @@ def proposal(structure: Structure, model: Model, best: Root) -> Proposal:
         spread = jnp.where(i == j, blur / 2, 1) * blur / model.counts[j]
         return jnp.where(i == j, jnp.log(typical)[j] / 2, 0), spread
 
-    def scanned() -> tuple[Array, Array]:
-        sizes = (10 * (1 + variances.max())) ** -jnp.linspace(0, 1, EFFORT.starts)
-        centres, spreads = jax.vmap(start)(sizes)
-        weights = jax.nn.softmax(jnp.fmax(lax.map(height, centres), -jnp.inf))
-        return weights @ centres, weights @ (spreads + (centres - weights @ centres) ** 2)
-
+    sizes = (10 * (1 + variances.max())) ** -jnp.linspace(0, 1, EFFORT.starts)
+    centres, spreads = jax.vmap(start)(sizes)
     few = (model.spare < EFFORT.few_spare_rows) & (model.noise is None)
-    centre, spread = lax.cond(few, scanned, lambda: start(jnp.ones(())))
+    scanned = lambda: jax.nn.softmax(jnp.fmax(lax.map(height, centres), -jnp.inf))
+    weights = lax.cond(few, scanned, lambda: jnp.eye(EFFORT.starts)[0])
+    spread = weights @ spreads
     if structure.rest:
-        unbalanced = _uncertainty(structure, model, directions @ _triangle(structure, centre)[0])
+        central = directions @ _triangle(structure, weights @ centres)[0]
+        unbalanced = _uncertainty(structure, model, central)
         spread = jnp.where((i == j) & (j >= structure.leading), unbalanced[j], 0).clip(spread)
     # The lattice's coordinates are not alike, so they go to the entries by the size of their axes.
     rank = jnp.argsort(jnp.argsort(-variances))
     order = jnp.argsort(jnp.argsort(rank[j] * structure.size + rank[i])).astype(jnp.int32)
-    coarseness = _coarseness(structure, model)
-    return Proposal(directions, lattice.adapted(height, centre, spread**0.5, order, coarseness))
+    # The rest's terms can leave so few rows that the noise is in doubt, and it moves all the roots.
+    guess = lattice.matched(centres, weights, spread, order, sheared=bool(structure.rest))
+    return Proposal(directions, lattice.adapted(height, guess, _coarseness(structure, model)))
 
 
 def _uncertainty(structure: Structure, model: Model, root: Root) -> Float[Array, " K"]:

@@ -23,6 +23,7 @@ struct PopulationFields {
 
 struct SavedFields {
   Field x, spread, converged, steps, directions, centre, width, order;
+  Field slope;  // groups have none
 };
 
 // One member's population, and the storing of its result.

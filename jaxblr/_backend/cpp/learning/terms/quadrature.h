@@ -27,13 +27,14 @@ struct Nodes {
 class Proposal {
  public:
   const Axes axes;
-  std::vector<double> centre, width;
+  std::vector<double> centre, width, slope;
   std::vector<long> order;
 
   Proposal(const Model& model, const Effort& effort, const Dense& best)
       : axes(model, best),
         centre(model.structure.parameters()),
         width(centre.size()),
+        slope(centre.size()),
         order(centre.size()),
         model_(model),
         entries_(model.structure.entries),
@@ -46,17 +47,14 @@ class Proposal {
       return -1.0 * (rank(entries_[p].first) * k_ + rank(entries_[p].second));
     });
     for (long p = 0; p < size_; p++) order[entries[p]] = p;
+    pilot_ = entries[0];
 
-    const double inflation = 0.55 * (1 + 0.8 / size_);
     start();
-    for (double& one : width) one = 1.5 * inflation * sqrt(one);
+    for (double& one : width) one *= 1.5;
     for (int round = 0; round < effort.adaptations; round++) {
       Dense points;
       const std::vector<double> weights = weighted(1, points).weights;
-      centre = average(weights, [&](long g, long p) { return points[g][p]; });
-      width =
-          average(weights, [&](long g, long p) { return std::pow(points[g][p] - centre[p], 2); });
-      for (double& one : width) one = inflation * sqrt(one);
+      match(points, weights, std::vector<double>(size_));
     }
   }
 
@@ -109,7 +107,28 @@ class Proposal {
     return {axes.directions * L, prior};
   }
 
-  // Set `centre`, and in `width` the variances of the nodes.
+  // `lattice.matched`.
+  void match(const Dense& points, const std::vector<double>& weights,
+             const std::vector<double>& variances) {
+    const bool sheared = !model_.structure.leading;
+    centre = average(weights, [&](long g, long p) { return points[g][p]; });
+    auto apart = [&](long g, long p) { return points[g][p] - centre[p]; };
+    if (sheared) {
+      slope = average(weights, [&](long g, long p) { return apart(g, pilot_) * apart(g, p); });
+      const double variance = slope[pilot_] + variances[pilot_];
+      for (double& one : slope) one /= variance;
+      slope[pilot_] = 0;
+    }
+    width = average(weights, [&](long g, long p) {
+      return std::pow(apart(g, p) - slope[p] * apart(g, pilot_), 2);
+    });
+    for (long p = 0; p < size_; p++) {
+      const double peers = sheared && p == pilot_ ? 1 : size_;
+      width[p] = 0.55 * (1 + 0.8 / peers) * sqrt(width[p] + variances[p]);
+    }
+  }
+
+  // The guess of `proposal`.
   void start() {
     const long count = model_.spare < effort_.few_spare_rows && !model_.noise ? effort_.starts : 1;
     const double range = 10 * (1 + std::ranges::max(axes.variances));
@@ -130,18 +149,16 @@ class Proposal {
     }
     const double total = log_sum_exp(count, [&](long g) { return weights[g]; });
     for (double& weight : weights) weight = exp(weight - total);
-    centre = average(weights, [&](long g, long p) { return centres[g][p]; });
-    width = average(weights, [&](long g, long p) {
-      return spreads[g][p] + std::pow(centres[g][p] - centre[p], 2);
-    });
-    if (model_.structure.leading) return;
-
-    // `_uncertainty`.
-    const Dense inverse = inverted(Fit(model_, node(centre.data()).root, true).R, model_.m);
-    std::vector<double> squares(k_);
-    for (long j = 0; j < model_.m; j++)
-      squares[model_.effect[j]] += std::pow(1 - inner(model_.m, inverse[j], inverse[j]), 2);
-    for (long p = 0; p < size_; p++) width[p] = larger(width[p], 1 / fmax(2 * squares[p], 1));
+    auto spread = average(weights, [&](long g, long p) { return spreads[g][p]; });
+    if (!model_.structure.leading) {  // `_uncertainty`
+      const auto middle = average(weights, [&](long g, long p) { return centres[g][p]; });
+      const Dense inverse = inverted(Fit(model_, node(middle.data()).root, true).R, model_.m);
+      std::vector<double> squares(k_);
+      for (long j = 0; j < model_.m; j++)
+        squares[model_.effect[j]] += std::pow(1 - inner(model_.m, inverse[j], inverse[j]), 2);
+      for (long p = 0; p < size_; p++) spread[p] = larger(spread[p], 1 / fmax(2 * squares[p], 1));
+    }
+    match(centres, weights, spread);
   }
 
   // Which lattice to take: `_coarseness`, within the limit of `lattice.weighted`.
@@ -173,6 +190,8 @@ class Proposal {
         points[g][p] = centre[p] + width[p] * (low - high);
         heights[g] -= low + high;
       }
+      const double offset = points[g][pilot_] - centre[pilot_];
+      for (long p = 0; p < size_; p++) points[g][p] += slope[p] * offset;
       auto [root, prior] = node(points[g]);
       Fit fit(model_, 1 * root, true);
       top = larger(heights[g] += fit.log_evidence + prior, top);
@@ -201,6 +220,7 @@ class Proposal {
   const std::vector<std::pair<long, long>>& entries_;
   const Effort& effort_;
   const long k_, size_;
+  long pilot_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::terms
