@@ -8,14 +8,14 @@ namespace jaxblr::INSTRUCTION_SET {
 namespace single {
 namespace {
 
-struct Arguments {
+struct SearchArguments {
   Task task;
   std::span<const double> restarts;
   Data data;
   SettingsFields given;
   FoundFields found;
 
-  explicit Arguments(const Call& call)
+  explicit SearchArguments(const Call& call)
       : task{call},
         restarts(call.list("restarts")),
         data(call, 0, task.summarized),
@@ -29,7 +29,7 @@ struct Arguments {
 template <class V>
 class Learn {
  public:
-  explicit Learn(const Arguments& a)
+  explicit Learn(const SearchArguments& a)
       : a_(a),
         task_(a.task),
         d_(a.data.d),
@@ -103,7 +103,7 @@ class Learn {
     repeat(steps);
   }
 
-  const Arguments& a_;
+  const SearchArguments& a_;
   const Task& task_;
   const long d_, p_;
   Reduction<V> reduced_;
@@ -143,7 +143,7 @@ struct Report {
 }  // namespace single
 
 void learn(const Call& call) {
-  const single::Arguments a(call);
+  const single::SearchArguments a(call);
   const double d = a.data.d, work = (a.task.ard ? 8 : 1) * (1e3 + d * d * (d + 30));
   for_members<single::Learn>(call, a, a.data.d, work, a.task.reduction.few_rows(a.data));
 }

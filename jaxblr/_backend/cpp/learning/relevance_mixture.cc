@@ -7,7 +7,7 @@ namespace jaxblr::INSTRUCTION_SET {
 namespace single {
 namespace {
 
-struct Arguments {
+struct RelevanceArguments {
   enum { kData, kGiven, kTop, kPlain };
   struct Constants {
     const Call& call;
@@ -19,7 +19,7 @@ struct Arguments {
   IntegralFields fields;
   SettingsFields top;
 
-  explicit Arguments(const Call& call)
+  explicit RelevanceArguments(const Call& call)
       : constants{call},
         fields(call, constants.summarized, kPlain),
         top(call.argument<SettingsFields>(kTop)) {
@@ -34,7 +34,7 @@ double log_inflation(double dof) {
 
 class RelevanceMixture {
  public:
-  explicit RelevanceMixture(const Arguments& a)
+  explicit RelevanceMixture(const RelevanceArguments& a)
       : a_(a),
         c_(a.constants),
         d_(a.fields.data.d),
@@ -255,8 +255,8 @@ class RelevanceMixture {
     mixture_.add_rows(count);
   }
 
-  const Arguments& a_;
-  const Arguments::Constants& c_;
+  const RelevanceArguments& a_;
+  const RelevanceArguments::Constants& c_;
   const long d_, w_, nodes_;  // the right half of a wide matrix begins at column w_
   std::unique_ptr<Reduction<double>> reduced_;  // `mixture_` refers to it, so it must not move
   Mixture<double> mixture_;
@@ -271,7 +271,7 @@ class RelevanceMixture {
 }  // namespace single
 
 void relevance_mixture(const Call& call) {
-  const single::Arguments a(call);
+  const single::RelevanceArguments a(call);
   const double d = a.fields.data.d, work = d * (1e4 + 10 * d * d);
   for_ranges(call.threads, call.members, work, 1, [&] {
     return [mixture = single::RelevanceMixture(a)](long first, long last) mutable {

@@ -5,7 +5,7 @@ namespace jaxblr::INSTRUCTION_SET {
 namespace single {
 namespace {
 
-struct Arguments {
+struct ScaleArguments {
   enum { kData, kGiven, kPlain };
   struct Constants {
     const Call& call;
@@ -19,7 +19,7 @@ struct Arguments {
     Field low, high, log_floor, rank;
   } saved;
 
-  explicit Arguments(const Call& call)
+  explicit ScaleArguments(const Call& call)
       : constants{call}, fields(call, constants.summarized, kPlain), saved(call.saved<Saved>()) {}
 };
 
@@ -29,7 +29,7 @@ constexpr double kLeastSpread = 1e-5;
 template <class V>
 class ScaleMixture {
  public:
-  explicit ScaleMixture(const Arguments& a)
+  explicit ScaleMixture(const ScaleArguments& a)
       : a_(a),
         c_(a.constants),
         nodes_(c_.nodes),
@@ -303,8 +303,8 @@ class ScaleMixture {
     return kept;
   }
 
-  const Arguments& a_;
-  const Arguments::Constants& c_;
+  const ScaleArguments& a_;
+  const ScaleArguments::Constants& c_;
   long nodes_;                             // at first, the most that there can be
   std::unique_ptr<Reduction<V>> reduced_;  // `mixture_` refers to it, so it must not move
   const long most_rows_;
@@ -322,7 +322,7 @@ class ScaleMixture {
 }  // namespace single
 
 void scale_mixture(const Call& call) {
-  const single::Arguments a(call);
+  const single::ScaleArguments a(call);
   const Data& data = a.fields.data;
   const double d = data.d, work = 2e3 + d * d * (4 * d + 50);
   for_members<single::ScaleMixture>(call, a, data.d, work, a.constants.reduction.few_rows(data));
