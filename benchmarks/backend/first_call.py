@@ -86,8 +86,8 @@ JOBS = {
     "batched ARD": (jax.jit(jax.vmap(ard)), (100,), 10),
     "fit_table and its predict": (formula, (), 4),
     "fit_table with groups, and its predict": (partial(formula, by="g"), (), 20),
-    "fit_groups with independent noises": (partial(groups, noise="independent"), (), 2),
-    "learn with blocks": (partial(blr.learn, blocks=[0, 0, 0, 1, 1, 2, 2]), (), 2),
+    "fit_groups with independent noises": (partial(groups, noise="independent"), (), 1),
+    "learn with blocks": (partial(blr.learn, blocks=[0, 0, 0, 1, 1, 2, 2]), (), 1),
 }
 READS = {
     "std": lambda post: post.std,
