@@ -68,4 +68,4 @@ def padded(rows: Rows, *others: PyTree) -> Rows:
     if n is None:
         return rows
     mask = np.ones(len(rows.X), bool) if rows.mask is None else rows.mask
-    return Rows._make(resized(a, n) for a in (rows.X, rows.y, rows.weights, mask))
+    return Rows._make(resized(a, n) for a in rows._replace(mask=mask))

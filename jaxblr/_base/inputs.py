@@ -207,11 +207,15 @@ def limit_features(name: str, d: int) -> None:
     if not 1 <= d <= MAX_FEATURES:
         raise ValueError(
             f"{name} has {d:,} features, but must have from 1 to {MAX_FEATURES:,}. "
-            "Check that rows are observations and columns are features."
+            "Check that rows are observations and columns are features. `fit` and `learn` take "
+            "more, if there are four for each row and the prior is a Prior(mean, scale)."
         )
 
 
-def design(name: str, X: Input, n_features: int | None = None) -> Shaped[Array, "N D"]:
+def design(
+    name: str, X: Input, n_features: int | None = None, wide: bool = False
+) -> Shaped[Array, "N D"]:
+    """With `wide`, the caller limits the number of features."""
     X = array(name, X)
     if X.ndim != 2:
         remedy = "For a batch of data sets, use jax.vmap."
@@ -223,7 +227,8 @@ def design(name: str, X: Input, n_features: int | None = None) -> Shaped[Array, 
             f"{name} must have the {n_features} features of the fit, got shape {X.shape}. "
             "Build its columns as you built those of X."
         )
-    limit_features(name, X.shape[1])
+    if not X.shape[1] or not (wide or n_features):
+        limit_features(name, X.shape[1])
     return X
 
 
@@ -242,18 +247,29 @@ def without_gaps(name: str, value: Any) -> Any:
 
 
 def rows(
-    X: Input, y: Input, weights: Input | None, mask: Input | None, n_features: int | None = None
+    X: Input,
+    y: Input,
+    weights: Input | None,
+    mask: Input | None,
+    n_features: int | None = None,
+    counts: Input | None = None,
+    any_form: bool = False,
 ) -> tuple[Rows, tuple[int, ...]]:
-    """The checked data, and the shape of one row of y. A masked entry drops its row."""
-    gaps = [masked_rows(a) for a in (X, y, weights)]
-    X, y = design("X", X, n_features), array("y", y)
+    """The checked data, and the shape of one row of y. A masked entry drops its row.
+
+    With `any_form` the data may be wide, and each output may have a mask. A masked entry of y then
+    drops its row from that output alone.
+    """
+    gaps = [masked_rows(a) for a in (X, weights, counts)]
+    gaps.append(masked_rows(y, 2 if any_form and is_masked(y) and y.shape[1:] > (1,) else 1))
+    X, y = design("X", X, n_features, any_form), array("y", y)
     n = len(X)
     if y.ndim not in (1, 2) or len(y) != n or 0 in y.shape[1:]:
         raise ValueError(
             f"y must have shape ({n},) or ({n}, outputs) to match X of shape {X.shape}, "
             f"got {y.shape}."
         )
-    mask = per_row("mask", mask, n)
+    mask = _mask(mask, y.shape, any_form)
     if mask is not None and mask.dtype != bool:
         if n and jnp.issubdtype(mask.dtype, jnp.floating):
             raise TypeError(
@@ -262,7 +278,24 @@ def rows(
         if message := first_bad("mask", (mask != 0) & (mask != 1), "neither 0 nor 1{where}"):
             raise ValueError(f"{message} It must hold a boolean for each row, not row numbers.")
         mask = mask != 0
-    return Rows(X, y, per_row("weights", weights, n), without_rows(mask, *gaps)), y.shape[1:]
+    weights, counts = per_row("weights", weights, n), per_row("counts", counts, n)
+    if any(a is not None and a.ndim == 2 for a in (mask, *gaps)):
+        mask, *gaps = (a if a is None else a.reshape(n, -1) for a in (mask, *gaps))
+    return Rows(X, y, weights, without_rows(mask, *gaps), counts), y.shape[1:]
+
+
+def _mask(mask: Input | None, shape: tuple[int, ...], per_output: bool) -> Any:
+    if mask is None:
+        return None
+    mask = array("mask", mask)
+    if mask.shape != shape or mask.ndim == 1:
+        return per_row("mask", mask, shape[0])
+    if not per_output:
+        raise ValueError(
+            f"mask must be one value per row here, of shape {shape[:1]}, got {mask.shape}. `fit`, "
+            "`learn`, `update` and `loo` take a mask for each output. Or use jax.vmap over them."
+        )
+    return without_gaps("mask", mask)
 
 
 def surely(a: ArrayLike, value: float) -> bool:
@@ -281,16 +314,14 @@ def first_bad(name: str, bad: Array | np.ndarray, problem: str, first: int = 0) 
 def bad_rows(data: Rows, x_name: str = "X", first: int = 0) -> str | None:
     """Describe the first invalid rows, numbering them from `first`."""
     data = jax.tree.map(jnp.asarray, data)
-    weights = jnp.ones(len(data.X)) if data.weights is None else data.weights
+    usable = lambda a: jnp.bool(True) if a is None else (a >= 0) & jnp.isfinite(a)
+    negative = "negative or not finite{where}. Use 0 to drop a row"
     not_finite = "NaN or infinite{where}. Mend, drop or mask those rows"
     for name, good, problem in [
-        (
-            "weights",
-            (weights >= 0) & jnp.isfinite(weights),
-            "negative or not finite{where}. Use 0 to drop a row",
-        ),
+        ("weights", usable(data.weights), negative),
+        ("counts", usable(data.counts), negative),
         (x_name, jnp.isfinite(data.X).all(1), not_finite),
-        ("y", jnp.isfinite(data.Y).all(1), not_finite),
+        ("y", (jnp.isfinite(data.Y) | ~data.observed()).all(1), not_finite),
     ]:
         if message := first_bad(name, data.live() & ~good, problem, first):
             return message + (_bad_outputs(data) if name == "y" else "")
@@ -299,13 +330,13 @@ def bad_rows(data: Rows, x_name: str = "X", first: int = 0) -> str | None:
 
 def _bad_outputs(data: Rows) -> str:
     """With several outputs, name the columns at fault. Masking their rows may leave no data."""
-    bad = ~np.isfinite(np.asarray(data.Y))[np.asarray(data.live())]
+    bad = np.asarray(~jnp.isfinite(data.Y) & data.observed())[np.asarray(data.live())]
     if bad.shape[1] == 1:
         return ""
     if len(empty := np.flatnonzero(bad.all(0))) and len(bad) > 1:
         return f" Column {empty[0]} of y has no finite value in any row, so drop that column."
     columns = ", ".join(map(str, np.flatnonzero(bad.any(0))[:5]))
     return (
-        f" The values are in column {columns} of y. A mask drops a row from every output, so to "
-        "keep it for the others, fit each column with its own mask."
+        f" The values are in column {columns} of y. To keep those rows for the other outputs, "
+        "give `fit` or `learn` mask=np.isfinite(y)."
     )

@@ -22,7 +22,9 @@ class Rows(NamedTuple):
     X: Shaped[Array, "N D"]
     y: Shaped[Array, " N"] | Shaped[Array, "N K"]
     weights: Shaped[Array, " N"] | None = None
-    mask: Bool[Array, " N"] | None = None
+    # No kernel takes a mask for each output, or counts: see `_model/forms.py`.
+    mask: Bool[Array, " N"] | Bool[Array, "N K"] | None = None
+    counts: Shaped[Array, " N"] | None = None
 
     @property
     def Y(self) -> Shaped[Array, "N K"]:
@@ -37,9 +39,17 @@ class Rows(NamedTuple):
         return Rows._make(a if a is None else a[start:stop] for a in self)
 
     def live(self) -> Bool[Array, " N"]:
-        """Which rows exist."""
+        """Which rows exist, for any output."""
         live = jnp.ones(len(self.X), bool) if self.mask is None else self.mask
-        return live if self.weights is None else live & (self.weights != 0)
+        live = live if live.ndim == 1 else live.any(1)
+        for factor in self.weights, self.counts:
+            live = live if factor is None else live & (factor != 0)
+        return live
+
+    def observed(self) -> Bool[Array, "N #K"]:
+        """Which entries of Y exist."""
+        live = self.live()[:, None]
+        return live if self.mask is None or self.mask.ndim == 1 else live & self.mask
 
     def precisions(self) -> Float[Array, " N"]:
         """The weights, with 1 for the rows that do not exist."""
@@ -49,10 +59,10 @@ class Rows(NamedTuple):
     def weighted(self) -> tuple[Float[Array, "N D"], Float[Array, "N K"]]:
         """X and Y in float64, with each row scaled by the root of its weight, or else zeroed."""
         X, Y = self.X.astype(jnp.float64), self.Y.astype(jnp.float64)
-        if self.weights is None and self.mask is None:
+        if self.weights is None and self.mask is None and self.counts is None:
             return X, Y
         live, root = self.live()[:, None], jnp.sqrt(self.precisions())[:, None]
-        return jnp.where(live, X, 0) * root, jnp.where(live, Y, 0) * root
+        return jnp.where(live, X, 0) * root, jnp.where(self.observed(), Y, 0) * root
 
     def dormant(self) -> Bool[Array, " N"]:
         """Which rows have the weight 0, but could be given more. They have a derivative in it."""

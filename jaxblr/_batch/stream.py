@@ -104,9 +104,9 @@ def _padded(pieces: Sequence[Rows], length: int) -> Rows:
         arrays = [np.full(len(p.X), default) if a is None else a for a, p in zip(arrays, pieces)]
         return np.concatenate([*arrays, np.zeros((extra, *arrays[0].shape[1:]), arrays[0].dtype)])
 
-    X, y, weights, mask = zip(*pieces)
+    X, y, weights, mask, _ = zip(*pieces)
     precisions = joined(weights, True) if any(w is not None for w in weights) else None
-    return Rows._make([joined(X, None), joined(y, None), precisions, joined(mask, True)])
+    return Rows._make([joined(X, None), joined(y, None), precisions, joined(mask, True), None])
 
 
 def _extended(total: Summary | None, block: Rows, mesh: Mesh | None) -> Summary:

@@ -109,7 +109,7 @@ def _student(post: Posterior, share: Array, noise: Array, dof: Float[Array, ""])
     and its entropy as they were, to first order in 1 / dof.
     """
     fit, eye, kept = factored(post), jnp.eye(len(share)), jnp.exp(-2 / dof)
-    root = fit.root()[0] @ triangular.cholesky(kept * eye + (1 - kept) * share).T
+    root = fit.factor.colour(triangular.cholesky(kept * eye + (1 - kept) * share).T[None])[0]
     basis, rest = Basis(jnp.ones(len(eye)), root), (post.log_evidence_per_output, post.status)
     return integrated.stored(
         fit.mean[:, 0], basis, eye, noise, dof, 0.0, post._state.magnitude, *rest, Origin.OPAQUE

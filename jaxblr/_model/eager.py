@@ -64,7 +64,7 @@ def _with_given_mean(value: Any) -> Any:
     mean = value._given[1][0]
     if (mean.astype(np.float32) == mean).all():
         return value
-    mean = np.broadcast_to(mean.astype(float), value.mean.shape)
+    mean = np.broadcast_to(mean.astype(float).T, value.mean.shape[::-1]).T
     return value._with(mean, value._scale, value._root)
 
 

@@ -13,9 +13,10 @@ from .._base.inputs import Input, first_bad
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import report
-from . import conditioning, few_rows
+from . import forms, spectral, wide
 from .conditioning import Evidence, Settings
 from .eager import entry_point
+from .forms import Plan
 from .posterior import Posterior
 from .prior import Prior
 from .summarize import prepared
@@ -34,6 +35,8 @@ def fit(
     noise_dof: Input | None = None,
     weights: Input | None = None,
     mask: Input | None = None,
+    counts: Input | None = None,
+    correlated: bool = False,
 ) -> Posterior:
     """The posterior of `w` in `y = X w + e`, where `e[i] ~ N(0, sigma_y² / weights[i])`.
 
@@ -45,13 +48,15 @@ def fit(
         noise_dof: If given, the noise is unknown, and `sigma_y` is a guess worth this many rows.
             The posterior is then Student-t. With 0 and a flat prior it is classical least squares.
         weights: The precision of each row, `(N,)`. A row of weight 0 does not exist.
-        mask: Which rows exist, `(N,)`. The others may hold anything, NaN included.
+        mask: Which rows exist: `(N,)`, or `(N, K)` for each output to have its own. The others may
+            hold anything, NaN included.
+        counts: How often each row occurs, `(N,)`. A count of 3 is the row three times.
+        correlated: Whether the outputs' noises have an unknown covariance. It needs `noise_dof`.
     """
-    rows, outputs = inputs.rows(X, y, weights, mask)
+    rows, outputs = inputs.rows(X, y, weights, mask, counts=counts, any_form=True)
     settings = _settings("fit", rows, outputs, prior, sigma_y, noise_dof)
-    return _reported(
-        _posterior(prepared(rows, outputs, settings), settings, outputs), rows, settings
-    )
+    plan = _plan(rows, outputs, settings, correlated)
+    return _reported(_posterior(prepared(rows, outputs, settings), settings, plan), rows, settings)
 
 
 @entry_point
@@ -64,13 +69,15 @@ def log_evidence(
     noise_dof: Input | None = None,
     weights: Input | None = None,
     mask: Input | None = None,
+    counts: Input | None = None,
+    correlated: bool = False,
 ) -> Float[Array, ""]:
     """The log marginal likelihood `log p(y | X)`: `fit(...).log_evidence` without the posterior."""
-    rows, outputs = inputs.rows(X, y, weights, mask)
+    rows, outputs = inputs.rows(X, y, weights, mask, counts=counts, any_form=True)
     settings = _settings("log_evidence", rows, outputs, prior, sigma_y, noise_dof)
-    return _reported(
-        _evidence(prepared(rows, outputs, settings), settings), rows, settings
-    ).log_evidence
+    plan = _plan(rows, outputs, settings, correlated)
+    result = _evidence(prepared(rows, outputs, settings), settings, plan)
+    return _reported(result, rows, settings).log_evidence
 
 
 @entry_point
@@ -81,7 +88,16 @@ def condition(
     require_one("summary", summary, Summary, "condition")
     data, outputs = (summary._checked(),), summary._outputs
     settings = _settings("condition", data, outputs, prior, sigma_y, noise_dof)
-    return _reported(_posterior(data, settings, outputs), data, settings)
+    plan = _plan(data, outputs, settings, False)
+    return _reported(_posterior(data, settings, plan), data, settings)
+
+
+def _plan(data: Data, outputs: tuple[int, ...], settings: Settings, correlated: bool) -> Plan:
+    inputs.switch("correlated", correlated)
+    plan = Plan(outputs, bool(correlated), spectral.proportional(settings.prior))
+    if not wide.suits(settings, data, plan.proportional):
+        inputs.limit_features("X", sizes(data).d)
+    return plan
 
 
 def require_prior(name: str, prior: Prior, caller: str, d: int, outputs: tuple[int, ...]) -> None:
@@ -135,18 +151,16 @@ def in_dtype(settings: Settings, dtype: DTypeLike) -> Settings:
     return rounded._replace(prior=prior)
 
 
-@partial(jax.jit, static_argnames="outputs")
-def _posterior(data: Data, settings: Settings, outputs: tuple[int, ...]) -> Posterior:
+@partial(jax.jit, static_argnames="plan")
+def _posterior(data: Data, settings: Settings, plan: Plan) -> Posterior:
     settings = _rounded(data, settings)
-    return conditioning.posterior(settings, data, outputs, settings.sigma.dtype)
+    return forms.posterior(settings, data, plan=plan, dtype=settings.sigma.dtype)
 
 
-@jax.jit
-def _evidence(data: Data, settings: Settings) -> Evidence:
+@partial(jax.jit, static_argnames="plan")
+def _evidence(data: Data, settings: Settings, plan: Plan) -> Evidence:
     settings = _rounded(data, settings)
-    if few_rows.suits(settings, data):
-        return few_rows.evidence(settings, data, settings.sigma.dtype)  # type: ignore[arg-type]
-    return conditioning.evidence(settings, data, settings.sigma.dtype)
+    return forms.evidence(settings, data, plan=plan, dtype=settings.sigma.dtype)
 
 
 def _reported(result: Result, data: Data, settings: Settings) -> Result:

@@ -16,6 +16,7 @@ from .._linalg.factors import Array, Dense
 from .._linalg.gram import gram
 from .._linalg.triangular import cholesky, solve
 from . import student
+from .factor import Factor
 from .problem import Problem, Solution
 
 
@@ -46,8 +47,8 @@ def log_evidence(
 
 
 def prediction(
-    X: Float[Array, "M D"], mean: Float[Array, "D K"], factor: Dense
-) -> tuple[Float[Array, "M K"], Float[Array, " M"]]:
+    X: Float[Array, "M D"], mean: Float[Array, "D K"], factor: Dense | Factor
+) -> tuple[Float[Array, "M K"], Float[Array, "M *K"]]:
     """The mean and the variance of x'w for each row x, if the noise is known."""
     return X @ mean, factor.variances(X)
 

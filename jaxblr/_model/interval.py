@@ -25,6 +25,10 @@ def central_interval(
         level = inputs.shaped("level", level, "a scalar", ())
     if not isinstance(level, jax.core.Tracer) and not 0 < level < 1:
         raise ValueError(f"level must lie strictly between 0 and 1, such as 0.95, got {level}.")
+    if dof.ndim > depth:  # each output has its own, and so counts as a member of the batch
+        mean, scale = (jnp.moveaxis(a, -1, depth) for a in (mean, scale))
+        lower, upper = central_interval(mean, scale, dof, depth + 1, level)
+        return jnp.moveaxis(lower, depth, -1), jnp.moveaxis(upper, depth, -1)
     return per_member(_INTERVAL, depth, (mean, scale, dof), (1 - level) / 2, dtype=mean.dtype)
 
 

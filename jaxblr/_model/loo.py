@@ -16,7 +16,6 @@ from .._base.pair import joined
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from .._linalg import triangular
 from . import accuracy, conditioning, formulas, student
 from .conditioning import Settings
 from .eager import entry_point
@@ -43,18 +42,25 @@ _REFUSALS = {
 
 @entry_point
 def loo(
-    post: Posterior, X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
+    post: Posterior,
+    X: Input,
+    y: Input,
+    *,
+    weights: Input | None = None,
+    mask: Input | None = None,
+    counts: Input | None = None,
 ) -> Predictive:
     """For each row, its predictive distribution given all the other rows.
 
     Pass the data of the fit, or some of its rows. `loo(...).log_prob(y).sum()` is the leave-one-out
-    score. A row that does not exist gets mean 0, infinite SDs and log density 0.
+    score. A row that does not exist gets mean 0, infinite SDs and log density 0. With `counts`, one
+    copy of the row is left out.
 
     A posterior from `learn` or `learn_pooled` is not learned again without each row. Give it all
     of its rows, since it takes a part of them only if none has a leverage above 1/2.
     """
     require_one("post", post, Posterior, "loo")
-    rows, outputs = inputs.rows(X, y, weights, mask, post._n_features)
+    rows, outputs = inputs.rows(X, y, weights, mask, post._n_features, counts, any_form=True)
     if outputs != post._outputs:
         raise ValueError(
             f"y must have shape {(len(rows.X), *post._outputs)} to match the fit, "
@@ -114,12 +120,12 @@ def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> 
     mixture, whole = post._origin == Origin.MIXTURE, rows.tally()[0] >= post._state.count
     if not surely_a_fit:
         post = _refitted(post, rows, mixture & whole)
-    b, live, precision = factored(post), rows.live()[:, None], rows.precisions()[:, None]
+    b, live, precision = factored(post), rows.observed(), rows.precisions()[:, None]
     X, Y = rows.weighted()
-    V = b.whiten(X) / post._sigma[..., None, None]
-    leverage = (V * V).sum(1).T
-    complement, residual = 1 - leverage, (Y - X @ b.mean) / b.sigma
-    error = _rounding(b, V, stored)
+    fitted = jnp.where(live, X @ b.mean, 0)
+    leverage = jnp.where(live, b.factor.variances(X) / post._sigma**2, 0)
+    complement, residual = 1 - leverage, (Y - fitted) / b.sigma
+    error = _rounding(b, b.factor.influence(X) / post._sigma**2, stored)
 
     valid = (jnp.isfinite(X).all(1) & jnp.isfinite(Y).all(1))[:, None]
     valid &= ~(complement < -accuracy.LOO_EXCESS_LEVERAGE - 100 * error.leverage)
@@ -140,7 +146,7 @@ def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> 
     accurate &= mean_error <= accuracy.LOO_MEAN * spread
 
     spoil = nan_unless(valid & proper)
-    mean, variance = formulas.left_out(X @ b.mean, b.sigma * residual, leverage)
+    mean, variance = formulas.left_out(fitted, b.sigma * residual, leverage)
     mean = mean / jnp.sqrt(precision) * spoil
     variance = post._sigma**2 * variance / precision * spoil
     accurate = (accurate | ~live).all()
@@ -161,17 +167,13 @@ class _Rounding(NamedTuple):
     rss: Float[Array, " K"]
 
 
-def _rounding(b: Factored, V: Float[Array, "#K D N"], stored: DTypeLike) -> _Rounding:
+def _rounding(b: Factored, influence: Float[Array, "N #K"], stored: DTypeLike) -> _Rounding:
     """The errors of either route, since a posterior does not record which it took.
 
     `influence` plays the part of `accuracy.Sensitivity.condition`, for one row.
     """
-    norms = jnp.linalg.norm(b.R, axis=1)[:, :, None]
-    influence = ((norms * jax.vmap(triangular.solve)(b.R, V)) ** 2).sum(1).T
-    eps, tolerance = (
-        accuracy.rounding(V.shape[2]),
-        accuracy.limits(stored, V.shape[1]).cholesky_error,
-    )
+    eps = accuracy.rounding(len(influence))
+    tolerance = accuracy.limits(stored, len(b.mean)).cholesky_error
     gram_leverage = jnp.minimum(eps * influence, tolerance)
     gram_rss = jnp.minimum(eps * b.magnitude, tolerance * (b.spread**2 * (1 + b.n) + b.rss))
     eps = accuracy.PAIR_EPS if stored == jnp.float32 else eps

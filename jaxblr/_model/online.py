@@ -14,12 +14,12 @@ from .._base.inputs import Input
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import Status, report
-from . import conditioning, reduction
+from . import conditioning, forms, reduction
 from .conditioning import Settings
 from .drift import discounted, moved
 from .eager import entry_point
 from .fit import _culprit, _settings, in_dtype, require_prior
-from .posterior import Posterior
+from .posterior import Posterior, dense
 from .prior import Prior
 from .summary import Summary
 
@@ -53,7 +53,7 @@ def init(
     outputs = () if n_outputs is None else (inputs.integer("n_outputs", n_outputs, 1),)
     if n_outputs is None and inputs.array("sigma_y", sigma_y).ndim == 1:
         raise ValueError("sigma_y must be a scalar, unless n_outputs gives one output for each.")
-    rows = Rows._make([np.zeros((0, d), "f4"), np.zeros((0, *outputs), "f4"), None, None])
+    rows = Rows(np.zeros((0, d), "f4"), np.zeros((0, *outputs), "f4"))  # type: ignore[arg-type]
     settings = _settings("init", rows, outputs, prior, sigma_y, noise_dof)
     if dtype is None:
         dtype = inputs.result_dtype(settings)
@@ -69,7 +69,13 @@ def init(
 
 @entry_point
 def update(
-    post: Posterior, X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
+    post: Posterior,
+    X: Input,
+    y: Input,
+    *,
+    weights: Input | None = None,
+    mask: Input | None = None,
+    counts: Input | None = None,
 ) -> Posterior:
     """The posterior that `fit` gives on the rows behind `post` and these, in O(N D²).
 
@@ -78,7 +84,7 @@ def update(
     `x[None], y[None]`.
     """
     require_one("post", post, Posterior, "update")
-    rows, outputs = inputs.rows(X, y, weights, mask, post._n_features)
+    rows, outputs = inputs.rows(X, y, weights, mask, post._n_features, counts, any_form=True)
     if outputs != post._outputs:
         raise ValueError(
             f"y must have shape {(len(rows.X), *post._outputs)} to match the outputs of post, "
@@ -147,11 +153,7 @@ def _init(rows: Rows, settings: Settings, dtype: DTypeLike) -> Posterior:
     return conditioning.posterior(settings, rows, rows.y.shape[1:], dtype)
 
 
-@jax.jit
-def _update(post: Posterior, rows: Rows) -> Posterior:
-    return conditioning.posterior(post, rows, post._outputs, post._dtype)
-
-
-_drift = jax.jit(moved)
-_discount_posterior = jax.jit(discounted)
+_update = jax.jit(forms.updated)
+_drift = jax.jit(lambda post, step: moved(dense(post), step))
+_discount_posterior = jax.jit(lambda post, factor: discounted(dense(post), factor))
 _discount_summary = jax.jit(reduction.discounted)

@@ -34,7 +34,10 @@ def _member(tree: T, index: Index) -> T:
 
 def of_data(data: Data, output: Index) -> Data:
     if isinstance(data, Rows):
-        return data._replace(y=data.Y[:, output])
+        own_mask = data.mask is not None and data.mask.ndim == 2
+        return data._replace(
+            y=data.Y[:, output], mask=data.mask[:, output] if own_mask else data.mask
+        )  # type: ignore[index]
     names = "_z", "_residual", "_cross", "_rss"
     return tuple(
         dataclasses.replace(

@@ -1,8 +1,10 @@
 """The posterior over the weights: what is stored, and what is computed from it."""
 
 import enum
+import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +12,19 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from .._backend import Kernel, Operation, cast, per_member
+from .._backend import Kernel, Operation, cast, per_member, run
 from .._base import display
 from .._base.inputs import Input
-from .._base.pair import Precise, leading
+from .._base.pair import Precise, array_type, leading, pair_type
 from .._base.pytree import Batchable, PerOutput, PerWeight, PyTree, keeps_float64, pytree
 from .._base.status import Status, nan_unless
 from .._linalg import triangular
-from .._linalg.factors import Dense
 from . import student
+from .factor import Factor, Form, Triangles
 from .interval import central_interval
 from .problem import Basis
 
-T = TypeVar("T")
+MAX_ENTRIES = 2**30
 
 
 class State(NamedTuple):
@@ -32,11 +34,12 @@ class State(NamedTuple):
     and adds to the rest.
     """
 
-    factor: Precise  # R, packed, with a leading axis K if each output has its own noise
+    # R, packed, with a leading axis K if each output has its own noise. Or else a `Form`.
+    factor: Precise
     mean: Precise  # (D, K)
     rss: Precise  # (K,), in units of sigma_y²
     magnitude: Float[Array, "... K"]  # the root of `Sensitivity.magnitude`, over all the rows
-    count: Precise  # of the rows
+    count: Precise  # of the rows, or (K,) if each output has gaps of its own
     offset: Precise  # (K,): the log evidence less `formulas.log_evidence`, such as Σ log weight / 2
 
 
@@ -89,7 +92,8 @@ class Posterior(Batchable):
 
     @property
     def cov(self) -> Float[Array, "... D D"]:
-        """The covariance of the weights."""
+        """The covariance of the weights. It is refused if it would have over 2³⁰ entries."""
+        require_room("cov", *self._batch_shape, *self._outputs, *[self._n_features] * 2)
         return self._describe("cov")
 
     @property
@@ -98,8 +102,9 @@ class Posterior(Batchable):
         return self._describe("sigma_y")
 
     @property
-    def dof(self) -> Float[Array, "*batch"]:
-        """`noise_dof + rows - flat weights`, or `inf` if the noise is known."""
+    def dof(self) -> PerOutput:
+        """`noise_dof + rows - flat weights`, or `inf` if the noise is known. It is `(K,)` if the
+        outputs have masks of their own."""
         return self._describe("dof")
 
     @property
@@ -128,6 +133,25 @@ class Posterior(Batchable):
         return self._basis.scale.ndim == self.status.ndim + 2
 
     @property
+    def _form(self) -> Form | None:
+        """The stored factor, unless that is packed triangles."""
+        return self._state.factor if hasattr(self._state.factor, "updated") else None
+
+    @property
+    def _has_gaps(self) -> bool:
+        """Whether each output has its own count of rows."""
+        return leading(self._state.count).ndim > self.status.ndim
+
+    @property
+    def _has_kernels(self) -> bool:
+        return self._form is None and not self._has_gaps
+
+    @property
+    def _marginals(self) -> "Posterior":
+        """The posterior of each output alone."""
+        return self
+
+    @property
     def _n_features(self) -> int:
         return leading(self._state.mean).shape[-2]
 
@@ -137,14 +161,15 @@ class Posterior(Batchable):
 
     @keeps_float64
     def _describe(self, name: str) -> Array:
-        return per_member(_DESCRIBE, self.status.ndim, self, name=name, dtype=self._dtype)
+        depth = self.status.ndim
+        return per_member(_DESCRIBE, depth, self._marginals, name=name, dtype=self._dtype)
 
     @display.if_concrete
     def __repr__(self) -> str:
         if self._batch_shape:
             return display.title(self, f"weights of shape {(self._n_features, *self._outputs)}")
         facts = {"sigma_y": self.sigma_y, "dof": self.dof, "log evidence": self.log_evidence}
-        if float(facts["dof"]) == jnp.inf:
+        if np.all(facts["dof"] == jnp.inf):
             del facts["dof"]
         shown = (f"{name} {display.number(value)}" for name, value in facts.items())
         table = display.entries("w", {"mean": self.mean, "std": self.std})
@@ -154,50 +179,78 @@ class Posterior(Batchable):
 class Factored(NamedTuple):
     """One posterior inside an operation.
 
-    A draw of the weights is w[:, k] = mean[:, k] + spread[k] T R[k]⁻¹ t, for a standard t.
+    A draw of the weights is w[:, k] = mean[:, k] + spread[k] S[k] t, for a standard t.
     `spread` is the posterior's noise scale over the given `sigma`: 1 if the noise is known.
-    R has one factor for all outputs or one for each. NaN stands for a failed posterior's values.
+    NaN stands for a failed posterior's values.
     """
 
     mean: Float[Array, "D K"]
     basis: Basis
-    R: Float[Array, "#K D D"]
+    factor: Factor
     rss: Float[Array, " K"]
     magnitude: Float[Array, " K"]
-    n: Float[Array, ""]
+    n: Float[Array, "*K"]
     spread: Float[Array, " K"]
     sigma: Float[Array, " K"]  # as given; the posterior's is sigma * spread
-    dof: Float[Array, ""]
-
-    def map(self, function: Callable[..., T], *per_factor: Array, out_axes: PyTree = 0) -> T:
-        """`function(factor, *per_factor)` for each factor T R⁻¹."""
-        axes = Dense(0 if self.basis.scale.ndim == 2 else None, 0), *[0] * len(per_factor)  # type: ignore[arg-type]
-        return jax.vmap(function, axes, out_axes)(self.basis.factor(self.R), *per_factor)
-
-    def whiten(self, X: Float[Array, "M D"]) -> Float[Array, "#K D M"]:
-        """V with V'V = X cov X' at unit spread."""
-        return self.map(lambda factor: factor.whiten(X.T))
-
-    def colour(self, t: Float[Array, "#K D M"]) -> Float[Array, "#K D M"]:
-        """T R⁻¹ t."""
-        if len(self.R) == len(t):
-            return self.map(Dense.colour, t)
-        return jax.vmap(self.basis.factor(self.R[0]).colour)(t)
-
-    def root(self) -> Float[Array, "#K D D"]:
-        """S with S S' = cov at unit spread."""
-        return self.colour(jnp.broadcast_to(jnp.eye(len(self.mean)), self.R.shape))
+    dof: Float[Array, "*K"]
 
 
 def factored(post: Posterior) -> Factored:
     """Unpack a posterior whose leaves are in float64."""
     factor, mean, rss, magnitude, count, _ = post._state
     (d, k), basis = mean.shape, post._basis
-    R, flat = triangular.unpack(factor if post._sigma.ndim else factor[None]), basis.flat(d)
+    flat = basis.flat(d)
+    if post._form is None:
+        factor = Triangles(basis, triangular.unpack(factor if post._sigma.ndim else factor[None]))
+    else:
+        factor = post._form.factor(post)
     good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
     spread, dof = (a * good for a in student.updated_noise(rss, free, post._noise_dof))
     sigma = jnp.broadcast_to(post._sigma, (k,))
-    return Factored(mean * good, basis, R, rss, magnitude**2, count, spread, sigma, dof)
+    return Factored(mean * good, basis, factor, rss, magnitude**2, count, spread, sigma, dof)
+
+
+def stored_type(post: Posterior, dtype: DTypeLike) -> Posterior:
+    """The declaration of a posterior that has these shapes inside an operation.
+
+    Its real numbers are all pairs, but for the few fields that are named here.
+    """
+    plain = "magnitude", "scale", "_sigma", "_noise_dof", "log_evidence_per_output"
+
+    def declared(path: jax.tree_util.KeyPath, a: Array) -> Precise:
+        if not jnp.issubdtype(a.dtype, jnp.floating):
+            return array_type(a.shape, a.dtype)
+        return (array_type if path[-1].name in plain else pair_type)(a.shape, dtype)
+
+    return jax.tree.map_with_path(declared, post)
+
+
+def posterior_operation(compute: Callable[..., Posterior], **more: Any) -> Operation:
+    """An operation whose posterior is declared by tracing it. It takes the static `dtype`."""
+
+    def declare(*args: PyTree, **static: Any) -> Posterior:
+        return stored_type(jax.eval_shape(partial(compute, **static), *args), static["dtype"])
+
+    return Operation(compute, declare, **more)
+
+
+def dense(post: Posterior) -> Posterior:
+    """The same posterior in packed triangles."""
+    if post._form is None:
+        return post
+    require_room("A factor for each output", *post._outputs, *[post._n_features] * 2)
+    return run(_DENSE, post, dtype=post._dtype)
+
+
+_DENSE = posterior_operation(lambda post, dtype: post._form.dense(cast(post, jnp.float64)))
+
+
+def require_room(name: str, *shape: int) -> None:
+    if math.prod(shape) > MAX_ENTRIES:
+        raise ValueError(
+            f"{name} would have the shape {shape}, which is over {MAX_ENTRIES:,} numbers. Use std, "
+            "predict or sample, which need no such matrix, or predict_cov on a few unit vectors."
+        )
 
 
 def safe_sqrt(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -213,7 +266,7 @@ def like_y(post: Posterior, a: Float[Array, "... K"]) -> Float[Array, "..."]:
 def covariance(post: Posterior, unit: Float[Array, "#K M M"]) -> Float[Array, "*K M M"]:
     """The covariance of each output, from its scale matrix at unit spread."""
     b = factored(post)
-    cov = student.inflate(unit * b.spread[:, None, None] ** 2, b.dof, 1)
+    cov = student.inflate(unit * b.spread[:, None, None] ** 2, b.dof[..., None, None], 1)
     return cov.reshape(post._outputs + cov.shape[1:])
 
 
@@ -223,7 +276,7 @@ def _mean(post: Posterior) -> Array:
 
 def _scale(post: Posterior) -> Array:
     b = factored(post)
-    return like_y(post, safe_sqrt((b.root() ** 2).sum(-1)).T * b.spread)
+    return like_y(post, safe_sqrt(b.factor.diagonal()) * b.spread)
 
 
 def _std(post: Posterior) -> Array:
@@ -231,8 +284,7 @@ def _std(post: Posterior) -> Array:
 
 
 def _cov(post: Posterior) -> Array:
-    root = factored(post).root()
-    return covariance(post, root @ root.mT)
+    return covariance(post, factored(post).factor.covariance(None))
 
 
 def _sigma_y(post: Posterior) -> Array:
@@ -251,12 +303,12 @@ _QUANTITIES = {
 
 def _declare(post: Posterior, name: str, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     d, k = post._n_features, post._outputs
-    shapes = {"cov": (*k, d, d), "sigma_y": k, "dof": ()}
+    shapes = {"cov": (*k, d, d), "sigma_y": k, "dof": post._state.count.shape}
     return jax.ShapeDtypeStruct(shapes.get(name, (d, *k)), dtype)
 
 
 _DESCRIBE = Operation(
     lambda post, name, dtype: _QUANTITIES[name](cast(post, jnp.float64)),
     _declare,
-    lambda post, name, dtype: Kernel(f"describe_{name}"),
+    lambda post, name, dtype: Kernel(f"describe_{name}") if post._has_kernels else None,
 )

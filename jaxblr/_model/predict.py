@@ -18,7 +18,7 @@ from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
 from . import formulas
 from .eager import entry_point
-from .posterior import Posterior, covariance, factored, like_y, safe_sqrt
+from .posterior import Posterior, covariance, factored, like_y, require_room, safe_sqrt
 from .predictive import Predictive
 
 MAX_COV_ROWS = 32_768
@@ -53,6 +53,7 @@ def predict_cov(post: Posterior, X_new: Input, *, latent: bool = False) -> Float
             f"X_new has {len(X):,} rows, but predict_cov takes at most {MAX_COV_ROWS:,}. "
             "Use predict for the variances, or sample_predictive for joint draws."
         )
+    require_room("predict_cov", *post._outputs, len(X), len(X))
     n = padding.length(X, post)
     cov, status = _predict_cov(post, padding.resized(X, n), bool(latent))
     report_rows(status, X)
@@ -86,12 +87,12 @@ def predictive(
     variance: Float[Array, "M #K"],
     spread: Float[Array, "#M K"],
     rows: Rows,
-    dof: Float[Array, ""],
+    dof: Float[Array, "*K"],
     status: Array,
 ) -> Predictive:
     """Add the noise of `rows` to the variance of `x'w` at unit spread."""
     noise = post._sigma**2 / rows.precisions()[:, None]
-    scale = jnp.where(rows.live()[:, None], jnp.sqrt(variance + noise) * spread, jnp.inf + 0 * mean)
+    scale = jnp.where(rows.observed(), jnp.sqrt(variance + noise) * spread, jnp.inf + 0 * mean)
     mean, scale, latent = (like_y(post, a) for a in (mean, scale, safe_sqrt(variance) * spread))
     return Predictive(mean, scale, latent, dof, status)
 
@@ -102,25 +103,27 @@ def _marginals(post: Posterior, X: Array, weights: Array | None, dtype: DTypeLik
         X = jnp.where((weights == 0)[:, None] & ~jnp.isfinite(X), 0, X)
         X = X * nan_unless((weights >= 0) & jnp.isfinite(weights))[:, None]
     b, (X, status) = factored(post), screened(post, X)
-    mean, variance = b.map(partial(formulas.prediction, X, b.mean), out_axes=(None, 1))
+    mean, variance = formulas.prediction(X, b.mean, b.factor)
     return predictive(post, mean, variance, b.spread, Rows(X, X, weights), b.dof, status)
 
 
 def _declare(post: Posterior, X: Array, weights: Array | None, dtype: DTypeLike) -> Predictive:
     rows = array_type((X.shape[0], *post._outputs), dtype)
-    return Predictive(rows, rows, rows, array_type((), dtype), array_type((), jnp.int32))
+    dof = array_type(post._state.count.shape, dtype)
+    return Predictive(rows, rows, rows, dof, array_type((), jnp.int32))
 
 
-_PREDICT = Operation(
-    _marginals, _declare, lambda post, *_, dtype: Kernel("predict", pullback=not post._per_output)
-)
+def _kernel(post: Posterior, *_: object, dtype: DTypeLike) -> Kernel | None:
+    return Kernel("predict", pullback=not post._per_output) if post._has_kernels else None
+
+
+_PREDICT = Operation(_marginals, _declare, _kernel)
 
 
 def _joint(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
     b, (X, status) = factored(post), screened(post, X)
-    V = b.whiten(X)
     noise = 0 if latent else post._sigma[..., None, None] ** 2 * jnp.eye(len(X))
-    return covariance(post, V.mT @ V + noise), status
+    return covariance(post, b.factor.covariance(X) + noise), status
 
 
 @jax.jit

@@ -6,12 +6,12 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from .._backend import padding, per_member
 from .._base import display, inputs
 from .._base.inputs import Input, surely
-from .._base.pytree import Batchable, PerRow, PyTree, keeps_float64, pytree
+from .._base.pytree import Batchable, PerOutput, PerRow, PyTree, keeps_float64, pytree
 from . import student
 from .interval import central_interval
 
@@ -28,14 +28,15 @@ class Predictive(Batchable):
         mean: The mean of both.
         scale: The Student-t scale of an observation. It equals `std` if the noise is known.
         latent_scale: The Student-t scale of `x'w`.
-        dof: The degrees of freedom, `inf` if the noise is known.
+        dof: The degrees of freedom, `inf` if the noise is known. They are `(K,)` if the outputs
+            were fitted with masks of their own.
         status: A `Status`.
     """
 
     mean: PerRow
     scale: PerRow
     latent_scale: PerRow
-    dof: Float[Array, "*batch"]
+    dof: PerOutput
     status: Int[Array, "*batch"]
 
     @property
@@ -75,7 +76,7 @@ class Predictive(Batchable):
 
         def density(*parts: Array) -> Array:
             whole = (jnp.broadcast_to(a, lead + a.shape[a.ndim - len(member) :]) for a in parts)
-            dof = jnp.broadcast_to(self.dof, lead)
+            dof = jnp.broadcast_to(self.dof, lead + self.dof.shape[self.status.ndim :])
             return per_member(_log_prob, len(lead), (*whole, dof), dtype=dtype)
 
         parts = y, self.mean, self.scale

@@ -25,9 +25,9 @@ class Prior(Batchable):
     """Independent Gaussian priors, `w[j] ~ N(mean[j], scale[j]²)`.
 
     Args:
-        mean: A scalar, or one value per feature.
-        scale: The standard deviation: a scalar, or one value per feature. `inf` makes a weight
-            flat, with unit density, and 0 pins it to its mean.
+        mean: A scalar, `(D,)`, or `(D, K)` to give each of K outputs its own.
+        scale: The standard deviation, in any of those shapes. `inf` makes a weight flat, with unit
+            density, and 0 pins it to its mean. All outputs must have the same flat weights.
     """
 
     mean: Float[Array, "*D"] | Float[Array, "D K"]
@@ -44,15 +44,21 @@ class Prior(Batchable):
         raw = mean, scale
         mean, scale = inputs.array("mean", mean), inputs.array("scale", scale)
         self._remember("", raw, (mean, scale))
-        if max(mean.ndim, scale.ndim) > 1 or len({mean.shape, scale.shape} - {()}) > 1:
+        shapes = {mean.shape, scale.shape} - {()}
+        shape = max(shapes, key=len, default=())
+        if len(shape) > 2 or not shapes <= {shape, shape[:1]}:
             raise ValueError(
-                "The prior's mean and scale must each be a scalar or of shape (features,), got "
-                f"{mean.shape} and {scale.shape}. For a covariance matrix or a mean for each "
-                "output use Prior.from_cov; for a batch of priors, jax.vmap(Prior)."
+                "The prior's mean and scale must each be a scalar, or of shape (features,) or "
+                f"(features, outputs), got {mean.shape} and {scale.shape}. For a covariance matrix "
+                "use Prior.from_cov; for a batch of priors, jax.vmap(Prior)."
             )
-        shape = mean.shape or scale.shape
-        mean, scale = (jnp.broadcast_to(_floats(a), shape) for a in (mean, scale))
-        vars(self).update(mean=mean, _scale=scale, _root=None, _ndim=len(shape))
+        if scale.ndim == 2:
+            scale = _with_common_flats(scale)
+        mean = _floats(mean)[:, None] if 0 < mean.ndim < len(shape) else _floats(mean)
+        scale = jnp.broadcast_to(_floats(scale), shape if scale.ndim == 2 else shape[:1])
+        vars(self).update(
+            mean=jnp.broadcast_to(mean, shape), _scale=scale, _root=None, _ndim=len(shape)
+        )
 
     @classmethod
     def from_cov(cls, mean: Input, cov: Input) -> "Prior":
@@ -138,7 +144,7 @@ class Prior(Batchable):
             assert constructor in ("", "from_cov", "from_root", "from_precision")
             return (getattr(Prior, constructor) if constructor else Prior)(*arguments)
         except ValueError:  # the matrix is valid only to the precision of float32
-            mean = jnp.broadcast_to(jnp.asarray(arguments[0], float), self.mean.shape)
+            mean = jnp.broadcast_to(jnp.asarray(arguments[0], float).T, self.mean.shape[::-1]).T
             return self._with(mean, self._scale, self._root)
 
     def _with(
@@ -210,6 +216,17 @@ def _matrix(name: str, value: Input, shape: str, remedy: str) -> Array:
         raise ValueError(f"{name} must have shape {shape}, got {value.shape}. {remedy}")
     inputs.limit_features(name, len(value))
     return value
+
+
+def _with_common_flats(scale: Float[Array, "D K"]) -> Float[Array, "D K"]:
+    """The outputs share their degrees of freedom, and so must share their flat weights."""
+    flat = scale == np.inf
+    mixed = flat.any(1) & ~flat.all(1)
+    if isinstance(mixed, jax.core.Tracer):
+        return jnp.where(mixed[:, None], jnp.nan, scale)
+    if message := inputs.first_bad("scale", mixed, "infinite for only some outputs{where}"):
+        raise ValueError(f"{message} Make those weights flat for all, or fit the outputs apart.")
+    return scale
 
 
 def _floats(a: Array) -> Float[Array, "..."]:

@@ -70,7 +70,8 @@ def _draw(
     """Draws of the weights, or if X is given, of the observations and their status."""
     (d, k), dtype = post._state.mean.high.shape, post._dtype
     # The weights take the key itself, since in a scan a split costs as much as their draw.
-    normal = jax.random.normal(key, (k, d, *shape), dtype)
+    width = d if post._form is None else post._form.width(d)
+    normal = jax.random.normal(key, (k, width, *shape), dtype)
     log_ratio = None
     if not gaussian:
         parts = post._noise_dof, post._state.count.high, post._basis.scale
@@ -88,6 +89,8 @@ def _only_what_is_read(post: Posterior) -> Posterior:
     """Put constants in the fields that a draw ignores. A loop must copy each field that it both
     draws from and updates, and those copies cost more than the draw.
     """
+    if post._form is not None:
+        return post
     blank = partial(jax.tree.map, lambda a: np.ones(a.shape, a.dtype))
     blanked = lambda tree, *names: {name: blank(getattr(tree, name)) for name in names}
     state = post._state._replace(**blanked(post._state, "magnitude", "offset"))
@@ -137,7 +140,8 @@ def _weights(
     """The weights that these standard draws stand for, and the spread of each."""
     b = factored(post)
     spread = b.spread if log_ratio is None else b.spread * jnp.exp(-log_ratio / 2)
-    offsets = b.colour(normal.reshape(*normal.shape[:2], normal[0, 0].size)).reshape(normal.shape)
+    offsets = b.factor.colour(normal.reshape(*normal.shape[:2], normal[0, 0].size))
+    offsets = offsets.reshape(*offsets.shape[:2], *normal.shape[2:])
     return b.mean + spread * jnp.moveaxis(offsets, (0, 1), (-1, -2)), spread
 
 
@@ -148,7 +152,7 @@ def _declare(post: Posterior, normal: Array, _: object, dtype: DTypeLike) -> jax
 _WEIGHTS = Operation(
     lambda post, *draws, dtype: like_y(post, _weights(*cast((post, *draws), jnp.float64))[0]),
     _declare,
-    lambda *_, dtype: Kernel("sample"),
+    lambda post, *_, dtype: Kernel("sample") if post._has_kernels else None,
 )
 
 

@@ -18,6 +18,7 @@ from .._base.pytree import PyTree, require_one
 from .._base.rows import Rows
 from .._base.status import Status, report, warn_once
 from . import reduction
+from .counts import resolved
 from .eager import entry_point
 from .summary import Data, Summary, sizes
 
@@ -32,6 +33,7 @@ def summarize(
     *,
     weights: Input | None = None,
     mask: Input | None = None,
+    counts: Input | None = None,
     mesh: Mesh | None = None,
 ) -> Summary:
     """Reduce data to a `Summary`. The arguments are those of `fit`.
@@ -39,7 +41,7 @@ def summarize(
     With a `mesh`, each of its devices summarises a share of the rows, and only summaries cross
     between them. That also happens by itself if the rows of X are visibly sharded.
     """
-    rows, outputs = inputs.rows(X, y, weights, mask)
+    rows, outputs = inputs.rows(X, y, weights, mask, counts=counts)
     devices.require_mesh(mesh)
     return _reported(reduced(rows, outputs, mesh), lambda: inputs.bad_rows(rows))
 
@@ -79,7 +81,8 @@ def prepared(
 ) -> Data:
     """The padded rows if they are in one place, and otherwise a summary from each device."""
     sharding = devices.of_rows(rows.X, mesh)
-    if sharding is None:
+    own_masks = rows.mask is not None and rows.mask.ndim == 2
+    if sharding is None or own_masks or rows.sizes.d > inputs.MAX_FEATURES:
         return padding.padded(rows, others)
     return devices.by_device(of_data, rows, sharding, outputs)
 
@@ -198,7 +201,10 @@ def _reported(summary: Summary, culprit: Callable[[], str | None]) -> Summary:
 
 @partial(jax.jit, static_argnames=("outputs", "dtype"))
 def of_data(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None) -> Summary:
-    return reduction.summary(data, outputs, dtype or inputs.result_dtype(data))
+    dtype = dtype or inputs.result_dtype(data)
+    if isinstance(data, Rows) and data.counts is not None:
+        return resolved(data, dtype)[0]  # type: ignore[return-value]
+    return reduction.summary(data, outputs, dtype)
 
 
 @partial(jax.jit, static_argnames=("groups", "outputs"))

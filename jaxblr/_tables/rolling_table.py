@@ -144,7 +144,7 @@ def rolling_table(
     factors, starts = memory.remembered(keys[order], series, time, window, halflife)
 
     longest = None if starts is None else bucket(int((np.arange(n) - starts).max()) + 1)
-    rows = Rows._make(resized(a, bucket(n)) for a in (X, y, w, mask))
+    rows = Rows(*(resized(a, bucket(n)) for a in (X, y, w, mask)))
     starts = None if starts is None else np.append(starts, np.arange(n, bucket(n)))
     dof: Any = np.float64(0) if sigma is None else None
     settings = Settings(given.whole(), np.float64(sigma or 1), dof)  # type: ignore[arg-type]

@@ -247,7 +247,7 @@ def _reduced(chunk: Chunk, origin: float, ids: Ids, varying: Varying) -> Reduced
         new.log_weight[:] = np.bincount(ids[live], np.log(weights[live]), count)
         return new, triangle(columns.T)
     parts: Iterable[Any] = chunk.X, chunk.target(origin), chunk.weights, np.ones(len(ids), bool)
-    rows = Rows._make(resized(a, bucket(len(ids))) for a in parts)
+    rows = Rows(*(resized(a, bucket(len(ids))) for a in parts))
     with jax.enable_x64(True):
         if count == 1:
             batch = jax.tree.map(lambda a: np.asarray(a)[None], of_data(rows, ()))

@@ -7,6 +7,7 @@ namespace jaxblr::INSTRUCTION_SET {
 
 struct RowFields {
   Field X, y, weights, mask;
+  Field counts{};  // always absent: see `counts.resolved`
 };
 
 struct SummaryFields {

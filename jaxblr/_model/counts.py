@@ -1,0 +1,59 @@
+"""Rows that stand for several copies of themselves.
+
+A row with the count c and the weight w adds the squares of one row of weight c w. But it adds c to
+the number of rows, and c log w to the sum of their log weights.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from .. import _backend
+from .._backend import Operation
+from .._base.pair import joined
+from .._base.rows import Rows
+from .._base.status import nan_unless
+from . import reduction
+from .summary import Data, Summary, summary_type
+
+
+def as_weights(rows: Rows) -> Rows:
+    """Rows without counts that have the same squares. Call it inside an operation."""
+    if rows.counts is None:
+        return rows
+    counts = rows.counts.astype(jnp.float64)
+    weights = counts if rows.weights is None else counts * jnp.where(counts == 0, 1, rows.weights)
+    # Two negative factors must not pass for a weight.
+    return rows._replace(weights=weights * nan_unless(counts >= 0), counts=None)
+
+
+def tally(rows: Rows) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """`Rows.tally`, with each row as often as it counts."""
+    if rows.counts is None:
+        return rows.tally()
+    once = rows._replace(counts=None)
+    counts = jnp.where(once.live(), rows.counts.astype(jnp.float64), 0)
+    precisions = once.precisions()
+    usable = (counts != 0) | ((precisions > 0) & (precisions < jnp.inf))
+    return counts.sum(), counts @ jnp.log(jnp.where(usable, precisions, 1))
+
+
+def resolved(data: Data, dtype: DTypeLike) -> Data:
+    """The data as the kernels take them: rows with counts become their summary."""
+    if not isinstance(data, Rows) or data.counts is None:
+        return data
+    return (_backend.run(_SUMMARY, data, dtype=dtype),)
+
+
+def _summary(rows: Rows, dtype: DTypeLike) -> Summary:
+    summary = joined(reduction.summary(as_weights(rows), rows.y.shape[1:], dtype))
+    count, log_weight = tally(rows)
+    count *= nan_unless(jnp.isfinite(summary._count))
+    return dataclasses.replace(summary, _count=count, _log_weight=log_weight)
+
+
+_SUMMARY = Operation(
+    _summary, lambda rows, dtype: summary_type(rows.sizes.d, rows.y.shape[1:], dtype)
+)
