@@ -12,11 +12,10 @@ from jaxtyping import Array, Bool, Float
 
 from .._base.rows import Rows
 from .._linalg.tiny import total
-from .._model import accuracy
+from .._model import accuracy, rotation
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.prior import Prior
 from .._model.summary import Data, Observations, sizes
-from . import rotation
 
 # Where the evidence keeps rising as the noise shrinks, its SD stops at this fraction of |y|.
 NOISE_FLOOR = 1e-8
@@ -85,12 +84,27 @@ def reduce(
     rows, resolved = rotation.orthogonalise(rows, jnp.where(useful, norms / x_unit, 0))
 
     A, z, spectrum = rows[:, :d], rows[:, d], total(rows[:, :d] ** 2)
+    rss, n = rss / y_unit**2 + total(jnp.where(spectrum > 0, 0, z * z)), source.n - flat.sum()
+    return of_rows(A, spectrum, z, rss, n, dof, x_unit, y_unit, resolved), flat_rows
+
+
+def of_rows(
+    A: Float[Array, "R D"],
+    spectrum: Float[Array, " R"],
+    z: Float[Array, " R"],
+    rss: Float[Array, ""],
+    n: Float[Array, ""],
+    dof: Float[Array, ""] | None,
+    x_unit: Float[Array, " #D"],
+    y_unit: Float[Array, ""],
+    resolved: Bool[Array, ""],
+) -> Reduced:
+    """From rows that are orthogonal already, and in those units."""
     live, rank = spectrum > 0, total((spectrum > 0).astype(float))
-    rss, n = rss / y_unit**2 + total(jnp.where(live, 0, z * z)), source.n - flat.sum()
     exact = rss <= RANK_TOLERANCE**2
     floor = jnp.where(exact | (n <= rank), NOISE_FLOOR**2, 1e-20 * rss / n)
     z, rss = jnp.where(live, z, 0), jnp.where(exact, 0, rss)
-    return Reduced(A, z, rss, n, dof, floor, x_unit, y_unit, resolved, spectrum, rank), flat_rows
+    return Reduced(A, z, rss, n, dof, floor, x_unit, y_unit, resolved, spectrum, rank)
 
 
 def rounding(dtype: DTypeLike) -> float:

@@ -131,6 +131,15 @@ def off_range(dtype: DTypeLike) -> float:
     return 100 * float(jnp.finfo(dtype).eps)
 
 
+INVERSE_ERROR = 1e-9  # the most by which the directions of a decomposition may miss their inverse
+
+
+def eigenvalue_gap(dtype: DTypeLike) -> float:
+    """The least share by which eigenvalues differ. Where they were equal, this moves the prior's
+    scales by D times as much, and a derivative in X has the error of storage divided by it."""
+    return 2.0**-35 if dtype == jnp.float64 else 2.0**-28
+
+
 def rounding(n: int) -> float:
     """The typical relative error of a float64 sum of N products."""
     return EPS * (4 + math.sqrt(min(n, Limits._field_defaults["longest_sum"])))
@@ -154,7 +163,7 @@ class Sensitivity(NamedTuple):
 
     @property
     def condition(self) -> Float[Array, ""]:
-        return self.per_weight.sum()
+        return self.per_weight.sum(0)
 
 
 def sensitivity(problem: Problem, solution: Solution) -> Sensitivity:

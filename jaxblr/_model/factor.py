@@ -63,8 +63,8 @@ class Form(Protocol):
     def dense(self, post: "Posterior") -> "Posterior":
         """The same posterior in triangles, inside an operation."""
 
-    def updated(self, post: "Posterior", rows: Rows) -> "Posterior":
-        """`update`, from and to stored posteriors."""
+    def updated(self, post: "Posterior", rows: Rows) -> "Posterior | None":
+        """`update`, from and to stored posteriors, or None if that takes triangles."""
 
 
 class Triangles(NamedTuple):

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from .._base.rows import Rows
 from . import conditioning, correlated, counts, deferred, few_rows, spectral, wide
 from .conditioning import Evidence, Settings
-from .posterior import Posterior
+from .posterior import Posterior, dense
 from .summary import Data, sizes
 
 # Each output keeps a triangle, unless there are many outputs and those would be large together.
@@ -81,7 +81,7 @@ def evidence(settings: Settings, data: Data, *, plan: Plan, dtype: DTypeLike) ->
 
 def updated(post: Posterior, rows: Rows) -> Posterior:
     if post._form is not None:
-        return post._form.updated(post, rows)
+        return post._form.updated(post, rows) or updated(dense(post), rows)
     if isinstance(post, correlated.CorrelatedPosterior):
         return correlated.updated(post, rows)
     if has_gaps(rows) or post._has_gaps:

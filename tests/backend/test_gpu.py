@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import jaxblr as blr
 from jaxblr._backend import library, schedule
 from jaxblr._base.rows import Rows
-from jaxblr._learning import rotation
+from jaxblr._model import rotation
 from jaxblr._linalg import gram
 
 from ..problems import ordinary

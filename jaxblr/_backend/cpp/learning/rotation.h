@@ -1,5 +1,5 @@
 // Rotate the rows of [A Z] until those of A are orthogonal: the left half of an SVD.
-// `_learning/rotation.py` defines it. A takes the first D columns, and Z follows from the next
+// `_model/rotation.py` defines it. A takes the first D columns, and Z follows from the next
 // whole vector on, with zeros in between.
 #pragma once
 

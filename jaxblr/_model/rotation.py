@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
 from .._linalg.tiny import batch_last, spread, total
-from .._model.accuracy import RANK_TOLERANCE
+from .accuracy import RANK_TOLERANCE
 
 # Up to this many rows we use Jacobi's method, which keeps the digits of small columns and runs
 # on a whole batch at once. For more rows an ordinary SVD is faster.
