@@ -52,10 +52,12 @@ def triangularize(
         form = form._replace(
             x_norms=form.x_norms + (X * X).sum(0), y_norms=form.y_norms + (Y * Y).sum(0)
         )
-        block = jnp.hstack(transform(X, Y))
-        if tall:
-            return form, lapack.triangularize(jnp.vstack([square, block]))
-        return _absorb(form, block, tolerance), square
+        X, Y = transform(X, Y)
+        if not tall:
+            return _absorb(form, jnp.hstack([X, Y]), tolerance), square
+        if k > 1:  # LAPACK reflects outputs into each other. Their norms still tell of a bad one
+            Y = jnp.where(jnp.isfinite(Y), Y, 0)
+        return form, lapack.triangularize(jnp.vstack([square, jnp.hstack([X, Y])]))
 
     zeros = map(jnp.zeros, [(d, k), k, d, k, ()])
     state = Triangle(start, *zeros), jnp.zeros((d + k, d + k) if tall else ())

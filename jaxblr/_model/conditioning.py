@@ -21,7 +21,7 @@ from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
 from .._linalg.gram import is_tiny
-from . import accuracy, derivatives, formulas, student
+from . import accuracy, derivatives, failures, formulas, student
 from . import outputs as by_output
 from .posterior import Origin, Posterior, State
 from .prior import Prior
@@ -39,9 +39,13 @@ class Settings(NamedTuple):
     noise_dof: Float[Array, ""] | None
 
     def valid(self) -> Bool[Array, ""]:
-        prior = jnp.isfinite(self.prior.mean).all() & (self.prior._scale >= 0)
+        return self.valid_per_output().all()
+
+    def valid_per_output(self) -> Bool[Array, "*K"]:
+        mean, scale = map(jnp.atleast_1d, (self.prior.mean, self.prior._scale))
+        prior = jnp.isfinite(mean).all(0) & (scale >= 0).all(0)
         sigma = jnp.isfinite(self.sigma) & (self.sigma > 0)
-        return prior.all() & sigma.all() & (self.noise_dof is None or self.noise_dof >= 0)
+        return prior & sigma & (self.noise_dof is None or self.noise_dof >= 0)
 
     def of_output(self, output: by_output.Index) -> "Settings":
         sigma = self.sigma[output] if self.sigma.ndim else self.sigma
@@ -62,7 +66,7 @@ class _SavedFit(NamedTuple):
     factor: Precise
     u: Precise
     rss: Precise
-    status: Int[Array, ""]
+    statuses: Int[Array, " K"]
 
 
 def posterior(start: Start, data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Posterior:
@@ -113,7 +117,8 @@ def _limits(start: Start, data: Data, dtype: DTypeLike) -> accuracy.Limits:
 class _Context(NamedTuple):
     """What a fit needs beside its problem."""
 
-    data: Observations  # with the count, the status and the error of the earlier rows included
+    data: Observations  # with the count and the error of the earlier rows included
+    valid: Bool[Array, "*K"]  # whether what was known before the data is
     rss: Float[Array, " K"]  # these three are from the earlier rows, as in `State`
     magnitude: Float[Array, " K"]
     offset: Float[Array, " K"]
@@ -127,21 +132,22 @@ def _pose(start: Start, data: Data, dtype: DTypeLike) -> tuple[Problem, _Context
         prior, sigma, noise_dof = start
         basis, mean = prior._basis, jnp.broadcast_to(prior.mean.T, (k, d)).T
         P = jnp.broadcast_to(jnp.where(basis.flat(d), 0.0, 1.0)[:, None], (*sigma.shape, d, 1))
-        earlier, valid = tuple(jnp.zeros((3, k))), start.valid()
+        earlier, valid = tuple(jnp.zeros((3, k))), start.valid_per_output()
     else:
         state, basis, sigma, noise_dof = start._state, start._basis, start._sigma, start._noise_dof
         mean, P = state.mean, triangular.unpack(state.factor)
         earlier = state.rss, state.magnitude, state.offset
         # More rows can cure any other status, so that is judged afresh.
-        valid, new = start.status != Status.INVALID_INPUT, new._replace(n=new.n + state.count)
+        valid = start.status_per_output != Status.INVALID_INPUT
+        new = new._replace(n=new.n + state.count)
     limits = _limits(start, data, dtype)
     error = jnp.maximum(new.error, max(accuracy.rounding(len(new.rows.X)), limits.storage_error))
     if isinstance(start, Posterior):  # each row may have been an update, which rounded the state
         error += limits.update_error * jnp.sqrt(jax.lax.stop_gradient(new.n))
-    new = new._replace(status=worst(new.status, valid=valid), error=error)
+    new = new._replace(error=error)
     problem = Problem(new.rows, new.rss, new.cross, mean, basis, P, sigma)
     rss, magnitude, offset = earlier
-    return problem, _Context(new, rss, magnitude, offset, basis.flat(d), noise_dof)
+    return problem, _Context(new, valid, rss, magnitude, offset, basis.flat(d), noise_dof)
 
 
 def _by_householder(problem: Problem) -> Solution:
@@ -207,24 +213,49 @@ def _solve(
     earlier = context.rss, context.magnitude, context.offset
     R, u, rss, magnitude, statuses = for_each_noise(route, whole, None, *earlier)
     context = context._replace(magnitude=magnitude)
-    result = _result(start, whole, context, R, u, rss, statuses.max(), outputs)
-    return (result, statuses.max() == Status.OK) if cholesky else result
+    statuses = worst(statuses, valid=context.valid)
+    result = _result(start, whole, context, R, u, rss, statuses, outputs)
+    trusted = ((statuses == Status.OK) | failures.alone(statuses)).all()
+    return (result, trusted) if cholesky else result
 
 
 def _resume(
     saved: _SavedFit, start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
 ) -> tuple[Posterior | Evidence, _SavedFit]:
     problem, context = _pose(start, data, dtype)
+    if len(saved.statuses) > 1:
+        problem, context, saved = _without_failures(problem, context, saved)
     R = triangular.unpack(saved.factor)
     R, u, rss = for_each_noise(derivatives.solution, problem, R, saved.u, saved.rss)
     context = context._replace(magnitude=jax.lax.stop_gradient(context.magnitude))
     # The evidence of an improper step is NaN. A scan gives it a cotangent of 0 even if the loss
     # ignores it, and 0 * NaN would spoil the gradient. The primitive's transpose gives 0 there.
-    times = partial(_backend.in_float64, jnp.multiply, jnp.float64)
-    result, saved = _result(start, problem, context, R, u, rss, saved.status, outputs, times)
+    times = jax.vmap(partial(_backend.in_float64, jnp.multiply, jnp.float64))
+    result, saved = _result(start, problem, context, R, u, rss, saved.statuses, outputs, times)
     if isinstance(start, Settings) and isinstance(result, Posterior) and problem.basis.root is None:
         result = _with_still_scales(result)
     return result, saved
+
+
+def _without_failures(
+    problem: Problem, context: _Context, saved: _SavedFit
+) -> tuple[Problem, _Context, _SavedFit]:
+    """Put constants in place of the outputs that failed alone, so that they move no others."""
+    failed = failures.alone(saved.statuses)
+    zero, one = partial(jnp.where, failed, 0), partial(jnp.where, failed, 1)
+    problem = problem._replace(
+        rows=problem.rows._replace(y=zero(problem.rows.y)),
+        rss=zero(problem.rss),
+        cross=zero(problem.cross),
+        mean=zero(problem.mean),
+    )
+    saved = saved._replace(u=zero(saved.u), rss=one(saved.rss))
+    if problem.sigma.ndim:
+        own, eye = failed[:, None, None], jnp.eye(len(saved.u))
+        P = jnp.where(own, eye if problem.P.shape[-1] > 1 else 1, problem.P)
+        problem = problem._replace(P=P, sigma=one(problem.sigma))
+        saved = saved._replace(factor=jnp.where(own, triangular.pack(eye), saved.factor))
+    return problem, context._replace(rss=zero(context.rss)), saved
 
 
 def _with_still_scales(post: Posterior) -> Posterior:
@@ -250,13 +281,13 @@ def _result(
     R: Array,
     u: Array,
     rss: Array,
-    status: Array,
+    statuses: Int[Array, " K"],
     outputs: tuple[int, ...] | None,
     times: Callable[[Array, Array], Array] = jnp.multiply,
 ) -> tuple[Posterior | Evidence, _SavedFit]:
     fit, factor = _outcome(problem, context, R, u, rss), triangular.pack(R)
-    evidence = times(fit.log_evidence, nan_unless(status < Status.IMPROPER))
-    saved = _SavedFit(factor, u, rss, status)
+    evidence = times(fit.log_evidence, nan_unless(statuses < Status.IMPROPER))
+    saved, status = _SavedFit(factor, u, rss, statuses), statuses.max()
     if outputs is None:
         return Evidence(evidence.sum(), status), saved
     offset = context.offset + context.data.log_weight / 2
@@ -264,7 +295,7 @@ def _result(
     dof = jnp.float64(jnp.inf) if context.noise_dof is None else context.noise_dof
     origin = start._origin if isinstance(start, Posterior) else jnp.int32(Origin.FIT)
     parts = problem.basis, problem.sigma, dof, evidence.reshape(outputs), status, origin
-    return Posterior(state, *parts), saved
+    return Posterior(state, *parts, statuses if len(statuses) > 1 else None), saved
 
 
 def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: DTypeLike) -> Posterior:
@@ -285,6 +316,7 @@ def posterior_type(start: Start, d: int, outputs: tuple[int, ...], dtype: DTypeL
         array(outputs),
         array((), dtype=jnp.int32),
         array((), dtype=jnp.int32),
+        None if k == (1,) else array(k, dtype=jnp.int32),
     )
 
 
@@ -293,7 +325,8 @@ def _declare(
 ) -> tuple[Posterior | Evidence, _SavedFit]:
     _, d, k = sizes(data)
     post = posterior_type(start, d, (k,) if outputs is None else outputs, dtype)
-    saved = _SavedFit(post._state.factor, post._state.mean, post._state.rss, post.status)
+    state = post._state
+    saved = _SavedFit(state.factor, state.mean, state.rss, array_type((k,), jnp.int32))
     evidence = array_type((), dtype)
     return Evidence(evidence, post.status) if outputs is None else post, saved
 
@@ -316,7 +349,7 @@ def _kernel(start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DT
 
 def _read_by_a_draw(post: Posterior) -> tuple[int, ...]:
     """The positions of those fields among the leaves."""
-    names = "factor", "mean", "rss", "count", "scale", "_noise_dof", "status"
+    names = "factor", "mean", "rss", "count", "scale", "_noise_dof", "status", "_statuses"
     paths = (path[-1].name for path, _ in jax.tree.leaves_with_path(post))
     return tuple(i for i, name in enumerate(paths) if name in names)
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 from .. import _backend
 from .._backend import Kernel, Operation
 from .._base.rows import Rows
-from .._base.status import Status, nan_unless, worst
+from .._base.status import nan_unless, worst
 from .._linalg import householder, triangular
 from . import accuracy, outputs
 from .conditioning import posterior_type
@@ -108,10 +108,15 @@ def _widened(
     state = state._replace(
         factor=factor, mean=state.mean + shift, offset=offset, magnitude=magnitude
     )
-    accurate = ~(cancelled > accuracy.most_cancelled(dtype)).any()
-    status = worst(post.status, valid=valid, accurate=accurate)
-    evidence = post.log_evidence_per_output * nan_unless(status != Status.INVALID_INPUT)
-    return dataclasses.replace(post, _state=state, log_evidence_per_output=evidence, status=status)
+    accurate = ~(cancelled > accuracy.most_cancelled(dtype))
+    statuses = worst(post.status_per_output, valid=valid, accurate=accurate)
+    return dataclasses.replace(
+        post,
+        _state=state,
+        log_evidence_per_output=post.log_evidence_per_output * nan_unless(valid),
+        status=statuses.max(),
+        _statuses=statuses if len(statuses) > 1 else None,
+    )
 
 
 def _declare(post: Posterior, _: object, dtype: DTypeLike) -> Posterior:

@@ -72,13 +72,19 @@ def _flagged(result: Any) -> Any:
     """The result, with `ILL_CONDITIONED` wherever float32 is too coarse for its means."""
     if isinstance(result, Posterior | Predictive):
         coarse = _too_coarse(result)
-        if not coarse.any() or not (coarse := coarse & (np.asarray(result.status) == 0)).any():
+        if not coarse.any():
+            return result
+        before = result.status_per_output if isinstance(result, Posterior) else result.status
+        if not (coarse := coarse & (np.asarray(before) == Status.OK)).any():
             return result
         warn(
             "ILL_CONDITIONED: float32 is too coarse for some means, next to their SDs, so they "
             "are rounded. Switch on jax_enable_x64, or subtract an offset from y."
         )
-        status = np.where(coarse, np.int32(Status.ILL_CONDITIONED), result.status)
+        each = np.where(coarse, np.int32(Status.ILL_CONDITIONED), before)
+        if isinstance(result, Posterior) and result._statuses is not None:
+            result = dataclasses.replace(result, _statuses=jax.device_put(each))
+        status = each.max(tuple(range(result.status.ndim, each.ndim)))
         return dataclasses.replace(result, status=jax.device_put(status))
     for name in "posterior", "forecast":  # of a learned or a rolling result
         if (part := getattr(result, name, None)) and (flagged := _flagged(part)) is not part:
@@ -88,7 +94,7 @@ def _flagged(result: Any) -> Any:
 
 @np.errstate(all="ignore")
 def _too_coarse(result: Posterior | Predictive) -> np.ndarray:
-    """For each member, whether rounding moves a mean by more than its tolerance."""
+    """For each member, or each output of a posterior, whether rounding moves a mean by more than its tolerance."""
     if isinstance(result, Predictive):
         error = np.spacing(abs(np.asarray(result.mean))) / 2
     elif _may_be_too_coarse(result):
@@ -97,6 +103,8 @@ def _too_coarse(result: Posterior | Predictive) -> np.ndarray:
         return np.False_  # type: ignore[return-value]
     scale = np.asarray(result.scale)
     coarse = (error.reshape(scale.shape) > _MEAN_ERROR * scale) & (scale > 0)
+    if isinstance(result, Posterior):
+        return coarse.any(result.status.ndim)
     return coarse.any(tuple(range(result.status.ndim, coarse.ndim)))
 
 

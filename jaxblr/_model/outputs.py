@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .._base.rows import Rows
+from .._base.status import Status
 from .posterior import Posterior, State
 from .prior import Prior
 from .problem import Basis
-from .summary import Data
+from .summary import Data, statuses
 
 T = TypeVar("T")
 Index = Int[Array, ""] | int
@@ -40,6 +41,7 @@ def of_data(data: Data, output: Index) -> Data:
         dataclasses.replace(
             summary,
             **{name: _column(getattr(summary, name), output) for name in names},
+            _status=statuses(summary)[output],
             _outputs=(),
         )
         for summary in data
@@ -63,6 +65,8 @@ def of_posterior(post: Posterior, output: Index) -> Posterior:
         _basis=_member(post._basis, output),
         _sigma=post._sigma[output],
         log_evidence_per_output=post.log_evidence_per_output[output],
+        status=post.status_per_output[output],
+        _statuses=None,
     )
 
 
@@ -84,13 +88,16 @@ def joined_posteriors(batch: Posterior, own_bases: bool = True) -> Posterior:
     (scale, root), k = batch._basis, len(batch.status)
     basis = Basis(jnp.broadcast_to(scale.reshape(k, -1), (k, batch._n_features)), root)
     # The outputs share their degrees of freedom, so they get the fewest that any of them has.
-    fewest = jnp.argmin(jax.tree.leaves(count)[0])
+    failed = batch.status >= Status.IMPROPER
+    fewest = jnp.argmin(jnp.where(failed, jnp.inf, jax.tree.leaves(count)[0]))
+    first = jnp.argmin(failed)
     return Posterior(
         State(factor, mean, rss, magnitude, _member(count, fewest), offset),
-        basis if own_bases else _member(batch._basis, 0),
+        basis if own_bases else _member(batch._basis, first),
         batch._sigma,
-        batch._noise_dof[0],
+        batch._noise_dof[first],
         batch.log_evidence_per_output,
         batch.status.max(),
-        batch._origin[0],
+        batch._origin[first],
+        batch.status if k > 1 else None,
     )

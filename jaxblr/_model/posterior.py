@@ -18,7 +18,7 @@ from .._base.pytree import Batchable, PerOutput, PerWeight, PyTree, keeps_float6
 from .._base.status import Status, nan_unless
 from .._linalg import triangular
 from .._linalg.factors import Dense
-from . import student
+from . import failures, student
 from .interval import central_interval
 from .problem import Basis
 
@@ -58,11 +58,11 @@ class Posterior(Batchable):
 
     Attributes:
         log_evidence_per_output: The log marginal likelihood of each output.
-        status: A `Status`.
+        status: A `Status`: the worst of `status_per_output`.
     """
 
-    # Nothing is static, and only `root` may be None. So a learned posterior has the structure of a
-    # fit under its prior, and `lax.cond` or a `scan` can choose between them.
+    # Nothing is static, and the shapes and the prior say what is None. So a learned posterior has
+    # the structure of a fit under its prior, and `lax.cond` or a `scan` can choose between them.
     _state: State
     _basis: Basis  # with a leading axis K if each output has its own
     _sigma: Float[Array, "..."]
@@ -70,6 +70,14 @@ class Posterior(Batchable):
     log_evidence_per_output: PerOutput
     status: Int[Array, "*batch"]
     _origin: Int[Array, "*batch"]
+    _statuses: Int[Array, "*batch K"] | None = None  # for more than one output
+
+    @property
+    def status_per_output(self) -> Int[Array, "..."]:
+        """The `Status` of each output, in the shape of `log_evidence_per_output`."""
+        if self._statuses is not None:
+            return self._statuses
+        return self.status[..., None].repeat(*self._outputs, -1) if self._outputs else self.status
 
     @property
     @keeps_float64
@@ -193,11 +201,21 @@ def factored(post: Posterior) -> Factored:
     """Unpack a posterior whose leaves are in float64."""
     factor, mean, rss, magnitude, count, _ = post._state
     (d, k), basis = mean.shape, post._basis
-    R, flat = triangular.unpack(factor if post._sigma.ndim else factor[None]), basis.flat(d)
-    good, free = nan_unless(post.status < Status.IMPROPER), count - flat.sum()
+    factor = _withheld(post, factor, 0) if post._sigma.ndim else factor[None]
+    R, flat, rss = triangular.unpack(factor), basis.flat(d), _withheld(post, rss)
+    good, free = nan_unless(post.status_per_output.min() < Status.IMPROPER), count - flat.sum()
     spread, dof = (a * good for a in student.updated_noise(rss, free, post._noise_dof))
+    mean, spread = _withheld(post, mean * good), _withheld(post, spread)
     sigma = jnp.broadcast_to(post._sigma, (k,))
-    return Factored(mean * good, basis, R, rss, magnitude**2, count, spread, sigma, dof)
+    return Factored(mean, basis, R, rss, magnitude**2, count, spread, sigma, dof)
+
+
+def _withheld(post: Posterior, a: Array, axis: int = -1) -> Array:
+    """`a` with NaN for the outputs that have failed alone, which lie along this axis."""
+    if post._statuses is None or a.dtype == bool:
+        return a
+    failed = failures.alone(post._statuses)
+    return failures.withheld(a, failed.reshape(-1, *[1] * (a.ndim - 1 - axis % a.ndim)))
 
 
 def safe_sqrt(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -207,14 +225,14 @@ def safe_sqrt(x: Float[Array, "..."]) -> Float[Array, "..."]:
 
 def like_y(post: Posterior, a: Float[Array, "... K"]) -> Float[Array, "..."]:
     """Drop the output axis if y had none."""
-    return a.reshape(a.shape[:-1] + post._outputs)
+    return _withheld(post, a).reshape(a.shape[:-1] + post._outputs)
 
 
 def covariance(post: Posterior, unit: Float[Array, "#K M M"]) -> Float[Array, "*K M M"]:
     """The covariance of each output, from its scale matrix at unit spread."""
     b = factored(post)
     cov = student.inflate(unit * b.spread[:, None, None] ** 2, b.dof, 1)
-    return cov.reshape(post._outputs + cov.shape[1:])
+    return _withheld(post, cov, 0).reshape(post._outputs + cov.shape[1:])
 
 
 def _mean(post: Posterior) -> Array:

@@ -1,6 +1,7 @@
 """The operations that make a summary. `cpp/model/reduction.h` has the same ones in C++."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +19,18 @@ from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, segments, triangular
 from .._linalg.gram import gram, is_tiny
 from .._linalg.householder import Triangle
-from . import accuracy, derivatives
+from . import accuracy, derivatives, failures
 from .accuracy import RANK_TOLERANCE
-from .summary import Data, Observations, Summary, observations, sizes, stacked, summary_type
+from .summary import (
+    Data,
+    Observations,
+    Summary,
+    observations,
+    sizes,
+    stacked,
+    statuses,
+    summary_type,
+)
 
 _ONE: Any = np.int32(1)
 
@@ -71,8 +81,9 @@ def _by_cholesky(
     magnitude = YY + form.x_norms @ triangular.solve(R, z) ** 2
     how = accuracy.Sensitivity(form.x_norms * triangular.variances(R), magnitude, jnp.zeros(()))
     result = _stored(form, observations(data), outputs, dtype)
-    trusted = accuracy.well_conditioned(limits, how, error) & (result[0]._status == Status.OK)
-    return result, trusted & (error * magnitude <= limits.cholesky_error * form.rss).all()
+    usable = (result[0]._status != Status.ILL_CONDITIONED) & jnp.isfinite(result[0]._count)
+    accurate = (error * magnitude <= limits.cholesky_error * form.rss) | ~jnp.isfinite(YY)
+    return result, accuracy.well_conditioned(limits, how, error) & usable & accurate.all()
 
 
 def _by_householder(data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Summarised:
@@ -82,16 +93,24 @@ def _by_householder(data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> S
     return _stored(form, seen, outputs, dtype)
 
 
+def _kept(each: Int[Array, " K"]) -> Bool[Array, " K"]:
+    """Which outputs a summary keeps, given their statuses: see `summary.common_status`."""
+    return (each == Status.OK) | (each.max() != Status.INVALID_INPUT)
+
+
 def _stored(
     form: Triangle, seen: Observations, outputs: tuple[int, ...], dtype: DTypeLike
 ) -> Summarised:
     """A summary with the status that its form deserves."""
     limits = accuracy.limits(dtype, len(form.R), "summary")
-    norms = jnp.concatenate([form.x_norms, form.y_norms])
-    valid, accurate = jnp.isfinite(norms).all(), accuracy.in_range(limits, norms)
-    status = worst(seen.status, valid=valid, accurate=accurate)
-    spoil = nan_unless(status != Status.INVALID_INPUT)
-    R, z, residual, n = (a * spoil for a in (form.R, form.z, jnp.sqrt(form.rss), seen.n))
+    valid = jnp.isfinite(form.x_norms).all() & jnp.isfinite(form.y_norms)
+    accurate = accuracy.in_range(limits, form.x_norms)
+    accurate &= jax.vmap(partial(accuracy.in_range, limits))(form.y_norms)
+    each = worst(seen.status, valid=valid, accurate=accurate)
+    status, kept = each.max(), _kept(each)
+    z, residual = (a * nan_unless(kept) for a in (form.z, jnp.sqrt(form.rss)))
+    spoil = nan_unless(kept.any())
+    R, n = form.R * spoil, seen.n * spoil
     error = jnp.sqrt(jnp.maximum(seen.error, limits.storage_error) ** 2 + form.dropped)
     zeros = jnp.zeros_like(z), jnp.zeros_like(residual)
     result = Summary(
@@ -110,7 +129,12 @@ def _moving(
     """Rebuild the summary for differentiation. Only its tangents are used, and that of the sum of
     squares travels in `_rss`, so the residual and the error are left at 0.
     """
-    R, z, cross, rss = derivatives.summary(dtype, seen.rows, saved.R, saved.z, ids)
+    rows, z = seen.rows, saved.z
+    if rows.sizes.k > 1:  # an output that is lost must not move the others
+        lost = jnp.isnan(z[..., 0, :])
+        y = jnp.where(lost if ids is None else lost.at[ids].get(mode="clip"), 0, rows.y)
+        rows, z = rows._replace(y=y), jnp.where(lost[..., None, :], 0, z)
+    R, z, cross, rss = derivatives.summary(dtype, rows, saved.R, z, ids)
     still = jnp.zeros_like(rss)
     parts = R, z, still, cross + seen.cross, rss + seen.rss, seen.n, seen.log_weight, still[..., 0]
     return Summary(*parts, saved.status, _ONE, outputs), SavedSummary(R, z, saved.status)
@@ -153,17 +177,17 @@ def _merge_batch(batch: Summary, dtype: DTypeLike) -> Summary:
     """Summarise the members' rows as one data set, and add what they hold beside their rows."""
     seen = stacked(batch)
     rows = joined(_backend.run(_MERGE, seen.rows, outputs=batch._outputs, dtype=dtype))
-    status = jnp.maximum(rows._status, seen.status)
-    spoil, still = nan_unless(status != Status.INVALID_INPUT), lax.stop_gradient(seen.rss)
+    each = worst(jnp.maximum(statuses(rows), seen.status), valid=~jnp.isnan(seen.rss))
+    kept, still = _kept(each), lax.stop_gradient(seen.rss)
     return dataclasses.replace(
         rows,
-        _residual=lax.stop_gradient(jnp.sqrt(rows._residual**2 + still)) * spoil,
+        _residual=lax.stop_gradient(jnp.sqrt(rows._residual**2 + still)) * nan_unless(kept),
         _cross=rows._cross + seen.cross,
-        _rss=rows._rss + (seen.rss - still),
-        _count=seen.n * spoil,
+        _rss=rows._rss + jnp.where(kept, seen.rss - still, 0),
+        _count=seen.n * nan_unless(kept.any()),
         _log_weight=seen.log_weight,
         _error=lax.stop_gradient(jnp.hypot(rows._error, seen.error)),
-        _status=status,
+        _status=each.max(),
     )
 
 
@@ -220,7 +244,9 @@ _BY_GROUP = Operation(
 def _discount(summary: Summary, factor: Float[Array, ""], dtype: DTypeLike) -> Summary:
     valid, big = (factor >= 0) & (factor < jnp.inf), accuracy.limits(dtype, 1).largest
     factor = factor.astype(jnp.float64) * nan_unless(valid)
-    R, z, residual = (a * jnp.sqrt(factor) for a in (summary._R, summary._z, summary._residual))
+    lost = failures.alone(statuses(summary))
+    z, residual = (failures.withheld(a, lost) for a in (summary._z, summary._residual))
+    R, z, residual = (a * jnp.sqrt(factor) for a in (summary._R, z, residual))
     x_norms, y_norms = (R * R).sum(0), (z * z).sum(0) + residual**2
 
     def faded(a: Array, norms: Array) -> Array:

@@ -34,7 +34,7 @@ class Summary(Batchable):
     # The weighted sum of squares at w is |z - R w|² + residual².
     _R: Precise  # (D, D)
     _z: Precise  # (D, K)
-    _residual: Precise  # (K,): stored as a root, which has the range of y
+    _residual: Precise  # (K,): stored as a root, which has the range of y. See `common_status`
     # Zeros, which carry the derivatives that R and z cannot: see `derivatives.summary`.
     _cross: Precise  # (D, K)
     _rss: Precise  # (K,)
@@ -71,7 +71,12 @@ class Summary(Batchable):
 
     def _checked(self) -> "Summary":
         """The summary with the stored status, which is all that a kernel reads, made true."""
-        return dataclasses.replace(self, _status=self.status)
+        status, residual = self.status, self._residual
+        if status is not self._status and leading(residual).shape[-1] > 1:
+            # Arithmetic spoils every output, and not only those that were lost before it.
+            spoilt = jnp.where(self._intact()[..., None], residual.high, jnp.nan)
+            residual = residual._replace(high=spoilt)
+        return dataclasses.replace(self, _status=status, _residual=residual)
 
     @property
     def _cause(self) -> str:
@@ -86,6 +91,23 @@ class Summary(Batchable):
     def __repr__(self) -> str:
         rows, d = np.nansum(np.asarray(self.count), dtype=float), self._z.high.shape[-2]
         return display.title(self, f"{rows:,.10g} rows", f"{d} features")
+
+
+def common_status(summary: Summary) -> Int[Array, "*batch"]:
+    """The status of the outputs that are not lost.
+
+    An invalid summary keeps the outputs that are OK, if it has any. The rest have NaN residuals.
+    """
+    lost = jnp.isnan(leading(summary._residual))
+    if lost.shape[-1] == 1:
+        return summary._status
+    return jnp.where(lost.any(-1) & ~lost.all(-1), jnp.int32(Status.OK), summary._status)
+
+
+def statuses(summary: Summary) -> Int[Array, "*batch K"]:
+    """The status of each output."""
+    lost = jnp.isnan(leading(summary._residual))
+    return jnp.where(lost, jnp.int32(Status.INVALID_INPUT), common_status(summary)[..., None])
 
 
 def summary_type(d: int, outputs: tuple[int, ...], dtype: DTypeLike, *batch: int) -> Summary:
@@ -116,7 +138,7 @@ class Observations(NamedTuple):
     cross: Float[Array, "D K"]
     n: Float[Array, ""]  # how many rows exist behind them
     log_weight: Float[Array, ""]
-    status: Int[Array, ""] | int
+    status: Int[Array, ""] | int  # an output that is invalid by itself has a NaN rss instead
     error: Float[Array, ""] | float  # the relative error that the rows come with
 
 
@@ -136,6 +158,6 @@ def stacked(s: Summary) -> Observations:
         s._cross.sum(0),
         s._count.sum(),
         s._log_weight.sum(),
-        s._status.max(),
+        common_status(s).max(),
         jax.lax.stop_gradient(error),
     )

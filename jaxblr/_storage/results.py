@@ -3,11 +3,12 @@
 These names are in users' files: change one only with a new `VERSION` and a migration.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from .._base.pair import Pair
+from .._base.pair import Pair, leading
 from .._base.status import Status
 from .._learning.learned import Learned, Pooled
 from .._linalg import triangular
@@ -19,6 +20,7 @@ from .._model.problem import Basis
 from .._model.rolling import RollingFit
 from .._model.summary import Summary
 from .schema import Array, Axes, Field, Part, Plain, PytreeSchema, Reading, Record, Several
+from .unversioned import repeated
 
 
 class Triangle(Array):
@@ -95,6 +97,15 @@ def _posterior_axes(record: Record) -> Axes:
     return {"*bases": bases, "*noises": noises, "*outputs": outputs}
 
 
+def _posterior(**parts: Any) -> Posterior:
+    """Where only one status was stored, every output has it."""
+    post = Posterior(**parts)
+    k = getattr(leading(post._state.rss), "shape", (1,))[-1]  # a leaf need not be an array
+    if post._statuses is not None or k == 1:
+        return post
+    return dataclasses.replace(post, _statuses=repeated(post.status, k))
+
+
 POSTERIOR = PytreeSchema(
     "Posterior",
     Posterior,
@@ -112,8 +123,9 @@ POSTERIOR = PytreeSchema(
         "sigma_y": Array("*batch *noises", held="_sigma"),
         "noise_dof": Array("*batch", held="_noise_dof"),
         "log_evidence": Array("*batch *outputs", held="log_evidence_per_output"),
+        "status_per_output": Array("*batch K", "i", among=Status, held="_statuses", optional=True),
     },
-    {"_state": State, "_basis": Basis},
+    {"": _posterior, "_state": State, "_basis": Basis},
     _posterior_axes,
 )
 

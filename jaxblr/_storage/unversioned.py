@@ -63,6 +63,11 @@ def filled(like: Any, value: float) -> Any:
     return _derived(lambda a: (jnp if isinstance(a, jax.Array) else np).full_like(a, value), like)
 
 
+def repeated(leaf: Any, k: int) -> Any:
+    """K copies along a new last axis."""
+    return _derived(lambda a: a[..., None].repeat(k, -1), leaf)
+
+
 def _posterior(old: Fields) -> Fields:
     factor, mean, totals = old["_state"]
     k = lambda a: a.shape[-1] // 2 - 1

@@ -39,25 +39,27 @@ class Fit {
         y_norms_(k_),
         sizes_(d_),
         rest_(a.data.k),
-        evidences_(a.data.k) {}
+        evidences_(a.data.k),
+        statuses_(a.data.k) {}
 
   long outputs() const { return k_; }
 
   Mask<V> by_cholesky(const Members<V>& members, Gram<V>& gram) {
     tally_ = gram.tally;
     a_.data.complete(members, limits_, tally_, rest_.data());
-    V status{};
     for (long factor = 0; factor < a_.factors; factor++) {
       start_.read(members, factor);
       factorize(gram, factor * k_);
-      status = larger(status, finish(members, factor, true));
+      finish(members, factor, true);
     }
-    write_shared(members, status);
-    return status == kOk;
+    write_shared(members);
+    Mask<V> trusted = best_status(statuses_.data(), a_.data.k) == kOk;
+    for (long c = 0; c < a_.data.k; c++)
+      trusted &= (statuses_[c] == kOk) | (statuses_[c] == kInvalid);
+    return trusted;
   }
 
   void by_householder(const Members<V>& members, Householder<V>& householder) {
-    V status{};
     for (long factor = 0; factor < a_.factors; factor++) {
       start_.read(members, factor);
       form_.clear();
@@ -79,9 +81,9 @@ class Fit {
         form_.rss[c] += rest_[factor * k_ + c] * start_.precision;
       }
       invert_diagonal(form_.top, d_, form_.reciprocals.data());
-      status = larger(status, finish(members, factor, false));
+      finish(members, factor, false);
     }
-    write_shared(members, status);
+    write_shared(members);
   }
 
  protected:
@@ -167,8 +169,8 @@ class Fit {
     if (d_ > 1) add_squares<V>(start_.P.rows, 0, d_, start_.P, sizes_.data());
   }
 
-  // Solve the triangular form, write the results for one noise, and return their status.
-  V finish(const Members<V>& members, long factor, bool by_cholesky) {
+  // Solve the triangular form, and write the results for one noise.
+  void finish(const Members<V>& members, long factor, bool by_cholesky) {
     const PosteriorFields &start = a_.start, &post = a_.post;
     const Matrix<V>&R = form_.top, &u = back_.u;
     const V precision = start_.precision;
@@ -179,7 +181,7 @@ class Fit {
 
     V condition{}, extent{};
     LogSum<V> log_det;
-    Mask<V> valid = start_.valid, proper = yes<V>(), accurate = yes<V>();
+    Mask<V> valid = start_.valid, proper = yes<V>();
     const double tolerance = limits_.rank_tolerance * limits_.rank_tolerance;
     for (long j = 0; j < d_; j++) {
       const V share = sizes_[j] * back_.variances[j];
@@ -200,7 +202,7 @@ class Fit {
       const long output = factor * k_ + c;
       V rss = form_.rss[c], magnitude = y_norms_[c] + rest_[output], size{},
         offset = tally_.log_weight / 2;
-      valid &= is_finite(magnitude);
+      const Mask<V> sound = is_finite(magnitude) & (start_.statuses[c] != kInvalid);
       for (long j = 0; j < d_ && !start_.centred; j++)
         magnitude += x_norms_[j] * start_.mean[j][c] * start_.mean[j][c];
       magnitude *= precision;
@@ -218,7 +220,7 @@ class Fit {
       const V evidence = evidences_[output] = constant + offset + density_(rss, free, start_.dof);
 
       const double big = limits_.largest;
-      accurate &=
+      Mask<V> accurate =
           (extent + size < big * big) & (abs(evidence) < big) & (rss < big) & (noise * big > 1);
       if (start_.T.full) accurate &= !(rss > noise * limits_.most_misfit * limits_.most_misfit);
       if (by_cholesky) {
@@ -235,6 +237,7 @@ class Fit {
         accurate &= residual_error * misfit <=
                     limits_.evidence_error + limits_.evidence_share * abs(evidence);
       }
+      statuses_[output] = worst(tally_.status, valid & sound, proper, accurate);
       if (a_.saved.rss) members.write(a_.saved.rss, form_.rss[c], output);
       if (!post.rss) continue;
       members.write(post.rss, rss, output);
@@ -246,7 +249,6 @@ class Fit {
     write_columns(members, post.mean, factor, mean_);
     write_columns(members, a_.saved.u, factor, u);
     members.write(post.sigma, start_.sigma, factor);
-    return worst(tally_.status, valid, proper, accurate);
   }
 
   void write_columns(const Members<V>& members, const Field& field, long factor,
@@ -257,12 +259,14 @@ class Fit {
   }
 
   // Write what all the noises have in common.
-  void write_shared(const Members<V>& members, V status) {
+  void write_shared(const Members<V>& members) {
     const PosteriorFields& post = a_.post;
-    V total{};
-    for (long c = 0; c < a_.data.k; c++)
-      total += evidences_[c] *= nan_unless<V>(status < kImproper);
-    if (a_.saved.status) members.write(a_.saved.status, status);
+    V total{}, status{};
+    for (long c = 0; c < a_.data.k; c++) {
+      total += evidences_[c] *= nan_unless<V>(statuses_[c] < kImproper);
+      status = larger(status, statuses_[c]);
+    }
+    members.write(a_.saved.statuses, 0, a_.data.k, statuses_.data());
     if (!post.status) {
       members.write(a_.evidence.log_evidence, total);
       members.write(a_.evidence.status, status);
@@ -270,6 +274,7 @@ class Fit {
     }
     members.write(post.log_evidence, 0, a_.data.k, evidences_.data());
     members.write(post.status, status);
+    members.write(post.statuses, 0, a_.data.k, statuses_.data());
     members.write(post.count, start_.count + tally_.count);
     members.write(post.noise_dof, start_.dof);
     members.write(post.origin, a_.start.origin ? members.read(a_.start.origin) : splat<V>(kFit));
@@ -287,7 +292,7 @@ class Fit {
   BackSubstitution<V> back_;
   Packed<V> packed_;
   Matrix<V> mean_, square_;
-  Vector<V> x_norms_, y_norms_, sizes_, rest_, evidences_;
+  Vector<V> x_norms_, y_norms_, sizes_, rest_, evidences_, statuses_;
   StudentDensity density_;
 };
 

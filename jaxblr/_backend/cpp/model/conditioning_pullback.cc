@@ -55,7 +55,8 @@ struct RowBlock {
   Matrix<V> stored, X, Y, q, a, e, e_bar, X_bar, Y_bar;
   Vector<V> weights, weights_bar, roots, sensitivity;  // the last is x'x_bar + y'y_bar
   Matrix<V> unweighted_X, unweighted_Y;                // kept only if `exact`
-  bool exact = false;  // whether the residuals get more than float64's digits
+  bool exact = false;         // whether the residuals get more than float64's digits
+  const V* failed = nullptr;  // if any output has, it is 1 for those, whose y is read as 0
 
   RowBlock(long d, long k, long n)
       : stored(std::clamp<long>(n, 1,
@@ -98,6 +99,8 @@ struct RowBlock {
     for (auto [field, to] : {std::pair(&rows.X, &X), std::pair(&rows.y, &Y)}) {
       members.read(*field, first * to->rows, count, to->rows, stored);
       transpose<V>(count, to->rows, stored, *to);
+      for (long c = 0; c < Y.rows && failed && to == &Y; c++)
+        for (long i = 0; i < count; i++) Y[c][i] = failed[c] != 0 ? V{} : Y[c][i];
       if (exact) keep(*to, count, to == &X ? unweighted_X : unweighted_Y);
       if (!complete) weigh(*to, count);
     }
@@ -241,7 +244,9 @@ class FitPullback {
         P_bar_(a.start_bar.factor ? d_ : 0, d_),
         norms_(d_),
         scale_bar_(d_),
-        sigma_bar_(a.factors) {
+        sigma_bar_(a.factors),
+        statuses_(a.data.k),
+        failed_(a.data.k) {
     parts_.reserve(a.factors);
     while (long(parts_.size()) < a.factors) parts_.emplace_back(a);
   }
@@ -306,7 +311,6 @@ class FitPullback {
       FitPart<V>& part = parts_[factor];
       part.start.read(members, factor, true);
       packed_.read(members, a_.saved.factor, factor, part.R.R);
-      part.R.prepare();
       members.read(a_.saved.rss, factor * k_, k_, part.rss.data());
     }
     for (auto [field, target] : {std::pair(&a_.saved.u, &FitPart<V>::u),
@@ -317,7 +321,9 @@ class FitPullback {
         for (long i = 0; i < d_; i++)
           std::copy_n(columns_[i] + factor * k_, k_, (parts_[factor].*target)[i]);
     }
+    stand_in(members);
     for (FitPart<V>& part : parts_) {
+      part.R.prepare();
       fill<V>(d_, k_, part.w, [&](long i, long c) { return load(part.start.mean[i] + c); });
       part.start.T.add_applied(part.u, k_, part.w);
       if (!part.moves_mean) continue;
@@ -325,6 +331,37 @@ class FitPullback {
       part.R.transposed(part.v, k_);
       transpose<V>(d_, k_, part.v, part.v_rows);
     }
+  }
+
+  // See `conditioning._without_failures`.
+  void stand_in(const Members<V>& members) {
+    members.read(a_.saved.statuses, 0, a_.data.k, statuses_.data());
+    const V best = best_status(statuses_.data(), a_.data.k), one = splat<V>(1);
+    block_.failed = nullptr;
+    for (long output = 0; output < a_.data.k; output++) {
+      const Mask<V> failed = failed_alone(statuses_[output], best);
+      failed_[output] = failed ? one : V{};
+      if (!any(failed)) continue;
+      block_.failed = failed_.data();
+      FitPart<V>& part = parts_[output / k_];
+      Start<V>& start = part.start;
+      const long c = output % k_;
+      start.forget();
+      part.rss[c] = failed ? one : part.rss[c];
+      for (Matrix<V>* values : {&part.u, &start.mean})
+        for (long i = 0; i < d_; i++) (*values)[i][c] = failed ? V{} : (*values)[i][c];
+      if (a_.factors == 1) continue;
+      part.R.stand_in(failed);
+      start.sigma = failed ? one : start.sigma;
+      start.precision = failed ? one : start.precision;
+      start.log_sigma = failed ? V{} : start.log_sigma;
+      for (long i = 0; i < start.P.rows; i++)
+        for (long j = i; j < d_; j++) start.P[i][j] = failed ? splat<V>(i == j) : start.P[i][j];
+    }
+  }
+
+  V residual(const Members<V>& members, const SummaryFields& summary, long output) const {
+    return failed_[output] != 0 ? V{} : members.read(summary.residual, output);
   }
 
   // The number of rows that exist, the earlier ones included.
@@ -353,7 +390,6 @@ class FitPullback {
     const bool student = bool(a_.start.noise_dof);
     const V n = student || out.sigma ? count_rows(members) : V{},
             free = n - parts_[0].start.T.flat_count;
-    const V spoil = nan_unless<V>(members.read(a_.saved.status) < kImproper);
     V dof_bar = io.read(given.noise_dof);
     count_bar_ = io.read(given.count);
     log_weight_bar_ = V{};
@@ -364,7 +400,7 @@ class FitPullback {
         V bar = io.read(given.log_evidence, a_.constants.with_state ? output : 0),
           ratio = splat<V>(1);
         const Mask<V> live = bar != 0;
-        bar = live ? bar * spoil : V{};
+        bar = live ? bar * nan_unless<V>(statuses_[output] < kImproper) : V{};
         total += bar;
         V by_n = splat<V>(-kLogTwoPi / 2), by_dof{};
         if (student) {
@@ -524,6 +560,7 @@ class FitPullback {
         return [&, block = RowBlock<V>(d_, a_.data.k, block_.stored.rows)](long i) mutable {
           sums[i].clear(through_data_);
           block.exact = block_.exact;
+          block.failed = block_.failed;
           pull_range(members, io, source, n * i / tasks, n * (i + 1) / tasks, block, sums[i]);
         };
       });
@@ -638,8 +675,8 @@ class FitPullback {
       data_share = V{};
       for (const SummaryFields& summary : a_.data.summaries)
         for (long c = 0; c < k_; c++) {
-          const V residual = members.read(summary.residual, factor * k_ + c);
-          data_share += 2 * part.rss_bar[c] * residual * residual * part.start.precision;
+          const V root = residual(members, summary, factor * k_ + c);
+          data_share += 2 * part.rss_bar[c] * root * root * part.start.precision;
         }
       auto add = [&](long count) {
         b.sensitivity.clear();
@@ -710,7 +747,7 @@ class FitPullback {
       for (long c = 0; c < a_.data.k; c++) {
         const V bar = parts_[c / k_].rss_bar[c % k_] * parts_[c / k_].start.precision;
         io.write(out.rss, bar, c);
-        io.write(out.residual, 2 * bar * members.read(a_.data.summaries[s].residual, c), c);
+        io.write(out.residual, 2 * bar * residual(members, a_.data.summaries[s], c), c);
       }
       io.write(out.cross, 0, d_, a_.data.k, columns_);
       io.write(out.count, count_bar_);
@@ -727,7 +764,7 @@ class FitPullback {
   Sums sums_;
   Matrix<V> columns_, mean_bar_, P_bar_, square_;
   mutable Vector<V> norms_;
-  Vector<V> scale_bar_, sigma_bar_;
+  Vector<V> scale_bar_, sigma_bar_, statuses_, failed_;
   V count_bar_{}, log_weight_bar_{};
   bool through_data_ = false, noise_from_data_ = false;
 };

@@ -163,12 +163,16 @@ class Data {
     for (const SummaryFields& summary : summaries) {
       tally.count += members.read(summary.count);
       tally.log_weight += members.read(summary.log_weight);
-      tally.status = larger(tally.status, members.read(summary.status));
       tally.error = larger(tally.error, members.read(summary.error));
+      Mask<V> lost{}, kept{};
       for (long c = 0; c < k; c++) {
         const V residual = members.read(summary.residual, c);
         rss[c] += residual * residual;
+        lost |= residual != residual;
+        kept |= residual == residual;
       }
+      // See `summary.common_status`.
+      tally.status = larger(tally.status, (lost & kept) ? V{} : members.read(summary.status));
     }
     if (!summaries.empty()) tally.error = limits.summary_error(tally.error, tally.count);
   }

@@ -150,25 +150,30 @@ class Drift {
     if (!a_.factor) step_.read(members, T_);
     const Mask<V> valid = a_.factor ? (factor > 0) & (factor < kInf) : step_.valid;
     const long outputs = k_ / in.sigma.size;
-    Mask<V> accurate = yes<V>();
+    const V before = members.read(in.status);
+    V status = before;
     for (long f = 0; f < in.sigma.size; f++) {
       packed_.read(members, in.factor, f, R_);
       const V log_det = a_.factor ? discount(factor) : step_.widen(R_, d_);
       const V cancelled = step_.cancelled;
-      accurate &= !(cancelled > a_.constants.most_cancelled);
+      const Mask<V> accurate = !(cancelled > a_.constants.most_cancelled);
+      status = worst(status, valid, yes<V>(), accurate);
       packed_.write(members, out.factor, f, R_);
       for (long c = f * outputs; c < (f + 1) * outputs; c++) {
         const V earlier = members.read(in.magnitude, c);
         members.write(out.magnitude, sqrt(earlier * earlier + cancelled * cancelled), c);
         members.write(out.offset, members.read(in.offset, c) - log_det, c);
         members.write(out.log_evidence, members.read(in.log_evidence, c) * nan_unless<V>(valid), c);
+        if (!out.statuses) continue;
+        const V own = in.statuses ? members.read(in.statuses, c) : before;
+        members.write(out.statuses, worst(own, valid, yes<V>(), accurate), c);
       }
       for (long i = 0; i < d_; i++) std::fill_n(R_[i], i, V{});  // they may have become NaN
     }
     fill<V>(d_, k_, mean_,
             [&](long i, long c) { return load(mean_[i] + c) + load(step_.mean[i] + c); });
     members.write(out.mean, 0, d_, k_, mean_);
-    members.write(out.status, worst(members.read(in.status), valid, yes<V>(), accurate));
+    members.write(out.status, status);
     for (auto field : {&PosteriorFields::rss, &PosteriorFields::count, &PosteriorFields::scale,
                        &PosteriorFields::root, &PosteriorFields::sigma, &PosteriorFields::noise_dof,
                        &PosteriorFields::origin})

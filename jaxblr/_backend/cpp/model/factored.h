@@ -14,8 +14,8 @@ class Factored {
   const long d, k, factors, outputs;  // `outputs` share each factor
   Basis<V> T;
   Matrix<V> mean, R;
-  Vector<V> reciprocals, spread, sigma;
-  V status{}, dof{};
+  Vector<V> reciprocals, spread, sigma, statuses;
+  V status{}, best{}, dof{};  // the worst status of an output, and the best
 
   Factored(const PosteriorFields& post, bool with_factor = true)
       : d(post.mean.shape[0]),
@@ -28,17 +28,22 @@ class Factored {
         reciprocals(d),
         spread(k),
         sigma(k),
+        statuses(k),
         post_(post),
         packed_(d) {}
 
   void read(const Members<V>& members) {
     status = members.read(post_.status);
-    const V good = nan_unless<V>(status < kImproper);
+    statuses[0] = status;
+    if (k > 1) post_.read_statuses(members, 0, k, statuses.data());
+    best = best_status(statuses.data(), k);
+    const V good = nan_unless<V>(best < kImproper);
     T.read(members, post_.scale, post_.root);
     members.read(post_.mean, 0, d, k, mean);
     members.read_broadcast(post_.sigma, k, sigma.data());
-    for (long i = 0; i < d; i++) scale_row(mean[i], 0, k, good);
-    std::fill_n(spread.data(), k, good);
+    for (long c = 0; c < k; c++) spread[c] = nan_unless<V>(statuses[c] < kImproper);
+    if (any(status >= kImproper))
+      fill<V>(d, k, mean, [&](long i, long c) { return load(mean[i] + c) * load(&spread[c]); });
     const V prior_dof = members.read(post_.noise_dof);
     dof = prior_dof * good;
     if (!any(prior_dof != kInf)) return;

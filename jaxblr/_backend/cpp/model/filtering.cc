@@ -62,7 +62,8 @@ struct Stretch {
 
 template <class V>
 class Filter : Fit<V> {
-  using Fit<V>::d_, Fit<V>::k_, Fit<V>::start_, Fit<V>::form_, Fit<V>::tally_, Fit<V>::mean_;
+  using Fit<V>::d_, Fit<V>::k_, Fit<V>::start_, Fit<V>::form_, Fit<V>::tally_, Fit<V>::mean_,
+      Fit<V>::statuses_;
 
  public:
   explicit Filter(const FilterArguments& a)
@@ -186,7 +187,7 @@ class Filter : Fit<V> {
     for (long c = 0; c < k_; c++) recent_.norms[d_ + c] += cancelled * cancelled;
     start_.valid &= step_.valid;
     start_.centred = false;
-    status_ = step_.valid ? status_ : splat<V>(kInvalid);
+    for (long c = 0; c < k_; c++) statuses_[c] = step_.valid ? statuses_[c] : splat<V>(kInvalid);
     for (Matrix<V>* mean : {&start_.mean, &mean_})
       fill<V>(d_, k_, *mean,
               [&](long i, long c) { return load((*mean)[i] + c) + load(step_.mean[i] + c); });
@@ -216,8 +217,8 @@ class Filter : Fit<V> {
     tally_.error = a_.constants.limits.summary_error(sqrt(tally_.error), tally_.count);
     invert_diagonal(form_.top, d_, form_.reciprocals.data());
     const Members<V> places = places_of(t);
-    status_ = this->finish(places, 0, false);
-    this->write_shared(places, status_);
+    this->finish(places, 0, false);
+    this->write_shared(places);
   }
 
   // `_forecast`, from the last fit. Returns the row's log density.
@@ -237,12 +238,14 @@ class Filter : Fit<V> {
     V variance{}, density{};
     for (long j = 0; j < d_; j++) variance += whitened_[j][0] * whitened_[j][0];
 
-    const V status = worst(status_, valid, yes<V>(), yes<V>()),
-            spoil = nan_unless<V>(status < kImproper);
+    V status = worst(V{}, valid, yes<V>(), yes<V>());
     const V free = tally_.count - start_.T.flat_count;
-    const V dof = (start_.dof + free) * nan_unless<V>(status_ < kImproper);
+    const V dof =
+        (start_.dof + free) * nan_unless<V>(best_status(statuses_.data(), k_) < kImproper);
     const Members<V> places = places_of(t);
     for (long c = 0; c < k_; c++) {
+      const V spoil = nan_unless<V>(valid & (statuses_[c] < kImproper));
+      status = larger(status, statuses_[c]);
       V mean{}, noise = noise_ratio(form_.rss[c], free, start_.dof) * spoil;
       for (long j = 0; j < d_; j++) mean += x_[j][0] * mean_[j][c];
       const V square = (variance + start_.sigma * start_.sigma / weight) * noise;
@@ -262,7 +265,6 @@ class Filter : Fit<V> {
   const FilterArguments& a_;
   const long n_, window_;
   Members<V> members_;
-  V status_{};  // of the last fit
   Stretch<V> recent_;
   std::vector<Stretch<V>> earlier_;
   Step<V> step_;

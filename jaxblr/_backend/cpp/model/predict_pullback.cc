@@ -50,9 +50,16 @@ class PredictPullback {
          {&a_.given.mean, &a_.given.scale, &a_.given.latent_scale, &a_.given.dof})
       io.note(*field);
     post_.read(members);
+    for (long c = 0; c < k_; c++) {
+      if (!any(failed(c))) continue;
+      for (long j = 0; j < d_; j++) post_.mean[j][c] = failed(c) ? V{} : post_.mean[j][c];
+      post_.spread[c] = failed(c) ? splat<V>(1) : post_.spread[c];
+      if (post_.factors > 1) post_.sigma[c] = failed(c) ? splat<V>(1) : post_.sigma[c];
+    }
     T_.read(members, a_.post.scale, a_.post.root);
     for (long factor = 0; factor < post_.factors; factor++) {
       packed_.read(members, a_.post.factor, factor, solvers_[factor].R);
+      if (post_.factors > 1) solvers_[factor].stand_in(failed(factor));
       solvers_[factor].prepare();
       R_bars_[factor].clear();
     }
@@ -64,7 +71,7 @@ class PredictPullback {
     for (long first = 0; first < m_; first += rows_.X.columns)
       pull_rows(members, io, first, std::min(rows_.X.columns, m_ - first));
 
-    const V good = nan_unless<V>(post_.status < kImproper);
+    const V good = nan_unless<V>(post_.best < kImproper);
     for (long factor = 0; factor < post_.factors && out.factor; factor++) {
       io.screen(d_, d_, R_bars_[factor]);
       packed_.write_cotangent(members, out.factor, factor, R_bars_[factor]);
@@ -95,6 +102,9 @@ class PredictPullback {
   }
 
  private:
+  // Such an output gets finite stand-ins and no cotangents: see `failures.withheld`.
+  Mask<V> failed(long c) const { return failed_alone(post_.statuses[c], post_.best); }
+
   void pull_rows(const Members<V>& members, const Cotangents<V>& io, long first, long count) {
     NewRows<V>& b = rows_;
     b.read(members, a_.X, a_.weights, first, count);
@@ -103,6 +113,9 @@ class PredictPullback {
     for (const Field* field : {&a_.given.mean, &a_.given.scale, &a_.given.latent_scale}) {
       members.read(*field, first * k_, count * k_, b.stored.data());
       transpose<V>(count, k_, {b.stored.data(), k_}, {given_, row});
+      for (long c = 0; c < k_; c++)
+        for (long i = 0; i < count && any(failed(c)); i++)
+          given_[row + c][i] = failed(c) ? V{} : given_[row + c][i];
       row += k_;
     }
     X_bar_.clear();

@@ -36,7 +36,7 @@ struct FitInputs {
 };
 
 struct SavedFields {
-  Field factor, u, rss, status;
+  Field factor, u, rss, statuses;
 };
 
 struct EvidenceFields {
@@ -50,13 +50,15 @@ class Start {
   Basis<V> T;
   Matrix<V> mean, P;  // for the outputs that share the selected noise. P is empty for a prior.
   V sigma{}, log_sigma{}, precision{}, dof{}, count{};
-  Mask<V> valid{};
+  Vector<V> statuses;    // of those outputs so far
+  Mask<V> valid{};       // for what they share
   bool centred = false;  // whether the mean is 0
 
   explicit Start(const FitInputs& in)
       : T(in.data.d, in.start.root),
         mean(T.d, in.outputs),
         P(in.constants.update ? T.d : 0, T.d),
+        statuses(in.outputs),
         in_(in),
         packed_(P.rows) {
     const PosteriorFields& s = in.start;
@@ -83,16 +85,18 @@ class Start {
         for (long i = 0; i < d; i++) mean[i][0] = members.read(s.mean, i * in_.factors + factor);
       packed_.read(members, s.factor, factor, P);
       count = members.read(s.count);
-      valid = members.read(s.status) != kInvalid;
+      s.read_statuses(members, factor * k, k, statuses.data());
+      valid = yes<V>();
       return;
     }
     read_mean(members, s.mean, factor * k, mean);
     valid = is_finite(sigma) & (sigma > 0) & (dof >= 0);
     Mask<V> moved{};
+    statuses.clear();
     for (long i = 0; i < d; i++) {
       valid &= T.scale[i] >= 0;
       for (long c = 0; c < k; c++) {
-        valid &= is_finite(mean[i][c]);
+        statuses[c] = is_finite(mean[i][c]) ? statuses[c] : splat<V>(kInvalid);
         moved |= mean[i][c] != 0;
       }
     }

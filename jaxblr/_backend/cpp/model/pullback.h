@@ -74,6 +74,12 @@ class Solver {
   explicit Solver(long d)
       : R(d, d), d_(d), flipped_(d < kLapackSize ? d : 0, d), reciprocals_(d), reversed_(d) {}
 
+  // Put the identity in place of the factors that have `failed`.
+  void stand_in(Mask<V> failed) {
+    for (long i = 0; i < d_ && any(failed); i++)
+      for (long j = i; j < d_; j++) R[i][j] = failed ? splat<V>(i == j) : R[i][j];
+  }
+
   // Call it once R is set.
   void prepare() {
     singular = Mask<V>{};

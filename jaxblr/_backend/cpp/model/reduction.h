@@ -29,7 +29,8 @@ class Summarize {
         form_(d_, k_),
         back_(d_, k_),
         norms_(d_ + k_),
-        rest_(k_) {}
+        rest_(k_),
+        spoils_(k_) {}
 
   long outputs() const { return k_; }
 
@@ -53,10 +54,10 @@ class Summarize {
         magnitude += norms_[j] * back_.u[j][c] * back_.u[j][c];
       }
       form_.rss[c] = rss;
-      trusted &= error * magnitude <= a_.limits.cholesky_error * rss;
+      trusted &= (error * magnitude <= a_.limits.cholesky_error * rss) | !is_finite(norms_[d_ + c]);
     }
     form_.dropped = V{};
-    return trusted & (write(members, gram.tally) == kOk);
+    return trusted & write(members, gram.tally);
   }
 
   void by_householder(const Members<V>& members, Householder<V>& householder) {
@@ -68,19 +69,26 @@ class Summarize {
   }
 
  private:
-  // See `reduction._stored`. It returns the status.
-  V write(Members<V> members, Tally<V> tally) {
+  // See `reduction._stored`. It returns whether the summary is OK but for its invalid outputs.
+  Mask<V> write(Members<V> members, Tally<V> tally) {
     a_.data.complete(members, a_.limits, tally, rest_.data());
-    Mask<V> valid = yes<V>(), in_range = yes<V>();
-    const double big = a_.limits.largest * a_.limits.largest;
-    for (long c = 0; c < d_ + k_; c++) {
-      const V norm = c < d_ ? norms_[c] : norms_[c] + rest_[c - d_];
-      valid &= is_finite(norm);
-      in_range &= (norm == 0) | ((norm > 1 / big) & (norm < big));
-    }
-    const V status = worst(tally.status, valid, yes<V>(), in_range),
-            spoil = nan_unless<V>(status != kInvalid);
+    V common = tally.status;
+    for (long j = 0; j < d_; j++) common = a_.limits.column_status(common, norms_[j]);
+    auto status_of = [&](long c) {
+      return a_.limits.column_status(common, norms_[d_ + c] + rest_[c]);
+    };
+    V status = common;
+    for (long c = 0; c < k_; c++) status = larger(status, status_of(c));
     const bool spoilt = any(status == kInvalid);
+    Mask<V> kept = status != kInvalid;
+    for (long c = 0; c < k_; c++) {
+      spoils_[c] = splat<V>(1);
+      if (!spoilt) continue;
+      spoils_[c] = nan_unless<V>((status != kInvalid) | (status_of(c) == kOk));
+      kept |= status_of(c) == kOk;
+      for (long i = 0; i < d_; i++) form_.top[i][d_ + c] *= spoils_[c];
+    }
+    const V spoil = nan_unless<V>(kept);
     for (long i = 0; i < d_ && spoilt; i++) scale_row(form_.top[i], 0, d_ + k_, spoil);
 
     const SummaryFields& out = a_.summary;
@@ -92,7 +100,7 @@ class Summarize {
       members.write(to.status, status);
     }
     for (long c = 0; c < k_; c++)
-      members.write(out.residual, sqrt(form_.rss[c] + rest_[c]) * spoil, c);
+      members.write(out.residual, sqrt(form_.rss[c] + rest_[c]) * spoils_[c], c);
     const V zero{}, error = larger(splat<V>(a_.limits.storage_error), tally.error);
     members.write(out.cross, 0, d_ * k_, &zero, 0);
     members.write(out.rss, 0, k_, &zero, 0);
@@ -101,14 +109,14 @@ class Summarize {
     members.write(out.error, sqrt(error * error + form_.dropped) * spoil);
     members.write(out.copies, splat<V>(1));
     if (spoilt) form_.clear();  // the Cholesky route counts on zeros below the diagonal
-    return status;
+    return kept & (status != kIllConditioned);
   }
 
   const SummaryArguments& a_;
   const long d_, k_;
   Triangle<V> form_;
   BackSubstitution<V> back_;
-  Vector<V> norms_, rest_;
+  Vector<V> norms_, rest_, spoils_;
 };
 
 inline void summarize(const Call& call) {

@@ -19,16 +19,23 @@ struct SettingsFields {
 
 struct PosteriorFields {
   Field factor, mean, rss, magnitude, count, offset, scale, root, sigma, noise_dof, log_evidence,
-      status, origin;
+      status, origin, statuses;
 
   // A batch of posteriors within each member, whose axis is taken as one more batch axis.
   PosteriorFields unstacked() const {
     PosteriorFields each = *this;
     for (Field* field : {&each.factor, &each.mean, &each.rss, &each.magnitude, &each.count,
                          &each.offset, &each.scale, &each.root, &each.sigma, &each.noise_dof,
-                         &each.log_evidence, &each.status, &each.origin})
+                         &each.log_evidence, &each.status, &each.origin, &each.statuses})
       *field = field->unstacked();
     return each;
+  }
+
+  // `Posterior.status_per_output`, for `count` outputs from `first` on.
+  template <class V>
+  void read_statuses(const Members<V>& members, long first, long count, V* to) const {
+    if (statuses) return members.read(statuses, first, count, to);
+    std::fill_n(to, count, members.read(status));
   }
 };
 
@@ -54,6 +61,20 @@ V worst(V inherited, Mask<V> valid, Mask<V> proper, Mask<V> accurate) {
   V status = accurate ? splat<V>(kOk) : splat<V>(kIllConditioned);
   status = proper ? status : splat<V>(kImproper);
   return larger(inherited, valid ? status : splat<V>(kInvalid));
+}
+
+// The lowest of the outputs' statuses.
+template <class V>
+V best_status(const V* statuses, long k) {
+  V best = statuses[0];
+  for (long c = 1; c < k; c++) best = smaller(best, statuses[c]);
+  return best;
+}
+
+// See `failures.alone`.
+template <class V>
+Mask<V> failed_alone(V status, V best) {
+  return (status >= kImproper) & (status > best);
 }
 
 template <class V>
@@ -83,6 +104,14 @@ struct Limits {
   template <class V>
   V summary_error(V stored, V count) const {
     return larger(stored, smaller(splat<V>(pair_error), 0x1p-53 * (4 + sqrt(count))));
+  }
+
+  // That of a summary's column with this squared norm: see `accuracy.in_range`.
+  template <class V>
+  V column_status(V inherited, V norm) const {
+    const double big = largest * largest;
+    return worst(inherited, is_finite(norm), yes<V>(),
+                 (norm == 0) | ((norm > 1 / big) & (norm < big)));
   }
 
   template <class V>

@@ -125,6 +125,9 @@ class Householder {
     for_blocks(members, 0, n, transform, [&](View<V> rows, long count) {
       if (held + count > waiting.columns) flush();
       transpose<V>(count, size, rows, {waiting, 0, held});
+      // LAPACK reflects the outputs into each other too. Their norms still tell of a bad one.
+      for (long c = form.d; c < size && form.k > 1; c++)
+        for (V *y = waiting[c] + held, *end = y + count; y < end; y++) *y = is_finite(*y) ? *y : 0;
       held += count;
     });
     flush();
