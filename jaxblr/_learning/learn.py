@@ -15,14 +15,15 @@ from .._base.pair import Pair, leading
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import NOT_CONVERGED, Status, report, warn
-from .._model import conditioning, fit, summarize
+from .._model import conditioning, fit, forms, summarize
 from .._model import outputs as by_output
 from .._model.conditioning import Settings
 from .._model.eager import entry_point
+from .._model.forms import Plan
 from .._model.prior import Prior
 from .._model.summary import Data, Summary, sizes
 from . import blocks as by_block
-from . import relevance_mixture, scale_mixture, single
+from . import relevance_mixture, scale_mixture, single, spectral
 from .ascent import Options
 from .integrated import Plain
 from .learned import Learned
@@ -42,6 +43,7 @@ def learn(
     noise_dof: Input | None = None,
     weights: Input | None = None,
     mask: Input | None = None,
+    counts: Input | None = None,
     blocks: Sequence[int] | np.ndarray | None = None,
     integrate: bool = True,
     optimizer: Any = None,
@@ -61,6 +63,7 @@ def learn(
         noise_dof: If given, the noise is integrated out, as in `fit`.
         weights: The precision of each row, as in `fit`.
         mask: Which rows exist, as in `fit`.
+        counts: How often each row occurs, as in `fit`.
         blocks: An integer from 0 for each column of X. The columns with the same one share a
             multiplier of their prior scales, which is in the result's `block_scales`.
         integrate: Whether `posterior` counts the uncertainty of what was learned. Otherwise it
@@ -70,7 +73,7 @@ def learn(
         tol: Stop once a Newton step would add less than this to the log evidence: by default
             1e-10, or 1e-7 with an `optimizer`.
     """
-    rows, outputs = inputs.rows(X, y, weights, mask)
+    rows, outputs = inputs.rows(X, y, weights, mask, counts=counts, any_form=True)
     search = options(optimizer, max_steps, tol)
     return _run(
         "learn", rows, outputs, prior, sigma_y, scale_mode, noise_dof, blocks, integrate, search
@@ -140,7 +143,8 @@ def _run(
         search,
         _blocks(blocks, given.prior, sizes(data)[1], scale_mode),
     )
-    learned = _learn(_shortened(data, given, outputs), given, task, outputs, bool(integrate))
+    plan = fit._plan(data, outputs, given, False)
+    learned = _learn(_shortened(data, given, outputs), given, task, plan, bool(integrate))
     report(learned.status, lambda: fit._culprit(data, given))
     traced = isinstance(learned.converged, jax.core.Tracer)
     if not traced and not learned.converged and int(learned.status) < Status.IMPROPER:
@@ -233,18 +237,26 @@ def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
     if isinstance(data, Rows):
         data = summarize.prepared(data, outputs, given)
     n, d, _ = sizes(data)
-    if 0 < n < d or (n == d and not isinstance(data, Rows)):
+    short = 0 < n < d and data.counts is None if isinstance(data, Rows) else n == d
+    if short or forms.has_gaps(data):
         return data
     return (summarize.in_blocks(data, outputs, inputs.result_dtype(data, given)),)
 
 
-@partial(jax.jit, static_argnames=("task", "outputs", "integrate"))
-def _learn(
-    data: Data, given: Settings, task: Task, outputs: tuple[int, ...], integrate: bool
-) -> Learned:
-    given = fit._rounded(data, given)
+@partial(jax.jit, static_argnames=("task", "plan", "integrate"))
+def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool) -> Learned:
+    given, outputs, (_, d, k) = fit._rounded(data, given), plan.outputs, sizes(data)
+    integrate &= task.learn_noise or task.scale_mode != "fixed"
     if not outputs:
         return _one_output(data, given, task, integrate)
+    one_scale = task.scale_mode != "ard" and task.blocks is None
+    if (
+        one_scale
+        and plan.proportional
+        and forms.too_many_triangles(d, k)
+        and not forms.has_gaps(data)
+    ):
+        return spectral.learn(data, given, task, integrate)
 
     def alone(k: by_output.Index) -> Learned:
         return _one_output(by_output.of_data(data, k), given.of_output(k), task, integrate)
@@ -277,7 +289,7 @@ def _one_output(data: Data, given: Settings, task: Task, integrate: bool) -> Lea
     # The search returns the prior's mean rounded.
     mean = given.prior.mean if given.prior.mean.shape == prior.mean.shape else prior.mean
     top = Settings(prior._with(mean, prior._scale, prior._root), sigma, noise_dof)
-    if integrate and (task.learn_noise or task.scale_mode != "fixed"):
+    if integrate:
         plain = Plain(*conditioning.evidence(top, data, sigma.dtype), best.repeats)
         if task.blocks:
             start = by_block.Best(best.block_scales, sigma)  # type: ignore[arg-type]

@@ -1,14 +1,17 @@
 """What learning returns."""
 
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any
 
+import jax
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base import display
+from .._base.pair import array_type, pair_type
 from .._base.pytree import Batchable, PerOutput, pytree
-from .._model.posterior import Posterior
+from .._model.posterior import Posterior, stored_type
 from .._model.prior import Prior
 
 
@@ -58,6 +61,15 @@ class Learned(Batchable):
         mean, std = np.asarray(self.posterior.mean), self.posterior.std
         scale = np.broadcast_to(np.transpose(self.prior.scale), mean.T.shape).T
         return {"mean": mean, "std": std, "prior scale": scale}
+
+
+def learned_type(learned: Learned, dtype: DTypeLike) -> Learned:
+    """The declaration of a result that has these shapes inside an operation."""
+    rounded = lambda a: array_type(a.shape, dtype if a.dtype == np.float64 else a.dtype)
+    plain, root = jax.tree.map(rounded, learned), learned.prior._root
+    root = None if root is None else pair_type(root.shape, dtype)
+    prior = plain.prior._with(plain.prior.mean, plain.prior._scale, root)
+    return replace(plain, prior=prior, posterior=stored_type(learned.posterior, dtype))
 
 
 @pytree

@@ -16,17 +16,17 @@ from jaxtyping import Array, Bool, Float, Int
 from .. import _backend
 from .._backend import Kernel, Operation
 from .._base.pair import array_type
-from .._base.status import Status, nan_unless, worst
+from .._base.status import Status, worst
 from .._model import accuracy, spectral
 from .._model.conditioning import Settings
-from .._model.posterior import Origin, Posterior, State, stored_type
+from .._model.posterior import Origin, Posterior, State
 from .._model.prior import Prior
 from .._model.problem import Basis
 from .._model.spectral import Rotated, Spectral
 from .._model.summary import Data, sizes
 from . import components, implicit, integrated, one_scale, scale_mixture, single, spectrum
 from .ascent import Point
-from .learned import Learned
+from .learned import Learned, learned_type
 from .single import Task
 from .spectrum import Reduced, or_one
 
@@ -72,6 +72,9 @@ class _Mixture(NamedTuple):
     dof: Float[Array, ""]
 
 
+_NO_MIXTURE = _Mixture._make([None] * len(_Mixture._fields))
+
+
 class _Held(NamedTuple):
     """What the derivatives hold still. The last three are None unless there is a mixture."""
 
@@ -83,7 +86,7 @@ class _Held(NamedTuple):
     pivots: Int[Array, " Q"] | None
 
 
-_Result = tuple[tuple[_Top, _Mixture | None], _Held]
+_Result = tuple[tuple[_Top, _Mixture], _Held]
 
 
 def _reduced(shared: _Shared, output: _Output, task: Task) -> Reduced:
@@ -95,13 +98,15 @@ def _reduced(shared: _Shared, output: _Output, task: Task) -> Reduced:
     z = output.products * lax.rsqrt(e) / y_unit
     unexplained = (shared.spectrum > 0) & ~seen
     left = jnp.where(unexplained, output.products**2 / or_one(shared.spectrum), 0).sum()
-    dof = None if task.learn_noise and task.scale_mode != "fixed" else shared.noise_dof
+    dof = single.searched_dof(shared.noise_dof, task)
     rows = shared.columns[None], jnp.where(seen, e / or_one(longest) ** 2, 0), z
     rss = (output.rss + left) / y_unit**2
     return spectrum.of_rows(*rows, rss, shared.n, dof, x_unit[None], y_unit, jnp.bool(True))
 
 
-def _learn(shared: _Shared, output: _Output, task: Task, integrate: bool, **static: DTypeLike) -> _Result:
+def _learn(
+    shared: _Shared, output: _Output, task: Task, integrate: bool, **static: DTypeLike
+) -> _Result:
     reduced, repeats = _reduced(shared, output, task), jnp.zeros(())
     if task.learn_noise:
         repeats = spectrum.repeats(reduced, spectrum.rounding(static["stored"]))
@@ -110,10 +115,12 @@ def _learn(shared: _Shared, output: _Output, task: Task, integrate: bool, **stat
     held = _Held(factors, free, repeats, None, None, None)
     top = _top(shared, output, held, converged, steps)
     if not integrate:
-        return (top, None), held
+        return (top, _NO_MIXTURE), held
     model, reduced = scale_mixture.model(reduced, output.sigma, shared.noise_dof)[:2]
     low, high = scale_mixture.grid(task, model, reduced)
-    mixture, pivots = _mixed(shared, output, task, model, reduced, held._replace(low=low, high=high))
+    mixture, pivots = _mixed(
+        shared, output, task, model, reduced, held._replace(low=low, high=high)
+    )
     return (top, mixture), held._replace(low=low, high=high, pivots=pivots)
 
 
@@ -135,7 +142,7 @@ def _resume(
     held = held._replace(factors=held.factors * jnp.exp(logs))
     top = _top(shared, output, held, jnp.bool(True), jnp.int32(0))
     if not integrate:
-        return (top, None), held
+        return (top, _NO_MIXTURE), held
     reduced = rows((shared, output), held)
     model, reduced = scale_mixture.model(reduced, output.sigma, shared.noise_dof)[:2]
     return (top, _mixed(shared, output, task, model, reduced, held)[0]), held
@@ -199,23 +206,27 @@ def _few_rows(
     return found, jnp.stack(chosen)
 
 
-def _declare(shared: _Shared, _: _Output, task: Task, integrate: bool, stored: DTypeLike) -> _Result:
+def _declare(
+    shared: _Shared, _: _Output, task: Task, integrate: bool, stored: DTypeLike
+) -> _Result:
     array, d = partial(array_type, dtype=jnp.float64), shared.spectrum.shape[0]
     number = array(())
     top = _Top(number, number, number, array((), dtype=bool), array((), dtype=jnp.int32))
     held = _Held(array((2,)), array((2,), dtype=bool), number, None, None, None)
     if not integrate:
-        return (top, None), held
+        return (top, _NO_MIXTURE), held
     mixture = _Mixture(array((d,)), array((d,)), array((SPREADS, d)), number, number, number)
     pivots = array((SPREADS,), dtype=jnp.int32)
     return (top, mixture), held._replace(low=number, high=number, pivots=pivots)
 
 
-def _kernel(shared: _Shared, _: _Output, task: Task, integrate: bool, stored: DTypeLike) -> Kernel | None:
+def _kernel(
+    shared: _Shared, _: _Output, task: Task, integrate: bool, stored: DTypeLike
+) -> Kernel | None:
     if task.options.optimizer is not None:
         return None
     constants = {
-        **spectrum.constants(shared.spectrum.shape[0], stored),
+        **spectrum.thresholds(shared.spectrum.shape[0], stored),
         **single.constants(task, shared.noise_dof, stored),
         **scale_mixture.constants(task),
         "least_spread": LEAST_SPREAD,
@@ -236,7 +247,9 @@ def learn(data: Data, given: Settings, task: Task, integrate: bool) -> Learned:
     return _backend.run(_OPERATION, data, given, task=task, integrate=integrate, dtype=dtype)
 
 
-def _all_outputs(data: Data, given: Settings, task: Task, integrate: bool, dtype: DTypeLike) -> Learned:
+def _all_outputs(
+    data: Data, given: Settings, task: Task, integrate: bool, dtype: DTypeLike
+) -> Learned:
     given, (_, d, k) = _backend.cast(given, jnp.float64), sizes(data)
     basis, multiples = spectral.multiples(given.prior, k)
     problem = spectral.rotated(data, given.prior.mean, basis, dtype)
@@ -245,26 +258,31 @@ def _all_outputs(data: Data, given: Settings, task: Task, integrate: bool, dtype
     columns = lax.stop_gradient(jnp.sqrt(e @ along.inverse**2))
     shared = _Shared(e, flat, columns, problem.seen.n - flat.sum(), given.noise_dof)
     sigma = jnp.broadcast_to(given.sigma, k)
-    outputs = _Output(along.products, along.rss, problem.size, multiples, sigma)
+    usable = (sigma > 0) & (sigma < jnp.inf)
+    outputs = _Output(
+        along.products, along.rss, problem.size, multiples, jnp.where(usable, sigma, 1)
+    )
     one = partial(_backend.run, _ONE_OUTPUT, shared, task=task, integrate=integrate, stored=dtype)
     top, mixture = jax.vmap(one)(outputs)
 
-    sigma = top.sigma * nan_unless((sigma > 0) & _storable(top.multiple, basis, dtype))
+    sigma = jnp.where(usable & _storable(top.multiple, basis, dtype), top.sigma, jnp.nan)
     prior = _multiplied(given.prior, basis, top.multiple, d)
     post = spectral.fitted(problem, top.multiple, Settings(prior, sigma, given.noise_dof), dtype)
-    if mixture is not None:
+    if integrate:
         post = _of_mixtures(problem, post, mixture, shared.n - top.repeats, dtype)
     good = post.status_per_output < Status.IMPROPER
     prior = prior._with(prior.mean, jnp.where(good, prior._scale, jnp.nan), prior._root)
     if task.scale_mode == "fixed":
         prior = given.prior
     converged, steps = (top.converged & good).all() & problem.resolved, top.steps.max()
-    sigma, evidence = sigma * nan_unless(good), post.log_evidence
+    sigma, evidence = jnp.where(good, sigma, jnp.nan), post.log_evidence
     return Learned(prior, sigma, given.noise_dof, post, evidence, converged, steps)
 
 
 def _storable(multiples: Float[Array, " K"], basis: Basis, dtype: DTypeLike) -> Bool[Array, " K"]:
-    return single.is_storable(multiples * jnp.where(basis.scale == jnp.inf, 0, basis.scale).max(), dtype)
+    return single.is_storable(
+        multiples * jnp.where(basis.scale == jnp.inf, 0, basis.scale).max(), dtype
+    )
 
 
 def _bases(basis: Basis, multiples: Float[Array, " K"], d: int) -> Basis:
@@ -295,12 +313,13 @@ def _of_mixtures(
     state = State(form, mean, jnp.full_like(n, n[fewest]), magnitude, count, jnp.zeros_like(n))
     basis = _bases(problem.design.basis, mixture.multiple, len(mean))
     evidence = top.log_evidence_per_output
-    return spectral.assembled(state, basis, mixture.sigma, noise_dof, evidence, statuses, Origin.MIXTURE)
+    return spectral.assembled(
+        state, basis, mixture.sigma, noise_dof, evidence, statuses, Origin.MIXTURE
+    )
 
 
 def _declare_all(*args: Data | Settings, dtype: DTypeLike, **static: object) -> Learned:
-    learned = jax.eval_shape(partial(_all_outputs, dtype=dtype, **static), *args)
-    return learned_type(learned, dtype)
+    return learned_type(jax.eval_shape(partial(_all_outputs, dtype=dtype, **static), *args), dtype)
 
 
 _OPERATION = Operation(_all_outputs, _declare_all)

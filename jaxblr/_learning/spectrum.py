@@ -26,14 +26,17 @@ _SPARE_SHARE = 0.1  # so few spare rows, next to the rank, prove no exact fit
 
 def constants(data: Data, dtype: DTypeLike) -> dict[str, float]:
     """What a kernel needs to read the data and `reduce` them."""
+    return {**thresholds(sizes(data).d, dtype), "summarized": not isinstance(data, Rows)}
+
+
+def thresholds(d: int, dtype: DTypeLike) -> dict[str, float]:
     return {
-        **accuracy.limits(dtype, sizes(data).d)._asdict(),
+        **accuracy.limits(dtype, d)._asdict(),
         **rotation.CONSTANTS,
         "noise_floor": NOISE_FLOOR,
         "least_column": _LEAST_COLUMN,
         "gap": GAP,
         "spare_share": _SPARE_SHARE,
-        "summarized": not isinstance(data, Rows),
     }
 
 

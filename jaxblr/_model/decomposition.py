@@ -69,7 +69,9 @@ def decompose(
     ranking = jnp.roll(jnp.argsort(-lengths), flat.sum())
     rest, lengths = rest[ranking], lengths[ranking]
     seen = (lengths > 0)[:, None]
-    right = jnp.where(first[:, None], jnp.eye(d), rest[:, :d] / jnp.where(seen, lengths[:, None], 1))
+    right = jnp.where(
+        first[:, None], jnp.eye(d), rest[:, :d] / jnp.where(seen, lengths[:, None], 1)
+    )
     right = _completed(right, first[:, None] | seen) / _separation(lengths, gap)[:, None]
     lengths *= _separation(lengths, gap)
     V = right.T
@@ -126,8 +128,6 @@ def _rule(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     residuals, d_cross = targets.z - C @ fitted, B.T @ change.cross
     d_products = b @ turn + (dC.T @ targets.z + C.T @ change.z + d_cross).T
     d_rss = change.rss + 2 * (residuals * (change.z - dC @ fitted) - fitted * d_cross).sum(0)
-    moved = Decomposition(
-        B @ turn, -turn @ inverse, turn.trace(), d_spectrum, d_products, d_rss
-    )
+    moved = Decomposition(B @ turn, -turn @ inverse, turn.trace(), d_spectrum, d_products, d_rss)
     still = jax.tree.map(lambda a: jax.custom_derivatives.zero_from_primal(a), verdict)
     return (result, verdict), (moved, still)

@@ -21,7 +21,7 @@ from .._base.pair import Precise, joined, leading
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
-from . import accuracy, conditioning, counts, formulas, reduction, student
+from . import accuracy, conditioning, counts, failures, formulas, reduction, student
 from .conditioning import Settings
 from .decomposition import Decomposition, Targets, decompose, flat_directions
 from .posterior import Origin, Posterior, State, dense, posterior_operation
@@ -147,7 +147,9 @@ class _Factor(NamedTuple):
     def influence(self, X: Float[Array, "M D"]) -> Float[Array, "M K"]:
         """As for triangles, but without the products of different directions."""
         design, variances = self.form.design, self.stretch**2 * self.form.variances
-        pulls = variances * (variances * design.reach / self.sigma[:, None] ** 2 + self.form.variances)
+        pulls = variances * (
+            variances * design.reach / self.sigma[:, None] ** 2 + self.form.variances
+        )
         return (X @ design.directions) ** 2 @ pulls.T
 
     def _rounding(self) -> Float[Array, "K D"]:
@@ -194,6 +196,7 @@ class Rotated(NamedTuple):
     mean: Float[Array, "D #K"]  # the prior's
     size: Float[Array, " K"]  # the squares that cancel in Y - X mean
     seen: Observations
+    valid: Bool[Array, " K"]
     resolved: Bool[Array, ""]
 
     @property
@@ -213,22 +216,26 @@ def rotated(data: Data, mean: Array, basis: Basis, dtype: DTypeLike) -> Rotated:
         data = (joined(reduction.summary(data, (k,), jnp.float64)),)
     seen, mean = observations(data), jnp.broadcast_to(mean.T, (*mean.shape[1:], d)).T.reshape(d, -1)
     R, z = seen.rows.X, seen.rows.Y
+    # An invalid output gets harmless values, or 0 * NaN would spoil the others' derivatives.
+    valid = jnp.isfinite(seen.rss) & jnp.isfinite(mean).all(0)
+    z, rss = jnp.where(valid, z, 0), jnp.where(valid, seen.rss, 1)
+    mean = jnp.where(jnp.isfinite(mean), mean, 0)
     # Through the rows, the derivative in a scale would be huge terms that cancel. So a scale acts
     # as the prior's precision instead, as in `derivatives`.
     regular = (basis.scale > 0) & (basis.scale < jnp.inf) & (basis.root is None)
     moving = jnp.broadcast_to(jnp.where(regular, basis.scale, 1), d)
     stretch = moving / lax.stop_gradient(moving)
     still = basis._replace(scale=jnp.where(regular, lax.stop_gradient(basis.scale), basis.scale))
-    rss = seen.rss - 2 * _zero(mean * seen.cross).sum(0)
-    targets = Targets(z - R @ mean, rss, still.adjoint(seen.cross))
+    cross = _zero(seen.cross)
+    targets = Targets(z - R @ mean, rss - 2 * (mean * cross).sum(0), still.adjoint(cross))
     ridge, gap = jnp.where(basis.flat(d), 0, stretch**-2), accuracy.eigenvalue_gap(dtype)
     along, verdict = decompose(still.adjoint(R.T).T, targets, ridge, jnp.float64(gap))
     along = along._replace(log_volume=along.log_volume - jnp.log(stretch).sum())
     directions, norms = still.apply(along.B), (R * R).sum(0)
     reach = lax.stop_gradient(norms @ directions**2)
-    size = lax.stop_gradient((z * z).sum(0) + seen.rss + norms @ mean**2)
+    size = lax.stop_gradient(jnp.maximum((z * z).sum(0), (targets.z**2).sum(0)) + rss)
     design = Design(R, basis, directions, along.inverse * stretch, along.log_volume, reach)
-    return Rotated(design, along, mean, size, seen, verdict.resolved)
+    return Rotated(design, along, mean, size, seen, valid, verdict.resolved)
 
 
 @jax.custom_jvp
@@ -259,10 +266,14 @@ def fitted(
     along, flat, seen = problem.along, problem.flat, problem.seen
     (k, d), e, dof = along.products.shape, along.spectrum, settings.noise_dof
     sigma, undetermined = jnp.broadcast_to(settings.sigma, k), flat & (e == 0)
+    valid = problem.valid & (sigma > 0) & (sigma < jnp.inf) & (multiples >= 0)
+    given, sigma, multiples = sigma, jnp.where(valid, sigma, 1), jnp.where(valid, multiples, 1)
     ratio = (jnp.where(flat, 1, multiples[:, None]) / sigma[:, None]) ** 2
     precision = jnp.where(flat, 0, 1) + ratio * jnp.where(undetermined, 1, e)
     gains = ratio / precision
-    shrunk = jnp.where(flat | (e == 0), 0, along.products**2 / (jnp.where(e == 0, 1, e) * precision))
+    shrunk = jnp.where(
+        flat | (e == 0), 0, along.products**2 / (jnp.where(e == 0, 1, e) * precision)
+    )
     rss = earlier.rss + (along.rss + shrunk.sum(1)) / sigma**2
     log_det = jnp.log(precision).sum(1) - 2 * along.log_volume
 
@@ -273,16 +284,18 @@ def fitted(
 
     mean, reach = problem.weights(gains), problem.design.reach
     norms = (problem.design.R**2).sum(0)
-    magnitude = earlier.magnitude**2 + (problem.size + norms @ (mean - problem.mean) ** 2) / sigma**2
+    size = problem.size + norms @ (problem.mean**2 + (mean - problem.mean) ** 2)
+    magnitude = lax.stop_gradient(earlier.magnitude**2 + size / sigma**2)
     extent = (precision + 1 / precision).sum(1)
-    how = accuracy.Sensitivity((gains @ reach)[None], lax.stop_gradient(magnitude), extent)
+    how = accuracy.Sensitivity((gains @ reach)[None], magnitude, extent)
     fit = accuracy.Outcome(mean, rss, student.noise_ratio(rss, free, dof), evidence, seen.n)
     limits = accuracy.limits(dtype, d)
     error = jnp.maximum(seen.error, max(accuracy.rounding(d), limits.storage_error))
-    accurate = accuracy.within_tolerances(limits, how, fit, error) & accuracy.storable(limits, how, fit)
+    accurate = accuracy.within_tolerances(limits, how, fit, error) & accuracy.storable(
+        limits, how, fit
+    )
     if settings.prior._root is not None:
         accurate &= accuracy.root_suffices(limits, fit)
-    valid = jnp.isfinite(problem.size) & (sigma > 0) & (sigma < jnp.inf) & (multiples >= 0)
     valid &= (problem.design.basis.scale >= 0).all() & (dof is None or dof >= 0)
     proper &= ~(flat & (reach > accuracy.RANK_TOLERANCE**-2)).any()
     statuses = worst(seen.status, valid=valid, proper=proper, accurate=accurate & problem.resolved)
@@ -290,7 +303,7 @@ def fitted(
     form = Spectral(problem.design, multiples, 1 / precision, jnp.zeros((k, 0, d)))
     state = State(form, mean, rss, jnp.sqrt(how.magnitude), seen.n, offset)
     dof = jnp.float64(jnp.inf) if dof is None else dof
-    return assembled(state, settings.prior._basis, sigma, dof, evidence, statuses, Origin.FIT)
+    return assembled(state, settings.prior._basis, given, dof, evidence, statuses, Origin.FIT)
 
 
 def assembled(
@@ -302,8 +315,11 @@ def assembled(
     statuses: Int[Array, " K"],
     origin: Origin,
 ) -> Posterior:
-    evidence *= nan_unless(statuses < Status.IMPROPER)
-    return Posterior(state, basis, sigma, noise_dof, evidence, statuses.max(), jnp.int32(origin))
+    evidence = jnp.where(failures.alone(statuses), jnp.nan, evidence)
+    evidence *= nan_unless(statuses.min() < Status.IMPROPER)
+    return Posterior(
+        state, basis, sigma, noise_dof, evidence, statuses.max(), jnp.int32(origin), statuses
+    )
 
 
 def posterior(settings: Settings, data: Data, dtype: DTypeLike) -> Posterior:
@@ -326,10 +342,13 @@ def _update(post: Posterior, rows: Rows, dtype: DTypeLike) -> Posterior:
     before = dataclasses.replace(before, _count=state.count)
     after = summary(rows) if rows.counts is None else joined(counts.resolved(rows, jnp.float64))[0]
     problem = rotated((before, after), state.mean, form.design.basis, dtype)
+    problem = problem._replace(valid=problem.valid & (post._statuses != Status.INVALID_INPUT))
     scale = post._basis.scale.T if post._per_output else post._basis.scale
     prior = Prior.tree_unflatten(2, (state.mean, scale, post._basis.root))
     earlier = Earlier(state.rss, lax.stop_gradient(state.magnitude), state.offset)
-    result = fitted(problem, form.multiples, Settings(prior, post._sigma, post._noise_dof), dtype, earlier)
+    result = fitted(
+        problem, form.multiples, Settings(prior, post._sigma, post._noise_dof), dtype, earlier
+    )
     return dataclasses.replace(result, _origin=post._origin)
 
 

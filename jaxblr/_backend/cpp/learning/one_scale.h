@@ -21,7 +21,7 @@ class OneScale {
   };
 
   // `dof` is infinite for a Gaussian.
-  OneScale(const Reduction<V>& reduced, V dof, double grid_step, bool learn_scale, bool learn_noise)
+  OneScale(const Spectrum<V>& reduced, V dof, double grid_step, bool learn_scale, bool learn_noise)
       : reduced_(reduced), dof_(dof), step_(grid_step), learned_{learn_scale, learn_noise} {}
 
   // `one_scale.start`.
@@ -229,7 +229,7 @@ class OneScale {
     return {step, gain};
   }
 
-  const Reduction<V>& reduced_;
+  const Spectrum<V>& reduced_;
   const V dof_;
   const double step_;
   const std::array<bool, 2> learned_;

@@ -50,44 +50,19 @@ struct ReductionConstants {
   bool few_rows(const Data& data) const { return data.total_rows() <= rotation.max_jacobi_rows; }
 };
 
-// `spectrum.reduce`. Its public members are those of `spectrum.Reduced`. V may be a vector only if
-// there are few rows.
+// What a search over one scale needs of `spectrum.Reduced`.
 template <class V>
-class Reduction {
+class Spectrum {
  public:
-  const long d, z;  // the targets are in column z of the rows
-  long count = 0;   // of the rows that exist
-  Basis<V> T;
-  Matrix<V> mean, rows;
-  Vector<V> spectrum, squares, x_unit;  // `squares` are those of z, and 0 where the spectrum is
+  const long d;
+  long count = 0;               // of the rows that exist
+  Vector<V> spectrum, squares;  // `squares` are those of z, and 0 where the spectrum is
   V n{}, rss{}, floor{}, y_unit{}, rank{};
-  Mask<V> resolved{};
-  std::vector<Vector<V>> flat_rows;
-  long flat_count = 0;  // how many of the flat rows are in use
+  V columns{};  // how many of those of A are not 0
 
-  // Unless `with_A` is set, a rotation may leave A as it was.
-  Reduction(const ReductionConstants& constants, const Data& data, const SettingsFields& given,
-            bool each_column, bool with_A)
-      : d(data.d),
-        z(Matrix<V>::padded(d)),
-        T(d, given.root),
-        mean(d, 1),
-        rows(data.total_rows(), z + 1),
-        spectrum(rows.rows),
-        squares(rows.rows),
-        x_unit(d),
-        constants_(constants),
-        data_(data),
-        given_(given),
-        each_column_(each_column),
-        with_A_(with_A),
-        loaded_(rows.rows, d + 1),
-        norms_(rows.columns),
-        left_(rows.columns) {
-    if (data.k != 1 || data.total_rows() > d) Call::mismatch();
-  }
+  Spectrum(const ReductionConstants& constants, long d, long rows)
+      : d(d), spectrum(rows), squares(rows), constants_(constants) {}
 
-  Mask<V> useful(long j) const { return norms_[j] != 0; }
   V spare() const { return n - rank; }
 
   V explained() const {
@@ -102,27 +77,13 @@ class Reduction {
     return total / larger(rank, splat<V>(1));
   }
 
-  // The first half: take out the prior's mean and the flat columns, and change the units.
-  void project(const Members<V>& members) {
-    T.read(members, given_.scale, given_.root);
-    read_mean(members, given_.mean, 0, mean);
-    read(members);
-    n -= T.flat_count;
-    centre();
-    flat_count = 0;
-    for (long j = 0; j < d; j++)
-      if (any(T.flat(j))) project_out(j, T.flat(j));
-    rescale();
-  }
-
-  // The second half: make the rows of A orthogonal.
-  void rotate() {
+  // `spectrum.of_rows`, which moves the squares of the empty rows into rss.
+  void tally() {
     const double tolerance = constants_.limits.rank_tolerance, least = constants_.noise_floor;
-    orthogonalise(tolerance);
     rank = V{};
     for (long i = 0; i < count; i++) {
       const Mask<V> live = spectrum[i] > 0;
-      const V square = rows[i][z] * rows[i][z];
+      const V square = squares[i];
       squares[i] = live ? square : V{};
       rss += live ? V{} : square;
       rank += count_if<V>(live);
@@ -151,11 +112,71 @@ class Reduction {
     const V clear_rows = apart ? rank - faint_rows : rank, extra = n - clear_rows;
     const Mask<V> vanishes = apart ? rss + faint_squares <= gap * extra * explained() / clear_rows
                                    : rss <= tolerance * tolerance * (1 + rank * least_squares());
-    V columns{};
-    for (long j = 0; j < d; j++) columns += count_if<V>(useful(j));
     const V most = larger(clear_rows * (columns - clear_rows + constants_.spare_share),
                           count_if<V>(clear_rows > 1));
     return (vanishes & (extra > 0) & (extra <= most)) ? extra : V{};
+  }
+
+ protected:
+  const ReductionConstants& constants_;
+};
+
+// `spectrum.reduce`. Its public members are those of `spectrum.Reduced`. V may be a vector only if
+// there are few rows.
+template <class V>
+class Reduction : public Spectrum<V> {
+ public:
+  using Spectrum<V>::d, Spectrum<V>::count, Spectrum<V>::spectrum, Spectrum<V>::squares;
+  using Spectrum<V>::n, Spectrum<V>::rss, Spectrum<V>::y_unit;
+  const long z;  // the targets are in this column of the rows
+  Basis<V> T;
+  Matrix<V> mean, rows;
+  Vector<V> x_unit;
+  Mask<V> resolved{};
+  std::vector<Vector<V>> flat_rows;
+  long flat_count = 0;  // how many of the flat rows are in use
+
+  // Unless `with_A` is set, a rotation may leave A as it was.
+  Reduction(const ReductionConstants& constants, const Data& data, const SettingsFields& given,
+            bool each_column, bool with_A)
+      : Spectrum<V>(constants, data.d, data.total_rows()),
+        z(Matrix<V>::padded(d)),
+        T(d, given.root),
+        mean(d, 1),
+        rows(data.total_rows(), z + 1),
+        x_unit(d),
+        data_(data),
+        given_(given),
+        each_column_(each_column),
+        with_A_(with_A),
+        loaded_(rows.rows, d + 1),
+        norms_(rows.columns),
+        left_(rows.columns) {
+    if (data.k != 1 || data.total_rows() > d) Call::mismatch();
+  }
+
+  Mask<V> useful(long j) const { return norms_[j] != 0; }
+
+  // The first half: take out the prior's mean and the flat columns, and change the units.
+  void project(const Members<V>& members) {
+    T.read(members, given_.scale, given_.root);
+    read_mean(members, given_.mean, 0, mean);
+    read(members);
+    n -= T.flat_count;
+    centre();
+    flat_count = 0;
+    for (long j = 0; j < d; j++)
+      if (any(T.flat(j))) project_out(j, T.flat(j));
+    rescale();
+  }
+
+  // The second half: make the rows of A orthogonal.
+  void rotate() {
+    orthogonalise(constants_.limits.rank_tolerance);
+    for (long i = 0; i < count; i++) squares[i] = rows[i][z] * rows[i][z];
+    this->columns = V{};
+    for (long j = 0; j < d; j++) this->columns += count_if<V>(useful(j));
+    this->tally();
   }
 
  private:
@@ -249,7 +270,7 @@ class Reduction {
     resolved = (*jacobi_)(rows, count, norms_.data(), tolerance, spectrum.data());
   }
 
-  const ReductionConstants& constants_;
+  using Spectrum<V>::constants_;
   const Data& data_;
   const SettingsFields& given_;
   const bool each_column_, with_A_;
