@@ -162,6 +162,10 @@ def _declare(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> tuple
     return best, _Maximum(factors, array((count,), dtype=bool), array(()), array(()))
 
 
+def _storable_range(dtype: DTypeLike) -> dict[str, float]:
+    return {"tiny": float(jnp.finfo(dtype).tiny), "huge": float(jnp.finfo(dtype).max)}
+
+
 def constants(task: Task, noise_dof: Array | None, dtype: DTypeLike) -> dict[str, float]:
     """What a kernel needs to search for one scale."""
     return {
@@ -173,14 +177,14 @@ def constants(task: Task, noise_dof: Array | None, dtype: DTypeLike) -> dict[str
         "student": searched_dof(noise_dof, task) is not None,
         "max_steps": min(task.options.max_steps, 2**31 - 1),
         "tol": task.options.tol,
+        **_storable_range(dtype),
     }
 
 
 def _kernel(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> Kernel | None:
     if task.options.optimizer is not None:
         return None
-    d, ard, limits = sizes(data)[1], task.scale_mode == "ard", jnp.finfo(dtype)
-    storable = {"tiny": float(limits.tiny), "huge": float(limits.max)}
+    d, ard, storable = sizes(data)[1], task.scale_mode == "ard", _storable_range(dtype)
     if task.blocks:
         model = blocks.constants(data, task.blocks, task.learn_noise, dtype)
         return Kernel("learn_blocks", {**model, **search.constants(task.options), **storable})
@@ -192,9 +196,7 @@ def _kernel(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> Kernel
         "ard": ard,
     }
     of_search = constants(task, given.noise_dof, dtype)
-    return Kernel(
-        "learn", {**spectrum.constants(data, dtype), **of_search, **of_relevance, **storable}
-    )
+    return Kernel("learn", {**spectrum.constants(data, dtype), **of_search, **of_relevance})
 
 
 def _chunk(room: int, data: Data, *_: object, **__: object) -> int:

@@ -1,7 +1,7 @@
 // One output's data in independent rows. `_learning/spectrum.py` defines it.
 #pragma once
 
-#include "learning/bidiagonal.h"
+#include "model/bidiagonal.h"
 #include "model/data.h"
 
 namespace jaxblr::INSTRUCTION_SET::single {
@@ -148,10 +148,10 @@ class Reduction : public Spectrum<V> {
         data_(data),
         given_(given),
         each_column_(each_column),
-        with_A_(with_A),
         loaded_(rows.rows, d + 1),
         norms_(rows.columns),
-        left_(rows.columns) {
+        left_(rows.columns),
+        rotation_(constants.rotation, rows, d, with_A) {
     if (data.k != 1 || data.total_rows() > d) Call::mismatch();
   }
 
@@ -172,7 +172,8 @@ class Reduction : public Spectrum<V> {
 
   // The second half: make the rows of A orthogonal.
   void rotate() {
-    orthogonalise(constants_.limits.rank_tolerance);
+    resolved =
+        rotation_(rows, count, norms_.data(), constants_.limits.rank_tolerance, spectrum.data());
     for (long i = 0; i < count; i++) squares[i] = rows[i][z] * rows[i][z];
     this->columns = V{};
     for (long j = 0; j < d; j++) this->columns += count_if<V>(useful(j));
@@ -254,30 +255,13 @@ class Reduction : public Spectrum<V> {
       });
   }
 
-  // `rotation.orthogonalise`.
-  void orthogonalise(double tolerance) {
-    if constexpr (kLanes<V> == 1) {
-      const double* norms = norms_.data();
-      const double least = constants_.rotation.resolved_range * *std::max_element(norms, norms + d);
-      const bool graded = std::any_of(norms, norms + d, [=](double a) { return a && a <= least; });
-      if (!constants_.few_rows(data_) && !graded) {
-        if (!svd_) svd_.emplace(constants_.rotation, rows, d, with_A_);
-        resolved = (*svd_)(rows, count, norms, tolerance, spectrum.data());
-        return;
-      }
-    }
-    if (!jacobi_) jacobi_.emplace(constants_.rotation, rows.rows, d);
-    resolved = (*jacobi_)(rows, count, norms_.data(), tolerance, spectrum.data());
-  }
-
   using Spectrum<V>::constants_;
   const Data& data_;
   const SettingsFields& given_;
-  const bool each_column_, with_A_;
+  const bool each_column_;
   Matrix<V> loaded_;
   Vector<V> norms_, left_;
-  std::optional<Jacobi> jacobi_;  // made on first use, like the next
-  std::optional<BidiagonalSvd> svd_;
+  Rotation<V> rotation_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::single

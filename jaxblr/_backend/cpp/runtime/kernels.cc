@@ -11,6 +11,8 @@ namespace jaxblr::INSTRUCTION_SET {
 // From the other .cc files.
 void condition_pullback(const Call& call);
 void predict_pullback(const Call& call);
+void decompose(const Call& call);
+void fit_spectral(const Call& call);
 void learn(const Call& call);
 void report_learned(const Call& call);
 void filter(const Call& call);
@@ -43,6 +45,8 @@ void run(std::string_view name, const Call& call) {
       {"describe_dof", describe<Quantity::dof>},
       {"predict", predict},
       {"interval", interval},
+      {"decompose", decompose},
+      {"fit_spectral", fit_spectral},
       {"learn", learn},
       {"report_learned", report_learned},
       {"scale_mixture", scale_mixture},

@@ -1,7 +1,8 @@
-// The left half of an ordinary SVD, for more rows than Jacobi's method suits.
+// The left half of an ordinary SVD, for more rows than Jacobi's method suits, and the choice of
+// one.
 #pragma once
 
-#include "learning/rotation.h"
+#include "model/rotation.h"
 
 namespace jaxblr::INSTRUCTION_SET::single {
 
@@ -120,6 +121,37 @@ class BidiagonalSvd {
   long d_, columns_, first_;  // the rotated columns are those from `first_` to `columns_`
   Matrix<double> work_;
   Vector<double> normal_, sums_, beside_;
+};
+
+// `rotation.orthogonalise`. V may be a vector only if there are few rows.
+template <class V>
+class Rotation {
+ public:
+  Rotation(const RotationConstants& constants, const Matrix<V>& rows, long d, bool with_A)
+      : constants_(constants),
+        d_(d),
+        with_A_(with_A),
+        few_(rows.rows <= constants.max_jacobi_rows) {}
+
+  Mask<V> operator()(Matrix<V>& rows, long count, const V* norms, double tolerance, V* spectrum) {
+    if constexpr (kLanes<V> == 1) {
+      const double least = constants_.resolved_range * *std::max_element(norms, norms + d_);
+      const bool graded = std::any_of(norms, norms + d_, [=](double a) { return a && a <= least; });
+      if (!few_ && !graded) {
+        if (!svd_) svd_.emplace(constants_, rows, d_, with_A_);
+        return (*svd_)(rows, count, norms, tolerance, spectrum);
+      }
+    }
+    if (!jacobi_) jacobi_.emplace(constants_, rows.rows, d_);
+    return (*jacobi_)(rows, count, norms, tolerance, spectrum);
+  }
+
+ private:
+  const RotationConstants& constants_;
+  const long d_;
+  const bool with_A_, few_;
+  std::optional<Jacobi> jacobi_;  // made on first use, like the next
+  std::optional<BidiagonalSvd> svd_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::single
