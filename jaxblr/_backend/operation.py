@@ -43,6 +43,8 @@ class Operation:
         chunk: The most members that the JAX path computes at once, given how many numbers fit.
         tiny: Whether the matrices of `attempt` are so small that a GPU should compute a large batch
             of them entry by entry.
+        shares: Whether the members share most of the work of `attempt`, which each chunk would do
+            again. It first gets the arguments with a boolean for each array: whether it is mapped.
     """
 
     compute: Callable[..., PyTree]
@@ -52,3 +54,4 @@ class Operation:
     resume: Callable[..., PyTree] | None = None
     chunk: Callable[..., int] | None = None
     tiny: Callable[..., bool] | None = None
+    shares: Callable[..., bool] | None = None

@@ -4,6 +4,7 @@ JAX compiles for each shape, and keeps every program in memory. So outside `jit`
 to one of a few lengths, and the padding is masked out.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from .library import backend
 
 # A native call compiles in milliseconds, so copying more numbers than this would cost more.
 _MAX_NATIVE_COPY = 2**17
+# Anywhere, a copy of more numbers than this of many outputs would take too much memory.
+_MAX_OUTPUTS_COPY = 2**24
 
 
 def bucket(n: int) -> int:
@@ -32,11 +35,22 @@ def length(X: Array, *others: PyTree) -> int | None:
     arrays = [a for a in jax.tree.leaves((X, others)) if isinstance(a, jax.Array)]
     if any(isinstance(a, jax.core.Tracer) or len(a.sharding.device_set) > 1 for a in arrays):
         return None
-    if X.size > _MAX_NATIVE_COPY and jax.default_backend() == "cpu" and backend() == "native":
+    like_y = len(X) * max(map(_outputs, others), default=1)
+    if like_y > max(_MAX_OUTPUTS_COPY, X.size):
+        return None
+    large = max(X.size, like_y) > _MAX_NATIVE_COPY
+    if large and jax.default_backend() == "cpu" and backend() == "native":
         return None
     # With few rows and many features the cost grows with N², and padding could change the route.
     n = len(X)
     return -(-n // 16) * 16 if X.ndim == 2 and 16 < n < X.shape[1] // 2 else bucket(n)
+
+
+def _outputs(argument: PyTree) -> int:
+    """The number of outputs of some rows or of a result. Each added row gets as many entries."""
+    if isinstance(argument, Rows):
+        return argument.sizes.k
+    return math.prod(getattr(argument, "_outputs", ()))
 
 
 def resized(a: Any, length: int | None, axis: int = 0, fill: int = 0) -> Any:

@@ -102,7 +102,7 @@ class Source:
     def two_routes(self) -> bool:
         return self.operation.attempt is not None
 
-    def ask(self, function: Any, *first: int) -> Any:
+    def ask(self, function: Any, *first: PyTree) -> Any:
         """Call one of the operation's functions that need only shapes."""
         return function(*first, *self.arguments.placeholders(), **dict(self.static))
 

@@ -66,12 +66,19 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
 
     limit = program.source.operation.chunk
     chunk = program.source.ask(limit, _room(cpu)) if limit else size
-    results, trusted = _in_chunks(partial(route, program.two_routes), size, chunk)
+    at_once = size if _shares_work(program, batched) else chunk
+    results, trusted = _in_chunks(partial(route, program.two_routes), size, at_once)
     if program.two_routes:
         doubtful = jnp.logical_not(trusted)
         most = _room(cpu) // (4 * sum(t.size for t in (*program.inputs, *program.outputs)))
         results = _redo(lambda take: route(False, take)[0], results, doubtful, min(most, chunk))
     return [r.reshape(batch + out.shape) for r, out in zip(results, outs)]
+
+
+def _shares_work(program: Program, batched: Sequence[bool]) -> bool:
+    if not isinstance(program, Source) or program.operation.shares is None:
+        return False
+    return program.ask(program.operation.shares, program.arguments.arrays.unflatten(batched))
 
 
 def _in_chunks(route: Callable[[Take], Results], size: int, most: int) -> Results:

@@ -18,6 +18,7 @@ _MAX_FUSED_COLUMNS, _MAX_FUSED_ROWS = 9, 4096
 _MAX_GATHERED_COLUMNS = 40
 
 T = TypeVar("T")
+U = TypeVar("U")
 Gram = tuple[Float[Array, "D D"], Float[Array, "D K"], Float[Array, " K"]]
 
 
@@ -28,6 +29,42 @@ def is_tiny(n: int, d: int, k: int) -> bool:
 
 def gram(rows: Rows) -> Gram:
     """X'WX, X'WY and the diagonal of Y'WY."""
+
+    def of_outputs(y: Array) -> tuple[Array, tuple[Array, Array]]:
+        XX, XY, YY = _gram(rows._replace(y=y))
+        return XX, (XY, YY)
+
+    XX, (XY, YY) = by_outputs(of_outputs, rows)
+    return XX, XY, YY
+
+
+def by_outputs(function: Callable[..., tuple[T, U]], rows: Rows, *others: Array) -> tuple[T, U]:
+    """`function(y, *others)`, for a block of outputs at a time if they are many.
+
+    The last axis of `others` is K. The function returns what is the same for all outputs, and then
+    arrays with that last axis. The blocks are wide enough to outweigh the work on X in each.
+    """
+    _, d, k = rows.sizes
+    count, width = pieces(k, max(_BLOCK // (4 * d), 8 * d))
+    if count == 1:
+        return function(rows.y, *others)
+
+    # The last block overlaps its neighbour, since dynamic slices stay in bounds.
+    @jax.jit
+    def block(start: Array) -> tuple[T, U]:
+        return function(*(lax.dynamic_slice_in_dim(a, start, width, -1) for a in (rows.y, *others)))
+
+    def step(i: Array, results: tuple[T, U]) -> tuple[T, U]:
+        common, part = block(i * width)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=i * width, axis=-1)
+        return common, jax.tree.map(put, results[1], part)
+
+    common, part = jax.eval_shape(block, 0)
+    whole = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], k), a.dtype), part)
+    return lax.fori_loop(0, count, step, (jax.tree.map(jnp.zeros_like, common), whole))
+
+
+def _gram(rows: Rows) -> Gram:
     _, d, k = rows.sizes
     if is_tiny(*rows.sizes):
         return _in_blocks(_fused, rows)

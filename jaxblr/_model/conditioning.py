@@ -26,6 +26,7 @@ from . import outputs as by_output
 from .posterior import Origin, Posterior, State
 from .prior import Prior
 from .problem import Basis, Problem, Solution, for_each_noise
+from .reduction import shares_design
 from .summary import Data, Observations, observations, sizes
 
 # Reflections add N rows in O(N D²). The Cholesky route is faster for each row, but adds O(D³).
@@ -152,10 +153,10 @@ def _pose(start: Start, data: Data, dtype: DTypeLike) -> tuple[Problem, _Context
 
 def _by_householder(problem: Problem) -> Solution:
     """The same solution as `formulas.posterior`, without squaring the condition number."""
-    m, T, sigma = problem.mean, problem.basis, problem.sigma
-    whiten = lambda X, Y: (T.adjoint(X.T).T / sigma, (Y - X @ m) / sigma)
+    T, sigma = problem.basis, problem.sigma
+    whiten = lambda X, Y, m: (T.adjoint(X.T).T / sigma, (Y - X @ m) / sigma)
     form = householder.triangularize(
-        problem.rows, problem.prior_factor(), accuracy.RANK_TOLERANCE, whiten
+        problem.rows, problem.prior_factor(), accuracy.RANK_TOLERANCE, whiten, problem.mean
     )
     u = triangular.solve(triangular.invertible(form.R), form.z)
     return Solution(form.R, u, form.rss + problem.rss / sigma**2, form.x_norms, form.y_norms)
@@ -359,7 +360,17 @@ def _chunk(room: int, start: Start, data: Data, **_: object) -> int:
     return room // ((n + d) * (d + k))
 
 
+def _shares_factor(mapped: tuple[Start, Data], start: Start, data: Data, **_: object) -> bool:
+    given, rows = mapped
+    if not isinstance(given, Settings) or not shares_design(rows, data):
+        return False
+    return not any(jax.tree.leaves((given.prior._scale, given.prior._root, given.sigma)))
+
+
 _ONE_ROUTE = Operation(partial(_solve, False), _declare, _kernel, resume=_resume, chunk=_chunk)
 _TWO_ROUTES = dataclasses.replace(
-    _ONE_ROUTE, attempt=partial(_solve, True), tiny=lambda start, data, **_: is_tiny(*sizes(data))
+    _ONE_ROUTE,
+    attempt=partial(_solve, True),
+    tiny=lambda start, data, **_: is_tiny(*sizes(data)),
+    shares=_shares_factor,
 )

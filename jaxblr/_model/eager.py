@@ -94,7 +94,7 @@ def _flagged(result: Any) -> Any:
 
 @np.errstate(all="ignore")
 def _too_coarse(result: Posterior | Predictive) -> np.ndarray:
-    """For each member, or each output of a posterior, whether rounding moves a mean by more than its tolerance."""
+    """For each member, or output of a posterior, whether rounding moves a mean too far."""
     if isinstance(result, Predictive):
         error = np.spacing(abs(np.asarray(result.mean))) / 2
     elif _may_be_too_coarse(result):

@@ -161,6 +161,13 @@ def _chunk(room: int, data: Data, **_: object) -> int:
     return room // ((n + d) * (d + k))
 
 
+def shares_design(mapped: Data, data: Data) -> bool:
+    """Whether members' data differ only in y, and their Gram matrix is worth sharing."""
+    if not isinstance(mapped, Rows) or is_tiny(*sizes(data)):
+        return False
+    return not any((mapped.X, mapped.weights, mapped.mask))
+
+
 _MERGE = Operation(
     _by_householder,
     lambda data, outputs, dtype: _declared(sizes(data).d, outputs, dtype),
@@ -169,7 +176,10 @@ _MERGE = Operation(
     chunk=_chunk,
 )
 _SUMMARIZE = dataclasses.replace(
-    _MERGE, attempt=_by_cholesky, tiny=lambda data, **_: is_tiny(*sizes(data))
+    _MERGE,
+    attempt=_by_cholesky,
+    tiny=lambda data, **_: is_tiny(*sizes(data)),
+    shares=lambda mapped, data, **_: shares_design(mapped[0], data),
 )
 
 

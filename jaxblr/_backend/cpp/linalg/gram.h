@@ -12,10 +12,11 @@ class GramAccumulator {
   Vector<double> squares;  // its entries from D on are the diagonal of Y'Y
   Tally<double> tally;
 
-  explicit GramAccumulator(const Data& data)
+  GramAccumulator(const Data& data, bool shared)
       : lower(data.d + data.k, data.d + 1),
         squares(lower.rows),
         data_(data),
+        shared_(shared),
         block_(block_rows(data, lower.rows), lower.rows) {}
 
   // Without `with_X`, it keeps X'X from the last call.
@@ -50,7 +51,8 @@ class GramAccumulator {
     return std::clamp<long>(data.total_rows(), 1, data.d >= kLapackSize ? 1024 : fitting);
   }
 
-  bool one_output() const { return lower.rows == data_.d + 1; }
+  // Whether a single output is summed as one more feature.
+  bool one_output() const { return lower.rows == data_.d + 1 && !shared_; }
 
   void add(long rows, Prefetch next, long length, bool with_X) {
     if (!rows) return;
@@ -79,6 +81,7 @@ class GramAccumulator {
   }
 
   const Data& data_;
+  bool shared_;
   Matrix<double> block_;
   long tiles_ = 0;
 };
@@ -91,7 +94,8 @@ class Gram {
   Vector<V> squares;  // its entries from D on are the diagonal of Y'Y
   Tally<V> tally;
 
-  // If X is `shared`, X'X is summed only once.
+  // If X is `shared`, X'X is summed only once, with whichever members a thread takes first. The
+  // shape of a product decides the order of its sums, so X'Y then has products of its own.
   Gram(const Data& data, const Threads& threads, bool shared)
       : upper(data.d, data.d + data.k),
         squares(upper.columns),
@@ -106,7 +110,7 @@ class Gram {
       const bool little = data_.d <= kWidth + 4 || data_.total_rows() <= 32 || shared_;
       if (little && !data_.order) return across_members(members, with_X);
     }
-    if (parts_.empty()) parts_.emplace_back(data_);
+    if (parts_.empty()) parts_.emplace_back(data_, shared_);
     for (int l = 0; l < kLanes<V>; l++) {
       if (l < members.count) sum(members.index[l], with_X);
       place(parts_[0], l, with_X);
@@ -129,9 +133,12 @@ class Gram {
       const long count = std::min(block_.rows, n - first);
       data_.load(members, first, count, block_, tally, with_X || n > block_.rows);
       for (long i = 0; i < d; i += 4) {
-        const long left = with_X ? i : d;
-        add_product<V>(std::min(4L, d - i), columns - left, count, {block_, 0, i},
-                       {block_, 0, left}, {upper, i, left});
+        auto add = [&](long left, long right) {
+          add_product<V>(std::min(4L, d - i), right - left, count, {block_, 0, i},
+                         {block_, 0, left}, {upper, i, left});
+        };
+        if (with_X) add(i, shared_ ? d : columns);
+        if (shared_) add(d, columns);
       }
       add_squares<V>(count, d, columns, block_, squares.data());
     }
@@ -141,7 +148,7 @@ class Gram {
   void sum(long member, bool with_X) {
     const long n = data_.length(member), count = n < 256 || shared_ ? 1 : stretches(n, data_.d);
     if (count == 1) return parts_[0](member, 0, n, with_X);
-    while (long(parts_.size()) < count) parts_.emplace_back(data_);
+    while (long(parts_.size()) < count) parts_.emplace_back(data_, shared_);
     threads_.run(count, kInf, [&] {
       return [&](long i) { parts_[i](member, n * i / count, n * (i + 1) / count); };
     });

@@ -135,6 +135,11 @@ class Reflector {
 
   // The block of rows is destroyed.
   void absorb(Triangle<V>& form, View<V> block, long rows, double tolerance) {
+    absorb(form, block, rows, tolerance, [](long, V, V, V) {});
+  }
+
+  // `note(j, old, inverse, step)` hears of each reflection, whose vector is the block's column j.
+  void absorb(Triangle<V>& form, View<V> block, long rows, double tolerance, auto note) {
     const long d = form.d, columns = d + form.k;
     V *dots = dots_.data(), *norms = norms_.data();
     bool singular = false;
@@ -156,6 +161,7 @@ class Reflector {
       if (singular) form.dropped += (dependent & (square > 0)) ? square / norms[j] : V{};
       const V pivot = sqrt(old * old + square);
       const V inverse = dependent ? V{} : 1 / pivot, step = dependent ? V{} : 1 / (old + pivot);
+      note(j, old, inverse, step);
       for_vectors<V>(j, columns, [&](long c) {
         const Vec before = load(top + c), after = (old * before + load(dots + c)) * inverse;
         store(top + c, after);

@@ -62,13 +62,7 @@ class Fit {
   void by_householder(const Members<V>& members, Householder<V>& householder) {
     for (long factor = 0; factor < a_.factors; factor++) {
       start_.read(members, factor);
-      form_.clear();
-      for (long i = 0; i < d_; i++) {
-        if (start_.P.rows)
-          std::copy(start_.P[i] + i, start_.P[i] + d_, form_.top[i] + i);
-        else
-          form_.top[i][i] = start_.ridge(i);
-      }
+      begin(form_);
       householder(members, form_, limits_.rank_tolerance,
                   [&](View<V> rows, long count, View<V> to) {
                     return whiten(rows, count, factor * k_, to);
@@ -91,22 +85,18 @@ class Fit {
   void factorize(Gram<V>& gram, long first) {
     const Basis<V>& T = start_.T;
     const V precision = start_.precision;
-    Matrix<V>&G = gram.upper, &A = form_.top, &Xe = mean_, &TXe = back_.u;
+    Matrix<V>&G = gram.upper, &A = form_.top, &XY = mean_, &right = back_.u;
     if (T.full || !start_.centred)
       for_blocks(d_, d_, [&](long i, long j) {
         if (j < i) G[i][j] = G[j][i];
       });
     for (long i = 0; i < d_; i++) {
       x_norms_[i] = G[i][i];
-      for (long c = 0; c < k_; c++) Xe[i][c] = G[i][d_ + first + c];
+      for (long c = 0; c < k_; c++) XY[i][c] = G[i][d_ + first + c];
     }
-    if (!start_.centred) add_product<V>(d_, k_, d_, G, start_.mean, Xe, -1);
-    for (long c = 0; c < k_; c++) {
-      V ee = (y_norms_[c] = gram.squares[d_ + first + c]) + rest_[first + c];
-      for (long i = 0; i < d_ && !start_.centred; i++)
-        ee -= start_.mean[i][c] * (G[i][d_ + first + c] + Xe[i][c]);
-      form_.rss[c] = ee * precision;
-    }
+    for (long c = 0; c < k_; c++)
+      form_.rss[c] = (y_norms_[c] = gram.squares[d_ + first + c]) + rest_[first + c];
+    whiten_sums(G, start_.centred ? nullptr : &start_.mean, k_, XY, form_.rss.data(), right);
 
     if (T.full) {
       if (!square_.rows) square_ = Matrix<V>(d_, d_);
@@ -129,13 +119,43 @@ class Fit {
       const long end = std::min(d_, i + kTileRows), left = A.aligned(i);
       add_product<V>(end - i, d_ - left, end, {start_.P, 0, i}, {start_.P, 0, left}, {A, i, left});
     }
-    T.adjoint(Xe, k_, TXe);
     for (long i = 0; i < d_; i++)
-      for (long c = 0; c < k_; c++) A[i][d_ + c] = TXe[i][c] * precision;
+      for (long c = 0; c < k_; c++) A[i][d_ + c] = right[i][c];
 
     cholesky(A, d_, d_ + k_, form_.reciprocals.data());
     for (long i = 0; i < d_; i++)
       for (long c = 0; c < k_; c++) form_.rss[c] -= A[i][d_ + c] * A[i][d_ + c];
+  }
+
+  // With e = Y - X m, turn y'y into e'e / sigma², and set `to` to T'X'e / sigma². XY is destroyed.
+  void whiten_sums(View<V> XX, const Matrix<V>* m, long count, View<V> XY, V* squares,
+                   View<V> to) const {
+    auto subtract_products = [&] {
+      for_vectors<V>(0, count, [&](long c) {
+        Vec total = load(squares + c);
+        for (long i = 0; i < d_; i++) total -= load((*m)[i] + c) * load(XY[i] + c);
+        store(squares + c, total);
+      });
+    };
+    if (m) {
+      subtract_products();
+      add_product<V>(d_, count, d_, XX, *m, XY, -1);
+      subtract_products();
+    }
+    scale_row(squares, 0, count, start_.precision);
+    start_.T.adjoint(XY, count, to);
+    for (long i = 0; i < d_; i++) scale_row(to[i], 0, count, start_.precision);
+  }
+
+  // The triangle P, to which the whitened rows are added.
+  void begin(Triangle<V>& form) const {
+    form.clear();
+    for (long i = 0; i < d_; i++) {
+      if (start_.P.rows)
+        std::copy(start_.P[i] + i, start_.P[i] + d_, form.top[i] + i);
+      else
+        form.top[i][i] = start_.ridge(i);
+    }
   }
 
   // The rows [X T, Y - X m] / sigma, for the outputs from `first` on.
@@ -169,16 +189,16 @@ class Fit {
     if (d_ > 1) add_squares<V>(start_.P.rows, 0, d_, start_.P, sizes_.data());
   }
 
-  // Solve the triangular form, and write the results for one noise.
-  void finish(const Members<V>& members, long factor, bool by_cholesky) {
-    const PosteriorFields &start = a_.start, &post = a_.post;
-    const Matrix<V>&R = form_.top, &u = back_.u;
-    const V precision = start_.precision;
-    back_(form_);
-    measure_columns(precision);
-    for (long i = 0; i < d_; i++) std::copy_n(start_.mean[i], k_, mean_[i]);
-    start_.T.add_applied(u, k_, mean_);
+  // What the outputs of one factor have in common.
+  struct Common {
+    V condition, extent, n, free, error, constant, status;
+  };
 
+  // Solve the triangular form, and measure its factor.
+  [[gnu::always_inline]] Common assess() {
+    const Matrix<V>& R = form_.top;
+    back_(form_);
+    measure_columns(start_.precision);
     V condition{}, extent{};
     LogSum<V> log_det;
     Mask<V> valid = start_.valid, proper = yes<V>();
@@ -193,59 +213,103 @@ class Fit {
     }
     const V n = start_.count + tally_.count, free = n - start_.T.flat_count;
     proper &= start_.dof + free > 0;
-    const V rounding = splat<V>(rounding_);
-    V error = larger(larger(rounding, splat<V>(limits_.storage_error)), tally_.error);
+    V error = larger(splat<V>(std::max(rounding_, limits_.storage_error)), tally_.error);
     if (a_.constants.update) error += limits_.update_error * sqrt(n);
     const V constant = -n * start_.log_sigma - log_det.value();
+    return {
+        condition, extent, n, free, error, constant, worst(tally_.status, valid, proper, yes<V>())};
+  }
 
+  // An output's entries of `State`, with the magnitude squared, and what follows from them.
+  template <class W>
+  struct Outcome {
+    W rss{}, magnitude{}, offset{}, status{}, evidence{};
+  };
+
+  // The solutions of some outputs. The prior's mean is absent if it is 0.
+  struct Solved {
+    const Matrix<V>*prior_mean, &u, &mean;
+  };
+
+  // Add the new rows to the outcome of the earlier ones, and judge it. W is V for the output in
+  // column c, or Vec for a vector of one member's outputs. `norm` is y'y.
+  template <class W>
+  [[gnu::always_inline]] Outcome<W> judge(const Common& common, const Solved& solved, long c,
+                                          Outcome<W> fit, W norm, W new_rss, Mask<W> by_cholesky,
+                                          StudentDensity& density) const {
+    auto wide = [](V x) -> W { return x - W{}; };
+    const Mask<W> valid = is_finite(norm) & (fit.status != kInvalid);
+    W magnitude = norm, size{};
+    for (long j = 0; j < d_ && solved.prior_mean; j++) {
+      const W m = load_as<W>((*solved.prior_mean)[j] + c);
+      magnitude += x_norms_[j] * m * m;
+    }
+    magnitude *= start_.precision;
+    for (long j = 0; j < d_; j++) {
+      const W u = load_as<W>(solved.u[j] + c), mean = load_as<W>(solved.mean[j] + c);
+      magnitude += sizes_[j] * u * u;
+      size += mean * mean;
+    }
+    magnitude = fit.magnitude += magnitude;
+    fit.offset += tally_.log_weight / 2;
+    const W rss = fit.rss += new_rss, free = wide(common.free), dof = wide(start_.dof);
+    const W noise = a_.start.noise_dof ? noise_ratio(rss, free, dof) : splat<W>(1);
+    fit.evidence = common.constant + fit.offset + density(rss, free, dof);
+
+    const double big = limits_.largest;
+    Mask<W> accurate = (common.extent + size < big * big) & (abs(fit.evidence) < big) &
+                       (rss < big) & (noise * big > 1);
+    if (start_.T.full) accurate &= !(rss > noise * limits_.most_misfit * limits_.most_misfit);
+    if (any(by_cholesky)) {
+      const W allowed =
+          noise * smaller(limits_.cholesky_error * (1 + common.n), splat<V>(limits_.cholesky_rss));
+      const Mask<W> suffices =
+          limits_.well_conditioned(wide(common.condition), splat<W>(rounding_)) &
+          (rounding_ * magnitude <= allowed + limits_.cholesky_rss_share * rss);
+      accurate &= suffices | (!by_cholesky);
+    }
+    if (any(!by_cholesky)) {
+      const W variance_error = wide(common.error * sqrt(common.condition)),
+              residual_error = common.error * sqrt(magnitude / noise), misfit = sqrt(rss / noise);
+      const W evidence_limit = limits_.evidence_error + limits_.evidence_share * abs(fit.evidence);
+      const Mask<W> within = (variance_error <= limits_.variance_error) &
+                             (residual_error + variance_error * misfit <= limits_.mean_error) &
+                             (residual_error * misfit <= evidence_limit);
+      accurate &= within | by_cholesky;
+    }
+    fit.status = worst(wide(common.status), valid, yes<W>(), accurate);
+    return fit;
+  }
+
+  // Solve the triangular form, and write the results for one noise.
+  void finish(const Members<V>& members, long factor, bool by_cholesky) {
+    const PosteriorFields &start = a_.start, &post = a_.post;
+    const Common common = assess();
+    const Matrix<V>& u = back_.u;
+    for (long i = 0; i < d_; i++) std::copy_n(start_.mean[i], k_, mean_[i]);
+    start_.T.add_applied(u, k_, mean_);
+    const Solved solved{start_.centred ? nullptr : &start_.mean, u, mean_};
     for (long c = 0; c < k_; c++) {
       const long output = factor * k_ + c;
-      V rss = form_.rss[c], magnitude = y_norms_[c] + rest_[output], size{},
-        offset = tally_.log_weight / 2;
-      const Mask<V> sound = is_finite(magnitude) & (start_.statuses[c] != kInvalid);
-      for (long j = 0; j < d_ && !start_.centred; j++)
-        magnitude += x_norms_[j] * start_.mean[j][c] * start_.mean[j][c];
-      magnitude *= precision;
-      for (long j = 0; j < d_; j++) {
-        magnitude += sizes_[j] * u[j][c] * u[j][c];
-        size += mean_[j][c] * mean_[j][c];
-      }
+      Outcome<V> fit{.status = start_.statuses[c]};
       if (a_.constants.update) {
         const V earlier = members.read(start.magnitude, output);
-        magnitude += earlier * earlier;
-        rss += members.read(start.rss, output);
-        offset += members.read(start.offset, output);
+        fit.magnitude = earlier * earlier;
+        fit.rss = members.read(start.rss, output);
+        fit.offset = members.read(start.offset, output);
       }
-      const V noise = start.noise_dof ? noise_ratio(rss, free, start_.dof) : splat<V>(1);
-      const V evidence = evidences_[output] = constant + offset + density_(rss, free, start_.dof);
-
-      const double big = limits_.largest;
-      Mask<V> accurate =
-          (extent + size < big * big) & (abs(evidence) < big) & (rss < big) & (noise * big > 1);
-      if (start_.T.full) accurate &= !(rss > noise * limits_.most_misfit * limits_.most_misfit);
-      if (by_cholesky) {
-        const V allowed =
-            noise * smaller(limits_.cholesky_error * (1 + n), splat<V>(limits_.cholesky_rss));
-        accurate &= limits_.well_conditioned(condition, rounding);
-        accurate &= rounding * magnitude <= allowed + limits_.cholesky_rss_share * rss;
-      } else {
-        const V variance_error = error * sqrt(condition),
-                residual_error = error * sqrt(magnitude / noise);
-        const V misfit = sqrt(rss / noise);
-        accurate &= variance_error <= limits_.variance_error;
-        accurate &= residual_error + variance_error * misfit <= limits_.mean_error;
-        accurate &= residual_error * misfit <=
-                    limits_.evidence_error + limits_.evidence_share * abs(evidence);
-      }
-      statuses_[output] = worst(tally_.status, valid & sound, proper, accurate);
+      fit = judge(common, solved, c, fit, y_norms_[c] + rest_[output], form_.rss[c],
+                  by_cholesky ? yes<V>() : Mask<V>{}, density_);
+      evidences_[output] = fit.evidence;
+      statuses_[output] = fit.status;
       if (a_.saved.rss) members.write(a_.saved.rss, form_.rss[c], output);
       if (!post.rss) continue;
-      members.write(post.rss, rss, output);
-      members.write(post.offset, offset, output);
-      members.write(post.magnitude, sqrt(magnitude), output);
+      members.write(post.rss, fit.rss, output);
+      members.write(post.offset, fit.offset, output);
+      members.write(post.magnitude, sqrt(fit.magnitude), output);
     }
-    packed_.write(members, post.factor, factor, R);
-    packed_.write(members, a_.saved.factor, factor, R);
+    packed_.write(members, post.factor, factor, form_.top);
+    packed_.write(members, a_.saved.factor, factor, form_.top);
     write_columns(members, post.mean, factor, mean_);
     write_columns(members, a_.saved.u, factor, u);
     members.write(post.sigma, start_.sigma, factor);
@@ -260,21 +324,25 @@ class Fit {
 
   // Write what all the noises have in common.
   void write_shared(const Members<V>& members) {
+    write_shared(members, a_.data.k, evidences_.data(), statuses_.data());
+  }
+
+  void write_shared(const Members<V>& members, long k, V* evidences, const V* statuses) const {
     const PosteriorFields& post = a_.post;
     V total{}, status{};
-    for (long c = 0; c < a_.data.k; c++) {
-      total += evidences_[c] *= nan_unless<V>(statuses_[c] < kImproper);
-      status = larger(status, statuses_[c]);
+    for (long c = 0; c < k; c++) {
+      total += evidences[c] *= nan_unless<V>(statuses[c] < kImproper);
+      status = larger(status, statuses[c]);
     }
-    members.write(a_.saved.statuses, 0, a_.data.k, statuses_.data());
+    members.write(a_.saved.statuses, 0, k, statuses);
     if (!post.status) {
       members.write(a_.evidence.log_evidence, total);
       members.write(a_.evidence.status, status);
       return;
     }
-    members.write(post.log_evidence, 0, a_.data.k, evidences_.data());
+    members.write(post.log_evidence, 0, k, evidences);
     members.write(post.status, status);
-    members.write(post.statuses, 0, a_.data.k, statuses_.data());
+    members.write(post.statuses, 0, k, statuses);
     members.write(post.count, start_.count + tally_.count);
     members.write(post.noise_dof, start_.dof);
     members.write(post.origin, a_.start.origin ? members.read(a_.start.origin) : splat<V>(kFit));
@@ -296,8 +364,12 @@ class Fit {
   StudentDensity density_;
 };
 
+// From `outputs.cc`. It does nothing, and says so, unless many outputs share one factor.
+bool condition_in_blocks(const Call& call, const FitArguments& arguments);
+
 inline void condition(const Call& call) {
   const FitArguments arguments(call);
+  if (condition_in_blocks(call, arguments)) return;
   TwoRoutes<Fit, FitArguments>::run(call, arguments, arguments.data, call.members,
                                     arguments.constants.cholesky);
 }

@@ -42,6 +42,13 @@ class Data {
   long total_rows() const { return n_; }
   long length(long member) const { return order ? starts[member + 1] - starts[member] : n_; }
 
+  // The same rows with no outputs.
+  Data without_outputs() const {
+    Data design = *this;
+    design.k = 0;
+    return design;
+  }
+
   // Whether all members have the same X'WX.
   bool shares_X() const {
     return rows.X && !order && rows.X.shared() && rows.weights.shared() && rows.mask.shared();
@@ -164,20 +171,29 @@ class Data {
       tally.count += members.read(summary.count);
       tally.log_weight += members.read(summary.log_weight);
       tally.error = larger(tally.error, members.read(summary.error));
-      Mask<V> lost{}, kept{};
+      tally.status = larger(tally.status, common_status(members, summary));
       for (long c = 0; c < k; c++) {
         const V residual = members.read(summary.residual, c);
         rss[c] += residual * residual;
-        lost |= residual != residual;
-        kept |= residual == residual;
       }
-      // See `summary.common_status`.
-      tally.status = larger(tally.status, (lost & kept) ? V{} : members.read(summary.status));
     }
     if (!summaries.empty()) tally.error = limits.summary_error(tally.error, tally.count);
   }
 
  private:
+  // `summary.common_status`.
+  template <class V>
+  static V common_status(const Members<V>& members, const SummaryFields& summary) {
+    const V status = members.read(summary.status);
+    Mask<V> lost{}, kept{};
+    for (long c = 0; c < summary.residual.size && any(status == kInvalid); c++) {
+      const V residual = members.read(summary.residual, c);
+      lost |= residual != residual;
+      kept |= residual == residual;
+    }
+    return (lost & kept) ? V{} : status;
+  }
+
   template <class V>
   long load_summaries(const Members<V>& members, long first, long count, View<V> to) const {
     for (long i = 0, length; i < count; i += length) {

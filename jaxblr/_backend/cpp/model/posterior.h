@@ -20,40 +20,70 @@ class Describe {
  public:
   explicit Describe(const DescribeArguments& a)
       : a_(a),
-        post_(a.post, a.quantity == Quantity::scale || a.quantity == Quantity::std ||
-                          a.quantity == Quantity::cov),
+        post_(a.post,
+              a.quantity == Quantity::scale || a.quantity == Quantity::std ||
+                  a.quantity == Quantity::cov,
+              outputs_at_once(a.post)),
         root_(post_.R.rows, post_.d),
         cov_(a.quantity == Quantity::cov ? post_.d : 1, post_.d),
         row_(post_.d) {}
 
-  void operator()(const Members<V>& members) {
+  void operator()(const Members<V>& members, long block = 0) {
+    if (a_.quantity == Quantity::dof && block) return;
+    post_.read(members, block, a_.quantity == Quantity::mean);
     const long d = post_.d, k = post_.k;
-    post_.read(members);
     if (a_.quantity == Quantity::dof) return members.write(a_.result, post_.dof);
-    if (a_.quantity == Quantity::mean) return members.write(a_.result, 0, d, k, post_.mean);
-    for (long c = 0; c < k; c++) {
+    if (a_.quantity == Quantity::cov) return write_covariances(members);
+    if (a_.quantity == Quantity::sigma_y) {
+      for (long c = 0; c < k; c++) post_.sigma[c] *= post_.spread[c];
+      return members.write(a_.result, post_.first, k, post_.sigma.data());
+    }
+    if (a_.quantity != Quantity::mean) find_scales(members);
+    members.write_columns(a_.result, post_.first, post_.all, d, k, post_.mean);
+  }
+
+ private:
+  // The scales or the SDs. They take the place of the means.
+  void find_scales(const Members<V>& members) {
+    for (long factor = 0; factor < post_.factors; factor++) {
+      unit_covariance(members, factor);
+      for_vectors<V>(0, post_.d, [&](long j) { store(&row_[j], sqrt(load(cov_[0] + j))); });
+      if (post_.outputs == 1)
+        spread_out<V>(factor);
+      else
+        for_vectors<V>(0, post_.k, [&](long c) { spread_out<Vec>(c); });
+    }
+  }
+
+  // From the scales at unit spread, for the output c or for a vector of outputs.
+  template <class W>
+  void spread_out(long c) {
+    const W spread = load_as<W>(&post_.spread[c]);
+    const W wider = a_.quantity == Quantity::std ? inflate(spread, post_.dof - W{}, true) : spread;
+    for (long j = 0; j < post_.d; j++) {
+      // A pinned weight has the SD 0 even where the others' are infinite.
+      const W unit = row_[j] - W{}, value = unit * (unit == 0 ? spread : wider);
+      std::memcpy(post_.mean[j] + c, &value, sizeof value);
+    }
+  }
+
+  void write_covariances(const Members<V>& members) {
+    const long d = post_.d;
+    for (long c = 0; c < post_.k; c++) {
       const V spread = post_.spread[c];
-      if (a_.quantity == Quantity::sigma_y) {
-        members.write(a_.result, post_.sigma[c] * spread, c);
-        continue;
-      }
       if (c % post_.outputs == 0) unit_covariance(members, c / post_.outputs);
-      for (long i = 0; i < cov_.rows; i++) {
-        const bool cov = a_.quantity == Quantity::cov;
-        for (long j = 0; j < d; j++) {
-          row_[j] = cov ? cov_[i][j] * spread * spread : sqrt(cov_[0][j]) * spread;
-          if (a_.quantity != Quantity::scale) row_[j] = inflate(row_[j], post_.dof, !cov);
-        }
-        members.write_column(a_.result, cov ? (c * d + i) * d : c, cov ? 1 : k, d, row_.data());
+      for (long i = 0; i < d; i++) {
+        for (long j = 0; j < d; j++)
+          row_[j] = inflate(cov_[i][j] * spread * spread, post_.dof, false);
+        members.write(a_.result, ((post_.first + c) * d + i) * d, d, row_.data());
       }
     }
   }
 
- private:
   // The covariance at unit spread, or only its diagonal.
   void unit_covariance(const Members<V>& members, long factor) {
     const long d = post_.d;
-    post_.read_factor(members, factor);
+    if (!post_.read_factor(members, factor)) return;
     root_.clear();
     cov_.clear();
     if (post_.T.full) transpose<V>(d, d, post_.T.root, root_);
@@ -75,7 +105,7 @@ template <Quantity quantity>
 void describe(const Call& call) {
   const DescribeArguments a{quantity, call.argument<PosteriorFields>(0), call.result<Field>()};
   const double d = a.post.mean.shape[0];
-  for_members<Describe>(call, a, d, 50 + d * d * (2 + d / 16));
+  for_output_blocks<Describe>(call, a, 50 + d * d * (2 + d / 16), 2 * d);
 }
 
 struct SampleArguments {
@@ -89,44 +119,70 @@ class Sample {
  public:
   explicit Sample(const SampleArguments& a)
       : a_(a),
-        post_(a.post),
-        count_(a.normal.size / (post_.d * post_.k)),
-        t_(post_.d, std::clamp<long>(count_, 1, 64)),
+        post_(a.post, true, outputs_at_once(a.post)),
+        count_(a.normal.size / (post_.d * post_.all)),
+        group_(kLanes<V> == 1 && post_.outputs >= 2 * kWidth ? 48 : 1),
+        normal_(group_ > 1 ? post_.d : 0, kWidth),
+        t_(post_.d, group_ * std::clamp<long>(count_, 1, group_ > 1 ? kWidth : 64)),
         offsets_(post_.d, t_.columns),
-        w_(post_.d) {}
+        w_(std::max(post_.d, group_)) {}
 
-  void operator()(const Members<V>& members) {
-    const long d = post_.d, k = post_.k;
-    post_.read(members);
-    for (long c = 0; c < k; c++) {
+  void operator()(const Members<V>& members, long block = 0) {
+    post_.read(members, block);
+    const long d = post_.d, most = t_.columns / group_;
+    for (long c = 0; c < post_.k; c += group_) {
       if (c % post_.outputs == 0) post_.read_factor(members, c / post_.outputs);
-      for (long first = 0; first < count_; first += t_.columns) {
-        const long n = std::min(t_.columns, count_ - first);
-        if (n == count_) members.read(a_.normal, c * d * n, d, n, t_);
-        for (long j = 0; j < d && n < count_; j++)
-          members.read(a_.normal, (c * d + j) * count_ + first, n, t_[j]);
-        solve<V>(post_.R, post_.reciprocals.data(), d, t_, n);
+      const long outputs = std::min(group_, post_.k - c);
+      for (long first = 0; first < count_; first += most) {
+        const long n = std::min(most, count_ - first);
+        read_normals(members, post_.first + c, outputs, first, n);
+        solve<V>(post_.R, post_.reciprocals.data(), d, t_, n * group_);
         offsets_.clear();
-        post_.T.add_applied(t_, n, offsets_);
-        for (long i = 0; i < n; i++) {
-          V spread = post_.spread[c];
-          if (a_.log_ratio) {
-            const V log_ratio = members.read(a_.log_ratio, (first + i) * k + c);
-            for (int l = 0; l < kLanes<V> && any(log_ratio != 0); l++)
-              set_lane(spread, l, lane(spread, l) * exp(-lane(log_ratio, l) / 2));
-          }
-          for (long j = 0; j < d; j++) w_[j] = post_.mean[j][c] + spread * offsets_[j][i];
-          members.write_column(a_.draws, (first + i) * d * k + c, k, d, w_.data());
-        }
+        post_.T.add_applied(t_, n * group_, offsets_);
+        for (long i = 0; i < n; i++)
+          write(members, c, outputs, first + i, {offsets_, 0, i * group_});
       }
     }
   }
 
  private:
+  // Draw i of the group's output c goes to the column i * group + c.
+  void read_normals(const Members<V>& members, long output, long outputs, long first, long n) {
+    const long d = post_.d;
+    for (long c = 0; c < outputs; c++) {
+      const long from = (output + c) * d * count_ + first;
+      members.read_columns(a_.normal, from, count_, d, n, group_ > 1 ? normal_ : t_);
+      for (long j = 0; j < normal_.rows; j++)
+        for (long i = 0; i < n; i++) t_[j][i * group_ + c] = normal_[j][i];
+    }
+  }
+
+  // One draw of some outputs from c on.
+  void write(const Members<V>& members, long c, long outputs, long draw, View<V> offsets) {
+    const long d = post_.d, all = post_.all, output = post_.first + c;
+    V* spread = w_.data();
+    if (a_.log_ratio) members.read(a_.log_ratio, draw * all + output, outputs, spread);
+    for (long i = 0; i < outputs; i++) {
+      const V log_ratio = a_.log_ratio ? spread[i] : V{};
+      spread[i] = post_.spread[c + i];
+      for (int l = 0; l < kLanes<V> && any(log_ratio != 0); l++)
+        set_lane(spread[i], l, lane(spread[i], l) * exp(-lane(log_ratio, l) / 2));
+    }
+    if (group_ == 1) {
+      const V only = spread[0];
+      for (long j = 0; j < d; j++) w_[j] = post_.mean[j][c] + only * offsets[j][0];
+      return members.write_column(a_.draws, draw * d * all + output, all, d, w_.data());
+    }
+    fill<V>(d, outputs, offsets, [&](long j, long i) {
+      return load(post_.mean[j] + c + i) + load(spread + i) * load(offsets[j] + i);
+    });
+    members.write_columns(a_.draws, draw * d * all + output, all, d, outputs, offsets);
+  }
+
   const SampleArguments& a_;
   Factored<V> post_;
-  const long count_;
-  Matrix<V> t_, offsets_;
+  const long count_, group_;  // the draws of each output, and the outputs that are drawn together
+  Matrix<V> normal_, t_, offsets_;
   Vector<V> w_;
 };
 
@@ -134,7 +190,7 @@ inline void sample(const Call& call) {
   const SampleArguments a{call.argument<PosteriorFields>(0), call.argument<Field>(1),
                           call.argument<Field>(2), call.result<Field>()};
   const double d = a.post.mean.shape[0];
-  for_members<Sample>(call, a, d, 50 + d * d + a.normal.size * (4 + d / 4));
+  for_output_blocks<Sample>(call, a, 50 + d * d + a.normal.size * (4 + d / 4), 0);
 }
 
 // See `student.interval`.

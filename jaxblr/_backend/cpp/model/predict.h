@@ -61,10 +61,14 @@ template <class V>
 class Predict {
  public:
   explicit Predict(const PredictArguments& a)
-      : a_(a), m_(a.X.shape[0]), post_(a.post), rows_(post_.d, post_.k, m_) {}
+      : a_(a),
+        m_(a.X.shape[0]),
+        post_(a.post, true, outputs_at_once(a.post)),
+        along_outputs_(kLanes<V> == 1 && post_.outputs >= 2 * kWidth),
+        rows_(new_rows()) {}
 
-  void operator()(const Members<V>& members) {
-    post_.read(members);
+  void operator()(const Members<V>& members, long block = 0) {
+    post_.read(members, block);
     V spoil{};
     for (long factor = 0; factor < post_.factors; factor++) {
       post_.read_factor(members, factor);
@@ -75,17 +79,25 @@ class Predict {
       }
       Vector<V> spoils(tasks);
       a_.threads.run(tasks, kInf, [&] {
-        return [&, rows = NewRows<V>(post_.d, post_.k, m_)](long i) mutable {
+        return [&, rows = new_rows()](long i) mutable {
           spoils[i] = predict(members, factor, rows, i * length, std::min(m_, (i + 1) * length));
         };
       });
       for (long i = 0; i < tasks; i++) spoil += spoils[i];
     }
+    if (block) return;
     members.write(a_.result.dof, post_.dof);
     members.write(a_.result.status, worst(post_.status, spoil == 0, yes<V>(), yes<V>()));
   }
 
  private:
+  NewRows<V> new_rows() const {
+    if (!along_outputs_) return {post_.d, post_.k, m_};
+    NewRows<V> rows(post_.d, 0, m_);
+    rows.means = Matrix<V>(kTileRows, post_.k);
+    return rows;
+  }
+
   // Write the predictions for a range of rows, and return NaN if any of them is bad.
   V predict(const Members<V>& members, long factor, NewRows<V>& rows, long first, long last) const {
     const long d = post_.d, outputs = post_.outputs;
@@ -94,8 +106,6 @@ class Predict {
       const long count = std::min(rows.X.columns, last - first);
       rows.read(members, a_.X, a_.weights, first, count);
       for (long i = 0; i < count; i++) spoil += rows.spoil[i];
-      for (long c = 0; c < outputs; c++) std::copy_n(rows.spoil.data(), count, rows.means[c]);
-      add_product<V>(outputs, count, d, {post_.mean, 0, factor}, rows.X, rows.means);
       post_.whiten(rows.X, count, rows.whitened);
       std::copy_n(rows.spoil.data(), count, rows.variances.data());
       add_squares<V>(d, 0, count, rows.whitened, rows.variances.data());
@@ -106,6 +116,12 @@ class Predict {
                                                : variance + noise));
         store(&rows.latent[i], sqrt(variance));
       });
+      if (along_outputs_) {
+        write_along_outputs(members, rows, first, count);
+        continue;
+      }
+      for (long c = 0; c < outputs; c++) std::copy_n(rows.spoil.data(), count, rows.means[c]);
+      add_product<V>(outputs, count, d, {post_.mean, 0, factor}, rows.X, rows.means);
       write(members, a_.result.mean, factor, rows, first, count,
             [&](long i, long c) { return rows.means[c][i]; });
       write(members, a_.result.scale, factor, rows, first, count,
@@ -114,6 +130,26 @@ class Predict {
             [&](long i, long c) { return rows.latent[i] * post_.spread[factor + c]; });
     }
     return spoil;
+  }
+
+  // Here `rows.means` holds a few rows of each result in turn, as they are stored.
+  void write_along_outputs(const Members<V>& members, NewRows<V>& rows, long first,
+                           long count) const {
+    const long k = post_.k, all = post_.all;
+    Matrix<V>& strip = rows.means;
+    for (long top = 0; top < count; top += strip.rows) {
+      const long height = std::min(strip.rows, count - top);
+      const long from = (first + top) * all + post_.first;
+      fill<V>(height, k, strip, [&](long i, long) { return rows.spoil[top + i] - Vec{}; });
+      add_product<V>(height, k, post_.d, {rows.X, 0, top}, post_.mean, strip);
+      members.write_columns(a_.result.mean, from, all, height, k, strip);
+      auto write_scaled = [&](const Field& field, const V* unit) {
+        fill<V>(height, k, strip, [&](long i, long c) { return unit[i] * load(&post_.spread[c]); });
+        members.write_columns(field, from, all, height, k, strip);
+      };
+      write_scaled(a_.result.scale, &rows.scales[top]);
+      write_scaled(a_.result.latent_scale, &rows.latent[top]);
+    }
   }
 
   void write(const Members<V>& members, const Field& field, long factor, NewRows<V>& rows,
@@ -131,6 +167,7 @@ class Predict {
   const PredictArguments& a_;
   const long m_;
   Factored<V> post_;
+  const bool along_outputs_;  // whether the loops run along the outputs, and not the rows
   NewRows<V> rows_;
 };
 
@@ -140,7 +177,8 @@ inline void predict(const Call& call) {
   const PredictArguments a{call.argument<PosteriorFields>(0), X, call.argument<Field>(2),
                            call.result<PredictiveFields>(),
                            threads_for(call, call.members < 16 ? d : kLapackSize)};
-  for_members<Predict>(call, a, d, 100 + (m + 8.0) * (10 + d * (d + 16.0) / 16), m <= 64);
+  for_output_blocks<Predict>(call, a, 100 + (m + 8.0) * (10 + d * (d + 16.0) / 16),
+                             m * (2 + d / 16.0), m <= 64);
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

@@ -35,15 +35,9 @@ class Summarize {
   long outputs() const { return k_; }
 
   Mask<V> by_cholesky(const Members<V>& members, const Gram<V>& gram) {
-    Matrix<V>& A = form_.top;
-    for (long i = 0; i < d_; i++) {
-      std::copy(gram.upper[i] + i, gram.upper[i] + d_ + k_, A[i] + i);
-      norms_[i] = A[i][i];
-    }
-    cholesky(A, d_, d_ + k_, form_.reciprocals.data());
-    back_(form_);
-    V condition{}, n{};
-    for (long j = 0; j < d_; j++) condition += norms_[j] * back_.variances[j];
+    const Matrix<V>& A = form_.top;
+    const V condition = factorize(gram);
+    V n{};
     for (int l = 0; l < kLanes<V>; l++) set_lane(n, l, a_.data.length(members.index[l]));
     const V error = a_.limits.rounding(n);
     Mask<V> trusted = a_.limits.well_conditioned(condition, error);
@@ -54,7 +48,7 @@ class Summarize {
         magnitude += norms_[j] * back_.u[j][c] * back_.u[j][c];
       }
       form_.rss[c] = rss;
-      trusted &= (error * magnitude <= a_.limits.cholesky_error * rss) | !is_finite(norms_[d_ + c]);
+      trusted &= a_.limits.keeps_residual(error, magnitude, rss) | !is_finite(norms_[d_ + c]);
     }
     form_.dropped = V{};
     return trusted & write(members, gram.tally);
@@ -68,12 +62,44 @@ class Summarize {
     write(members, householder.tally);
   }
 
- private:
+ protected:
+  // It returns the squared condition number.
+  V factorize(const Gram<V>& gram) {
+    Matrix<V>& A = form_.top;
+    for (long i = 0; i < d_; i++) {
+      std::copy(gram.upper[i] + i, gram.upper[i] + d_ + k_, A[i] + i);
+      norms_[i] = A[i][i];
+    }
+    cholesky(A, d_, d_ + k_, form_.reciprocals.data());
+    back_(form_);
+    V condition{};
+    for (long j = 0; j < d_; j++) condition += norms_[j] * back_.variances[j];
+    return condition;
+  }
+
+  // The status that all the outputs have at least.
+  V common_status(const Tally<V>& tally) const {
+    V common = tally.status;
+    for (long j = 0; j < d_; j++) common = a_.limits.column_status(common, norms_[j]);
+    return common;
+  }
+
+  // Write the fields that have one entry.
+  void write_totals(const Members<V>& members, const Tally<V>& tally, V status, V spoil) const {
+    const SummaryFields& out = a_.summary;
+    const V error = larger(splat<V>(a_.limits.storage_error), tally.error);
+    members.write(out.status, status);
+    members.write(a_.saved.status, status);
+    members.write(out.count, tally.count * spoil);
+    members.write(out.log_weight, tally.log_weight);
+    members.write(out.error, sqrt(error * error + form_.dropped) * spoil);
+    members.write(out.copies, splat<V>(1));
+  }
+
   // See `reduction._stored`. It returns whether the summary is OK but for its invalid outputs.
   Mask<V> write(Members<V> members, Tally<V> tally) {
     a_.data.complete(members, a_.limits, tally, rest_.data());
-    V common = tally.status;
-    for (long j = 0; j < d_; j++) common = a_.limits.column_status(common, norms_[j]);
+    const V common = common_status(tally);
     auto status_of = [&](long c) {
       return a_.limits.column_status(common, norms_[d_ + c] + rest_[c]);
     };
@@ -97,17 +123,13 @@ class Summarize {
       if (!to.R) continue;
       members.write(to.R, 0, d_, d_, form_.top);
       members.write(to.z, 0, d_, k_, {form_.top, 0, d_});
-      members.write(to.status, status);
     }
     for (long c = 0; c < k_; c++)
       members.write(out.residual, sqrt(form_.rss[c] + rest_[c]) * spoils_[c], c);
-    const V zero{}, error = larger(splat<V>(a_.limits.storage_error), tally.error);
+    const V zero{};
     members.write(out.cross, 0, d_ * k_, &zero, 0);
     members.write(out.rss, 0, k_, &zero, 0);
-    members.write(out.count, tally.count * spoil);
-    members.write(out.log_weight, tally.log_weight);
-    members.write(out.error, sqrt(error * error + form_.dropped) * spoil);
-    members.write(out.copies, splat<V>(1));
+    write_totals(members, tally, status, spoil);
     if (spoilt) form_.clear();  // the Cholesky route counts on zeros below the diagonal
     return kept & (status != kIllConditioned);
   }
@@ -119,11 +141,15 @@ class Summarize {
   Vector<V> norms_, rest_, spoils_;
 };
 
+// From `outputs.cc`. It does nothing, and says so, unless many outputs share one factor.
+bool summarize_in_blocks(const Call& call, const SummaryArguments& arguments, bool cholesky);
+
 inline void summarize(const Call& call) {
   const bool summarized = call.constant("summarized");
   const SummaryArguments a{Limits{call}, Data(call, 0, summarized), call.result<SummaryFields>(),
                            call.saved<SavedSummary>()};
   const bool cholesky = !summarized && a.data.total_rows() > a.data.d;
+  if (summarize_in_blocks(call, a, cholesky)) return;
   TwoRoutes<Summarize, SummaryArguments>::run(call, a, a.data, call.members, cholesky);
 }
 

@@ -41,15 +41,16 @@ struct PosteriorFields {
 
 // A prior's mean for the outputs from `first` on. It is a scalar, a column, or one for each output.
 template <class V>
+void read_mean(const Members<V>& members, const Field& mean, long first, long d, long count,
+               View<V> to) {
+  if (mean.shape.size() == 2) return members.read_columns(mean, first, mean.shape[1], d, count, to);
+  members.read(mean, 0, mean.size > 1 ? d : 1, 1, to);
+  for (long i = 0; i < d; i++) std::fill_n(to[i], count, V{to[mean.size > 1 ? i : 0][0]});
+}
+
+template <class V>
 void read_mean(const Members<V>& members, const Field& mean, long first, Matrix<V>& to) {
-  if (mean.shape.size() == 2) {
-    for (long i = 0; i < to.rows; i++)
-      members.read(mean, i * mean.shape[1] + first, to.columns, to[i]);
-    return;
-  }
-  members.read(mean, 0, mean.size > 1 ? to.rows : 1, 1, to);
-  for (long i = 0; i < to.rows; i++)
-    std::fill_n(to[i], to.columns, V{to[mean.size > 1 ? i : 0][0]});
+  read_mean<V>(members, mean, first, to.rows, to.columns, to);
 }
 
 constexpr double kOk = 0, kIllConditioned = 1, kImproper = 2, kInvalid = 3;
@@ -104,6 +105,12 @@ struct Limits {
   template <class V>
   V summary_error(V stored, V count) const {
     return larger(stored, smaller(splat<V>(pair_error), 0x1p-53 * (4 + sqrt(count))));
+  }
+
+  // Whether the Cholesky route gives a summary's residual.
+  template <class V>
+  Mask<V> keeps_residual(V error, V magnitude, V rss) const {
+    return error * magnitude <= cholesky_error * rss;
   }
 
   // That of a summary's column with this squared norm: see `accuracy.in_range`.

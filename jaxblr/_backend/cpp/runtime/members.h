@@ -127,6 +127,21 @@ struct Members {
     return x;
   }
 
+  // Some columns of a stored matrix, whose rows lie `pitch` entries apart.
+  void read_columns(const Field& field, long from, long pitch, long rows, long columns,
+                    View<V> to) const {
+    if constexpr (kCount == 1) {
+      if (field && columns >= 2 * kWidth) {
+        if (field.type == Type::f32)
+          return widen_rows<float>(field, from, pitch, rows, columns, to);
+        if (field.type == Type::f64)
+          return widen_rows<double>(field, from, pitch, rows, columns, to);
+      }
+    }
+    if (pitch == columns) return read(field, from, rows, columns, to);
+    for (long i = 0; i < rows; i++) read(field, from + i * pitch, columns, to[i]);
+  }
+
   // A field of `size` entries, or a scalar that stands for all of them.
   void read_broadcast(const Field& field, long size, V* to) const {
     read(field, 0, field.size == size ? size : 1, to);
@@ -169,6 +184,12 @@ struct Members {
 
   void write(const Field& field, V value, long entry = 0) const { write(field, entry, 1, &value); }
 
+  void write_columns(const Field& field, long from, long pitch, long rows, long columns,
+                     View<V> values) const {
+    if (pitch == columns) return write(field, from, rows, columns, values);
+    for (long i = 0; i < rows; i++) write(field, from + i * pitch, columns, values[i]);
+  }
+
   // Store n values as entries of a field that lie `spacing` apart.
   void write_column(const Field& field, long from, long spacing, long n, const V* values,
                     long step = 1) const {
@@ -206,6 +227,26 @@ struct Members {
     typedef T Narrow __attribute__((vector_size(sizeof(T) * kWidth)));
     const Narrow rounded = __builtin_convertvector(x, Narrow);
     std::memcpy(to, &rounded, sizeof rounded);
+  }
+
+  // The processor does not foresee the jump from one row to the next, so this fetches ahead.
+  template <class T>
+  [[gnu::noinline]] void widen_rows(const Field& field, long from, long pitch, long rows,
+                                    long columns, View<V> to) const {
+    const long ahead = ceil_div(4096, columns * sizeof(T)) * pitch * sizeof(T);
+    from += field.start(index[0]);
+    for (long i = 0; i < rows; i++, from += pitch) {
+      const T* high = static_cast<const T*>(field.high) + from;
+      const float* low = field.low ? field.low + from : nullptr;
+      V* row = to[i];
+      long j = 0;
+      for (; j + kWidth <= columns; j += kWidth) {
+        const uintptr_t later = reinterpret_cast<uintptr_t>(high + j) + ahead;
+        __builtin_prefetch(reinterpret_cast<const void*>(later), 0, 2);
+        store(row + j, low ? widen(high + j) + widen(low + j) : widen(high + j));
+      }
+      for (; j < columns; j++) row[j] = low ? double{high[j]} + low[j] : high[j];
+    }
   }
 
   template <class T>

@@ -68,6 +68,15 @@ typedef double UnalignedVec __attribute__((vector_size(8 * kWidth), aligned(8)))
 inline Vec load(const void* from) { return *static_cast<const UnalignedVec*>(from); }
 inline void store(void* to, Vec x) { *static_cast<UnalignedVec*>(to) = x; }
 
+// An entry of a row as it is, or if W is wider than V, a vector of entries.
+template <class W, class V>
+W load_as(const V* from) {
+  if constexpr (std::is_same_v<W, V>)
+    return *from;
+  else
+    return load(from);
+}
+
 inline Vec widen(const double* from) { return load(from); }
 inline Vec widen(const float* from) {
   Vec x;
