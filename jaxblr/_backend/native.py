@@ -2,7 +2,8 @@
 
 The call's operands are the stored arrays. Its attribute `layout` says how they make up the
 operation's arguments and results: for each field in order, its number of arrays (0 for None, 2 for
-a pair), with `END` after each argument. `IGNORED` stands for an operand that is not read.
+a pair), with `END` after each argument. `IGNORED` stands for an operand that is not read. `VIEW`
+comes before a field that lies inside a flat array, with the bytes to skip, its rank and its shape.
 """
 
 import math
@@ -17,9 +18,9 @@ from jax.interpreters import mlir
 
 from . import library
 from .operation import Constants, Kernel
-from .program import Layout, Program, Tangent, Transposed, weave
+from .program import Layout, Program, Tangent, Transposed, Type, weave
 
-END, IGNORED = -1, -2
+END, IGNORED, VIEW = -1, -2, -3
 _WRITABLE = {"float32", "float64", "int32", "bool"}
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _READABLE = _WRITABLE | _INTEGERS | {"float16", "bfloat16"}
@@ -48,12 +49,18 @@ def kernel_for(ctx: mlir.LoweringRuleContext, program: Program) -> Kernel | None
     return None
 
 
+def _entries(t: Type) -> int | tuple[int, ...]:
+    if not t.skip:
+        return t.parts
+    return VIEW, t.skip * t.dtype.itemsize, len(t.shape), *t.shape, t.parts
+
+
 def _fields(
     layout: Layout, present: Iterable[bool] | None = None, split: bool = False
 ) -> list[int]:
     """The entries of `layout` for one pytree, or with `split` for each tree in a tuple."""
     flags = [True] * len(layout.types) if present is None else present
-    tree = layout.values.unflatten(t.parts if flag else 0 for t, flag in zip(layout.types, flags))
+    tree = layout.values.unflatten(_entries(t) if flag else 0 for t, flag in zip(layout.types, flags))
     trees = (
         jax.tree.leaves(part, lambda node: node is None) for part in (tree if split else [tree])
     )
@@ -115,7 +122,7 @@ def lower(ctx: Any, args: Sequence[ir.Value], program: Program, depth: int, kern
         "kernel": kernel.name,
         "instructions": np.int32(sets.index(library.forced.value or sets[-1])),
         "depth": np.int32(depth),
-        "layout": np.array(_layout(program), np.int32),
+        "layout": np.array(_layout(program), np.int64),
         **_packed(kernel.constants),
     }
     devices = _device_count(ctx.module_context.axis_context)

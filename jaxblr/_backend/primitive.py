@@ -25,7 +25,7 @@ from jaxtyping import Array
 
 from .._base import digits
 from .._base.pytree import PyTree
-from . import native, partition, schedule
+from . import host, native, partition, schedule
 from .operation import Kernel, Operation
 from .program import Layout, Program, Source, Static, Tangent, Transposed, group, layout, select
 
@@ -38,8 +38,9 @@ _WITHOUT_FLOAT64 = {"tpu", "metal", "mps"}
 
 def run(operation: Operation, *args: PyTree, **static: object) -> PyTree:
     """Apply an operation to pytrees of arrays. The keyword arguments must be hashable."""
-    program = _source(operation, tuple(static.items()), layout(args))
-    return program.result.arrays.unflatten(_bind(jax.tree.leaves(args), program, 0))
+    arguments, arrays = host.with_views(layout(args), jax.tree.leaves(args))
+    program = _source(operation, tuple(static.items()), arguments)
+    return program.result.arrays.unflatten(_bind(arrays, program, 0))
 
 
 @lru_cache(1024)

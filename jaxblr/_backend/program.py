@@ -30,6 +30,7 @@ class Type(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     parts: int
+    skip: int = 0  # if not 0, its array is flat and has so many entries before it: see `host`
 
     @property
     def is_float(self) -> bool:
@@ -40,6 +41,8 @@ class Type(NamedTuple):
         return math.prod(self.shape)
 
     def read(self, parts: Sequence[Array]) -> Array:
+        if self.skip:
+            return parts[0][self.skip :].reshape(self.shape)
         return parts[0] if self.parts == 1 else parts[0].astype(jnp.float64) + parts[1]
 
     def write(self, value: Array) -> list[Array]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from .._backend import host
 from .._base import digits, inputs
 from .._base.inputs import Input, first_bad
 from .._base.pytree import require_one
@@ -135,13 +136,13 @@ def in_dtype(settings: Settings, dtype: DTypeLike) -> Settings:
     return rounded._replace(prior=prior)
 
 
-@partial(jax.jit, static_argnames="outputs")
+@partial(host.jit, static_argnames="outputs")
 def _posterior(data: Data, settings: Settings, outputs: tuple[int, ...]) -> Posterior:
     settings = _rounded(data, settings)
     return conditioning.posterior(settings, data, outputs, settings.sigma.dtype)
 
 
-@jax.jit
+@host.jit
 def _evidence(data: Data, settings: Settings) -> Evidence:
     settings = _rounded(data, settings)
     if few_rows.suits(settings, data):

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from .._backend import devices, padding
+from .._backend import devices, host, padding
 from .._base import inputs
 from .._base.inputs import Input
 from .._base.pytree import PyTree, require_one
@@ -196,7 +196,7 @@ def _reported(summary: Summary, culprit: Callable[[], str | None]) -> Summary:
     return summary
 
 
-@partial(jax.jit, static_argnames=("outputs", "dtype"))
+@partial(host.jit, static_argnames=("outputs", "dtype"))
 def of_data(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None) -> Summary:
     return reduction.summary(data, outputs, dtype or inputs.result_dtype(data))
 

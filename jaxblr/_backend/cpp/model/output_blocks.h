@@ -87,6 +87,15 @@ class KeptRows {
       scale_row(to[i], 0, block.columns(), roots_[first + i]);
   }
 
+  // Where a block's Y goes on from one of these rows, and the bytes of an entry, if that is plain.
+  std::pair<Prefetch, long> following(const OutputBlock& block, long row) const {
+    const Field& Y = data_.rows.y;
+    if (!Y || block.across_members || row >= n) return {};
+    const long bytes = Y.type == Type::f64 ? 8 : 4;
+    const long entry = Y.start(block.first_member) + numbers_[row] * block.k + block.first_output;
+    return {{reinterpret_cast<uintptr_t>(Y.high) + entry * bytes, block.k * bytes}, bytes};
+  }
+
   // The squares that summaries hold beside their rows.
   void read_rest(const OutputBlock& block, Vector<double>& rest, Vector<double>& spare) const {
     rest.clear();
@@ -173,7 +182,7 @@ class OutputPasses {
       const long count = std::min(Y_.rows, rows_.n - first);
       rows_.read(block, first, count, Y_);
       add_squares<double>(count, 0, block.columns(), Y_, norms.data());
-      add_product<double>(d_, block.columns(), count, {rows_.X, first}, Y_, XY);
+      add_sums(block, first, count, rows_.X, block.columns(), XY);
     }
   }
 
@@ -206,18 +215,17 @@ class OutputPasses {
         if (!all) pick(count, Y_, Y_);
         if (m) subtract(count, {rows_.X, first}, all ? *m : spare_);
         for (long i = 0; i < count && scale != 1; i++) scale_row(Y_[i], 0, columns, scale);
-        f(View<double>(basis.Q, first), count);
+        f(first, count);
       }
     };
     if (m && !all) pick(d_, *m, spare_);
     if (all) norms.clear();
     z.clear();
     rss.clear();
-    for_residuals(all, [&](View<double> Q, long count) {
-      add_product<double>(d_, columns, count, Q, Y_, z);
-    });
-    for_residuals(false, [&](View<double> Q, long count) {
-      subtract(count, Q, z);
+    for_residuals(
+        all, [&](long first, long count) { add_sums(block, first, count, basis.Q, columns, z); });
+    for_residuals(false, [&](long first, long count) {
+      subtract(count, {basis.Q, first}, z);
       add_squares<double>(count, 0, columns, Y_, rss.data());
     });
     spare_.clear();
@@ -226,6 +234,23 @@ class OutputPasses {
   }
 
  private:
+  // sums += A'Y for the rows in hand. Meanwhile memory delivers the next ones: each tile of the
+  // product asks for one cache line of each row.
+  void add_sums(const OutputBlock& block, long first, long count, const Matrix<double>& A,
+                long columns, Matrix<double>& sums) const {
+    const auto [next, bytes] = rows_.following(block, first + count);
+    if (!next.step || d_ >= kLapackSize || columns < block.columns())
+      return add_product<double>(d_, columns, count, {A, first}, Y_, sums);
+    constexpr long kColumns = kTileVectors * kWidth;
+    const long tiles = ceil_div(d_, kTileRows);
+    for (long c = 0; c < columns; c += kColumns)
+      for (long tile = 0, i = 0; tile < tiles; tile++, i += kTileRows) {
+        Prefetch line{next.address + (c + kColumns * tile / tiles) * bytes, next.step};
+        add_product<double>(std::min<long>(kTileRows, d_ - i), std::min(kColumns, columns - c),
+                            count, {A, first, i}, {Y_, 0, c}, {sums, i, c}, 1, &line);
+      }
+  }
+
   // With few features the rows are used once or twice, so they should stay in the nearest cache.
   // The error of a long sum needs longer pieces.
   static long depth(long n, long d) {

@@ -131,7 +131,7 @@ class BlockFit : Fit<double> {
       explicit Totals(long width) : rss(width), magnitude(width), offset(width) {}
     } before, after;
     Vector<double> inherited, evidences;
-    bool centred = false;
+    bool centred = false, has_mean = false;
     StudentDensity density;
 
     Block(const KeptRows& rows, long width)
@@ -176,6 +176,8 @@ class BlockFit : Fit<double> {
     const PosteriorFields& start = a_.start;
     const long columns = block.columns();
     rows_.read_rest(block, b.rest, b.spare);
+    // A mean that all outputs share is still there from the last block, which was no narrower.
+    if (std::exchange(b.has_mean, start.mean.shape.size() < 2 && start.mean.shared())) return;
     block.for_parts(b.prior_mean, [&](const auto& members, long first, long count, auto part) {
       read_mean(members, start.mean, first, d_, count, part);
     });

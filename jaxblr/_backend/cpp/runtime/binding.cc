@@ -3,6 +3,10 @@
 #include <new>
 #include <string>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "runtime/call.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -81,11 +85,29 @@ void describe(Field& field, const ffi::AnyBuffer& buffer, std::span<const int64_
   field.stride = none ? 0 : all ? field.size : -1;
 }
 
+// A large result is often new memory, whose small pages take longer to fault in than to fill. So
+// ask for large pages, as NumPy does.
+void prepare_result([[maybe_unused]] const Field& field, [[maybe_unused]] long members) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t bytes = members * field.size *
+                          (field.type == Type::f64  ? 8
+                           : field.type == Type::u8 ? 1
+                                                    : 4);
+  if (bytes < 2 * kPage) return;
+  for (void* data : {field.high, static_cast<void*>(field.low)}) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data), first = (start + kPage - 1) & -kPage;
+    if (data)
+      madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 // `native.py` describes the layout.
-constexpr int kEnd = -1, kIgnored = -2;
+constexpr int kEnd = -1, kIgnored = -2, kView = -3;
 
 Call call_of(ffi::RemainingArgs args, ffi::RemainingRets results, int depth,
-             ffi::Span<const int32_t> layout) {
+             ffi::Span<const int64_t> layout) {
   size_t next = 0;
   auto buffer = [&](size_t i) {
     if (i >= args.size() + results.size()) Call::mismatch();
@@ -98,13 +120,24 @@ Call call_of(ffi::RemainingArgs args, ffi::RemainingRets results, int depth,
   for (long length : batch) call.members *= length;
   call.fields.reserve(layout.size());
   call.ends.reserve(8);
-  for (int parts : layout) {
+  for (size_t i = 0; i < layout.size(); i++) {
+    const int64_t* view = layout[i] == kView ? &layout[i + 1] : nullptr;
+    if (view) i += 3 + view[1];
+    const long parts = layout[i];
     if (parts == kEnd) call.ends.push_back(call.fields.size());
     if (parts == kIgnored) next++;
     if (parts < 0) continue;
     Field& field = call.fields.emplace_back();
     if (parts) describe(field, buffer(next++), batch);
     if (parts == 2) field.low = static_cast<float*>(buffer(next++).untyped_data());
+    if (view) {
+      if (!field.shared()) Call::mismatch();
+      field.high = static_cast<char*>(field.high) + view[0];
+      field.shape = {view + 2, size_t(view[1])};
+      field.size = 1;
+      for (long length : field.shape) field.size *= length;
+    }
+    if (next > args.size() && field) prepare_result(field, call.members);
   }
   return call;
 }
@@ -136,7 +169,7 @@ struct LocalScratch {
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                   std::string_view kernel, int32_t instructions, int32_t depth,
-                  ffi::Span<const int32_t> layout, ffi::Span<const uint32_t> names,
+                  ffi::Span<const int64_t> layout, ffi::Span<const uint32_t> names,
                   ffi::Span<const double> constants) {
   LocalScratch local;
   try {
@@ -170,7 +203,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxblr_call, jaxblr::handle,
                                   .Attr<std::string_view>("kernel")
                                   .Attr<int32_t>("instructions")
                                   .Attr<int32_t>("depth")
-                                  .Attr<ffi::Span<const int32_t>>("layout")
+                                  .Attr<ffi::Span<const int64_t>>("layout")
                                   .Attr<ffi::Span<const uint32_t>>("names")
                                   .Attr<ffi::Span<const double>>("constants"));
 
