@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from .._backend import host
 from .._base import digits, inputs
 from .._base.inputs import Input, first_bad
 from .._base.pytree import require_one
@@ -151,13 +152,13 @@ def in_dtype(settings: Settings, dtype: DTypeLike) -> Settings:
     return rounded._replace(prior=prior)
 
 
-@partial(jax.jit, static_argnames="plan")
+@partial(host.jit, static_argnames="plan")
 def _posterior(data: Data, settings: Settings, plan: Plan) -> Posterior:
     settings = _rounded(data, settings)
     return forms.posterior(settings, data, plan=plan, dtype=settings.sigma.dtype)
 
 
-@partial(jax.jit, static_argnames="plan")
+@partial(host.jit, static_argnames="plan")
 def _evidence(data: Data, settings: Settings, plan: Plan) -> Evidence:
     settings = _rounded(data, settings)
     return forms.evidence(settings, data, plan=plan, dtype=settings.sigma.dtype)
