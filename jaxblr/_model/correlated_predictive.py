@@ -1,0 +1,171 @@
+"""The joint distribution of the outputs of each new row, where their noises are correlated."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._backend import in_float64, per_member
+from .._base import inputs
+from .._base.inputs import Input
+from .._base.pytree import keeps_float64, pytree
+from .._base.rows import Rows
+from .._base.status import nan_unless, worst
+from .._linalg import householder, triangular
+from . import accuracy, student
+from .correlated import CorrelatedPosterior, correlation_root
+from .posterior import Factored, Posterior, require_room, safe_sqrt
+from .predictive import Predictive
+
+
+class LeftOut(NamedTuple):
+    """A row that is left out takes its residual out of the noise.
+
+    Its scale matrix is then diag(scale) L'(I - pull pull')L diag(scale).
+    """
+
+    scale: Float[Array, "*batch M K"]
+    pull: Float[Array, "*batch M K"]
+    rest: Float[Array, "*batch M"]  # 1 - |pull|², which float32 could not recover
+
+
+@pytree
+class CorrelatedPredictive(Predictive):
+    """A `Predictive` in which the outputs of each row have a multivariate Student-t.
+
+    `cov` and `log_prob` are joint. All else describes each output alone.
+    """
+
+    _root: Float[Array, "*batch K K"]  # the triangle L, for which L'L is the noise's correlation
+    _left_out: LeftOut | None = None
+
+    @property
+    @keeps_float64
+    def cov(self) -> Float[Array, "*batch M K K"]:
+        """The covariance of the outputs of each new observation."""
+        require_room("cov", *self.mean.shape, self.mean.shape[-1])
+        return per_member(_cov, self.status.ndim, self, dtype=self.mean.dtype)
+
+    @keeps_float64
+    def log_prob(self, y_new: Input) -> Float[Array, "*batch M"]:
+        """The joint log density of each row of `y_new`, which has the shape of `mean`.
+
+        It may have more leading axes. A row of weight 0 gives 0, whatever it holds, and so does a
+        row that is masked whole.
+        """
+        y, batch = inputs.array("y_new", y_new), self._batch_shape
+        member = self.mean.shape[len(batch) :]
+        lead = y.shape[: max(y.ndim - len(member), 0)]
+        fits = all(a == b or 1 in (a, b) for a, b in zip(lead[::-1], batch[::-1]))
+        if y.shape[len(lead) :] != member or not fits:
+            raise ValueError(
+                f"y_new must have the shape {self.mean.shape} of the predictions, got {y.shape}."
+            )
+        gaps = inputs.masked_rows(y_new, y.ndim - 1)
+        if gaps is not None and not np.broadcast_to(y_new.mask, y.shape)[gaps].all():
+            raise ValueError(
+                "y_new has a row that is masked in part, but the density of correlated outputs is "
+                "that of whole rows. Mask the whole row, or fit without correlated=True."
+            )
+        lead, dtype = np.broadcast_shapes(lead, batch), inputs.result_dtype(y, self.mean)
+        # Each member takes all of its own leading axes at once.
+        extra = len(lead) - len(batch)
+        if lead[extra:] != batch:
+            raise ValueError(f"y_new has the batch {lead}, but the predictions only {batch}.")
+        y = jnp.broadcast_to(y, lead + member)
+        y = jnp.moveaxis(y, range(extra), range(len(batch), len(lead)))
+        densities = per_member(_log_prob, len(batch), (self, y), dtype=dtype)
+        densities = jnp.moveaxis(densities, range(len(batch), len(lead)), range(extra))
+        return densities if gaps is None else jnp.where(gaps, 0, densities)
+
+
+def _with_root(
+    pred: Predictive, root: Float[Array, "K K"], left_out: LeftOut | None = None
+) -> CorrelatedPredictive:
+    fields = {field.name: getattr(pred, field.name) for field in dataclasses.fields(Predictive)}
+    return CorrelatedPredictive(**fields, _root=root, _left_out=left_out)
+
+
+def joint(post: Posterior, marginals: Predictive) -> Predictive:
+    """The predictions of any posterior, given those of each output alone."""
+    if not isinstance(post, CorrelatedPosterior):
+        return marginals
+    return _with_root(marginals, in_float64(correlation_root, marginals.mean.dtype, post))
+
+
+def _cov(pred: CorrelatedPredictive) -> Float[Array, "M K K"]:
+    L, scale = pred._root, pred.scale
+    if pred._left_out is not None:
+        scale, pull, rest = pred._left_out
+        shrunk = pull / (1 + jnp.sqrt(rest))[:, None]
+        L = L - shrunk[:, :, None] * (pull @ L)[:, None]
+    absent = scale == jnp.inf
+    root = L * jnp.where(absent, 0, scale)[..., None, :]
+    unbounded = absent[..., None] & jnp.eye(scale.shape[-1], dtype=bool)
+    return student.inflate(jnp.where(unbounded, jnp.inf, root.mT @ root), pred.dof, 1)
+
+
+def _log_prob(member: tuple[CorrelatedPredictive, Float[Array, "... K"]]) -> Float[Array, "..."]:
+    pred, y = member
+    L, left_out, k = pred._root, pred._left_out, len(pred._root)
+    scale = pred.scale if left_out is None else left_out.scale
+    # A missing target gives NaN, but leaves the other rows' gradients alone.
+    absent, missing = (scale == jnp.inf).any(-1), jnp.isnan(y).any(-1)
+    scale = jnp.where(absent[..., None], 1.0, scale)
+    t = jnp.where((absent | missing)[..., None], 0.0, y - pred.mean) / scale
+    t = triangular.solve(L, t.reshape(-1, k).T, transposed=True).T.reshape(t.shape)
+    squares, log_det = (t * t).sum(-1), jnp.log(scale * L.diagonal()).sum(-1)
+    if left_out is not None:
+        squares += (t * left_out.pull).sum(-1) ** 2 / left_out.rest
+        log_det += jnp.log(left_out.rest) / 2
+    density = student.log_density(squares, float(k), pred.dof) - log_det
+    return jnp.where(absent, 0.0, jnp.where(missing, jnp.nan, density))
+
+
+def refitted_root(
+    post: CorrelatedPosterior, b: Factored, rows: Rows, wanted: Bool[Array, ""]
+) -> CorrelatedPosterior:
+    """If `wanted`, a mixture with the noise of the fit `b` that stands for it: see `loo`."""
+    X, Y = rows.weighted()
+    residuals, eye = (Y - X @ b.mean) / b.sigma, jnp.eye(len(b.sigma))
+    basis = b.basis
+    if post._per_output:
+        basis = basis._make(a if a is None else a[0] for a in basis)
+    u = jnp.where(basis.flat(len(b.mean))[:, None], 0, basis.adjoint(X.T @ residuals) / b.sigma[0])
+    # What the noise was before any rows is uncorrelated.
+    Z = jnp.vstack([safe_sqrt(student.finite(post._noise_dof)) * eye, residuals, u])
+    root = householder.full_rank(jnp.where(wanted, Z, jnp.eye(*Z.shape)))
+    noise = post._noise._replace(root=jnp.where(wanted, root, post._noise.root))
+    return dataclasses.replace(post, _noise=noise)
+
+
+def left_out(
+    post: CorrelatedPosterior,
+    b: Factored,
+    marginals: Predictive,
+    rows: Rows,
+    residual: Float[Array, "N K"],
+    complement: Float[Array, "N #K"],
+    residual_error: Float[Array, "N K"],
+    leverage_error: Float[Array, "N #K"],
+) -> CorrelatedPredictive:
+    """The joint leave-one-out predictions, from the quantities of `loo`."""
+    L = correlation_root(post)
+    live, total = rows.live(), b.spread**2 * student.finite(b.dof)
+    unit = jnp.sqrt(total * complement)
+    pull = triangular.solve(L, (residual / unit).T, transposed=True).T
+    rest = 1 - (pull * pull).sum(1)
+
+    amplified = (triangular.solve(L, jnp.eye(len(L))) ** 2).sum(1)
+    error = 2 * jnp.sqrt((residual_error / unit) ** 2 @ amplified * (1 - rest))
+    error += (leverage_error / complement).max(1) * (1 - rest)
+    proper = ~(live & (post._noise_dof == 0) & (rest <= 4 * error))
+    accurate = ~live | (error <= accuracy.LOO_VARIANCE * rest)
+    status = worst(marginals.status, proper=proper.all(), accurate=accurate.all())
+
+    variance = total / (student.finite(b.dof - 1) * complement * rows.precisions()[:, None])
+    scale = jnp.where(live[:, None], b.sigma * jnp.sqrt(variance), jnp.inf)
+    parts = LeftOut(scale, pull, rest * nan_unless(proper))
+    return _with_root(dataclasses.replace(marginals, status=status), L, parts)
