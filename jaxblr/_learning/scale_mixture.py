@@ -42,14 +42,14 @@ class _Grid(NamedTuple):
     tail: float = 0.025  # the probability of the noisiest nodes: see `_weights`
 
 
-_GRID = _Grid()
+GRID = _Grid()
 
 
 def run(data: Data, given: Settings, plain: Plain, task: Task) -> Posterior:
     return _backend.run(_OPERATION, data, given, plain, task=task, dtype=given.sigma.dtype)
 
 
-class _Model(NamedTuple):
+class Model(NamedTuple):
     """What turns the fit at a node into its weight."""
 
     n: Float[Array, ""]
@@ -74,7 +74,7 @@ class _Held(NamedTuple):
     rank: Precise
 
 
-def _evidence(task: Task, m: _Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tuple[Nodes, Nodes]:
+def _evidence(task: Task, m: Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tuple[Nodes, Nodes]:
     """The log evidence up to a constant, and the squared scale of the noise."""
     if not task.learn_noise:
         squares = rss / m.sigma**2
@@ -86,19 +86,19 @@ def _evidence(task: Task, m: _Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tu
     return -(m.n * jnp.log(rss) + log_det) / 2, rss / m.n
 
 
-def _nodes(low: Array, high: Array, d: int, spacing: Array | float = _GRID.spacing) -> Nodes:
+def _nodes(low: Array, high: Array, d: int, spacing: Array | float = GRID.spacing) -> Nodes:
     """Evenly spaced. If fewer suffice, the last is repeated, and `_hyperprior` drops the copies."""
-    fewest = _GRID.nodes // 2 if d <= _GRID.few_features else _GRID.nodes
-    steps = jnp.clip(jnp.floor((high - low) / spacing) + 1, fewest - 1, _GRID.nodes - 1)
-    return low + jnp.minimum(jnp.arange(_GRID.nodes), steps) * (high - low) / steps
+    fewest = GRID.nodes // 2 if d <= GRID.few_features else GRID.nodes
+    steps = jnp.clip(jnp.floor((high - low) / spacing) + 1, fewest - 1, GRID.nodes - 1)
+    return low + jnp.minimum(jnp.arange(GRID.nodes), steps) * (high - low) / steps
 
 
-def _has_hyperprior(task: Task, m: _Model) -> Array | bool:
+def _has_hyperprior(task: Task, m: Model) -> Array | bool:
     """A noise alone has Jeffreys' prior, unless that is improper since every row can be fitted."""
     return task.scale_mode != "fixed" or m.n <= m.rank
 
 
-def _hyperprior(task: Task, m: _Model, x: Nodes) -> Nodes:
+def _hyperprior(task: Task, m: Model, x: Nodes) -> Nodes:
     # An evidence needs a proper prior.
     flat = (m.rank > 0) & (m.n > m.rank) & (not task.marginal)
     density = integrated.hyperprior(x - m.centre, jnp.where(flat, FLAT_TAIL, HALF_CAUCHY))
@@ -107,7 +107,7 @@ def _hyperprior(task: Task, m: _Model, x: Nodes) -> Nodes:
 
 
 def _weights(
-    task: Task, m: _Model, x: Nodes, log_det: Nodes, rss: Nodes
+    task: Task, m: Model, x: Nodes, log_det: Nodes, rss: Nodes
 ) -> tuple[Nodes, Nodes, Float[Array, ""]]:
     """Each node's weight and its part in the squared scale of the noise, and the mixture's dof."""
     heights, noises = _evidence(task, m, x, log_det, rss)
@@ -121,14 +121,14 @@ def _weights(
     if task.learn_noise and task.scale_mode != "fixed":
         # With few spare rows, a remote chance that y is all noise would decide the variances, and
         # intervals made from those. So no node counts for more than the noisiest ones typically do.
-        shares = jnp.clip(_GRID.tail - (weights.cumsum() - weights), 0, weights)
-        most = jnp.exp(shares @ jnp.log(noises) / _GRID.tail)
+        shares = jnp.clip(GRID.tail - (weights.cumsum() - weights), 0, weights)
+        most = jnp.exp(shares @ jnp.log(noises) / GRID.tail)
         weights *= jnp.minimum(1, most / noises)
         weights /= weights.sum()
     return weights, weights * noises, dof
 
 
-def _central(task: Task, m: _Model, x: Nodes, weights: Nodes, noise: Array) -> Float[Array, ""]:
+def _central(task: Task, m: Model, x: Nodes, weights: Nodes, noise: Array) -> Float[Array, ""]:
     if task.scale_mode == "fixed":
         return m.scale**2 / noise
     return integrated.central(weights, jnp.exp(x), m.signal / jnp.maximum(m.rank, 1))
@@ -140,7 +140,7 @@ def _fits(reduced: Reduced, x: Nodes) -> tuple[Nodes, Nodes]:
     return jnp.log(growth).sum(1), reduced.rss + (reduced.z**2 / growth).sum(1)
 
 
-def _grid(task: Task, m: _Model, reduced: Reduced) -> tuple[Array, Array]:
+def grid(task: Task, m: Model, reduced: Reduced) -> tuple[Array, Array]:
     """The ends of a grid of which at least half holds the posterior."""
     n, e, d = jnp.maximum(m.n, 1), reduced.spectrum, reduced.A.shape[1]
     if task.scale_mode == "fixed":
@@ -154,17 +154,49 @@ def _grid(task: Task, m: _Model, reduced: Reduced) -> tuple[Array, Array]:
     def zoom(state: PyTree) -> PyTree:
         count, low, high, _ = state
         # Wide peaks can be found with half the nodes, but that grid is never the last.
-        scouting = (count == 0) & (d <= _GRID.few_features)
-        x = _nodes(low, high, d, jnp.where(scouting, 2 * _GRID.spacing, _GRID.spacing))
+        scouting = (count == 0) & (d <= GRID.few_features)
+        x = _nodes(low, high, d, jnp.where(scouting, 2 * GRID.spacing, GRID.spacing))
         step = x[1] - x[0]
         heights = _evidence(task, m, x, *_fits(reduced, x))[0] + _hyperprior(task, m, x)
-        kept = heights > heights.max() - _GRID.depth
+        kept = heights > heights.max() - GRID.depth
         first, last = x.min(where=kept, initial=high) - step, x.max(where=kept, initial=low) + step
         coarse = scouting | (last - first < (high - low) / 2)
         return count + 1, jnp.where(coarse, first, low), jnp.where(coarse, last, high), coarse
 
-    start = 0, marks.min() - _GRID.margin, marks.max() + _GRID.margin, True
-    return lax.while_loop(lambda s: s[3] & (s[0] < _GRID.max_zooms), zoom, start)[1:3]
+    start = 0, marks.min() - GRID.margin, marks.max() + GRID.margin, True
+    return lax.while_loop(lambda s: s[3] & (s[0] < GRID.max_zooms), zoom, start)[1:3]
+
+
+def model(
+    reduced: Reduced, sigma: Float[Array, ""], dof: Float[Array, ""] | None
+) -> tuple[Model, Reduced, Float[Array, ""]]:
+    """For rows without their repeats: the model, the rows with a floor added to rss, and that."""
+    exact = (reduced.rss == 0) & (reduced.n > reduced.rank)
+    floor = jnp.where(exact, reduced.n * NOISE_FLOOR**2, RANK_TOLERANCE**2)
+    held = sigma / reduced.y_unit, _prior_dof(dof), reduced.x_unit[0] / reduced.y_unit
+    m = Model(reduced.n, reduced.rank, or_one(reduced.spectrum.sum()), *held)
+    return m, reduced._replace(rss=reduced.rss + floor), floor
+
+
+class Weighed(NamedTuple):
+    """The nodes of a grid. Along the reduced rows, a node's mean is A'(gains z)."""
+
+    x: Nodes
+    weights: Nodes
+    noises: Nodes  # each one's part in the squared scale of the noise
+    gains: Float[Array, "M R"]
+    apart: Float[Array, "M R"]  # a root of the gains' part in the scale matrix
+    central: Float[Array, ""]  # see `integrated.central`
+    dof: Float[Array, ""]
+
+
+def on_grid(task: Task, m: Model, reduced: Reduced, low: Array, high: Array) -> Weighed:
+    x = _nodes(low, high, reduced.A.shape[1])
+    weights, noises, dof = _weights(task, m, x, *_fits(reduced, x))
+    gains = jnp.exp(x)[:, None] / (1 + jnp.exp(x)[:, None] * reduced.spectrum)
+    apart = _root(integrated.deflation(dof) * weights)[:, None] * (gains - weights @ gains)
+    central = _central(task, m, x, weights, noises.sum())
+    return Weighed(x, weights, noises, gains, apart, central, dof)
 
 
 def _integrate(
@@ -177,27 +209,20 @@ def _integrate(
     """
     given, plain = _backend.cast((given, plain), jnp.float64)
     reduced, flat_rows = spectrum.reduce(observations(data), given.prior, None, False)
-    n, e, z, d = reduced.n - plain.repeats, reduced.spectrum, reduced.z, len(flat_rows)
-    exact = (reduced.rss == 0) & (n > reduced.rank)
-    floor = jnp.where(exact, n * NOISE_FLOOR**2, RANK_TOLERANCE**2)
-    reduced = reduced._replace(rss=reduced.rss + floor)
+    n, z, d = reduced.n - plain.repeats, reduced.z, len(flat_rows)
+    m, reduced, floor = model(reduced._replace(n=n), given.sigma, given.noise_dof)
     x_unit, y_unit = reduced.x_unit[0], reduced.y_unit
-    held = given.sigma / y_unit, _prior_dof(given), x_unit / y_unit
-    m = _Model(n, reduced.rank, or_one(e.sum()), *held)
 
-    low, high = _grid(task, m, reduced)
-    x = _nodes(low, high, d)
-    weights, noises, dof = _weights(task, m, x, *_fits(reduced, x))
+    low, high = grid(task, m, reduced)
+    x, weights, noises, gains, apart, central, dof = on_grid(task, m, reduced, low, high)
     ratios, noise = jnp.exp(x), noises.sum()
-    gains = ratios[:, None] / (1 + ratios[:, None] * e)  # a node's mean is A'(gains z)
     gain, variance, within = weights @ gains, noises @ ratios, noises @ gains
     precision = (noises * ratios) @ gains / (variance * within)  # of each row
-    apart = jnp.sqrt(integrated.deflation(dof) * weights)[:, None] * (gains - gain)
     targets = jnp.vstack([gain, apart]) * z / (within * jnp.sqrt(precision))
 
     flat = given.prior._basis.flat(d)
     rows = jnp.hstack([m.scale * jnp.sqrt(precision)[:, None] * reduced.A, targets.T])
-    flat_rows = jnp.pad(flat_rows, ((0, 0), (0, _GRID.nodes))) / (y_unit * jnp.sqrt(noise))
+    flat_rows = jnp.pad(flat_rows, ((0, 0), (0, GRID.nodes))) / (y_unit * jnp.sqrt(noise))
     rows, ridge = jnp.vstack([flat_rows, rows]), jnp.where(flat, 0, m.scale / jnp.sqrt(variance))
     form = householder.triangularize(Rows(rows[:, :d], rows[:, d:]), jnp.diag(ridge), 0.0)
     mean = triangular.solve(triangular.invertible(form.R), form.z[:, :1])[:, 0]
@@ -205,18 +230,18 @@ def _integrate(
 
     if task.marginal:
         plain = plain._replace(log_evidence=plain.log_evidence + _gain(task, m, reduced, x))
-    ratio = _central(task, m, x, weights, noise) / x_unit**2
+    ratio = central / x_unit**2
     mixture = Mixture(mean, R, noise * y_unit**2, dof, ratio)
     post = integrated.of_mixture(mixture, given, n, y_unit**2, plain, reduced.resolved, dtype)
     shift = 2 * jnp.log(x_unit)
     return post, _Held(low - shift, high - shift, jnp.log(floor * y_unit**2), reduced.rank)
 
 
-def _prior_dof(given: Settings) -> Float[Array, ""]:
-    return jnp.float64(jnp.inf) if given.noise_dof is None else given.noise_dof
+def _prior_dof(dof: Float[Array, ""] | None) -> Float[Array, ""]:
+    return jnp.float64(jnp.inf) if dof is None else dof
 
 
-def _gain(task: Task, m: _Model, reduced: Reduced, x: Nodes) -> Float[Array, ""]:
+def _gain(task: Task, m: Model, reduced: Reduced, x: Nodes) -> Float[Array, ""]:
     """The integrated log evidence, less that at the given prior and noise."""
     evidence = lambda x: _evidence(task, m, x, *_fits(reduced, x))[0]
     integral = jax.nn.logsumexp(evidence(x) + _hyperprior(task, m, x)) + jnp.log(x[1] - x[0])
@@ -234,8 +259,8 @@ def _resume(
     W, norms = integrated.apart_from_flat(regression.A, flat)
     A = jnp.where(norms > 0, regression.A @ W, 0)
     signal = jnp.where(saved.rank > 0, integrated.signal(A.T @ A, flat).sum(), 1)
-    held = given.sigma, _prior_dof(given), jnp.ones(())
-    m = _Model(regression.n - plain.repeats, saved.rank, signal, *held)
+    held = given.sigma, _prior_dof(given.noise_dof), jnp.ones(())
+    m = Model(regression.n - plain.repeats, saved.rank, signal, *held)
 
     def fit(x: Float[Array, ""]) -> tuple[Array, ...]:
         sigma = jnp.exp(-x / 2)
@@ -269,19 +294,18 @@ def _declare(
     return post, _Held(*[pair_type((), dtype)] * 4)
 
 
+def constants(task: Task) -> dict[str, float]:
+    """What a kernel needs to weigh the nodes."""
+    switches = {"learn_scale": task.scale_mode != "fixed", "learn_noise": task.learn_noise}
+    return {**GRID._asdict(), **switches, "marginal": task.marginal}
+
+
 def _kernel(data: Data, given: Settings, plain: Plain, task: Task, dtype: DTypeLike) -> Kernel:
-    constants = {
-        **spectrum.constants(data, dtype),
-        **_GRID._asdict(),
-        "learn_scale": task.scale_mode != "fixed",
-        "learn_noise": task.learn_noise,
-        "marginal": task.marginal,
-    }
-    return Kernel("scale_mixture", constants)
+    return Kernel("scale_mixture", {**spectrum.constants(data, dtype), **constants(task)})
 
 
 def _chunk(room: int, data: Data, *_: object, **__: object) -> int:
-    return room // (_GRID.nodes * sizes(data).d ** 2)
+    return room // (GRID.nodes * sizes(data).d ** 2)
 
 
 _OPERATION = Operation(_integrate, _declare, _kernel, resume=_resume, chunk=_chunk)

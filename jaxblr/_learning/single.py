@@ -61,13 +61,15 @@ def run(data: Data, settings: Settings, task: Task) -> Found:
     return _backend.run(operation, data, settings, task=task, dtype=settings.sigma.dtype)
 
 
+def searched_dof(noise_dof: Array | None, task: Task) -> Array | None:
+    """If both are learned, the maximum is the same for every noise_dof, so we climb the Gaussian
+    evidence. At noise_dof=0 the evidence is flat along a whole line through that maximum."""
+    return None if task.learn_noise and task.scale_mode != "fixed" else noise_dof
+
+
 def _searched(given: Settings, task: Task) -> Settings:
     """The model whose evidence is climbed."""
-    if task.learn_noise and task.scale_mode != "fixed":
-        # The maximum is then the same for every noise_dof, so we climb the Gaussian evidence.
-        # At noise_dof=0 the evidence is flat along a whole line through that maximum.
-        return given._replace(noise_dof=None)
-    return given
+    return given._replace(noise_dof=searched_dof(given.noise_dof, task))
 
 
 def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: DTypeLike) -> Any:
@@ -83,7 +85,7 @@ def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: DTypeL
             spectrum.repeats(reduced, tolerance) if task.learn_noise else repeats,
         )
         reduced = reduced._replace(n=n - repeats)
-        factors, free, converged, steps = _search(reduced, model, task, restart)
+        factors, free, converged, steps = search_rows(reduced, model.sigma, task, restart)
     else:
         n = integrated.regression(data, model).n
         repeats = blocks.repeats(data, model, tolerance) if task.learn_noise else repeats
@@ -132,10 +134,13 @@ def _found(
 
 def _storable(best: Settings, given: Settings, dtype: DTypeLike) -> Settings:
     """NaN if a scale would overflow and turn flat, or if even the largest would be pinned to 0."""
-    scale, limits = best.prior._scale, jnp.finfo(dtype)
-    largest = jnp.where(scale == jnp.inf, 0, scale).max()
-    held = (largest == 0) | ((largest > limits.tiny) & (largest < limits.max))
+    scale = best.prior._scale
+    held = is_storable(jnp.where(scale == jnp.inf, 0, scale).max(), dtype)
     return best._replace(sigma=best.sigma * nan_unless(given.valid() & held))
+
+
+def is_storable(scale: Float[Array, "..."], dtype: DTypeLike) -> Bool[Array, "..."]:
+    return (scale == 0) | ((scale > jnp.finfo(dtype).tiny) & (scale < jnp.finfo(dtype).max))
 
 
 def _declare(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> tuple[Found, _Maximum]:
@@ -157,33 +162,39 @@ def _declare(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> tuple
     return best, _Maximum(factors, array((count,), dtype=bool), array(()), array(()))
 
 
+def constants(task: Task, noise_dof: Array | None, dtype: DTypeLike) -> dict[str, float]:
+    """What a kernel needs to search for one scale."""
+    return {
+        "rounding": spectrum.rounding(dtype),
+        "grid_step": one_scale.GRID_STEP,
+        "ridge": ascent.RIDGE,
+        "learn_scale": task.scale_mode != "fixed",
+        "learn_noise": task.learn_noise,
+        "student": searched_dof(noise_dof, task) is not None,
+        "max_steps": min(task.options.max_steps, 2**31 - 1),
+        "tol": task.options.tol,
+    }
+
+
 def _kernel(data: Data, given: Settings, task: Task, dtype: DTypeLike) -> Kernel | None:
-    optimizer, max_steps, tol = task.options
-    if optimizer is not None:
+    if task.options.optimizer is not None:
         return None
     d, ard, limits = sizes(data)[1], task.scale_mode == "ard", jnp.finfo(dtype)
     storable = {"tiny": float(limits.tiny), "huge": float(limits.max)}
     if task.blocks:
         model = blocks.constants(data, task.blocks, task.learn_noise, dtype)
         return Kernel("learn_blocks", {**model, **search.constants(task.options), **storable})
-    constants = {
-        **spectrum.constants(data, dtype),
-        "rounding": spectrum.rounding(dtype),
-        "grid_step": one_scale.GRID_STEP,
-        "ridge": ascent.RIDGE,
+    of_relevance = {
         "distinct_eigenvalue": relevance.DISTINCT_EIGENVALUE,
         "distinct_rows": relevance.DISTINCT_ROWS,
         "warm_up": relevance.WARM_UP,
         "restarts": relevance.restarts(d).ravel().tolist() if ard else (),
         "ard": ard,
-        "learn_scale": task.scale_mode != "fixed",
-        "learn_noise": task.learn_noise,
-        "student": _searched(given, task).noise_dof is not None,
-        "max_steps": min(max_steps, 2**31 - 1),
-        "tol": tol,
-        **storable,
     }
-    return Kernel("learn", constants)
+    of_search = constants(task, given.noise_dof, dtype)
+    return Kernel(
+        "learn", {**spectrum.constants(data, dtype), **of_search, **of_relevance, **storable}
+    )
 
 
 def _chunk(room: int, data: Data, *_: object, **__: object) -> int:
@@ -232,10 +243,10 @@ def _scaled(given: Settings, factors: Point, task: Task) -> Settings:
 
 
 def _climb(
-    reduced: Reduced, objective: Objective, as_given: Point, task: Task, restart: bool
+    reduced: Reduced, objective: Objective, given: Point, task: Task, restart: bool
 ) -> Summit:
     """From the best shared scale."""
-    ends = jnp.stack([as_given[0], as_given[-1]])
+    ends = jnp.stack([given[0], given[-1]])
     start = one_scale.start(reduced, ends, task.scale_mode != "fixed", task.learn_noise)
     if task.scale_mode != "ard":
         return ascent.maximise(objective, start, task.options)
@@ -247,12 +258,16 @@ def _climb(
     return ascent.maximise(objective, start, task.options)
 
 
-def _search(
-    reduced: Reduced, given: Settings, task: Task, restart: bool
+def as_given(reduced: Reduced, sigma: Float[Array, ""]) -> Point:
+    """The variances of the prior as it was given, and of this noise."""
+    return (jnp.append(reduced.x_unit, sigma) / reduced.y_unit) ** 2
+
+
+def search_rows(
+    reduced: Reduced, sigma: Float[Array, ""], task: Task, restart: bool
 ) -> tuple[Point, Array, Array, Array]:
     """The factors for `_scaled`, which of them lie off their bounds, convergence and steps."""
-    p = len(reduced.x_unit)
-    as_given = (jnp.append(reduced.x_unit, given.sigma) / reduced.y_unit) ** 2
+    p, given = len(reduced.x_unit), as_given(reduced, sigma)
     form: components.Form = one_scale.form
     if task.scale_mode == "ard":
         form = relevance.form if restart else relevance.distinct_form(reduced)
@@ -262,10 +277,10 @@ def _search(
         lower=jnp.append(jnp.zeros(p), reduced.floor if task.learn_noise else 0),
         movable=jnp.append(movable, task.learn_noise),
     )
-    top = _climb(reduced, objective, as_given, task, restart)
+    top = _climb(reduced, objective, given, task, restart)
 
     informed = reduced.n > 0
     moved = objective.movable & informed
-    factors = jnp.where(moved, jnp.sqrt(top.x / as_given), 1.0)
+    factors = jnp.where(moved, jnp.sqrt(top.x / given), 1.0)
     converged = ~informed | (top.converged & reduced.resolved)
     return factors, moved & (top.x > objective.lower), converged, jnp.maximum(top.steps, 0)

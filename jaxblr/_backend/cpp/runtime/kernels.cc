@@ -15,6 +15,7 @@ void learn(const Call& call);
 void report_learned(const Call& call);
 void filter(const Call& call);
 void scale_mixture(const Call& call);
+void learn_spectral(const Call& call);
 void relevance_mixture(const Call& call);
 void learn_pooled(const Call& call);
 void learn_noises(const Call& call);
@@ -45,6 +46,7 @@ void run(std::string_view name, const Call& call) {
       {"learn", learn},
       {"report_learned", report_learned},
       {"scale_mixture", scale_mixture},
+      {"learn_spectral", learn_spectral},
       {"relevance_mixture", relevance_mixture},
       {"learn_pooled", learn_pooled},
       {"learn_noises", learn_noises},
