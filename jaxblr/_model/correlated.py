@@ -31,7 +31,7 @@ from .._linalg import triangular
 from . import accuracy, conditioning, counts, derivatives, reduction, student
 from . import outputs as by_output
 from .conditioning import Settings, Start
-from .correlated_summary import joint_summary, require_outputs, require_whole_rows
+from .correlated_summary import joint_summary, joints, require_outputs, require_whole_rows
 from .posterior import Posterior, factored, require_room, safe_sqrt
 from .prior import Prior
 from .problem import Problem
@@ -40,7 +40,7 @@ from .summary import Data, Summary, observations, sizes
 # Ratios of prior scales to noises that differ by less than this were rounded from the same one.
 SAME_RATIO = 2e-6
 
-UNEQUAL_RATIOS = (
+_UNEQUAL_RATIOS = (
     "With correlated=True, prior.scale / sigma_y must be the same for every output, since the "
     "prior scales with the noise. Pass one sigma_y, or give each output a prior in proportion to "
     "its own, as in Prior(mean, scale[:, None] * sigma_y)."
@@ -149,6 +149,11 @@ def same_ratios(prior: Prior, sigma: Float[Array, "*K"]) -> Bool[Array, ""]:
     return ~(differs | (abs(root - root[0]) > SAME_RATIO * size).any())
 
 
+def unequal_ratios(prior: Prior, sigma: Float[Array, "*K"]) -> str | None:
+    same = same_ratios(prior, sigma)
+    return None if isinstance(same, jax.core.Tracer) or same else _UNEQUAL_RATIOS
+
+
 def posterior(settings: Settings, data: Data, dtype: DTypeLike) -> CorrelatedPosterior:
     """From rows, or from correlated summaries."""
     _, d, k = sizes(data)
@@ -156,8 +161,7 @@ def posterior(settings: Settings, data: Data, dtype: DTypeLike) -> CorrelatedPos
         require_room("The factors of correlated outputs with their own sigma_y", k, d, d)
     if isinstance(data, Rows):
         return _posterior(settings, counts.resolved(data, dtype), data, dtype)
-    plain, joint = (summary._checked() for summary in data), (summary._joint for summary in data)  # type: ignore[attr-defined]
-    return _posterior(settings, tuple(plain), tuple(joint), dtype)
+    return _posterior(settings, tuple(summary._checked() for summary in data), joints(data), dtype)
 
 
 def updated(post: CorrelatedPosterior, rows: Rows) -> CorrelatedPosterior:
@@ -170,6 +174,13 @@ def changed(post: Posterior, change: Callable[[Posterior], Posterior]) -> Poster
     if not isinstance(post, CorrelatedPosterior):
         return marginals
     return at_least(with_noise(marginals, post._noise), marginals.status_per_output.min())
+
+
+def after_step(post: Posterior, step: Prior) -> Posterior:
+    """The posterior, invalid if this step was random and not in proportion to each noise."""
+    if not isinstance(post, CorrelatedPosterior):
+        return post
+    return at_least(post, worst(Status.OK, valid=same_ratios(step, post._sigma)))
 
 
 def at_least(post: CorrelatedPosterior, status: Int[Array, ""]) -> CorrelatedPosterior:
@@ -281,11 +292,13 @@ def _joint(
     regular = triangular.determined(root).all()
     amplified = triangular.solve(triangular.invertible(root), jnp.eye(k)) ** 2
     magnitude = state.magnitude**2 @ amplified
-    singular = ~regular | (magnitude.max() * jnp.maximum(accuracy.RANK_TOLERANCE, 8 * error) ** 2 > 1)
+    singular = ~regular | (
+        magnitude.max() * jnp.maximum(accuracy.RANK_TOLERANCE, 8 * error) ** 2 > 1
+    )
     fitted, proper = marginals.status < Status.IMPROPER, (prior_dof > 0) | ~singular
 
     # A posterior that has failed gets stand-in values, which keep its derivative finite.
-    usable = fitted & proper & regular
+    usable = valid & fitted & proper & regular
     U = jnp.where(usable, root, jnp.eye(k))
     U = moving_triangle(U, U)
     evidence = _log_evidence(marginals, U, usable) + offset
@@ -325,14 +338,20 @@ def _log_evidence(
 ) -> Float[Array, ""]:
     """`formulas.log_evidence` of all the outputs, with the matrix-t in place of their Student-t."""
     state, prior_dof, k = marginals._state, marginals._noise_dof, len(U)
-    pivots = jnp.linalg.diagonal(triangular.unpack(state.factor))
-    log_det = jnp.log(jnp.where(usable, pivots, 1)).sum(-1)
     log_sigma = jnp.broadcast_to(jnp.log(marginals._sigma), (k,))
     free = jnp.where(usable, state.count - marginals._basis.flat(len(state.mean)).sum(), 1)
     density = log_density(U, jnp.where(usable, state.rss, 1), free, prior_dof)
     # Without degrees of freedom, the measure of the noise is in the units of y, not of sigma.
     density -= jnp.where(prior_dof == 0, (k - 1) * log_sigma.sum(), 0)
-    return density + (state.offset - state.count * log_sigma - log_det).sum()
+    return density + common_evidence(marginals).sum()
+
+
+def common_evidence(post: Posterior) -> Float[Array, " K"]:
+    """The part of each output's log evidence that is the same under any model of the noise."""
+    state = post._state
+    pivots = jnp.linalg.diagonal(triangular.unpack(state.factor))
+    log_det = jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(-1)
+    return state.offset - state.count * jnp.log(post._sigma) - log_det
 
 
 def log_density(

@@ -3,11 +3,12 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._backend import in_float64, per_member
+from .._backend import padding, per_member
 from .._base import inputs
 from .._base.inputs import Input
 from .._base.pytree import keeps_float64, pytree
@@ -23,12 +24,13 @@ from .predictive import Predictive
 class LeftOut(NamedTuple):
     """A row that is left out takes its residual out of the noise.
 
-    Its scale matrix is then diag(scale) L'(I - pull pull')L diag(scale).
+    Its scale matrix is then diag(scale) L'(I - pull pull')L diag(scale). For new rows, all three
+    are None.
     """
 
-    scale: Float[Array, "*batch M K"]
-    pull: Float[Array, "*batch M K"]
-    rest: Float[Array, "*batch M"]  # 1 - |pull|², which float32 could not recover
+    scale: Float[Array, "*batch M K"] | None = None
+    pull: Float[Array, "*batch M K"] | None = None
+    rest: Float[Array, "*batch M"] | None = None  # 1 - |pull|², which float32 could not recover
 
 
 @pytree
@@ -38,8 +40,9 @@ class CorrelatedPredictive(Predictive):
     `cov` and `log_prob` are joint. All else describes each output alone.
     """
 
-    _root: Float[Array, "*batch K K"]  # the triangle L, for which L'L is the noise's correlation
-    _left_out: LeftOut | None = None
+    # The triangle L, for which L'L is the correlation of the noise.
+    _root: Float[Array, "*batch K K"] = dataclasses.field(kw_only=True)
+    _left_out: LeftOut = dataclasses.field(kw_only=True)
 
     @property
     @keeps_float64
@@ -82,7 +85,7 @@ class CorrelatedPredictive(Predictive):
 
 
 def _with_root(
-    pred: Predictive, root: Float[Array, "K K"], left_out: LeftOut | None = None
+    pred: Predictive, root: Float[Array, "K K"], left_out: LeftOut
 ) -> CorrelatedPredictive:
     fields = {field.name: getattr(pred, field.name) for field in dataclasses.fields(Predictive)}
     return CorrelatedPredictive(**fields, _root=root, _left_out=left_out)
@@ -92,13 +95,40 @@ def joint(post: Posterior, marginals: Predictive) -> Predictive:
     """The predictions of any posterior, given those of each output alone."""
     if not isinstance(post, CorrelatedPosterior):
         return marginals
-    return _with_root(marginals, in_float64(correlation_root, marginals.mean.dtype, post))
+    root = per_member(correlation_root, 0, post, dtype=marginals.mean.dtype)
+    return _with_root(marginals, root, LeftOut())
+
+
+def first_left_out(pred: Predictive) -> Predictive:
+    """Any result of `loo`, without the padding that its means have lost already."""
+    if not isinstance(pred, CorrelatedPredictive):
+        return pred
+    left_out = jax.tree.map(lambda a: padding.resized(a, len(pred.mean)), pred._left_out)
+    return dataclasses.replace(pred, _left_out=left_out)
+
+
+def conditional_share(result: Posterior | Predictive) -> Float[np.ndarray, "*batch 1 K"] | float:
+    """Each output's SD given the others, over its own: how much finer its digits must be.
+
+    The result must not be traced.
+    """
+    if isinstance(result, CorrelatedPosterior):
+        U = np.asarray(result._noise.root.high, float)
+    elif isinstance(result, CorrelatedPredictive):
+        U = np.asarray(result._root, float)
+    else:
+        return 1.0
+    regular = (np.linalg.diagonal(U) > 0).all(-1)[..., None, None]
+    U = np.where(regular, U, np.eye(U.shape[-1]))
+    shares = 1 / (np.linalg.norm(U, axis=-2) * np.linalg.norm(np.linalg.inv(U), axis=-1))
+    single_row = isinstance(result, Predictive) and result.mean.ndim == shares.ndim
+    return shares if single_row else shares[..., None, :]
 
 
 def _cov(pred: CorrelatedPredictive) -> Float[Array, "M K K"]:
-    L, scale = pred._root, pred.scale
-    if pred._left_out is not None:
-        scale, pull, rest = pred._left_out
+    L, (whole, pull, rest) = pred._root, pred._left_out
+    scale = pred.scale if whole is None else whole
+    if pull is not None and rest is not None:
         shrunk = pull / (1 + jnp.sqrt(rest))[:, None]
         L = L - shrunk[:, :, None] * (pull @ L)[:, None]
     absent = scale == jnp.inf
@@ -109,17 +139,17 @@ def _cov(pred: CorrelatedPredictive) -> Float[Array, "M K K"]:
 
 def _log_prob(member: tuple[CorrelatedPredictive, Float[Array, "... K"]]) -> Float[Array, "..."]:
     pred, y = member
-    L, left_out, k = pred._root, pred._left_out, len(pred._root)
-    scale = pred.scale if left_out is None else left_out.scale
+    L, (whole, pull, rest), k = pred._root, pred._left_out, len(pred._root)
+    scale = pred.scale if whole is None else whole
     # A missing target gives NaN, but leaves the other rows' gradients alone.
     absent, missing = (scale == jnp.inf).any(-1), jnp.isnan(y).any(-1)
     scale = jnp.where(absent[..., None], 1.0, scale)
     t = jnp.where((absent | missing)[..., None], 0.0, y - pred.mean) / scale
     t = triangular.solve(L, t.reshape(-1, k).T, transposed=True).T.reshape(t.shape)
     squares, log_det = (t * t).sum(-1), jnp.log(scale * L.diagonal()).sum(-1)
-    if left_out is not None:
-        squares += (t * left_out.pull).sum(-1) ** 2 / left_out.rest
-        log_det += jnp.log(left_out.rest) / 2
+    if pull is not None and rest is not None:
+        squares += (t * pull).sum(-1) ** 2 / rest
+        log_det += jnp.log(rest) / 2
     density = student.log_density(squares, float(k), pred.dof) - log_det
     return jnp.where(absent, 0.0, jnp.where(missing, jnp.nan, density))
 

@@ -34,18 +34,21 @@ def _together(marginals: Summary, joint: Summary) -> CorrelatedSummary:
     return CorrelatedSummary(**fields, _joint=joint)
 
 
+def joints(summaries: tuple[Summary, ...]) -> tuple[Summary, ...]:
+    """The summaries of [X Y], from those that are correlated."""
+    return tuple(s._joint._checked() for s in summaries if isinstance(s, CorrelatedSummary))
+
+
 def partwise(function: Callable[..., Summary], *summaries: Summary) -> Summary:
     """Apply a function of plain summaries to summaries that may be correlated."""
-    joints = [summary._joint for summary in summaries if isinstance(summary, CorrelatedSummary)]
-    if 0 < len(joints) < len(summaries):
+    joint = joints(summaries)
+    if 0 < len(joint) < len(summaries):
         raise ValueError(
             "Only some of the summaries are correlated. Pass correlated=True to every call of "
             "summarize, or to none."
         )
     marginals = function(*(summary._checked() for summary in summaries))
-    if not joints:
-        return marginals
-    return _together(marginals, function(*(joint._checked() for joint in joints)))
+    return _together(marginals, function(*joint)) if joint else marginals
 
 
 def require_outputs(outputs: tuple[int, ...]) -> None:

@@ -13,8 +13,10 @@ from .._base.inputs import Input, first_bad
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import report
+from . import correlated as by_covariance
 from . import forms, spectral, wide
 from .conditioning import Evidence, Settings
+from .correlated_summary import CorrelatedSummary
 from .eager import entry_point
 from .forms import Plan
 from .posterior import Posterior
@@ -51,12 +53,15 @@ def fit(
         mask: Which rows exist: `(N,)`, or `(N, K)` for each output to have its own. The others may
             hold anything, NaN included.
         counts: How often each row occurs, `(N,)`. A count of 3 is the row three times.
-        correlated: Whether the outputs' noises have an unknown covariance. It needs `noise_dof`.
+        correlated: Whether the outputs' noises have an unknown covariance. Each output keeps its
+            own posterior, and the evidence, predictions and draws become joint. It needs
+            `noise_dof`, and the same `prior.scale / sigma_y` for every output.
     """
     rows, outputs = inputs.rows(X, y, weights, mask, counts=counts, any_form=True)
     settings = _settings("fit", rows, outputs, prior, sigma_y, noise_dof)
     plan = _plan(rows, outputs, settings, correlated)
-    return _reported(_posterior(prepared(rows, outputs, settings), settings, plan), rows, settings)
+    data = prepared(rows, outputs, settings, correlated=plan.correlated)
+    return _reported(_posterior(data, settings, plan), rows, settings, plan)
 
 
 @entry_point
@@ -76,24 +81,27 @@ def log_evidence(
     rows, outputs = inputs.rows(X, y, weights, mask, counts=counts, any_form=True)
     settings = _settings("log_evidence", rows, outputs, prior, sigma_y, noise_dof)
     plan = _plan(rows, outputs, settings, correlated)
-    result = _evidence(prepared(rows, outputs, settings), settings, plan)
-    return _reported(result, rows, settings).log_evidence
+    data = prepared(rows, outputs, settings, correlated=plan.correlated)
+    return _reported(_evidence(data, settings, plan), rows, settings, plan).log_evidence
 
 
 @entry_point
 def condition(
     summary: Summary, prior: Prior, sigma_y: Input, *, noise_dof: Input | None = None
 ) -> Posterior:
-    """The posterior that `fit` gives on the rows behind `summary`."""
+    """The posterior that `fit` gives on the rows behind `summary`, correlated if that is."""
     require_one("summary", summary, Summary, "condition")
-    data, outputs = (summary._checked(),), summary._outputs
+    correlated = isinstance(summary, CorrelatedSummary)
+    data, outputs = (summary if correlated else summary._checked(),), summary._outputs
     settings = _settings("condition", data, outputs, prior, sigma_y, noise_dof)
-    plan = _plan(data, outputs, settings, False)
-    return _reported(_posterior(data, settings, plan), data, settings)
+    plan = _plan(data, outputs, settings, correlated)
+    return _reported(_posterior(data, settings, plan), data, settings, plan)
 
 
 def _plan(data: Data, outputs: tuple[int, ...], settings: Settings, correlated: bool) -> Plan:
     inputs.switch("correlated", correlated)
+    if correlated:
+        by_covariance.require(data, outputs, settings)
     plan = Plan(outputs, bool(correlated), spectral.proportional(settings.prior))
     if not wide.suits(settings, data, plan.proportional):
         inputs.limit_features("X", sizes(data).d)
@@ -163,12 +171,13 @@ def _evidence(data: Data, settings: Settings, plan: Plan) -> Evidence:
     return forms.evidence(settings, data, plan=plan, dtype=settings.sigma.dtype)
 
 
-def _reported(result: Result, data: Data, settings: Settings) -> Result:
-    report(result.status, lambda: _culprit(data, settings))
+def _reported(result: Result, data: Data, settings: Settings, plan: Plan) -> Result:
+    tell = by_covariance.report if plan.correlated else report
+    tell(result.status, lambda: _culprit(data, settings, plan.correlated))
     return result
 
 
-def _culprit(data: Data, settings: Settings) -> str | None:
+def _culprit(data: Data, settings: Settings, correlated: bool = False) -> str | None:
     prior, sigma, noise_dof = jax.tree.map(jnp.asarray, settings)
     dof = jnp.zeros(()) if noise_dof is None else noise_dof
     return (
@@ -181,4 +190,5 @@ def _culprit(data: Data, settings: Settings) -> str | None:
         )
         or first_bad("noise_dof", ~(dof >= 0), "negative or NaN. Use None for known noise")
         or (inputs.bad_rows(data) if isinstance(data, Rows) else "".join(s._cause for s in data))
+        or (by_covariance.unequal_ratios(prior, sigma) if correlated else None)
     )

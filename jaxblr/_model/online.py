@@ -15,7 +15,10 @@ from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import Status, report
 from . import conditioning, forms, reduction
+from . import correlated as by_covariance
 from .conditioning import Settings
+from .correlated import CorrelatedPosterior
+from .correlated_summary import partwise, require_whole_rows
 from .drift import discounted, moved
 from .eager import entry_point
 from .fit import _culprit, _settings, in_dtype, require_prior
@@ -33,6 +36,7 @@ def init(
     *,
     noise_dof: Input | None = None,
     n_outputs: int | None = None,
+    correlated: bool = False,
     dtype: DTypeLike | None = None,
 ) -> Posterior:
     """The posterior before any data, for `update` to add rows to.
@@ -45,6 +49,7 @@ def init(
         sigma_y: As in `fit`.
         noise_dof: As in `fit`.
         n_outputs: K, if y will have shape `(N, K)`.
+        correlated: As in `fit`. It needs `n_outputs` and `noise_dof`.
         dtype: float32 or float64, which every update keeps. By default, the dtype that JAX gives
             the prior and the noise.
     """
@@ -55,6 +60,9 @@ def init(
         raise ValueError("sigma_y must be a scalar, unless n_outputs gives one output for each.")
     rows = Rows(np.zeros((0, d), "f4"), np.zeros((0, *outputs), "f4"))  # type: ignore[arg-type]
     settings = _settings("init", rows, outputs, prior, sigma_y, noise_dof)
+    inputs.switch("correlated", correlated)
+    if correlated:
+        by_covariance.require(rows, outputs, settings)
     if dtype is None:
         dtype = inputs.result_dtype(settings)
     elif np.dtype(dtype) not in (np.float32, np.float64):
@@ -63,8 +71,8 @@ def init(
         )
     elif jax.dtypes.canonicalize_dtype(dtype) != np.dtype(dtype):
         raise ValueError("dtype is float64, which JAX allows only with jax_enable_x64. Set that.")
-    post = _init(rows, settings, np.dtype(dtype))
-    return _reported(post, lambda: _culprit(rows, settings))
+    post = _init(rows, settings, np.dtype(dtype), bool(correlated))
+    return _reported(post, lambda: _culprit(rows, settings, correlated))
 
 
 @entry_point
@@ -90,6 +98,8 @@ def update(
             f"y must have shape {(len(rows.X), *post._outputs)} to match the outputs of post, "
             f"got {rows.y.shape}. The first fit, or n_outputs in init, sets them."
         )
+    if isinstance(post, CorrelatedPosterior):
+        require_whole_rows(rows)
     return _reported(_update(post, padding.padded(rows, post)), lambda: inputs.bad_rows(rows))
 
 
@@ -107,6 +117,11 @@ def drift(post: Posterior, step: Prior) -> Posterior:
         "step is not finite, or moves a direction that the prior pins. Give the step a scale of 0 "
         "there, or the prior a positive one."
     )
+    if isinstance(post, CorrelatedPosterior) and by_covariance.unequal_ratios(step, post._sigma):
+        problem = (
+            "The outputs are correlated and were given different sigma_y, so one step cannot scale "
+            "with the noise of each. Use discount, or fit with one sigma_y."
+        )
     return _reported(
         _drift(post, step), lambda: None if post.status == Status.INVALID_INPUT else problem
     )
@@ -135,7 +150,7 @@ def discount(summary: Forgetful, factor: Input) -> Forgetful:
     else:
         problem = "negative or not finite. Use a number from 0 (forget all) to 1 (forget nothing)"
         culprit = lambda: inputs.first_bad("factor", ~((factor >= 0) & (factor < np.inf)), problem)
-        result = _discount_summary(summary._checked(), factor)
+        result = partwise(lambda part: _discount_summary(part, factor), summary)
         report(result.status, lambda: summary._cause or culprit())
     return result
 
@@ -147,13 +162,24 @@ def _reported(post: Posterior, culprit: Callable[[], str | None]) -> Posterior:
     return post
 
 
-@partial(jax.jit, static_argnames="dtype")
-def _init(rows: Rows, settings: Settings, dtype: DTypeLike) -> Posterior:
+@partial(jax.jit, static_argnames=("dtype", "correlated"))
+def _init(rows: Rows, settings: Settings, dtype: DTypeLike, correlated: bool) -> Posterior:
     settings = in_dtype(settings, dtype)
+    if correlated:
+        return by_covariance.posterior(settings, rows, dtype)
     return conditioning.posterior(settings, rows, rows.y.shape[1:], dtype)
 
 
+@jax.jit
+def _drift(post: Posterior, step: Prior) -> Posterior:
+    post = by_covariance.changed(dense(post), lambda marginals: moved(marginals, step))
+    return by_covariance.after_step(post, step)
+
+
+@jax.jit
+def _discount_posterior(post: Posterior, factor: jax.Array) -> Posterior:
+    return by_covariance.changed(dense(post), lambda marginals: discounted(marginals, factor))
+
+
 _update = jax.jit(forms.updated)
-_drift = jax.jit(lambda post, step: moved(dense(post), step))
-_discount_posterior = jax.jit(lambda post, factor: discounted(dense(post), factor))
 _discount_summary = jax.jit(reduction.discounted)

@@ -16,8 +16,11 @@ from .._base import inputs
 from .._base.inputs import Input
 from .._base.pytree import PerRow, PerWeight, require_one
 from .._base.status import report
+from .._linalg import triangular
+from . import student
+from .correlated import CorrelatedPosterior, correlation_root
 from .eager import entry_point
-from .posterior import Posterior, factored, like_y
+from .posterior import Posterior, factored, like_y, require_room
 from .predict import new_rows, report_rows, screened
 from .problem import Basis
 
@@ -72,17 +75,59 @@ def _draw(
     # The weights take the key itself, since in a scan a split costs as much as their draw.
     width = d if post._form is None else post._form.width(d)
     normal = jax.random.normal(key, (k, width, *shape), dtype)
-    log_ratio = None
-    if not gaussian:
-        parts = post._noise_dof, post._state.count.high, post._basis.scale
-        static = {"impl": jax.random.key_impl(key), "shape": (*shape, 1, k), "d": d, "dtype": dtype}
-        log_ratio = run(_LOG_RATIO, jax.random.key_data(key), *parts, **static)
+    noise, log_ratio = None, None
+    if X is not None and not latent:
+        noise = jax.random.normal(_other_keys(key)[0], (*shape, len(X), k), dtype)
+    if isinstance(post, CorrelatedPosterior):
+        post, (normal, noise) = post._marginals, _correlated(key, post, shape, normal, noise)
+    elif not gaussian:
+        log_ratio = _log_ratios(key, post, shape, post._state.count.high)
     if X is None:
         return run(_WEIGHTS, _only_what_is_read(post), normal, log_ratio, dtype=dtype)
-    noise = None if latent else jax.random.normal(_other_keys(key)[0], (*shape, len(X), k), dtype)
     return in_float64(
         _observations, inputs.result_dtype(post, X), post, X, normal, noise, log_ratio
     )
+
+
+def _log_ratios(
+    key: PRNGKeyArray, post: Posterior, shape: tuple[int, ...], count: Float[Array, "*K"]
+) -> Float[Array, "*draws 1 K"]:
+    """Draws of log(chi² / dof), for the degrees of freedom that this count of rows gives."""
+    d, k = post._state.mean.high.shape
+    static = {"impl": jax.random.key_impl(key), "shape": (*shape, 1, k), "d": d}
+    parts = post._noise_dof, count, post._basis.scale
+    return run(_LOG_RATIO, jax.random.key_data(key), *parts, **static, dtype=post._dtype)
+
+
+def _correlated(
+    key: PRNGKeyArray,
+    post: CorrelatedPosterior,
+    shape: tuple[int, ...],
+    normal: Float[Array, "K P *draws"],
+    noise: Float[Array, "*draws M K"] | None,
+) -> tuple[Array, Array | None]:
+    """The standard draws, mixed across the outputs by one draw of the noise's covariance each."""
+    k, count = len(normal), post._state.count.high
+    require_room("The draws of the noise's covariance", *shape, k, k)
+    log_ratios = _log_ratios(key, post, shape, count + jnp.arange(k, dtype=count.dtype))
+    upper = jax.random.normal(jax.random.fold_in(key, 2**32 - 2), (*shape, k, k), post._dtype)
+    return in_float64(_mixed, post._dtype, post, log_ratios, upper, normal, noise)
+
+
+def _mixed(
+    post: CorrelatedPosterior, log_ratios: Array, upper: Array, normal: Array, noise: Array | None
+) -> tuple[Array, Array | None]:
+    """By Bartlett's decomposition, A A' is Wishart if the triangle A has standard normals above
+    its diagonal, and on it chi variables with dof, dof + 1, ... degrees of freedom.
+
+    So A⁻¹L is the root of an inverse-Wishart draw. Here A is divided by the root of dof.
+    """
+    k, dof = len(normal), student.finite(factored(post._marginals).dof)
+    chi = jnp.exp(log_ratios / 2) * jnp.sqrt(1 + jnp.arange(k) / dof)
+    A = jnp.where(jnp.eye(k, dtype=bool), chi, jnp.triu(upper, 1) / jnp.sqrt(dof))
+    solve = jax.vmap(triangular.solve, (0, None))
+    root = solve(A.reshape(-1, k, k), correlation_root(post)).reshape(A.shape)
+    return jnp.einsum("jp...,...jk->kp...", normal, root), None if noise is None else noise @ root
 
 
 def _only_what_is_read(post: Posterior) -> Posterior:

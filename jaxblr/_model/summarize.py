@@ -17,7 +17,8 @@ from .._base.inputs import Input
 from .._base.pytree import PyTree, require_one
 from .._base.rows import Rows
 from .._base.status import Status, report, warn_once
-from . import reduction
+from . import correlated_summary, reduction
+from .correlated_summary import partwise
 from .counts import resolved
 from .eager import entry_point
 from .summary import Data, Summary, sizes
@@ -34,20 +35,36 @@ def summarize(
     weights: Input | None = None,
     mask: Input | None = None,
     counts: Input | None = None,
+    correlated: bool = False,
     mesh: Mesh | None = None,
 ) -> Summary:
     """Reduce data to a `Summary`. The arguments are those of `fit`.
+
+    With `correlated`, it also holds how the outputs vary together, and `condition` and
+    `learn_from_summary` give a correlated posterior from it.
 
     With a `mesh`, each of its devices summarises a share of the rows, and only summaries cross
     between them. That also happens by itself if the rows of X are visibly sharded.
     """
     rows, outputs = inputs.rows(X, y, weights, mask, counts=counts)
     devices.require_mesh(mesh)
-    return _reported(reduced(rows, outputs, mesh), lambda: inputs.bad_rows(rows))
+    inputs.switch("correlated", correlated)
+    summary = (reduced_jointly if correlated else reduced)(rows, outputs, mesh)
+    return _reported(summary, lambda: inputs.bad_rows(rows))
 
 
 def reduced(rows: Rows, outputs: tuple[int, ...], mesh: Mesh | None = None) -> Summary:
     return in_blocks(prepared(rows, outputs, mesh=mesh), outputs)
+
+
+def reduced_jointly(
+    rows: Rows, outputs: tuple[int, ...], mesh: Mesh | None = None, dtype: DTypeLike | None = None
+) -> Summary:
+    """The correlated summary."""
+    correlated_summary.require_outputs(outputs)
+    correlated_summary.require_whole_rows(rows)
+    data = prepared(rows, outputs, mesh=mesh, correlated=True)
+    return _correlated(data, dtype) if isinstance(data, Rows) else _merged_all(*data, dtype=dtype)
 
 
 def in_blocks(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None) -> Summary:
@@ -77,13 +94,19 @@ def in_blocks(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = No
 
 
 def prepared(
-    rows: Rows, outputs: tuple[int, ...], *others: PyTree, mesh: Mesh | None = None
+    rows: Rows,
+    outputs: tuple[int, ...],
+    *others: PyTree,
+    mesh: Mesh | None = None,
+    correlated: bool = False,
 ) -> Data:
     """The padded rows if they are in one place, and otherwise a summary from each device."""
     sharding = devices.of_rows(rows.X, mesh)
     own_masks = rows.mask is not None and rows.mask.ndim == 2
     if sharding is None or own_masks or rows.sizes.d > inputs.MAX_FEATURES:
         return padding.padded(rows, others)
+    if correlated:
+        return devices.by_device(_correlated, rows, sharding, None)
     return devices.by_device(of_data, rows, sharding, outputs)
 
 
@@ -117,14 +140,17 @@ def merge(*summaries: Summary, axis: int | None = None, axis_name: Hashable = No
             )
         require_one("summary", summary, Summary, "merge")
     if axis_name is not None:
-        local = summaries[0]._checked() if len(summaries) == 1 else merge(*summaries)
-        return _along(_gathered(local, axis_name), 0)
+        local = summaries[0] if len(summaries) == 1 else merge(*summaries)
+        return _along(partwise(partial(_gathered, axis_name=axis_name), local), 0)
     shapes = [(sizes((summary,)).d, summary._outputs) for summary in summaries]
     if len(set(shapes)) > 1:
         listed = " and ".join(f"{d} features with rows of y of shape {k}" for d, k in set(shapes))
         raise ValueError(f"The summaries must have the same features and outputs, got {listed}.")
-    merged = of_data(tuple(summary._checked() for summary in summaries), summaries[0]._outputs)
-    return _reported(merged, lambda: max(summary._cause for summary in summaries))
+    return _reported(_merged_all(*summaries), lambda: max(summary._cause for summary in summaries))
+
+
+def _merged_all(*summaries: Summary, dtype: DTypeLike | None = None) -> Summary:
+    return partwise(lambda *parts: of_data(parts, parts[0]._outputs, dtype), *summaries)
 
 
 def _along(batch: Summary, axis: int) -> Summary:
@@ -137,7 +163,7 @@ def _along(batch: Summary, axis: int) -> Summary:
         )
     if not shape[axis]:
         raise ValueError("merge needs at least one summary, but the batch is empty.")
-    return _merged(batch._checked(), int(axis) % len(shape))
+    return partwise(partial(_merged, axis=int(axis) % len(shape)), batch)
 
 
 @partial(jax.jit, static_argnames="axis")
@@ -205,6 +231,11 @@ def of_data(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None
     if isinstance(data, Rows) and data.counts is not None:
         return resolved(data, dtype)[0]  # type: ignore[return-value]
     return reduction.summary(data, outputs, dtype)
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _correlated(rows: Rows, dtype: DTypeLike | None) -> Summary:
+    return correlated_summary.of_rows(rows, dtype or inputs.result_dtype(rows))
 
 
 @partial(jax.jit, static_argnames=("groups", "outputs"))
