@@ -18,11 +18,13 @@ from .._base.status import NOT_CONVERGED, Status, report, warn
 from .._model import conditioning, fit, forms, summarize
 from .._model import outputs as by_output
 from .._model.conditioning import Settings
+from .._model.correlated_summary import CorrelatedSummary
 from .._model.eager import entry_point
 from .._model.forms import Plan
 from .._model.prior import Prior
 from .._model.summary import Data, Summary, sizes
 from . import blocks as by_block
+from . import correlated as by_covariance
 from . import relevance_mixture, scale_mixture, single, spectral
 from .ascent import Options
 from .integrated import Plain
@@ -44,6 +46,7 @@ def learn(
     weights: Input | None = None,
     mask: Input | None = None,
     counts: Input | None = None,
+    correlated: bool = False,
     blocks: Sequence[int] | np.ndarray | None = None,
     integrate: bool = True,
     optimizer: Any = None,
@@ -64,6 +67,8 @@ def learn(
         weights: The precision of each row, as in `fit`.
         mask: Which rows exist, as in `fit`.
         counts: How often each row occurs, as in `fit`.
+        correlated: Whether to learn the covariance of the outputs' noises, and one ratio of
+            signal to noise for them all. A `sigma_y` is then a guess, and needs `noise_dof`.
         blocks: An integer from 0 for each column of X. The columns with the same one share a
             multiplier of their prior scales, which is in the result's `block_scales`.
         integrate: Whether `posterior` counts the uncertainty of what was learned. Otherwise it
@@ -75,9 +80,9 @@ def learn(
     """
     rows, outputs = inputs.rows(X, y, weights, mask, counts=counts, any_form=True)
     search = options(optimizer, max_steps, tol)
-    return _run(
-        "learn", rows, outputs, prior, sigma_y, scale_mode, noise_dof, blocks, integrate, search
-    )
+    inputs.switch("correlated", correlated)
+    model = prior, sigma_y, scale_mode, noise_dof, blocks, integrate
+    return _run("learn", rows, outputs, *model, search, bool(correlated))
 
 
 @entry_point
@@ -96,9 +101,11 @@ def learn_from_summary(
 ) -> Learned:
     """What `learn` gives on the rows behind `summary`."""
     require_one("summary", summary, Summary, "learn_from_summary")
-    data, search = (summary._checked(),), options(optimizer, max_steps, tol)
+    correlated = isinstance(summary, CorrelatedSummary)
+    data = (summary if correlated else summary._checked(),)
+    search = options(optimizer, max_steps, tol)
     model = prior, sigma_y, scale_mode, noise_dof, blocks, integrate
-    return _run("learn_from_summary", data, summary._outputs, *model, search)
+    return _run("learn_from_summary", data, summary._outputs, *model, search, correlated)
 
 
 def options(optimizer: Any, max_steps: int | None, tol: float | None) -> Options:
@@ -124,6 +131,7 @@ def _run(
     blocks: Sequence[int] | np.ndarray | None,
     integrate: bool,
     search: Options,
+    correlated: bool = False,
 ) -> Learned:
     inputs.switch("integrate", integrate)
     inputs.one_of("scale_mode", scale_mode, "shared", "ard", "fixed")
@@ -143,9 +151,12 @@ def _run(
         search,
         _blocks(blocks, given.prior, sizes(data)[1], scale_mode),
     )
-    plan = fit._plan(data, outputs, given, False)
-    learned = _learn(_shortened(data, given, outputs), given, task, plan, bool(integrate))
-    report(learned.status, lambda: fit._culprit(data, given))
+    if correlated:
+        learned = by_covariance.learn(data, outputs, given, task, bool(integrate))
+    else:
+        plan = fit._plan(data, outputs, given, False)
+        learned = _learn(_shortened(data, given, outputs), given, task, plan, bool(integrate))
+        report(learned.status, lambda: fit._culprit(data, given))
     traced = isinstance(learned.converged, jax.core.Tracer)
     if not traced and not learned.converged and int(learned.status) < Status.IMPROPER:
         warn(f"NOT_CONVERGED: {NOT_CONVERGED}")

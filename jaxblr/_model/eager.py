@@ -12,6 +12,7 @@ from .._base import columns, digits
 from .._base.pytree import Batchable, holds_float64
 from .._base.status import Status, warn
 from . import accuracy
+from .correlated_predictive import conditional_share
 from .posterior import Posterior
 from .predictive import Predictive
 from .prior import Prior
@@ -95,13 +96,14 @@ def _flagged(result: Any) -> Any:
 @np.errstate(all="ignore")
 def _too_coarse(result: Posterior | Predictive) -> np.ndarray:
     """For each member, or each output of a posterior, whether rounding moves a mean by more than its tolerance."""
+    share = conditional_share(result)
     if isinstance(result, Predictive):
         error = np.spacing(abs(np.asarray(result.mean))) / 2
-    elif _may_be_too_coarse(result):
+    elif np.ndim(share) or _may_be_too_coarse(result):
         error = abs(np.asarray(result._state.mean.low))
     else:
         return np.False_  # type: ignore[return-value]
-    scale = np.asarray(result.scale)
+    scale = np.asarray(result.scale) * share
     coarse = (error.reshape(scale.shape) > _MEAN_ERROR * scale) & (scale > 0)
     if isinstance(result, Posterior):
         return coarse.any(result.status.ndim)

@@ -16,8 +16,10 @@ from .._base.pair import joined
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from . import accuracy, conditioning, formulas, student
+from . import accuracy, conditioning, correlated_predictive, formulas, student
 from .conditioning import Settings
+from .correlated import CorrelatedPosterior
+from .correlated_summary import require_whole_rows
 from .eager import entry_point
 from .posterior import Factored, Origin, Posterior, factored, like_y
 from .predict import first_rows, predictive
@@ -66,8 +68,11 @@ def loo(
             f"y must have shape {(len(rows.X), *post._outputs)} to match the fit, "
             f"got {(len(rows.X), *outputs)}."
         )
+    if isinstance(post, CorrelatedPosterior):
+        require_whole_rows(rows)
     pred = _compiled(post, padding.padded(rows, post), inputs.surely(post._origin, Origin.FIT))
-    return first_rows(_reported(pred, post, rows), len(rows.X))
+    pred = first_rows(_reported(pred, post, rows), len(rows.X))
+    return correlated_predictive.first_left_out(pred)
 
 
 def _reported(pred: Predictive, post: Posterior, rows: Rows) -> Predictive:
@@ -153,7 +158,13 @@ def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> 
     status = worst(post.status, valid=valid.all(), proper=proper.all(), accurate=accurate)
     pred = predictive(post, mean, variance, spread, rows, dof, status)
     absent = like_y(post, jnp.broadcast_to(~live, mean.shape))
-    return dataclasses.replace(pred, latent_scale=jnp.where(absent, pred.scale, pred.latent_scale))
+    pred = dataclasses.replace(pred, latent_scale=jnp.where(absent, pred.scale, pred.latent_scale))
+    if not isinstance(post, CorrelatedPosterior):
+        return pred
+    if not surely_a_fit:
+        post = correlated_predictive.refitted_root(post, b, rows, mixture & whole)
+    errors = error.residual, error.leverage
+    return correlated_predictive.left_out(post, b, pred, rows, residual, complement, *errors)
 
 
 class _Rounding(NamedTuple):

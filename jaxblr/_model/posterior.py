@@ -110,6 +110,14 @@ class Posterior(Batchable):
         return self._describe("sigma_y")
 
     @property
+    def noise_cov(self) -> Float[Array, "*batch K K"]:
+        """The scale matrix of the noise, if the outputs are correlated."""
+        raise AttributeError(
+            "This posterior has no noise_cov, since its outputs are independent. Pass "
+            "correlated=True to fit, summarize, init or learn."
+        )
+
+    @property
     def dof(self) -> PerOutput:
         """`noise_dof + rows - flat weights`, or `inf` if the noise is known. It is `(K,)` if the
         outputs have masks of their own."""

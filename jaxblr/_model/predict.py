@@ -16,7 +16,7 @@ from .._base.pair import array_type
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from . import formulas
+from . import correlated_predictive, formulas
 from .eager import entry_point
 from .posterior import Posterior, covariance, factored, like_y, require_room, safe_sqrt
 from .predictive import Predictive
@@ -33,9 +33,9 @@ def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> P
     X = new_rows("predict", post, X_new)
     weights = inputs.per_row("weights", weights, len(X))
     n = padding.length(X, post, weights)
-    pred = compiled(post, padding.resized(X, n), padding.resized(weights, n))
+    pred = compiled(post._marginals, padding.resized(X, n), padding.resized(weights, n))
     report_rows(pred.status, X, weights)
-    return first_rows(pred, len(X))
+    return correlated_predictive.joint(post, first_rows(pred, len(X)))
 
 
 def first_rows(pred: Predictive, n: int) -> Predictive:
@@ -55,7 +55,7 @@ def predict_cov(post: Posterior, X_new: Input, *, latent: bool = False) -> Float
         )
     require_room("predict_cov", *post._outputs, len(X), len(X))
     n = padding.length(X, post)
-    cov, status = _predict_cov(post, padding.resized(X, n), bool(latent))
+    cov, status = _predict_cov(post._marginals, padding.resized(X, n), bool(latent))
     report_rows(status, X)
     return padding.resized(padding.resized(cov, len(X), -1), len(X), -2)
 

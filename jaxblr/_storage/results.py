@@ -4,6 +4,7 @@ These names are in users' files: change one only with a new `VERSION` and a migr
 """
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from .._base.status import Status
 from .._learning.learned import Learned, Pooled
 from .._linalg import triangular
 from .._model import accuracy
+from .._model.correlated import CorrelatedPosterior, Noise
+from .._model.correlated_predictive import CorrelatedPredictive, LeftOut
+from .._model.correlated_summary import CorrelatedSummary
 from .._model.posterior import Origin, Posterior, State
 from .._model.predictive import Predictive
 from .._model.prior import Prior
@@ -97,9 +101,9 @@ def _posterior_axes(record: Record) -> Axes:
     return {"*bases": bases, "*noises": noises, "*outputs": outputs}
 
 
-def _posterior(**parts: Any) -> Posterior:
+def _posterior(cls: type[Posterior] = Posterior, **parts: Any) -> Posterior:
     """Where only one status was stored, every output has it."""
-    post = Posterior(**parts)
+    post = cls(**parts)
     k = getattr(leading(post._state.rss), "shape", (1,))[-1]  # a leaf need not be an array
     if post._statuses is not None or k == 1:
         return post
@@ -141,6 +145,50 @@ PREDICTIVE = PytreeSchema(
     },
 )
 
+
+class Joint(Part):
+    """The summary of [X Y], inside that of X and Y."""
+
+    def read(self, stored: Any, label: str, reading: Reading) -> Any:
+        (d,), (k,) = reading.axes["D"], reading.axes["K"]
+        axes = {"*batch": reading.axes["*batch"], "D": (d + k,)}
+        return super().read(stored, label, Reading(reading.wanted, axes=axes))
+
+
+CORRELATED_SUMMARY = PytreeSchema(
+    "CorrelatedSummary",
+    CorrelatedSummary,
+    {**SUMMARY.fields, "joint": Joint([SUMMARY], held="_joint")},
+    axes=SUMMARY.axes,
+)
+
+CORRELATED_POSTERIOR = PytreeSchema(
+    "CorrelatedPosterior",
+    CorrelatedPosterior,
+    {
+        **POSTERIOR.fields,
+        "noise_root": Array("*batch K K", held="_noise.root", precise=True),
+        "joint_log_evidence": Array("*batch", held="_noise.log_evidence", precise=True),
+        "joint_offset": Array("*batch", held="_noise.offset", precise=True),
+    },
+    {**POSTERIOR.makers, "": partial(_posterior, CorrelatedPosterior), "_noise": Noise},
+    POSTERIOR.axes,
+)
+
+CORRELATED_PREDICTIVE = PytreeSchema(
+    "CorrelatedPredictive",
+    CorrelatedPredictive,
+    {
+        **PREDICTIVE.fields,
+        "correlation_root": Array("*batch K K", held="_root"),
+        "whole_scale": Array("*batch *rows", held="_left_out.scale", optional=True),
+        "pull": Array("*batch *rows", held="_left_out.pull", optional=True),
+        "rest": Array("*batch M", held="_left_out.rest", optional=True),
+    },
+    {"_left_out": LeftOut},
+    lambda record: {"K": record["mean"].shape[-1:]},
+)
+
 ROLLING_FIT = PytreeSchema(
     "RollingFit",
     RollingFit,
@@ -157,7 +205,7 @@ _LEARNED: dict[str, Field] = {
     "steps": Array("*batch", "i"),
     "log_evidence": Array("*batch"),
     "prior": Part([PRIOR], "*batch"),
-    "posterior": Part([POSTERIOR], "*batch"),
+    "posterior": Part([POSTERIOR, CORRELATED_POSTERIOR], "*batch"),
     "sigma_y": Array("*batch | *batch K"),
     "noise_dof": Array("*batch", optional=True),
     "block_scales": Array("*batch P | *batch P K", optional=True),
@@ -175,3 +223,4 @@ POOLED = PytreeSchema(
 )
 
 PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, ROLLING_FIT, LEARNED, POOLED]
+PYTREES += [CORRELATED_SUMMARY, CORRELATED_POSTERIOR, CORRELATED_PREDICTIVE]
