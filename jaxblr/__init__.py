@@ -8,6 +8,7 @@ from ._batch.stream import summarize_stream
 from ._learning.learn import learn, learn_from_summary
 from ._learning.learn_pooled import learn_pooled
 from ._learning.learned import Learned, Pooled
+from ._model.divergence import kl
 from ._model.fit import condition, fit, log_evidence
 from ._model.loo import loo
 from ._model.online import discount, drift, init, update
@@ -19,6 +20,7 @@ from ._model.rolling import RollingFit, rolling
 from ._model.sample import sample, sample_predictive
 from ._model.summarize import merge, summarize, summarize_groups
 from ._model.summary import Summary
+from ._storage import state_dicts as _state_dicts  # noqa: F401
 from ._storage.files import load, save
 from ._storage.pickles import _unpickle as _unpickle
 from ._tables.compare import compare
@@ -50,6 +52,7 @@ __all__ = [
     "fit_groups",
     "fit_table",
     "init",
+    "kl",
     "learn",
     "learn_batch",
     "learn_from_summary",

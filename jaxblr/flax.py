@@ -9,13 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from . import features
-from ._base import inputs
+from ._base import columns, inputs
 from ._base.inputs import Input
+from ._base.rows import Rows
 from ._base.status import warn
 from ._model.fit import log_evidence
 from ._model.online import init, update
 from ._model.posterior import Posterior
-from ._model.predict import predict
+from ._model.predict import predict, reshaped
 from ._model.predictive import Predictive
 from ._model.prior import Prior
 from ._storage import migrations, unversioned
@@ -93,8 +94,13 @@ class BayesianLastLayer(nnx.Module):
         return post
 
     def __call__(self, X: Input, *, weights: Input | None = None) -> Predictive:
-        """The stored posterior's predictions at features of shape `(M, in_features)`."""
-        return predict(self.posterior, self._design(X), weights=weights)
+        """The stored posterior's predictions at features of shape `(..., in_features)`.
+
+        They keep the leading axes, which are also those of `weights`.
+        """
+        X, lead = self._design(X)
+        pred = predict(self.posterior, X, weights=_flattened("weights", weights, lead))
+        return pred if len(lead) == 1 else reshaped(pred, lead)
 
     def loss(
         self, X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
@@ -105,26 +111,25 @@ class BayesianLastLayer(nnx.Module):
         sum over rows, so a minibatch stands in for the whole set only if it has several times
         more rows than features.
         """
-        rows, outputs = inputs.rows(self._design(X), y, weights, mask)
-        expected = () if self.out_features is None else (self.out_features,)
-        if outputs != expected:
-            raise ValueError(
-                f"y must have shape {(len(rows.X), *expected)} to match "
-                f"out_features={self.out_features}, got {rows.y.shape}."
-            )
-        total = log_evidence(rows.X, rows.y, self.prior, self.sigma_y, weights=weights, mask=mask)
+        rows = self._rows(X, y, weights, mask)
+        options = {"weights": rows.weights, "mask": rows.mask}
+        total = log_evidence(rows.X, rows.y, self.prior, self.sigma_y, **options)
         return -total / jnp.maximum(rows.live().sum(dtype=total.dtype), 1)
 
-    def fit(self, batches: Iterable[tuple[Input, Input]]) -> None:
-        """Store the exact posterior of all the `(features, y)` in `batches`, in one pass."""
+    def fit(self, batches: Iterable[tuple[Input, ...]]) -> None:
+        """Store the exact posterior of all the `batches`, in one pass.
+
+        Each is `(features, y)`, `(features, y, weights)` or `(features, y, weights, mask)`. The
+        last two may be None.
+        """
         post, empty = self._empty(self.log_sigma_y.dtype), True
         for batch in batches:
-            if not isinstance(batch, tuple | list) or len(batch) != 2:
+            if not isinstance(batch, tuple | list) or not 2 <= len(batch) <= 4:
                 raise TypeError(
-                    f"Each batch must be a pair (features, y), got {type(batch).__name__}. For one "
-                    "batch pass [(features, y)]; for weights or a mask, use reset and update."
+                    "Each batch must be a pair (features, y), which weights and then a mask may "
+                    f"follow, got {type(batch).__name__}. For one batch pass [(features, y)]."
                 )
-            post, empty = update(post, self._design(batch[0]), batch[1]), False
+            post, empty = self._updated(post, *batch), False
         if empty:
             raise ValueError("batches is empty. If it is a generator, it may have been used up.")
         self._store(post)
@@ -137,7 +142,7 @@ class BayesianLastLayer(nnx.Module):
         self, X: Input, y: Input, *, weights: Input | None = None, mask: Input | None = None
     ) -> None:
         """Add rows to the stored posterior, at the parameters of the last `fit` or `reset`."""
-        self._store(update(self.posterior, self._design(X), y, weights=weights, mask=mask))
+        self._store(self._updated(self.posterior, X, y, weights, mask))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_version": VERSION}
@@ -147,14 +152,31 @@ class BayesianLastLayer(nnx.Module):
         # Version 1 held the posterior's tree definition, which the number of leaves now implies.
         vars(self).update({k: v for k, v in state.items() if k not in ("_version", "_structure")})
 
-    def _design(self, X: Input) -> Any:
+    def _design(self, X: Input) -> tuple[Any, tuple[int, ...]]:
+        """The features as rows, and the leading axes that they had."""
         X = inputs.array("features", X)
-        if X.ndim != 2 or X.shape[1] != self.in_features:
+        if X.shape[-1:] != (self.in_features,):
             raise ValueError(
-                f"The features must have shape (rows, {self.in_features}), got {X.shape}. "
-                "Check in_features, and flatten any leading axes into rows."
+                f"The features must have shape (..., {self.in_features}), got {X.shape}. "
+                "Check in_features."
             )
-        return features.with_intercept(X) if self.use_bias else X
+        lead, X = X.shape[:-1], X.reshape(-1, self.in_features)
+        return features.with_intercept(X) if self.use_bias else X, lead
+
+    def _rows(self, X: Input, y: Input, weights: Input | None, mask: Input | None) -> Rows:
+        """With one mask for all outputs, since a checkpoint has room for only one count."""
+        X, lead = self._design(X)
+        outputs = () if self.out_features is None else (self.out_features,)
+        y = _flattened("y", y, lead, outputs, f" and out_features={self.out_features}")
+        weights, mask = _flattened("weights", weights, lead), _flattened("mask", mask, lead)
+        return inputs.rows(X, y, weights, mask)[0]
+
+    def _updated(
+        self, post: Posterior, X: Input, y: Input, weights: Input = None, mask: Input = None
+    ) -> Posterior:
+        rows = self._rows(X, y, weights, mask)
+        y = y if columns.of_frame(y) and np.shape(y) == rows.y.shape else rows.y  # matched by name
+        return update(post, rows.X, y, weights=rows.weights, mask=rows.mask)
 
     def _empty(self, dtype: Any) -> Posterior:
         d = self.in_features + self.use_bias
@@ -180,6 +202,21 @@ def _to_leaves(post: Posterior, paired: bool) -> list[Array]:
 def _from_leaves(leaves: list[Array]) -> Posterior:
     fields = {"kind": "Posterior", **unversioned.from_checkpoint(leaves)}
     return POSTERIOR.from_leaves(migrations.current(fields, 2))
+
+
+def _flattened(
+    name: str, value: Input, lead: tuple[int, ...], outputs: tuple[int, ...] = (), cause: str = ""
+) -> Any:
+    """An argument that has the leading axes of the features, with one axis of rows for those."""
+    if value is None:
+        return None
+    value = value if inputs.is_masked(value) else inputs.array(name, value)
+    if value.shape != lead + outputs:
+        raise ValueError(
+            f"{name} must have shape {lead + outputs} to match the features{cause}, "
+            f"got {value.shape}."
+        )
+    return value.reshape(-1, *outputs)
 
 
 def _log_param(name: str, value: Input, shape: tuple[int, ...], dtype: Any) -> nnx.Param:

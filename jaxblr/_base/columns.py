@@ -53,7 +53,12 @@ def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
 def in_order(argument: str, value: Any, names: Names) -> Any:
     """A frame with the columns in `names`. If those are not known yet, they become its own."""
-    if argument not in _ROLES or not (present := of_frame(value)):
+    if argument not in _ROLES:
+        return value
+    present = of_frame(value)
+    if argument == "X_new" and not present:
+        present = _of_row(value, names.get("X", []))
+    if not present:
         return value
     wanted = names.setdefault(_ROLES[argument], present)
     if present == wanted:
@@ -75,6 +80,15 @@ def of_frame(value: Any) -> list[str]:
             names = list(getattr(value, attribute))
             return names if all(isinstance(name, str) for name in names) else []
     return []
+
+
+def _of_row(value: Any, wanted: list[str]) -> list[str]:
+    """The labels of a pandas Series, unless it is plainly a column and no row."""
+    if not hasattr(type(value), "iloc") or value.ndim != 1:
+        return []
+    labels = list(value.index)
+    is_row = len(labels) == len(wanted) or not set(wanted).isdisjoint(labels)
+    return labels if is_row and all(isinstance(label, str) for label in labels) else []
 
 
 def of_result(result: Any) -> Names:

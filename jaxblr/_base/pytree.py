@@ -35,10 +35,27 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(frozen)
 
 
+_RESULT_TYPES: list[type] = []
+_ACTIONS: list[Callable[[type], None]] = []
+
+
+def for_every_result_type(action: Callable[[type], None]) -> None:
+    """Call `action` on each subclass of `Batchable`, including those that are yet to come."""
+    _ACTIONS.append(action)
+    for cls in _RESULT_TYPES:
+        action(cls)
+
+
 class Batchable:
     """A pytree whose leaves all begin with the same batch axes."""
 
     _names: ClassVar[columns.Names] = {}  # an instance made from a frame has its own
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _RESULT_TYPES.append(cls)
+        for action in _ACTIONS:
+            action(cls)
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:

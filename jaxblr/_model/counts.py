@@ -23,21 +23,31 @@ def as_weights(rows: Rows) -> Rows:
     """Rows without counts that have the same squares. Call it inside an operation."""
     if rows.counts is None:
         return rows
-    counts = rows.counts.astype(jnp.float64)
-    weights = counts if rows.weights is None else counts * jnp.where(counts == 0, 1, rows.weights)
+    counts, weights = _counts_and_weights(rows)
     # Two negative factors must not pass for a weight.
-    return rows._replace(weights=weights * nan_unless(counts >= 0), counts=None)
+    return rows._replace(weights=counts * weights * nan_unless(counts >= 0), counts=None)
 
 
 def tally(rows: Rows) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """`Rows.tally`, with each row as often as it counts."""
     if rows.counts is None:
         return rows.tally()
-    once = rows._replace(counts=None)
-    counts = jnp.where(once.live(), rows.counts.astype(jnp.float64), 0)
-    precisions = once.precisions()
-    usable = (counts != 0) | ((precisions > 0) & (precisions < jnp.inf))
-    return counts.sum(), counts @ jnp.log(jnp.where(usable, precisions, 1))
+    counts, weights = _counts_and_weights(rows)
+    counts = jnp.where(weights == 0, 0, counts)
+    return counts.sum(), counts @ jnp.log(jnp.where(weights == 0, 1, weights))
+
+
+def _counts_and_weights(rows: Rows) -> tuple[Float[Array, " N"], Float[Array, " N"]]:
+    """Both in float64. A row that does not exist may hold anything, so it gets a weight of 0.
+
+    But where only a count or a weight of 0 keeps a row out, the other stays, for the derivative.
+    """
+    assert rows.counts is not None
+    counts = rows.counts.astype(jnp.float64)
+    weights = jnp.ones(len(counts)) if rows.weights is None else rows.weights.astype(jnp.float64)
+    usable = (counts >= 0) & (weights >= 0) & jnp.isfinite(counts + weights)
+    kept = rows.live() | (usable & rows._replace(weights=None, counts=None).live())
+    return jnp.where(kept, counts, 0), jnp.where(kept, weights, 0)
 
 
 def resolved(data: Data, dtype: DTypeLike) -> Data:

@@ -18,6 +18,7 @@ from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
 from . import accuracy, conditioning, formulas, student
 from .conditioning import Settings
+from .counts import as_weights, tally
 from .eager import entry_point
 from .posterior import Factored, Origin, Posterior, factored, like_y
 from .predict import first_rows, predictive
@@ -25,6 +26,7 @@ from .predictive import Predictive
 from .prior import Prior
 from .problem import Basis
 
+_COUNT_ROUNDING = 1e-12  # relative: a sum of fractional counts depends on their order
 _REFUSALS = {
     Origin.FIT: (
         "these rows cannot have been in the fit. Give loo the X, y, weights and mask of fit."
@@ -54,7 +56,7 @@ def loo(
 
     Pass the data of the fit, or some of its rows. `loo(...).log_prob(y).sum()` is the leave-one-out
     score. A row that does not exist gets mean 0, infinite SDs and log density 0. With `counts`, one
-    copy of the row is left out.
+    copy of the row is left out, so each count must be 0 or at least 1.
 
     A posterior from `learn` or `learn_pooled` is not learned again without each row. Give it all
     of its rows, since it takes a part of them only if none has a leverage above 1/2.
@@ -73,10 +75,19 @@ def loo(
 def _reported(pred: Predictive, post: Posterior, rows: Rows) -> Predictive:
     def culprit() -> str | None:
         cause = _REFUSALS[Origin(int(post._origin))] if post.status < pred.status else None
-        return inputs.bad_rows(rows) or cause
+        problem = "between 0 and 1{where}, so no whole copy can be left out. Pass it as a weight"
+        fractions = _without_a_copy(jax.tree.map(jnp.asarray, rows))
+        return inputs.bad_rows(rows) or inputs.first_bad("counts", fractions, problem) or cause
 
     report(pred.status, culprit)
     return pred
+
+
+def _without_a_copy(rows: Rows) -> Bool[Array, " N"]:
+    """Which rows exist, but not with a count from which 1 can be taken."""
+    if rows.counts is None:
+        return jnp.zeros(len(rows.X), bool)
+    return rows.live() & ~((rows.counts >= 1) & jnp.isfinite(rows.counts))
 
 
 @partial(jax.jit, static_argnames="surely_a_fit")
@@ -117,17 +128,18 @@ def _refitted(post: Posterior, rows: Rows, wanted: Bool[Array, ""]) -> Posterior
 
 
 def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> Predictive:
-    mixture, whole = post._origin == Origin.MIXTURE, rows.tally()[0] >= post._state.count
+    mixture = post._origin == Origin.MIXTURE
+    whole = tally(rows)[0] >= post._state.count * (1 - _COUNT_ROUNDING)
     if not surely_a_fit:
-        post = _refitted(post, rows, mixture & whole)
+        post = _refitted(post, as_weights(rows), mixture & whole)
     b, live, precision = factored(post), rows.observed(), rows.precisions()[:, None]
-    X, Y = rows.weighted()
+    X, Y = rows.weighted()  # one copy of each
     fitted = jnp.where(live, X @ b.mean, 0)
     leverage = jnp.where(live, b.factor.variances(X) / post._sigma**2, 0)
     complement, residual = 1 - leverage, (Y - fitted) / b.sigma
     error = _rounding(b, b.factor.influence(X) / post._sigma**2, stored)
 
-    valid = (jnp.isfinite(X).all(1) & jnp.isfinite(Y).all(1))[:, None]
+    valid = (jnp.isfinite(X).all(1) & jnp.isfinite(Y).all(1) & ~_without_a_copy(rows))[:, None]
     valid &= ~(complement < -accuracy.LOO_EXCESS_LEVERAGE - 100 * error.leverage)
     valid &= ~(mixture & ~whole & (leverage > accuracy.LOO_MIXTURE_LEVERAGE))
     valid &= post._origin != Origin.OPAQUE

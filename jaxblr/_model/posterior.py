@@ -118,6 +118,25 @@ class Posterior(Batchable):
         """The lower and upper ends of each weight's central credible interval."""
         return central_interval(self.mean, self.scale, self.dof, self.status.ndim, level)
 
+    @keeps_float64
+    def log_prob(self, w: Input) -> Float[Array, "..."]:
+        """The log density of weights with the shape of `mean`, summed over the outputs.
+
+        `w` may have more leading axes. If the prior pins weights or directions, this is the density
+        on what is left, and `-inf` elsewhere.
+        """
+        from . import density  # it imports this module
+
+        return density.log_prob(self, w)
+
+    @property
+    @keeps_float64
+    def entropy(self) -> Float[Array, "*batch"]:
+        """The mean of `-log_prob` over the posterior, in nats."""
+        from . import density
+
+        return density.entropy(self)
+
     @property
     def _batch_shape(self) -> tuple[int, ...]:
         return self.status.shape

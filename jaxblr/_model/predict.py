@@ -1,6 +1,7 @@
 """Predictions at new rows."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -28,20 +29,36 @@ MAX_COV_ROWS = 32_768
 def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> Predictive:
     """The predictive distribution at each row of `X_new`, `(M, D)`, in O(M) memory.
 
-    `weights`, `(M,)`, are the precisions of the new observations, as in `fit`.
+    `weights`, `(M,)`, are the precisions of the new observations, as in `fit`. A single row,
+    `(D,)`, takes a scalar weight, and its predictive has no axis M.
     """
-    X = new_rows("predict", post, X_new)
+    require_one("post", post, Posterior, "predict")
+    X = inputs.array("X_new", X_new)
+    if single := X.shape == (post._n_features,):
+        X = X[None]
+        if weights is not None:
+            weights = inputs.shaped("weights", weights, "a scalar for a single row", ())[None]
+    X = inputs.design("X_new", X, post._n_features)
     weights = inputs.per_row("weights", weights, len(X))
     n = padding.length(X, post, weights)
     pred = compiled(post, padding.resized(X, n), padding.resized(weights, n))
     report_rows(pred.status, X, weights)
-    return first_rows(pred, len(X))
+    return reshaped(pred, ()) if single else first_rows(pred, len(X))
 
 
 def first_rows(pred: Predictive, n: int) -> Predictive:
     """The predictions without those for padding."""
+    return _with_rows(pred, lambda a: padding.resized(a, n))
+
+
+def reshaped(pred: Predictive, shape: tuple[int, ...]) -> Predictive:
+    """The predictions with these axes in place of M."""
+    return _with_rows(pred, lambda a: a.reshape(shape + a.shape[1:]))
+
+
+def _with_rows(pred: Predictive, change: Callable[[Array], Array]) -> Predictive:
     names = "mean", "scale", "latent_scale"
-    return dataclasses.replace(pred, **{k: padding.resized(getattr(pred, k), n) for k in names})
+    return dataclasses.replace(pred, **{name: change(getattr(pred, name)) for name in names})
 
 
 @entry_point

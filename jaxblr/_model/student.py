@@ -6,10 +6,11 @@ that ask for a `namespace` also answer tables, in NumPy.
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import gammaln, ndtri
+from jax.scipy.special import digamma, gammaln, ndtr, ndtri
 from jaxtyping import Array, Float
 
 from .._linalg.factors import namespace
@@ -21,6 +22,7 @@ _STEP = 1 / 12
 _GRID = _STEP * np.arange(-45, 23)
 _NODES = np.exp(np.pi / 2 * np.sinh(_GRID))
 _WEIGHTS = _STEP * np.pi / 2 * np.cosh(_GRID) * _NODES
+_AT_ONCE = 1024  # how many such integrals are in memory
 
 
 def finite(dof: Number) -> Number:
@@ -54,6 +56,16 @@ def log_density(squares: Number, n: Number | float, dof: Number | None) -> Numbe
     return constant + jnp.where(zero, gammaln(half) - half * jnp.log(total), proper)
 
 
+def entropy(n: Number, dof: Number) -> Number:
+    """That of a standard n-variate Student-t."""
+    a, h = finite(dof) / 2, n / 2
+    large = a > 1e3  # where the difference of two digammas would cancel
+    big, small = jnp.where(large, a, 1.0), jnp.where(large, 1.0, a)
+    series = jnp.log1p(h / big) + h / big / (big + h) * (1 / 2 + (1 / big + 1 / (big + h)) / 12)
+    difference = jnp.where(large, series, digamma(small + h) - digamma(small))
+    return (a + h) * difference - log_density(jnp.zeros(()), n, dof)
+
+
 def noise_ratio(rss: Number, n: Number, prior_dof: Number | None) -> Number:
     """The posterior's squared noise scale over sigma_y², given n free residuals."""
     if prior_dof is None:
@@ -80,11 +92,39 @@ def _log_cosh(x: Number) -> Number:
     return jnp.log1p(2 * jnp.sinh(near / 2) ** 2) + (x - near)
 
 
+def _mills(x: Float[Array, ""], dof: Float[Array, ""]) -> Float[Array, ""]:
+    """The integral of cosh^-dof from x >= 0 on, over its value at x.
+
+    With t = sqrt(dof) sinh(x), the density of x is proportional to cosh(x)^-dof. That is smooth
+    and log-concave for every dof, so quadrature gives its tail.
+    """
+    width = lax.stop_gradient(1 / (dof * jnp.tanh(x) + jnp.sqrt(dof) / jnp.sqrt(1 + 1 / dof)))
+    decay = dof * (_log_cosh(x) - _log_cosh(x + width * _NODES))
+    return width * (_WEIGHTS * jnp.exp(decay)).sum()
+
+
+def cdf(t: Number, dof: Number | None) -> Number:
+    """P(T <= t) for a finite t. Far below 0 it keeps its relative accuracy."""
+    if dof is None:
+        return ndtr(t)
+
+    @jax.checkpoint
+    def tail(entry: tuple[Array, Array]) -> Array:
+        x, dof = entry
+        return jnp.exp(-dof * _log_cosh(x)) * _mills(x, dof)
+
+    dof, negative = finite(dof), t < 0
+    x = jnp.arcsinh(jnp.where(negative, -t, t) / jnp.sqrt(dof))
+    entries = x.ravel(), jnp.broadcast_to(dof, x.shape).ravel()
+    tails = lax.map(tail, entries, batch_size=_AT_ONCE).reshape(x.shape)
+    tails /= 2 * jnp.vectorize(_mills)(0.0, dof)
+    return jnp.where(negative, tails, 1 - tails)
+
+
 def upper_quantile(tail: Float[Array, ""], dof: Float[Array, ""] | None) -> Float[Array, ""]:
     """The t with P(T > t) = tail, for a tail of at most 1/2. It is differentiable in dof.
 
-    With t = sqrt(dof) sinh(x), the density of x is proportional to cosh(x)^-dof. That is smooth
-    and log-concave for every dof, so quadrature gives its tail and Newton's method converges.
+    The density of the x in `_mills` is log-concave, so Newton's method converges.
     """
     z = -ndtri(tail)
     if dof is None:
@@ -94,9 +134,7 @@ def upper_quantile(tail: Float[Array, ""], dof: Float[Array, ""] | None) -> Floa
     log_peak = log_density(jnp.zeros(()), 1.0, dof) + jnp.log(root)
 
     def newton(_: Array, x: Array) -> Array:
-        width = 1 / (dof * jnp.tanh(x) + root / jnp.sqrt(1 + 1 / dof))
-        decay = dof * (_log_cosh(x) - _log_cosh(x + width * _NODES))
-        mills = width * (_WEIGHTS * jnp.exp(decay)).sum()
+        mills = _mills(x, dof)
         return abs(x + mills * (log_peak - dof * _log_cosh(x) + jnp.log(mills / tail)))
 
     return root * jnp.sinh(lax.fori_loop(0, 7, newton, z / root))

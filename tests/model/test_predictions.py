@@ -1,10 +1,12 @@
 """Predictions, leave-one-out, draws and the Student-t distribution."""
 
 import itertools
+import pickle
 
 import jax
 import mpmath as mp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -40,6 +42,41 @@ def test_predictions(noise_dof):
     assert_allclose(pred.latent_std**2, inflation * latent.diagonal())
     assert_allclose(pred.interval(0.8), marginal.interval(0.8))
     assert_allclose(pred.log_prob(Y[:4].T), marginal.logpdf(Y[:4].T))
+    assert_allclose(pred.cdf(Y[:4].T), marginal.cdf(Y[:4].T))
+    assert_allclose(pred.cdf(pred.interval(0.8, latent=True)[1], latent=True), 0.9)
+
+
+@pytest.mark.parametrize("targets", [y, Y], ids=["one output", "two"])
+def test_a_single_row(targets):
+    post = blr.fit(X, targets, PRIOR, 0.7, noise_dof=2.5)
+    answers = lambda pred, y: [pred.mean, pred.std, *pred.interval(), pred.log_prob(y), pred.cdf(y)]
+    expected = np.array(answers(blr.predict(post, NEW, weights=WEIGHTS[:4]), targets[:4]))
+    pred = pickle.loads(pickle.dumps(blr.predict(post, NEW[0], weights=WEIGHTS[0])))
+    assert pred.mean.shape == targets.shape[1:] and f"shape {pred.mean.shape}" in repr(pred)
+    assert_allclose(answers(pred, targets[0]), expected[:, 0])
+    batch = jax.vmap(lambda x, weight: blr.predict(post, x, weights=weight))(NEW, WEIGHTS[:4])
+    assert_allclose(batch.std, expected[1])
+
+
+def test_the_gradient_in_a_single_row():
+    post = blr.fit(X, y, PRIOR, 0.7)
+    gradient = jax.grad(lambda x: blr.predict(post, x).std)(NEW[0])
+    assert_allclose(gradient, post.cov @ NEW[0] / blr.predict(post, NEW[0]).std, atol=1e-14)
+
+
+def test_what_counts_as_a_single_row():
+    table = pd.DataFrame(X, columns=list("abc"), index=list("pqrstuvwx"))
+    post, line = blr.fit(table, y, PRIOR, 0.7), blr.fit(X[:, :1], y, blr.Prior(), 0.7)
+    row = table.assign(name="text")[["c", "name", "a", "b"]].loc["p"]
+    assert_allclose(blr.predict(post, row).mean, X[0] @ post.mean)
+    assert blr.predict(line, X[0, :1]).mean.shape == ()
+    for fitted, x in (line, X[:, 0]), (line, 1.0), (post, X[:, 0]), (post, table["a"]):
+        with pytest.raises(ValueError, match=r"For one feature use x\[:, None\]"):
+            blr.predict(fitted, x)
+    with pytest.raises(ValueError, match=r"not so \['c'\]"):
+        blr.predict(post, row.drop("c"))
+    with pytest.raises(ValueError, match="weights must be a scalar"):
+        blr.predict(post, X[0], weights=WEIGHTS[:3])
 
 
 def test_a_new_row_of_weight_zero_says_nothing():
@@ -172,6 +209,44 @@ def test_student_t_quantiles_and_density(dof):
         )
     density = mp.loggamma((dof + 1) / 2) - mp.loggamma(dof / 2) - mp.log(dof * mp.pi) / 2
     assert_allclose(pred.log_prob([3.0]), float(density - (dof + 1) / 2 * mp.log1p(9 / dof)), 1e-10)
+
+
+def lower_tail(t, dof):
+    if dof > 1e15:
+        return mp.ncdf(t)
+    t, dof = mp.mpf(t), mp.mpf(dof)
+    if dof > 1e3 and t * t < dof:  # the other series converges too slowly
+        with mp.workdps(400):
+            return mp.betainc(0.5, dof / 2, t * t / (dof + t * t), 1, True) / 2
+    return mp.betainc(dof / 2, 0.5, 0, dof / (dof + t * t), True) / 2
+
+
+@pytest.mark.parametrize("dof", [1e-4, 0.05, 1.0, 7.3, 100.0, 2001.0, 1e9, 1e30, np.inf])
+def test_student_t_cdf(dof):
+    pred = standard_t(dof)
+    for t in [0.0, -1e-9, -0.3, -2.0, -12.0, -35.0] + [-1e4, -1e30] * (dof < 10):
+        tail = float(lower_tail(t, dof))
+        assert_allclose([pred.cdf([t])[0], pred.cdf([-t])[0]], [tail, 1 - tail], rtol=1e-8)
+
+
+def test_the_cdf_in_float32_and_at_the_edges():
+    with jax.enable_x64(False):
+        for dof in 1e6, np.inf:
+            assert_allclose(standard_t(dof).cdf([-12.0]), stats.t.cdf(-12, dof), rtol=2e-7)
+    pred = blr.predict(blr.fit(X, y, PRIOR, 0.7, noise_dof=2.5), NEW, weights=[1, 1, 1, 0])
+    assert_allclose(pred.cdf([-np.inf, np.inf, np.nan, np.nan]), [0, 1, np.nan, 0.5])
+    assert pred.cdf(np.ma.masked_all(4))[0] == 0.5
+    assert [standard_t(3.0).cdf([t], latent=True)[0] for t in (-1e-9, 0.0)] == [0, 1]
+
+
+def test_the_derivatives_of_the_cdf():
+    cdf = lambda t, dof: standard_t(dof).cdf(t[None])[0]
+    gradient = jax.jit(jax.grad(cdf, (0, 1)))
+    for t, dof in (0.0, 3.0), (1.5, 0.3), (-30.0, 50.0), (-1.0, 1e4), (-2.0, np.inf), (np.inf, 3.0):
+        by_dof = 0
+        if np.isfinite(t + dof):
+            by_dof = -np.sign(t) * exact.derivative(lambda h: lower_tail(t, dof + h))  # noqa: B023
+        assert_allclose(gradient(t, dof), [stats.t.pdf(t, dof), by_dof], rtol=1e-6, atol=1e-300)
 
 
 def test_student_t_density_with_many_degrees_of_freedom_in_float32():
