@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.pytree import PyTree
-from .._base.rows import Rows
+from .._base.rows import Rows, Sizes
 from .library import backend
 
 # A native call compiles in milliseconds, so copying more numbers than this would cost more.
@@ -33,6 +33,8 @@ def length(X: Array, *others: PyTree) -> int | None:
     if any(isinstance(a, jax.core.Tracer) or len(a.sharding.device_set) > 1 for a in arrays):
         return None
     if X.size > _MAX_NATIVE_COPY and jax.default_backend() == "cpu" and backend() == "native":
+        return None
+    if X.size > _MAX_NATIVE_COPY and X.ndim == 2 and Sizes(*X.shape, 1).wide:
         return None
     # With few rows and many features the cost grows with N², and padding could change the route.
     n = len(X)
@@ -65,7 +67,7 @@ def _on_host(a: jax.Array) -> bool:
 def padded(rows: Rows, *others: PyTree) -> Rows:
     """The rows at the length for a call with these other arguments."""
     n = length(rows.X, rows, others)
-    if n is None:
+    if n is None or rows.sizes.wide:  # a factor of low rank would keep the padding
         return rows
     mask = np.ones(len(rows.X), bool) if rows.mask is None else rows.mask
     return Rows._make(resized(a, n) for a in rows._replace(mask=mask))

@@ -15,6 +15,11 @@ class Sizes(NamedTuple):
     d: int  # features
     k: int  # outputs
 
+    @property
+    def wide(self) -> bool:
+        """Whether there are so many features that a fit keeps a factor of low rank."""
+        return self.n > 0 and self.d >= max(1024, 4 * self.n)
+
 
 class Rows(NamedTuple):
     """Data as the user gave it, in any dtype. A float64 copy of it would triple its memory."""

@@ -22,7 +22,7 @@ from .._model.eager import entry_point
 from .._model.prior import Prior
 from .._model.summary import Data, Summary, sizes
 from . import blocks as by_block
-from . import relevance_mixture, scale_mixture, single
+from . import relevance_mixture, scale_mixture, single, wide
 from .ascent import Options
 from .integrated import Plain
 from .learned import Learned
@@ -70,7 +70,7 @@ def learn(
         tol: Stop once a Newton step would add less than this to the log evidence: by default
             1e-10, or 1e-7 with an `optimizer`.
     """
-    rows, outputs = inputs.rows(X, y, weights, mask)
+    rows, outputs = inputs.rows(X, y, weights, mask, any_form=True)
     search = options(optimizer, max_steps, tol)
     return _run(
         "learn", rows, outputs, prior, sigma_y, scale_mode, noise_dof, blocks, integrate, search
@@ -140,7 +140,11 @@ def _run(
         search,
         _blocks(blocks, given.prior, sizes(data)[1], scale_mode),
     )
-    learned = _learn(_shortened(data, given, outputs), given, task, outputs, bool(integrate))
+    if wide.suits(data, given, task):
+        learned = wide.learned(data, given, _learn, task, outputs, bool(integrate))
+    else:
+        inputs.limit_features("X", sizes(data).d)
+        learned = _learn(_shortened(data, given, outputs), given, task, outputs, bool(integrate))
     report(learned.status, lambda: fit._culprit(data, given))
     traced = isinstance(learned.converged, jax.core.Tracer)
     if not traced and not learned.converged and int(learned.status) < Status.IMPROPER:

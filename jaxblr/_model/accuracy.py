@@ -90,6 +90,26 @@ POOLING = PoolingLimits()
 MAX_NOISE_RANGE = 1e14
 
 
+class SpanLimits(NamedTuple):
+    """The thresholds for the span of wide rows."""
+
+    least_pivot: float = 1e-8  # a row with a smaller share of new squares waits for the next pass
+    skew: float = 1e-9  # the largest estimated error of Q Q' that needs no further pass,
+    noise_share: float = 1e-3  # or this share of the noise over the data, if that is less
+    settled_condition: float = 3  # for each row. Below it, a further pass would gain nothing
+    max_passes: int = 16
+    # These two are shares of the noise. Less of a row than the first is dropped, and the second is
+    # the phantom of a dependent row, whose square is a bias and whose inverse magnifies rounding.
+    negligible: float = 1e-9
+    phantom: float = 1e-6
+    inside: float = 1e-12  # a column with a leverage this near 1 lies within the span
+    outside_error: float = 1e-9  # the largest estimated relative error of |x|² - |Q x|²
+    most_leverage: float = 0.99  # of a column, up to which 1 - leverage keeps its digits
+
+
+SPAN = SpanLimits()
+
+
 class CovarianceLimits(NamedTuple):
     """The thresholds for a correlation matrix."""
 
@@ -242,6 +262,21 @@ def row_space_suffices(
     return (
         well_conditioned(limits, how, rounding(d)) & (accurate & storable(limits, how, fit)).all()
     )
+
+
+def span_suffices(
+    limits: Limits,
+    skew: Float[Array, ""],
+    leak: Float[Array, ""],
+    magnitude: Float[Array, " K"],
+    fit: Outcome,
+) -> Bool[Array, ""]:
+    """Whether the results hold in a `span.Span` with these errors. `leak` is in noise SDs."""
+    error = jnp.maximum(skew, limits.storage_error)
+    leak *= max(1, limits.storage_error / rounding(100))
+    how = Sensitivity((leak / jnp.maximum(error, EPS)) ** 2, magnitude, jnp.zeros(()))
+    accurate = within_tolerances(limits, how, fit, jnp.maximum(error, EPS))
+    return (skew < 1) & (accurate & (abs(fit.mean) < limits.largest).all(0)).all()
 
 
 def undetermined(how: Sensitivity, R: Float[Array, "D D"], flat: Bool[Array, " D"]) -> Array:

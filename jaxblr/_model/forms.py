@@ -71,9 +71,10 @@ def evidence(settings: Settings, data: Data, *, plan: Plan, dtype: DTypeLike) ->
     (_, d, k), counted = sizes(data), isinstance(data, Rows) and data.counts is not None
     own_factors = settings.sigma.ndim or settings.prior._per_output
     plain = not (plan.correlated or has_gaps(data) or (own_factors and too_many_triangles(d, k)))
+    plain = plain and not wide.suits(settings, data, plan.proportional)
     if plain and not counted and few_rows.suits(settings, data):
         return few_rows.evidence(settings, data, dtype)  # type: ignore[arg-type]
-    if plain and not wide.suits(settings, data, plan.proportional):
+    if plain:
         return conditioning.evidence(settings, counts.resolved(data, dtype), dtype)
     post = posterior(settings, data, plan=plan, dtype=dtype)
     return Evidence(post.log_evidence, post.status)

@@ -16,7 +16,7 @@ from .._base.pair import joined
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from . import accuracy, conditioning, formulas, student
+from . import accuracy, conditioning, formulas, student, wide
 from .conditioning import Settings
 from .eager import entry_point
 from .posterior import Factored, Origin, Posterior, factored, like_y
@@ -117,6 +117,8 @@ def _refitted(post: Posterior, rows: Rows, wanted: Bool[Array, ""]) -> Posterior
 
 
 def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> Predictive:
+    if isinstance(post._form, wide.LowRank):
+        return wide.left_out(post, rows, partial(_loo, stored=stored, surely_a_fit=surely_a_fit))
     mixture, whole = post._origin == Origin.MIXTURE, rows.tally()[0] >= post._state.count
     if not surely_a_fit:
         post = _refitted(post, rows, mixture & whole)

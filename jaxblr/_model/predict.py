@@ -16,7 +16,7 @@ from .._base.pair import array_type
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from . import formulas
+from . import formulas, wide
 from .eager import entry_point
 from .posterior import Posterior, covariance, factored, like_y, require_room, safe_sqrt
 from .predictive import Predictive
@@ -128,7 +128,10 @@ def _joint(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
 
 @jax.jit
 def compiled(post: Posterior, X: Array, weights: Array | None) -> Predictive:
-    return _backend.run(_PREDICT, post, X, weights, dtype=inputs.result_dtype(post, X, weights))
+    dtype = inputs.result_dtype(post, X, weights)
+    if isinstance(post._form, wide.LowRank):
+        return in_float64(wide.predicted, dtype, post, X, weights, inner=compiled)
+    return _backend.run(_PREDICT, post, X, weights, dtype=dtype)
 
 
 @partial(jax.jit, static_argnames="latent")

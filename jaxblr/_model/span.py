@@ -260,14 +260,14 @@ def residuals(
     return rest - lax.stop_gradient(rest @ Q.T @ Q)
 
 
-def _products(
-    Q: Array, X: Array, factors: Array, units: Array, less: Float[Array, "M N"] | None = None
-) -> Located:
-    """A Q' and the squared norms of the rows of A, which may first lose `less` Q."""
+def _products(Q: Array, X: Array, factors: Array, units: Array, *less: Array) -> Located:
+    """A Q' and the squared norms of the rows of A, which first lose c Q for each c in `less`."""
     rows = Scaled(X, factors, units)
 
     def term(Q: Array, *part: Array) -> Located:
-        A = rows.block(*part) if less is None else rows.block(*part) - less @ Q
+        A = rows.block(*part)
+        for coordinates in less:
+            A -= coordinates @ Q
         return A @ Q.T, (A * A).sum(1)
 
     return columns.total(term, Q, *rows.parts())
@@ -290,9 +290,13 @@ def _by_difference(
 
 def _by_residuals(Q: Array, X: Array, factors: Array, units: Array, _: Scalar) -> Located:
     """For rows in or near the span, whose difference of squares cancels."""
-    coordinates, _ = run(_PRODUCTS, Q, X, factors, units)
-    correction, squares = _products(Q, X, factors, units, coordinates)
-    return coordinates + correction, jnp.maximum(squares - (correction**2).sum(1), 0)
+    first, _ = run(_PRODUCTS, Q, X, factors, units)
+    second, squares = _products(Q, X, factors, units, first)
+    outside = squares - (second**2).sum(1)
+    # Beside a huge column, even the rounding of the first residual can outweigh what lies outside.
+    cancels = (outside < (1 - SPAN.most_leverage) * squares).any()
+    again = lambda: _products(Q, X, factors, units, first, second)[1]
+    return first + second, lax.cond(cancels, again, lambda: outside)
 
 
 _LOCATE = Operation(_by_residuals, _declare_located, attempt=_by_difference)

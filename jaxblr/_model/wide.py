@@ -181,7 +181,10 @@ def _embedded(inner: Posterior, C: Float[Array, "R S"], stretch: Float[Array, "*
 
     mapped = jax.vmap(one) if inner._sigma.ndim else one
     factor, growth = mapped(state.factor, jnp.broadcast_to(stretch, (*inner._sigma.shape, new)))
-    state = state._replace(factor=factor, mean=C.T @ state.mean, offset=state.offset + growth)
+    # The rows of C are orthonormal only to rounding, which a huge column would magnify.
+    mean = C.T @ state.mean
+    mean += lax.stop_gradient(C.T @ (state.mean - C @ mean))
+    state = state._replace(factor=factor, mean=mean, offset=state.offset + growth)
     return dataclasses.replace(inner, _state=state)
 
 

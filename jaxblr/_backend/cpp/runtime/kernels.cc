@@ -20,6 +20,8 @@ void learn_pooled(const Call& call);
 void learn_noises(const Call& call);
 void learn_blocks(const Call& call);
 void block_mixture(const Call& call);
+void span_basis(const Call& call);
+void span_products(const Call& call);
 
 void run(std::string_view name, const Call& call) {
   constexpr std::pair<std::string_view, void (*)(const Call&)> kernels[] = {
@@ -50,6 +52,8 @@ void run(std::string_view name, const Call& call) {
       {"learn_noises", learn_noises},
       {"learn_blocks", learn_blocks},
       {"block_mixture", block_mixture},
+      {"span_basis", span_basis},
+      {"span_products", span_products},
   };
   for (auto [known, kernel] : kernels)
     if (known == name) return kernel(call);
