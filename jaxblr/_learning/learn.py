@@ -25,7 +25,7 @@ from .._model.prior import Prior
 from .._model.summary import Data, Summary, sizes
 from . import blocks as by_block
 from . import correlated as by_covariance
-from . import relevance_mixture, scale_mixture, single, spectral
+from . import relevance_mixture, scale_mixture, single, spectral, wide
 from .ascent import Options
 from .integrated import Plain
 from .learned import Learned

@@ -16,7 +16,7 @@ from .._base.pair import joined
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from . import accuracy, conditioning, correlated_predictive, formulas, student
+from . import accuracy, conditioning, correlated_predictive, formulas, student, wide
 from .conditioning import Settings
 from .correlated import CorrelatedPosterior
 from .correlated_summary import require_whole_rows
@@ -133,6 +133,8 @@ def _refitted(post: Posterior, rows: Rows, wanted: Bool[Array, ""]) -> Posterior
 
 
 def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> Predictive:
+    if isinstance(post._form, wide.LowRank):
+        return wide.left_out(post, rows, partial(_loo, stored=stored, surely_a_fit=surely_a_fit))
     mixture = post._origin == Origin.MIXTURE
     whole = tally(rows)[0] >= post._state.count * (1 - _COUNT_ROUNDING)
     if not surely_a_fit:
