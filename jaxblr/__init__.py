@@ -17,6 +17,8 @@ from ._model.predictive import Predictive
 from ._model.prior import Prior
 from ._model.rolling import RollingFit, rolling
 from ._model.sample import sample, sample_predictive
+from ._model.screen import screen
+from ._model.screening import Screening
 from ._model.summarize import merge, summarize, summarize_groups
 from ._model.summary import Summary
 from ._storage.files import load, save
@@ -35,6 +37,7 @@ __all__ = [
     "Prior",
     "RollingFit",
     "RollingTableFit",
+    "Screening",
     "Status",
     "Summary",
     "TableFit",
@@ -66,6 +69,7 @@ __all__ = [
     "sample",
     "sample_predictive",
     "save",
+    "screen",
     "summarize",
     "summarize_groups",
     "summarize_stream",

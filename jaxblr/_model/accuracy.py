@@ -265,3 +265,33 @@ def smooth(R: Float[Array, "D D"], dtype: DTypeLike) -> Bool[Array, ""]:
     """Whether a summary has usable second derivatives. They grow with its condition number."""
     condition = (R * R).sum(0) @ triangular.variances(triangular.invertible(R))
     return triangular.determined(R).all() & (condition < (0.01 / float(jnp.finfo(dtype).eps)) ** 2)
+
+
+class ScreenLimits(NamedTuple):
+    """The thresholds of `screen`. The C++ gets these same numbers."""
+
+    error: float  # relative, of each column and of a sum of products
+    result_error: float  # relative, of a result as it is rounded to its dtype
+    largest: float  # these and the next are as in `Limits`
+    variance_error: float
+    mean_error: float
+    evidence_error: float
+    evidence_share: float
+    rank_tolerance: float = RANK_TOLERANCE
+    # Sums of squares that cancel are redone from residuals, unless that has cost them less than
+    # this fraction, and a mean less than this many SDs.
+    cancelled_share: float = 1e-9
+    cancelled_mean: float = 1e-3
+
+
+def screen_limits(dtype: DTypeLike, n: int) -> ScreenLimits:
+    fit = limits(dtype, 1)
+    return ScreenLimits(
+        max(rounding(n), fit.storage_error),
+        float(jnp.finfo(dtype).eps) / 2,
+        fit.largest,
+        fit.variance_error,
+        fit.mean_error,
+        fit.evidence_error,
+        fit.evidence_share,
+    )
