@@ -287,7 +287,7 @@ class ScreenLimits(NamedTuple):
 def screen_limits(dtype: DTypeLike, n: int) -> ScreenLimits:
     fit = limits(dtype, 1)
     return ScreenLimits(
-        max(rounding(n), fit.storage_error),
+        rounding(n),
         float(jnp.finfo(dtype).eps) / 2,
         fit.largest,
         fit.variance_error,

@@ -5,7 +5,7 @@ unless it is in C order and starts on a cache line, and NumPy's large arrays do 
 Fortran order goes as its transpose, and any large one from its first aligned entry on.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -52,13 +52,13 @@ def in_place(matrix: Any, split: bool) -> Candidates:
     if not isinstance(matrix, np.ndarray):
         return Candidates(matrix)
     transposed = abs(matrix.strides[0]) < abs(matrix.strides[1])
-    lines = matrix.T if transposed else matrix
+    lines: Any = matrix.T if transposed else matrix
     if not (split and lines.flags.c_contiguous and lines.flags.aligned):
         return Candidates(lines, transposed=transposed)
     few = -(-_ALIGNMENT // lines.shape[1])
     if len(lines) <= 2 * few:
         return Candidates(lines, transposed=transposed)
     skipped = -lines.ctypes.data % _ALIGNMENT // lines.itemsize
-    body: Any = lines.reshape(-1)[skipped : skipped + lines.size - _ALIGNMENT]
-    parts: Any = np.stack([lines[:few], lines[-few:]]), np.int32(skipped)
-    return Candidates(body, parts[0], parts[1], transposed)
+    body = lines.reshape(-1)[skipped : skipped + lines.size - _ALIGNMENT]
+    edges: Any = np.stack([lines[:few], lines[-few:]])
+    return Candidates(body, edges, cast(Array, np.int32(skipped)), transposed)

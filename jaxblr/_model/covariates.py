@@ -9,6 +9,7 @@ Only the small matrix L depends on the prior and on the noise. So one product wi
 serves all outputs, even if each has its own.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -37,9 +38,8 @@ class Model(NamedTuple):
 def model(settings: Settings, d: int, k: int) -> Model:
     prior, sigma, noise_dof = jax.tree.map(lambda a: a.astype(jnp.float64), settings)
     bases = prior._basis if prior._per_output else jax.tree.map(lambda a: a[None], prior._basis)
-    T, flat, valid = jax.vmap(lambda b: (b.apply(jnp.eye(d)), b.flat(d), (b.scale >= 0).all()))(
-        bases
-    )
+    unpacked = lambda basis: (basis.apply(jnp.eye(d)), basis.flat(d), (basis.scale >= 0).all())
+    T, flat, valid = jax.vmap(unpacked)(bases)
     count = max(len(T), sigma.size)
     mean = jnp.broadcast_to(prior.mean.T, (k, d)).T
     noise_dof = jnp.float64(jnp.inf) if noise_dof is None else noise_dof
@@ -76,7 +76,7 @@ def flat_gain(rss: Array, free: Array, noise_dof: Array) -> Float[Array, "..."]:
 
 
 def covariates(rows: Rows, settings: Settings) -> Covariates:
-    n, d, k = rows.sizes
+    _, d, k = rows.sizes
     mean, T, flat, sigma, noise_dof, valid = model(settings, d, k)
     (X, Y), count = rows.weighted(), rows.tally()[0]
     x_norms = (X * X).sum(0)
@@ -85,10 +85,9 @@ def covariates(rows: Rows, settings: Settings) -> Covariates:
     # A pinned weight's column explains nothing.
     Q, R = _orthonormal(jnp.where((T != 0).any((0, 2)), X, 0))
     along, rest = _project(Q, Y - X @ mean)
-    maps, condition, proper = jax.vmap(_shrinkage, (None, None, 0, 0, 0))(
-        R, x_norms, T, flat, sigma
-    )
-    residuals, terms = jnp.split(mapped(maps, along[:, :, None])[..., 0], [2 * d], axis=1)
+    maps, condition, proper = jax.vmap(partial(_shrinkage, R, x_norms))(T, flat, sigma)
+    mapped = along.T @ maps[0] if len(maps) == 1 else jnp.einsum("dk,kdj->kj", along, maps)
+    residuals, terms = jnp.split(mapped, [2 * d], axis=1)
 
     rss = ((rest * rest).sum(0) + (residuals**2).sum(1)) / sigma**2
     magnitude = (y_norms + (terms**2).sum(1)) / sigma**2
@@ -117,13 +116,6 @@ def covariates(rows: Rows, settings: Settings) -> Covariates:
         saturated=triangular.determined(R).sum() >= count,
         status=status,
     )
-
-
-def mapped(maps: Float[Array, "#K D J"], along: Float[Array, "D K M"]) -> Float[Array, "K J M"]:
-    """The coordinates of each output under its map."""
-    if len(maps) == 1:
-        return jnp.einsum("dj,dkm->kjm", maps[0], along)
-    return jnp.einsum("kdj,dkm->kjm", maps, along)
 
 
 def _shrinkage(

@@ -31,8 +31,10 @@ from .fit import _culprit, _settings
 from .prior import Prior
 from .screening import Screening
 
-# An eager call pads the rows of so many candidates' entries, and reads more of them where they lie.
+# An eager call pads candidates of up to this many entries, and reads larger ones where they lie.
 _MAX_COPIED = 2**17
+# An output with its own noise or prior has its own D × D matrices. This many entries take 3 GB.
+_MAX_FACTOR_ENTRIES = 2**25
 
 
 @entry_point
@@ -70,6 +72,7 @@ def screen(
     rows, outputs = _rows(X, y, weights, mask)
     settings = _settings("screen", rows, outputs, prior, sigma_y, noise_dof)
     candidates = _matrix(candidates, len(rows.X))
+    _limit_factors(rows, settings)
     if type(candidate_scale) is not float:
         m = candidates.shape[1]
         expected = f"a scalar or of shape ({m},), with one SD for each candidate"
@@ -83,7 +86,8 @@ def screen(
 
 def _with_a_column(X: Input, prior: Prior) -> tuple[Input, Prior]:
     """A column of zeros with a pinned weight stands for none."""
-    if len(shape := getattr(X, "shape", ())) != 2 or shape[1]:
+    shape: tuple[int, ...] = getattr(X, "shape", ())
+    if len(shape) != 2 or shape[1]:
         return X, prior
     require_one("prior", prior, Prior, "screen")
     if prior.mean.shape[:1] not in ((), (0,)):
@@ -116,6 +120,20 @@ def _matrix(candidates: Input, n: int) -> Any:
             + remedy
         )
     return candidates
+
+
+def _limit_factors(rows: Rows, settings: Settings) -> None:
+    _, d, k = rows.sizes
+    own = settings.prior._per_output or np.ndim(settings.sigma) > 0
+    factors = k if own and not _masks_each_output(rows) else 1
+    if factors * d * d > _MAX_FACTOR_ENTRIES:
+        remedy = "Use fewer covariates."
+        if factors > 1:
+            remedy = "Screen fewer outputs at once, or give them one sigma_y and one prior scale."
+        raise ValueError(
+            f"screen would need {factors:,} × {d:,} × {d:,} numbers for the factors of X, and "
+            f"allows {_MAX_FACTOR_ENTRIES:,}. {remedy}"
+        )
 
 
 def _arranged(rows: Rows, candidates: Any, *others: object) -> tuple[Rows, Candidates]:

@@ -48,7 +48,7 @@ def screened(X, y, C, scale=np.inf, candidate_scale=np.inf, dof=0.0, sigma=0.7, 
 
 
 def exactly(X, y, c, scale=np.inf, candidate_scale=np.inf, dof=0.0, sigma=0.7, mean=0.0, **rows):
-    """The mean, the scale and the log Bayes factor of one candidate. `scale` may be a covariance."""
+    """The mean, scale and log Bayes factor of one candidate. `scale` may be a covariance."""
     d, dof = X.shape[1], None if dof == np.inf else dof
     cov, mean = exact.mpf(np.zeros((d + 1, d + 1))), np.r_[np.broadcast_to(mean, d), 0]
     cov[:d, :d] = scale if np.ndim(scale) == 2 else np.diag(exact.mpf(np.resize(scale, d)) ** 2)
@@ -247,6 +247,7 @@ def test_what_all_candidates_share(x64):
         ({"candidate_scale": np.ones(D)}, ValueError, "one SD for each candidate"),
         ({"mask": np.ones((N, M), bool)}, ValueError, "like y"),
         ({"mask": np.ones((N, K))}, TypeError, "boolean"),
+        ({"X": np.ones((N, 5000)), "sigma_y": np.ones(K)}, ValueError, "fewer outputs"),
         ({"X": np.ones((N, 0)), "prior": blr.Prior(np.ones(D))}, ValueError, "no columns"),
     ],
 )

@@ -39,8 +39,8 @@ T* entries(const Field& field, long member) {
   return static_cast<T*>(field.high) + field.start(member);
 }
 
-// The candidates are widened a tile at a time, of `depth` rows and `strip` columns.
-constexpr long kStrip = kTileVectors * kWidth, kMaxDepth = 128;
+constexpr long kStrip = kTileVectors * kWidth;
+constexpr long kRowsAhead = 32;  // how far ahead rows are fetched
 
 struct Job {
   const Call& call;
@@ -53,17 +53,18 @@ struct Job {
   const long n = base.roots.size, m = scale.size, k = base.rss.size;
   const long factors = base.maps.shape[0], d = base.maps.shape[1];
 
+  // A block of candidates is widened a tile at a time, of `depth` rows and `strip` columns.
   // With few probes, memory is the limit: a block is wide, so that it reads long runs of each row,
   // and a tile is small, so that the next is fetched meanwhile. With many, the product is.
   const bool few = d + k <= 32;
-  const long depth = few && !transposed ? 32 : kMaxDepth;
+  const long depth = !few ? 128 : transposed ? 64 : kRowsAhead;
   const long block = std::min(few && !transposed ? 480L : 96L, ceil_div(m, kStrip) * kStrip);
   const long strip = few ? kStrip : block;
 };
 
-// The sums of `_Sums`, for some candidates of a block.
+// `_Sums`, for some candidates of a block.
 struct Sums {
-  std::vector<long> columns;
+  std::vector<long> columns;  // which ones, in ascending order
   Vector<double> norms, rest;
   Matrix<double> products;  // the coordinates, and then the products with the outputs
 
@@ -84,16 +85,7 @@ struct Solved {
 // Reads tiles of one member's candidates, as weighted float64.
 class Reader {
  public:
-  Reader(const Job& job, long member)
-      : job_(job),
-        member_(member),
-        roots_(entries<double>(job.base.roots, member)),
-        length_(job.transposed ? job.n : job.m),
-        lines_(job.transposed ? job.m : job.n) {
-    if (!job.candidates.edges) return;
-    few_ = job.candidates.edges.shape[1];
-    skipped_ = *entries<int32_t>(job.candidates.skipped, member);
-  }
+  Reader(const Job& job, long member) : job_(job), member_(member) {}
 
   void read(long first, long rows, std::span<const long> columns, View<double> to) const {
     auto as = [&]<class T>(T) {
@@ -129,30 +121,41 @@ class Reader {
   }
 
  private:
+  // The lines of one member: see `Candidates`.
   template <class T>
-  const T* line(long i) const {
-    const CandidateFields& stored = job_.candidates;
-    if (i < few_) return entries<T>(stored.edges, member_) + i * length_;
-    if (i >= lines_ - few_)
-      return entries<T>(stored.edges, member_) + (i - lines_ + 2 * few_) * length_;
-    return entries<T>(stored.body, member_) + (i * length_ - skipped_);
+  struct Lines {
+    const T *body, *edges;
+    long count, length, few, skipped;
+
+    const T* operator[](long i) const {
+      if (i >= few && i < count - few) return body + (i * length - skipped);
+      return edges + (i < few ? i : i - count + 2 * few) * length;
+    }
+  };
+
+  template <class T>
+  Lines<T> lines() const {
+    const auto& [body, edges, skipped] = job_.candidates;
+    const long count = job_.transposed ? job_.m : job_.n,
+               length = job_.transposed ? job_.n : job_.m;
+    if (!edges) return {entries<T>(body, member_), nullptr, count, length, 0, 0};
+    return {entries<T>(body, member_),
+            entries<T>(edges, member_),
+            count,
+            length,
+            edges.shape[1],
+            *entries<int32_t>(skipped, member_)};
   }
 
   template <class T>
   [[gnu::always_inline]] static Vec widened(const T* from) {
-    if constexpr (std::is_integral_v<T> && sizeof(T) <= 2) {
-      // Lane by lane, or in one step, compilers convert these one number at a time.
-      typedef T Stored __attribute__((vector_size(sizeof(T) * kWidth)));
-      typedef int16_t Shorts __attribute__((vector_size(2 * kWidth)));
-      typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
-      Stored x;
-      std::memcpy(&x, from, sizeof x);
-      Ints whole;
-      if constexpr (sizeof(T) == 1)
-        whole = __builtin_convertvector(__builtin_convertvector(x, Shorts), Ints);
-      else
-        whole = __builtin_convertvector(x, Ints);
-      return __builtin_convertvector(whole, Vec);
+    if constexpr (std::is_integral_v<T> && sizeof(T) <= 4) {
+      // Compilers would convert one at a time. The last bits of this number count whole ones.
+      constexpr double kCounter = 0x1.8p52;
+      BitVec x{};
+#pragma GCC unroll 8
+      for (int l = 0; l < kWidth; l++) x[l] = from[l];
+      return std::bit_cast<Vec>(x + std::bit_cast<uint64_t>(kCounter)) - kCounter;
     } else if constexpr (std::is_floating_point_v<T>) {
       return widen(from);
     } else {
@@ -171,10 +174,12 @@ class Reader {
   void by_rows(long first, long rows, std::span<const long> columns, View<double> to) const {
     const long count = columns.size(), start = columns[0];
     const long whole = columns.back() - start == count - 1 ? count / kWidth * kWidth : 0;
-    const long ahead = job_.depth * length_ * sizeof(T);
+    const Lines<T> stored = lines<T>();
+    const double* roots = entries<double>(job_.base.roots, member_) + first;
+    const long ahead = kRowsAhead * stored.length * sizeof(T);
     for (long i = 0; i < rows; i++) {
-      const T* from = line<T>(first + i);
-      const double root = roots_[first + i];
+      const T* from = stored[first + i];
+      const double root = roots[i];
       double* row = to[i];
       if (root == 0) {
         std::fill_n(row, count, 0.0);
@@ -191,11 +196,12 @@ class Reader {
   template <class T>
   void by_columns(long first, long rows, std::span<const long> columns, View<double> to) const {
     const long count = columns.size(), ahead = job_.depth * sizeof(T);
-    const double* roots = roots_ + first;
+    const Lines<T> stored = lines<T>();
+    const double* roots = entries<double>(job_.base.roots, member_) + first;
     for (long j = 0; j < count; j += kWidth) {
       const T* from[kWidth];
       for (int l = 0; l < kWidth; l++)
-        from[l] = line<T>(columns[std::min(j + l, count - 1)]) + first;
+        from[l] = stored[columns[std::min(j + l, count - 1)]] + first;
       long i = 0;
       for (; i + kWidth <= rows; i += kWidth) {
         const Vec root = load(roots + i);
@@ -217,40 +223,19 @@ class Reader {
 
   const Job& job_;
   const long member_;
-  const double* const roots_;
-  const long length_, lines_;
-  long few_ = 0, skipped_ = 0;
 };
 
 class Screener {
  public:
-  explicit Screener(const Job& job)
-      : job_(job),
-        limits_(job.limits),
-        d_(job.d),
-        k_(job.k),
-        sums_(job),
-        tile_(job.depth, job.strip),
-        basis_(d_, job.depth),
-        along_(d_, job.block),
-        mapped_(3 * d_, job.block),
-        rss_(k_, job.block),
-        means_(k_, job.block),
-        out_(kWidth, k_),
-        scales_(job.block),
-        doubts_(job.block),
-        squares_(job.block),
-        magnitudes_(job.block),
-        products_(job.factors == 1 ? k_ : 1, job.block),
-        results_(4 * k_, job.block) {}
+  explicit Screener(const Job& job) : job_(job) {}
 
   void operator()(long member, long first) {
     member_ = member;
     sums_.columns.resize(std::min(job_.block, job_.m - first));
     std::iota(sums_.columns.begin(), sums_.columns.end(), first);
-    if (!quickly()) return;
-    std::erase_if(sums_.columns, [&](long column) { return doubts_[column - first] == 0; });
-    carefully();
+    quickly();
+    keep_doubtful();
+    if (sums_.count()) carefully();
   }
 
  private:
@@ -265,8 +250,8 @@ class Screener {
     for_vectors<double>(0, sums_.count(), f);
   }
 
-  // Whether any candidate is in doubt. `doubts_` says which.
-  bool quickly() {
+  // From one product. It sets `doubts_`.
+  void quickly() {
     add_up(false);
     for_candidates([&](long c) {
       store(&sums_.norms[c], load(&squares_[c]));
@@ -284,17 +269,22 @@ class Screener {
       store(&doubts_[c], doubtful ? splat<Vec>(1) : load(&doubts_[c]));
     });
     write();
-    const auto doubts = std::span(doubts_.data(), sums_.count());
-    const long first = sums_.columns[0];
-    for (long c = 0, kept = 0; c < sums_.count(); c++) {
-      if (doubts[c] == 0) continue;
-      sums_.norms[kept] = sums_.norms[sums_.columns[c] - first];
+  }
+
+  // Move the doubtful candidates to the front, with their norms and coordinates.
+  void keep_doubtful() {
+    long kept = 0;
+    for (long c = 0; c < sums_.count(); c++) {
+      if (doubts_[c] == 0) continue;
+      sums_.columns[kept] = sums_.columns[c];
+      sums_.norms[kept] = sums_.norms[c];
       for (long j = 0; j < d_; j++) along_[j][kept] = sums_.products[j][c];
       kept++;
     }
-    return std::any_of(doubts.begin(), doubts.end(), [](double doubt) { return doubt != 0; });
+    sums_.columns.resize(kept);
   }
 
+  // From the candidates' residuals.
   void carefully() {
     add_up(true);
     for_candidates([&](long c) {
@@ -315,11 +305,9 @@ class Screener {
       const Vec penalty = w.flat ? Vec{} : w.u * w.u;
       store(rss_[k] + c, squares + penalty * squared(of(job_.base.sigma, k)));
       store(means_[k] + c, w.mean());
-      const Vec rss = before - w.gain();
+      const auto cancelled = limits_.error * before > limits_.cancelled_share * (before - w.gain());
       for (int l = 0; l < kWidth && c + l < sums_.count(); l++)
-        if (limits_.error * before > limits_.cancelled_share * rss[l] &&
-            (outputs.empty() || outputs.back() != k))
-          outputs.push_back(k);
+        if (cancelled[l] && (outputs.empty() || outputs.back() != k)) outputs.push_back(k);
     });
     if (!outputs.empty()) add_residuals(outputs);
     solve([&](long k, long c, const Solved& w) {
@@ -395,7 +383,8 @@ class Screener {
     const bool saturated = *entries<uint8_t>(job_.base.saturated, member_);
     for (long factor = 0; factor < job_.factors; factor++) {
       const long first = factor * sharing;
-      for (Matrix<double>* sum : {&mapped_, &products_}) sum->clear();
+      mapped_.clear();
+      products_.clear();
       squares_.clear();
       magnitudes_.clear();
       multiply(3 * d_, count, d_, matrix(job_.base.maps).from(factor * d_, 0), sums_.products,
@@ -484,13 +473,21 @@ class Screener {
   }
 
   const Job& job_;
-  const Thresholds& limits_;
-  const long d_, k_;
+  const Thresholds& limits_ = job_.limits;
+  const long d_ = job_.d, k_ = job_.k, block_ = job_.block;
   long member_ = 0;
-  Sums sums_;
-  Matrix<double> tile_, basis_, along_, mapped_, rss_, means_, out_;
-  Vector<double> scales_, doubts_, squares_, magnitudes_;
-  Matrix<double> products_, results_;
+  Sums sums_{job_};
+  Matrix<double> tile_{job_.depth, job_.strip};
+  Matrix<double> basis_{d_, job_.depth};  // the tile's rows of Q, transposed
+  Matrix<double> out_{kWidth, k_};        // the results of a vector of candidates, transposed
+
+  // These have a column for each candidate.
+  Vector<double> scales_{block_}, doubts_{block_}, squares_{block_}, magnitudes_{block_};
+  Matrix<double> along_{d_, block_};       // the coordinates that are taken out of a tile
+  Matrix<double> mapped_{3 * d_, block_};  // the coordinates under one of `Covariates.maps`
+  Matrix<double> products_{k_ / job_.factors, block_};  // of L a with each L Q'e
+  Matrix<double> rss_{k_, block_}, means_{k_, block_};  // for `add_residuals`
+  Matrix<double> results_{4 * k_, block_};              // the fields of `Answers` in turn
 };
 
 }  // namespace screening
