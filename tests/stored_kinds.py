@@ -29,6 +29,7 @@ def kinds():
         ("summaries", lambda: blr.summarize_groups(X, y, i % 5, 6)),
         ("posterior", lambda: blr.fit(X, Y, blr.Prior.from_cov(0, flat), [0.5, 20], noise_dof=3)),
         ("blocks", lambda: blr.learn(X, y, blr.Prior(0, [np.inf, 1, 1]), blocks=[0, 0, 1])),
+        ("screening", lambda: blr.screen(X, Y, X**2, blr.Prior(), 1.0, noise_dof=3)),
         ("window", lambda: blr.rolling(X[:9], y[:9], blr.Prior(), 1.0, window=4)),
     ]
 

@@ -59,6 +59,8 @@ def _is_wide(value: object) -> bool:
 
 def _with_given_mean(value: Any) -> Any:
     """A prior with the mean as it was given. Rounding its scales harms nothing."""
+    if type(value) is np.ndarray:  # JAX may hold a float32 copy of this very object, and use it
+        return value.view()
     if not isinstance(value, Prior) or value._given is None:
         return value
     mean = value._given[1][0]

@@ -17,6 +17,7 @@ from .._model.predictive import Predictive
 from .._model.prior import Prior
 from .._model.problem import Basis
 from .._model.rolling import RollingFit
+from .._model.screening import Screening
 from .._model.summary import Summary
 from .schema import Array, Axes, Field, Part, Plain, PytreeSchema, Reading, Record, Several
 
@@ -129,6 +130,19 @@ PREDICTIVE = PytreeSchema(
     },
 )
 
+SCREENING = PytreeSchema(
+    "Screening",
+    Screening,
+    {
+        "flat": Array("*batch M", "b", held="_flat"),
+        "status": Array("*batch M *outputs", "i", among=Status),
+        "dof": Array("*batch | *batch *outputs", held="_dof"),
+        "mean": Array("*batch M *outputs"),
+        "scale": Array("*batch M *outputs"),
+        "log_bayes_factor": Array("*batch M *outputs"),
+    },
+)
+
 ROLLING_FIT = PytreeSchema(
     "RollingFit",
     RollingFit,
@@ -162,4 +176,4 @@ POOLED = PytreeSchema(
     },
 )
 
-PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, ROLLING_FIT, LEARNED, POOLED]
+PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, SCREENING, ROLLING_FIT, LEARNED, POOLED]

@@ -20,6 +20,7 @@ void learn_pooled(const Call& call);
 void learn_noises(const Call& call);
 void learn_blocks(const Call& call);
 void block_mixture(const Call& call);
+void screen(const Call& call);
 
 void run(std::string_view name, const Call& call) {
   constexpr std::pair<std::string_view, void (*)(const Call&)> kernels[] = {
@@ -50,6 +51,7 @@ void run(std::string_view name, const Call& call) {
       {"learn_noises", learn_noises},
       {"learn_blocks", learn_blocks},
       {"block_mixture", block_mixture},
+      {"screen", screen},
   };
   for (auto [known, kernel] : kernels)
     if (known == name) return kernel(call);
