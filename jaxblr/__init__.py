@@ -18,6 +18,8 @@ from ._model.predictive import Predictive
 from ._model.prior import Prior
 from ._model.rolling import RollingFit, rolling
 from ._model.sample import sample, sample_predictive
+from ._model.screen import screen
+from ._model.screening import Screening
 from ._model.summarize import merge, summarize, summarize_groups
 from ._model.summary import Summary
 from ._storage import state_dicts as _state_dicts  # noqa: F401
@@ -37,6 +39,7 @@ __all__ = [
     "Prior",
     "RollingFit",
     "RollingTableFit",
+    "Screening",
     "Status",
     "Summary",
     "TableFit",
@@ -69,6 +72,7 @@ __all__ = [
     "sample",
     "sample_predictive",
     "save",
+    "screen",
     "summarize",
     "summarize_groups",
     "summarize_stream",

@@ -22,6 +22,7 @@ from .._model.predictive import Predictive
 from .._model.prior import Prior
 from .._model.problem import Basis
 from .._model.rolling import RollingFit
+from .._model.screening import Screening
 from .._model.summary import Summary
 from .schema import Array, Axes, Field, Part, Plain, PytreeSchema, Reading, Record, Several
 from .unversioned import repeated
@@ -189,6 +190,19 @@ CORRELATED_PREDICTIVE = PytreeSchema(
     lambda record: {"K": record["mean"].shape[-1:]},
 )
 
+SCREENING = PytreeSchema(
+    "Screening",
+    Screening,
+    {
+        "flat": Array("*batch M", "b", held="_flat"),
+        "status": Array("*batch M *outputs", "i", among=Status),
+        "dof": Array("*batch | *batch *outputs", held="_dof"),
+        "mean": Array("*batch M *outputs"),
+        "scale": Array("*batch M *outputs"),
+        "log_bayes_factor": Array("*batch M *outputs"),
+    },
+)
+
 ROLLING_FIT = PytreeSchema(
     "RollingFit",
     RollingFit,
@@ -222,5 +236,5 @@ POOLED = PytreeSchema(
     },
 )
 
-PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, ROLLING_FIT, LEARNED, POOLED]
+PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, SCREENING, ROLLING_FIT, LEARNED, POOLED]
 PYTREES += [CORRELATED_SUMMARY, CORRELATED_POSTERIOR, CORRELATED_PREDICTIVE]

@@ -25,6 +25,7 @@ void learn_blocks(const Call& call);
 void block_mixture(const Call& call);
 void span_basis(const Call& call);
 void span_products(const Call& call);
+void screen(const Call& call);
 
 void run(std::string_view name, const Call& call) {
   constexpr std::pair<std::string_view, void (*)(const Call&)> kernels[] = {
@@ -60,6 +61,7 @@ void run(std::string_view name, const Call& call) {
       {"block_mixture", block_mixture},
       {"span_basis", span_basis},
       {"span_products", span_products},
+      {"screen", screen},
   };
   for (auto [known, kernel] : kernels)
     if (known == name) return kernel(call);
