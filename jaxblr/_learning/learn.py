@@ -155,7 +155,11 @@ def _run(
         learned = by_covariance.learn(data, outputs, given, task, bool(integrate))
     else:
         plan = fit._plan(data, outputs, given, False)
-        learned = _learn(_shortened(data, given, outputs), given, task, plan, bool(integrate))
+        if wide.suits(data, given, task):
+            learned = wide.learned(data, given, _learn, task, plan, bool(integrate))
+        else:
+            inputs.limit_features("X", sizes(data).d)
+            learned = _learn(_shortened(data, given, outputs), given, task, plan, bool(integrate))
         report(learned.status, lambda: fit._culprit(data, given))
     traced = isinstance(learned.converged, jax.core.Tracer)
     if not traced and not learned.converged and int(learned.status) < Status.IMPROPER:

@@ -16,13 +16,14 @@ from .._base.rows import Rows
 from .._model import compression, fit, spectral, wide
 from .._model.compression import Compressed
 from .._model.conditioning import Settings
+from .._model.forms import Plan
 from .._model.posterior import stored_type
 from .._model.prior import Prior
 from .._model.summary import Data
 from .learned import Learned
 from .single import Task
 
-Learn = Callable[[Data, Settings, Task, tuple[int, ...], bool], Learned]
+Learn = Callable[[Data, Settings, Task, Plan, bool], Learned]
 
 
 def suits(data: Data, given: Settings, task: Task) -> bool:
@@ -31,13 +32,13 @@ def suits(data: Data, given: Settings, task: Task) -> bool:
     return one_scale and wide.suits(given, data, spectral.proportional(given.prior))
 
 
-@partial(jax.jit, static_argnames=("inner", "task", "outputs", "integrate"))
+@partial(jax.jit, static_argnames=("inner", "task", "plan", "integrate"))
 def learned(
-    rows: Rows, given: Settings, inner: Learn, task: Task, outputs: tuple[int, ...], integrate: bool
+    rows: Rows, given: Settings, inner: Learn, task: Task, plan: Plan, integrate: bool
 ) -> Learned:
     """What `inner` would give on all the features."""
     given = fit._rounded(rows, given)
-    static = {"inner": inner, "task": task, "outputs": outputs, "integrate": integrate}
+    static = {"inner": inner, "task": task, "plan": plan, "integrate": integrate}
     return run(_OPERATION, rows, given, **static, dtype=given.sigma.dtype)
 
 
@@ -46,14 +47,14 @@ def _learned(
     given: Settings,
     inner: Learn,
     task: Task,
-    outputs: tuple[int, ...],
+    plan: Plan,
     integrate: bool,
     dtype: DTypeLike,
 ) -> Learned:
     small = compression.compressed(given, rows, dtype, any_noise=True)
     small = _with_spare_columns(small) if task.learn_noise else small
     with digits.narrow(dtype == jnp.float32):  # the inner rows are in float64 either way
-        found = inner(small.rows, small.settings, task, outputs, integrate)
+        found = inner(small.rows, small.settings, task, plan, integrate)
 
     form = wide.LowRank(small.frame, small.origin, found.posterior)
     scale = wide.lifted_scale(small.frame, cast(found.prior._basis.scale, jnp.float64)).T
