@@ -14,7 +14,7 @@ from jaxtyping import Array, Shaped
 
 from . import digits
 from .pytree import PyTree
-from .rows import Rows
+from .rows import Rows, Sizes
 
 MAX_FEATURES = 16_384
 _PLAIN = {np.dtype(name) for name in ("float32", "float64", "bool")}
@@ -215,7 +215,7 @@ def limit_features(name: str, d: int) -> None:
 def design(
     name: str, X: Input, n_features: int | None = None, wide: bool = False
 ) -> Shaped[Array, "N D"]:
-    """With `wide`, the caller limits the number of features."""
+    """With `wide`, X may have any number of features if it has few rows."""
     X = array(name, X)
     if X.ndim != 2:
         remedy = "For a batch of data sets, use jax.vmap."
@@ -227,7 +227,7 @@ def design(
             f"{name} must have the {n_features} features of the fit, got shape {X.shape}. "
             "Build its columns as you built those of X."
         )
-    if not X.shape[1] or not (wide or n_features):
+    if not (n_features or (wide and Sizes(*X.shape, 1).wide)):
         limit_features(name, X.shape[1])
     return X
 

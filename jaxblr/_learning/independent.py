@@ -94,7 +94,8 @@ def _reweighted(groups: Groups, precisions: Float[Array, " G"]) -> Groups:
 def _leverages(groups: Groups, post: Posterior) -> tuple[Residuals, Float[Array, "G D D"]]:
     """Also returns the share of each posterior's precision that the group's own rows give."""
     fits = jax.vmap(factored)(post)
-    whitened = jax.vmap(lambda fit, R: fit.whiten(R)[0] / fit.sigma)(fits, groups.R)
+    whiten = lambda fit, R: fit.basis.factor(fit.factor.R[0]).whiten(R.T) / fit.sigma
+    whitened = jax.vmap(whiten)(fits, groups.R)
     shares, good = whitened @ whitened.mT, post.status < Status.IMPROPER
     dof = jnp.maximum(groups.count - jnp.linalg.trace(shares), 0)
     return Residuals(

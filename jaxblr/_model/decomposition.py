@@ -32,6 +32,7 @@ class Decomposition(NamedTuple):
     inverse: Float[Array, "D D"]  # of B
     log_volume: Float[Array, ""]  # log |det B|
     spectrum: Float[Array, " D"]  # the squared lengths of the columns of A B
+    images: Float[Array, "D D"]  # A B, without the rounding that the product would have
     # The rest have no derivative.
     left: Float[Array, "D D"]  # orthogonal, with those columns' directions as its rows
     reach: Float[Array, " D"]  # the squares that cancel in each of those columns
@@ -44,6 +45,7 @@ class _Saved(NamedTuple):
     inverse: Float[Array, "D D"]
     log_volume: Float[Array, ""]
     spectrum: Float[Array, " D"]
+    images: Float[Array, "D D"]
 
 
 def flat_directions(flat: Bool[Array, " D"]) -> Bool[Array, " D"]:
@@ -85,7 +87,8 @@ def _decompose(R: Array, basis: Basis, gap: float) -> tuple[Decomposition, _Save
     B, inverse = triangular.solve(F, V)[unsorted], (right @ flat_rows)[:, unsorted]
     spectrum = jnp.where(first[:, 0], triangular.determined(form.R), lengths * separation) ** 2
     left = _completed(jnp.where(first, form.z, rest[:, d:]), (spectrum > 0)[:, None])
-    saved, directions = _Saved(B, inverse, -jnp.log(F.diagonal()).sum(), spectrum), basis.apply(B)
+    saved = _Saved(B, inverse, -jnp.log(F.diagonal()).sum(), spectrum, left.T * jnp.sqrt(spectrum))
+    directions = basis.apply(B)
     reach = (R * R).sum(0) @ directions**2
     return Decomposition(directions, *saved[1:], left, reach, columns, resolved), saved
 
@@ -112,7 +115,7 @@ def _resume(saved: _Saved, R: Array, basis: Basis, gap: float) -> tuple[Decompos
     still = basis._replace(scale=jnp.where(regular, lax.stop_gradient(basis.scale), basis.scale))
     saved = _moving(gap, still.adjoint(R.T).T, jnp.where(basis.flat(d), 0, stretch**-2), saved)
     log_volume = saved.log_volume - jnp.log(stretch).sum()
-    parts = still.apply(saved.B), saved.inverse * stretch, log_volume, saved.spectrum
+    parts = still.apply(saved.B), saved.inverse * stretch, log_volume, saved.spectrum, saved.images
     return Decomposition(*parts, jnp.eye(d), jnp.zeros(d), jnp.zeros(d), jnp.bool(True)), saved
 
 
@@ -129,23 +132,23 @@ def _rule(
 
     Second derivatives would divide by the squares of the gaps, so they need wide ones.
     """
-    (A, ridge, saved), (dA, d_ridge, _) = primals, tangents
+    (_, ridge, saved), (dA, d_ridge, _) = primals, tangents
     flat, e = flat_directions(ridge == 0), saved.spectrum
     smooth = (e > 0).all() & (flat[:-1] | (e[1:] < e[:-1] * (1 - gap**0.5))).all()
-    B, inverse, _, e = jax.tree.map(partial(differentiable_if, smooth), saved)
-    C, dC, prior = jnp.where(e > 0, A @ B, 0), dA @ B, jnp.where(flat, 0.0, 1.0)
+    B, inverse, _, e, C = jax.tree.map(partial(differentiable_if, smooth), saved)
+    dC, prior = dA @ B, jnp.where(flat, 0.0, 1.0)
     of_data, of_prior = C.T @ dC + dC.T @ C, B.T @ (d_ridge[:, None] * B)
     apart = e * prior[:, None] - e[:, None] * prior
     same = (apart == 0) | jnp.eye(len(e), dtype=bool)
     turn = (of_data * prior - of_prior * e) / jnp.where(same, 1, apart)
     turn = jnp.where(same, -jnp.where(flat, of_data, of_prior) / 2, turn)
     d_spectrum = prior * (of_data.diagonal() - e * of_prior.diagonal())
-    return saved, _Saved(B @ turn, -turn @ inverse, turn.trace(), d_spectrum)
+    return saved, _Saved(B @ turn, -turn @ inverse, turn.trace(), d_spectrum, dC + C @ turn)
 
 
 def _declare(R: Array, basis: Basis, gap: float) -> tuple[Decomposition, _Saved]:
     matrix, vector = (array_type(shape, jnp.float64) for shape in (R.shape, R.shape[:1]))
-    saved = _Saved(matrix, matrix, array_type((), jnp.float64), vector)
+    saved = _Saved(matrix, matrix, array_type((), jnp.float64), vector, matrix)
     return Decomposition(*saved, matrix, vector, vector, array_type((), bool)), saved
 
 

@@ -95,6 +95,7 @@ class Outputs(NamedTuple):
     R: Float[Array, "D D"]
     flat: Bool[Array, " D"]  # which directions are
     valid_prior: Bool[Array, ""]  # in what all the outputs share
+    scale: Float[Array, "*D"]  # of the basis, or 0 if that has a root
     z: Float[Array, "D K"]
     rss: Float[Array, " K"]
     cross: Float[Array, "D K"]  # zero: see `Problem`
@@ -129,7 +130,8 @@ def posed(
     tally = seen.n, seen.log_weight, jnp.int32(seen.status), jnp.maximum(seen.error, least)
     mean = prior.mean if prior.mean.ndim == 2 else jnp.broadcast_to(prior.mean, d)[:, None]
     targets = seen.rows.Y, seen.rss, seen.cross
-    outputs = Outputs(parts, R, flat, valid, *targets, *tally, mean, factors, sigma, dof)
+    scale = basis.scale if basis.root is None else jnp.zeros(())
+    outputs = Outputs(parts, R, flat, valid, scale, *targets, *tally, mean, factors, sigma, dof)
     return outputs, Design(R, basis, parts.directions, parts.inverse, parts.log_volume, parts.reach)
 
 
@@ -148,20 +150,26 @@ class Along(NamedTuple):
 
 def along(outputs: Outputs) -> Along:
     """An invalid output gets harmless values, or 0 * NaN would spoil the others' derivatives."""
-    valid = jnp.isfinite(outputs.rss) & jnp.isfinite(outputs.mean).all(0)
+    valid, parts = jnp.isfinite(outputs.rss + outputs.mean.sum(0)), outputs.decomposition
     z, rss = jnp.where(valid, outputs.z, 0), jnp.where(valid, outputs.rss, 1)
-    mean = jnp.where(jnp.isfinite(outputs.mean), outputs.mean, 0)
+    given = jnp.where(jnp.isfinite(outputs.mean), outputs.mean, 0)
+    # Through the rows, the derivative in the prior's mean would be huge terms that cancel. So it
+    # goes through `move`, which is zero, wherever the directions can express it.
+    scale = jnp.broadcast_to(outputs.scale, len(z))[:, None]
+    regular = (scale > 0) & (scale < jnp.inf)
+    mean = jnp.where(scale > 0, lax.stop_gradient(given), given)
+    move = parts.inverse @ jnp.where(regular, (given - mean) / jnp.where(regular, scale, 1), 0)
+
     residuals, cross = z - outputs.R @ mean, jnp.where(valid, outputs.cross, 0)
     size = lax.stop_gradient(jnp.maximum((z * z).sum(0), (residuals**2).sum(0)) + rss)
-    rss -= 2 * (mean * cross).sum(0)
-    return Along(
-        mean, *_rotated(outputs.decomposition, outputs.R, residuals, rss, cross), size, valid
-    )
+    products, rss = _rotated(parts, residuals, rss - 2 * (mean * cross).sum(0), cross)
+    products -= parts.spectrum[:, None] * move
+    return Along(mean + parts.directions @ move, products, rss, size, valid)
 
 
 @jax.custom_jvp
 def _rotated(
-    parts: Decomposition, R: Array, z: Float[Array, "D K"], rss: Array, cross: Array
+    parts: Decomposition, z: Float[Array, "D K"], rss: Array, cross: Array
 ) -> tuple[Float[Array, "D K"], Float[Array, " K"]]:
     turned, e = parts.left @ z, parts.spectrum[:, None]
     return jnp.sqrt(e) * turned, rss + jnp.where(e > 0, 0, turned**2).sum(0)
@@ -170,12 +178,16 @@ def _rotated(
 @_rotated.defjvp
 def _rotated_rule(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     """The same results without `left`, which has no derivative."""
+    parts, z = lax.stop_gradient(primals[:2])
+    unexplained = parts.left.T @ jnp.where(parts.spectrum[:, None] > 0, 0, parts.left @ z)
 
-    def plain(parts: Decomposition, R: Array, z: Array, rss: Array, cross: Array) -> PyTree:
-        C, e, cross = R @ parts.directions, parts.spectrum[:, None], parts.directions.T @ cross
+    def plain(parts: Decomposition, z: Array, rss: Array, cross: Array) -> PyTree:
+        C, e, cross = parts.images, parts.spectrum[:, None], parts.directions.T @ cross
         products = C.T @ z + cross
         fitted = jnp.where(e > 0, products / jnp.where(e > 0, e, 1), 0)
-        return products, rss + ((z - C @ fitted) ** 2 - 2 * fitted * cross).sum(0)
+        residuals = z - C @ fitted  # whose value is mostly rounding
+        residuals = unexplained + (residuals - lax.stop_gradient(residuals))
+        return products, rss + (residuals**2 - 2 * fitted * cross).sum(0)
 
     return _rotated(*primals), jax.jvp(plain, primals, tangents)[1]
 

@@ -181,7 +181,7 @@ def test_a_nan_column_of_y_is_named():
     empty, holed = np.c_[y, y * np.nan], np.c_[y, np.where(GAP, np.nan, y)]
     with pytest.raises(ValueError, match=r"Column 1 of y has no finite value.*drop that column"):
         blr.fit(X, empty, PRIOR, 1.0)
-    with pytest.raises(ValueError, match=r"at index 2\..*in column 1 of y.*its own mask"):
+    with pytest.raises(ValueError, match=r"at index 2\..*in column 1 of y.*mask=np.isfinite"):
         blr.fit(X, holed, PRIOR, 1.0)
 
 

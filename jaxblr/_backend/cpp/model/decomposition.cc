@@ -18,10 +18,10 @@ struct DecompositionArguments {
     Field scale, root;
   } basis = call.argument<Stored>(1);
   struct Result {
-    Field directions, inverse, log_volume, spectrum, left, reach, columns, resolved;
+    Field directions, inverse, log_volume, spectrum, images, left, reach, columns, resolved;
   } result = call.result<Result>();
   struct Saved {
-    Field B, inverse, log_volume, spectrum;
+    Field B, inverse, log_volume, spectrum, images;
   } saved = call.saved<Saved>();
 };
 
@@ -138,10 +138,13 @@ void decompose_member(const DecompositionArguments& a, const Members<double>& me
   member.write(a.result.reach, 0, d, reach.data());
   member.write(a.result.resolved, resolved);
   member.write(a.saved.B, 0, d, d, B);
+  const Dense images =
+      tabulate(d, d, [&](long i, long j) { return left[j][i] * sqrt(spectrum[j]); });
   auto write_both = [&](const auto& out) {
     member.write(out.inverse, 0, d, d, inverse);
     member.write(out.log_volume, -log_det.value());
     member.write(out.spectrum, 0, d, spectrum.data());
+    member.write(out.images, 0, d, d, images);
   };
   write_both(a.result);
   write_both(a.saved);

@@ -10,8 +10,8 @@ namespace jaxblr::INSTRUCTION_SET {
 
 // `spectral.Outputs`.
 struct OutputsFields {
-  Field directions, inverse, log_volume, spectrum, left, reach, columns, resolved;
-  Field R, flat, valid_prior;
+  Field directions, inverse, log_volume, spectrum, images, left, reach, columns, resolved;
+  Field R, flat, valid_prior, scale;
   Field z, rss, cross, n, log_weight, status, error;
   Field mean, multiples, sigma, noise_dof;
   Field earlier_rss, earlier_magnitude, earlier_offset;
