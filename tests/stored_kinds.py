@@ -4,13 +4,19 @@
 write it again: it stands for files on users' disks.
 """
 
+from functools import partial
+from unittest import mock
+
 import jax
 import numpy as np
 
 import jaxblr as blr
+from jaxblr._base.rows import Sizes
+from jaxblr._model import forms
 
 from . import stored_options
 from .stored_models import X, Y, i, y
+from .stored_options import form_rows
 
 MODELS = (
     *("groups_independent", "groups_held_polars", "groups_prior_maximum", "table_given"),
@@ -21,6 +27,7 @@ MODELS = (
 def kinds():
     spline = lambda: blr.fit_table(stored_options.ROWS, "y ~ x + bs(z, df=4) + center(day)")
     flat = np.array([[np.inf, 0, 0], [0, 4, 1], [0, 1, 2]])
+    joint = lambda: blr.fit(X, Y, blr.Prior(), 1.0, noise_dof=3, correlated=True)
     return [
         *(pair for pair in stored_options.models() if pair[0] in MODELS),
         *stored_options.results(),
@@ -31,7 +38,34 @@ def kinds():
         ("blocks", lambda: blr.learn(X, y, blr.Prior(0, [np.inf, 1, 1]), blocks=[0, 0, 1])),
         ("screening", lambda: blr.screen(X, Y, X**2, blr.Prior(), 1.0, noise_dof=3)),
         ("window", lambda: blr.rolling(X[:9], y[:9], blr.Prior(), 1.0, window=4)),
+        ("correlated_summary", lambda: blr.summarize(X, Y, correlated=True)),
+        ("correlated_posterior", joint),
+        ("correlated_predictive", lambda: blr.loo(joint(), X, Y)),
+        *((name, partial(as_if_large, make)) for name, make in of_large_problems()),
     ]
+
+
+def of_large_problems():
+    """Their shapes are those of no other fixture, since programs are cached by their shapes."""
+    tall, wide = form_rows(4, 12), form_rows(9, 5)
+    flat, sigma = blr.Prior(0.5, np.r_[np.inf, 1:9]), [0.5, 1, 2]
+    full = blr.Prior.from_cov(0, np.eye(4) + 0.5)
+    return [
+        ("spectral", lambda: blr.fit(*tall, full, sigma, noise_dof=3)),
+        ("spectral_learned", lambda: blr.learn(*tall)),
+        ("low_rank", lambda: blr.fit(*wide, flat, 0.5)),
+        ("low_rank_learned", lambda: blr.learn(*wide)),
+        ("low_rank_joint", lambda: blr.fit(*wide, flat, 0.5, noise_dof=3, correlated=True)),
+    ]
+
+
+def as_if_large(make):
+    """The forms of large problems, for ones whose files are small."""
+    with (
+        mock.patch.object(forms, "too_many_triangles", lambda d, k: k > 2),
+        mock.patch.object(Sizes, "wide", property(lambda sizes: sizes.d == 9)),
+    ):
+        return make()
 
 
 if __name__ == "__main__":

@@ -35,6 +35,12 @@ def table(name):
     return nw.from_dict(columns, backend=library).to_native() if library else rows
 
 
+def form_rows(d, n):
+    """Rows with three outputs."""
+    X = np.cos(np.outer(1 + i[:n], 1 + i[:d]) ** 1.1)
+    return X, X[:, :3] + np.sin(np.outer(1 + i[:n], [3, 5, 7])) / 4
+
+
 def models():
     def groups(name, **options):
         options = {"x": ["x", "z"], "by": "g", "integrate": True} | options
@@ -101,6 +107,14 @@ def answers(name, value):
             return _of_a_table(name, value)
     if name == "shapes":
         return {"shape": jax.eval_shape(lambda post: post.cov, value).shape}
+    if name == "correlated_summary":
+        return {"noise_cov": blr.condition(value, blr.Prior(), 1.0, noise_dof=3).noise_cov}
+    if name == "correlated_predictive":
+        return {"std": value.std, "log_prob": value.log_prob(Y)}
+    if name.startswith(("spectral", "low_rank")):
+        post = getattr(value, "posterior", value)
+        draw = blr.sample(jax.random.key(0), post)
+        return {"mean": post.mean, "std": post.std, "log_evidence": post.log_evidence, "draw": draw}
     if name == "summaries":
         post = blr.condition(blr.merge(value, axis=0), blr.Prior(), 1.0)
         return {"count": value.count, "mean": post.mean, "log_evidence": post.log_evidence}
@@ -110,6 +124,7 @@ def answers(name, value):
         return dict(zip(("mean", "std"), value.predict(np.eye(3, 101), return_std=True)))
     post = getattr(value, "posterior", None)
     names = "mean", "scale", "std", "dof", "sigma_y", "noise_dof", "mean_cov", "log_evidence"
+    names += "noise_cov", "log_bayes_factor"
     parts = {"": value, "posterior ": post, "prior ": getattr(value, "prior", None)}
     read = {
         role + name: getattr(part, name, None) for role, part in parts.items() for name in names

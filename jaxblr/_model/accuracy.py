@@ -283,7 +283,7 @@ def span_suffices(
     """Whether the results hold in a `span.Span` with these errors. `leak` is in noise SDs."""
     error = jnp.maximum(skew, limits.storage_error)
     leak *= max(1, limits.storage_error / rounding(100))
-    how = Sensitivity((leak / jnp.maximum(error, EPS)) ** 2, magnitude, jnp.zeros(()))
+    how = Sensitivity((leak / jnp.maximum(error, EPS))[None] ** 2, magnitude, jnp.zeros(()))
     accurate = within_tolerances(limits, how, fit, jnp.maximum(error, EPS))
     return (skew < 1) & (accurate & (abs(fit.mean) < limits.largest).all(0)).all()
 

@@ -13,10 +13,10 @@ from .._base.pair import Pair, leading
 from .._base.status import Status
 from .._learning.learned import Learned, Pooled
 from .._linalg import triangular
-from .._model import accuracy
 from .._model.correlated import CorrelatedPosterior, Noise
 from .._model.correlated_predictive import CorrelatedPredictive, LeftOut
 from .._model.correlated_summary import CorrelatedSummary
+from .._model.factor import Form
 from .._model.posterior import Origin, Posterior, State
 from .._model.predictive import Predictive
 from .._model.prior import Prior
@@ -24,28 +24,38 @@ from .._model.problem import Basis
 from .._model.rolling import RollingFit
 from .._model.screening import Screening
 from .._model.summary import Summary
-from .schema import Array, Axes, Field, Part, Plain, PytreeSchema, Reading, Record, Several
+from .forms import FORMS, low_rank
+from .schema import (
+    Array,
+    Axes,
+    Field,
+    Inlined,
+    Inner,
+    Part,
+    Plain,
+    PytreeSchema,
+    Reading,
+    Record,
+    RelativeError,
+    Schema,
+    Several,
+)
 from .unversioned import repeated
 
 
 class Triangle(Array):
-    """An upper triangle, which memory holds packed."""
+    """A posterior's upper triangles, which memory holds packed, unless it holds a `Form`."""
 
     leaf_prefix = "packed_"
+
+    def of(self, value: Posterior, path: str) -> Any:
+        return super().of(value, path) if value._form is None else None
 
     def write(self, value: Pair, pickling: bool) -> np.ndarray:
         return np.asarray(triangular.unpack(super().write(value, pickling), np))
 
     def in_memory(self, a: Any, label: str, reading: Reading) -> np.ndarray | Pair:
         return super().in_memory(np.asarray(triangular.pack(a, np)), label, reading)
-
-
-class RelativeError(Array):
-    """The error of precise quantities, which narrowing adds to."""
-
-    def in_memory(self, a: np.ndarray, label: str, reading: Reading) -> np.ndarray | Pair:
-        least = accuracy.PAIR_EPS if reading.narrowing else 0
-        return super().in_memory(np.asarray(np.maximum(a, least)), label, reading)
 
 
 def _prior_axes(record: Record) -> Axes:
@@ -102,78 +112,82 @@ def _posterior_axes(record: Record) -> Axes:
     return {"*bases": bases, "*noises": noises, "*outputs": outputs}
 
 
-def _posterior(cls: type[Posterior] = Posterior, **parts: Any) -> Posterior:
+def _posterior(cls: type[Posterior], _form: Form | None, _state: State, **parts: Any) -> Posterior:
     """Where only one status was stored, every output has it."""
-    post = cls(**parts)
-    k = getattr(leading(post._state.rss), "shape", (1,))[-1]  # a leaf need not be an array
+    if (_form is None) == (_state.factor is None):
+        raise ValueError("its Posterior must have either an R or a factor")
+    post = cls(_state if _form is None else _state._replace(factor=_form), **parts)
+    k = getattr(leading(_state.rss), "shape", (1,))[-1]  # a leaf need not be an array
     if post._statuses is not None or k == 1:
         return post
     return dataclasses.replace(post, _statuses=repeated(post.status, k))
 
 
-POSTERIOR = PytreeSchema(
-    "Posterior",
-    Posterior,
-    {
-        "status": Array("*batch", "i", among=Status),
-        "origin": Array("*batch", "i", among=Origin, held="_origin"),
-        "mean": Array("*batch D K", held="_state.mean", precise=True),
-        "R": Triangle("*batch *noises D D", held="_state.factor", precise=True),
-        "rss": Array("*batch K", held="_state.rss", precise=True),
-        "magnitude": Array("*batch K", held="_state.magnitude"),
-        "count": Array("*batch", held="_state.count", precise=True),
-        "offset": Array("*batch K", held="_state.offset", precise=True),
-        "prior_scale": Array("*batch *bases D | *batch", held="_basis.scale"),
-        "basis": Array("*batch *bases D D", held="_basis.root", precise=True, optional=True),
-        "sigma_y": Array("*batch *noises", held="_sigma"),
-        "noise_dof": Array("*batch", held="_noise_dof"),
-        "log_evidence": Array("*batch *outputs", held="log_evidence_per_output"),
-        "status_per_output": Array("*batch K", "i", among=Status, held="_statuses", optional=True),
-    },
-    {"": _posterior, "_state": State, "_basis": Basis},
-    _posterior_axes,
-)
+_POSTERIOR: dict[str, Field] = {
+    "status": Array("*batch", "i", among=Status),
+    "origin": Array("*batch", "i", among=Origin, held="_origin"),
+    "mean": Array("*batch D K", held="_state.mean", precise=True),
+    "R": Triangle("*batch *noises D D", held="_state.factor", precise=True, optional=True),
+    "rss": Array("*batch K", held="_state.rss", precise=True),
+    "magnitude": Array("*batch K", held="_state.magnitude"),
+    "count": Array("*batch | *batch K", held="_state.count", precise=True),
+    "offset": Array("*batch K", held="_state.offset", precise=True),
+    "prior_scale": Array("*batch *bases D | *batch", held="_basis.scale"),
+    "basis": Array("*batch *bases D D", held="_basis.root", precise=True, optional=True),
+    "sigma_y": Array("*batch *noises", held="_sigma"),
+    "noise_dof": Array("*batch", held="_noise_dof"),
+    "log_evidence": Array("*batch *outputs", held="log_evidence_per_output"),
+    "status_per_output": Array("*batch K", "i", among=Status, held="_statuses", optional=True),
+}
+_NOISE: dict[str, Field] = {
+    "noise_root": Array("*batch K K", held="_noise.root", precise=True),
+    "joint_log_evidence": Array("*batch", held="_noise.log_evidence", precise=True),
+    "joint_offset": Array("*batch", held="_noise.offset", precise=True),
+}
+
+
+def _posterior_schema(cls: type[Posterior], more: dict[str, Field], **makers: Any) -> PytreeSchema:
+    """Of a posterior that may have any form. The one inside a `LowRank` has any other."""
+    makers |= {"": partial(_posterior, cls), "_state": State, "_basis": Basis}
+
+    def with_forms(*schemas: Schema) -> PytreeSchema:
+        fields = {**_POSTERIOR, **more, "factor": Inlined(schemas, held="_form", optional=True)}
+        return PytreeSchema(cls.__name__, cls, fields, makers, _posterior_axes)
+
+    return with_forms(*FORMS, low_rank(with_forms(*FORMS)))
+
+
+POSTERIOR = _posterior_schema(Posterior, {})
+CORRELATED_POSTERIOR = _posterior_schema(CorrelatedPosterior, _NOISE, _noise=Noise)
+
+
+def _predictive_axes(record: Record) -> Axes:
+    return {"*last": record["mean"].shape[record["status"].ndim :][-1:]}
+
 
 PREDICTIVE = PytreeSchema(
     "Predictive",
     Predictive,
     {
         "status": Array("*batch", "i", among=Status),
-        "dof": Array("*batch"),
+        "dof": Array("*batch | *batch *last"),
         "mean": Array("*batch *rows"),
         "scale": Array("*batch *rows"),
         "latent_scale": Array("*batch *rows"),
     },
+    axes=_predictive_axes,
 )
 
 
-class Joint(Part):
-    """The summary of [X Y], inside that of X and Y."""
-
-    def read(self, stored: Any, label: str, reading: Reading) -> Any:
-        (d,), (k,) = reading.axes["D"], reading.axes["K"]
-        axes = {"*batch": reading.axes["*batch"], "D": (d + k,)}
-        return super().read(stored, label, Reading(reading.wanted, axes=axes))
+def _correlated_summary_axes(record: Record) -> Axes:
+    return SUMMARY.axes(record) | {"D+K": (sum(record["z"].shape[-2:]),)}
 
 
 CORRELATED_SUMMARY = PytreeSchema(
     "CorrelatedSummary",
     CorrelatedSummary,
-    {**SUMMARY.fields, "joint": Joint([SUMMARY], held="_joint")},
-    axes=SUMMARY.axes,
-)
-
-CORRELATED_POSTERIOR = PytreeSchema(
-    "CorrelatedPosterior",
-    CorrelatedPosterior,
-    {
-        **POSTERIOR.fields,
-        "noise_root": Array("*batch K K", held="_noise.root", precise=True),
-        "joint_log_evidence": Array("*batch", held="_noise.log_evidence", precise=True),
-        "joint_offset": Array("*batch", held="_noise.offset", precise=True),
-    },
-    {**POSTERIOR.makers, "": partial(_posterior, CorrelatedPosterior), "_noise": Noise},
-    POSTERIOR.axes,
+    {**SUMMARY.fields, "joint": Inner([SUMMARY], held="_joint", features="D+K")},
+    axes=_correlated_summary_axes,
 )
 
 CORRELATED_PREDICTIVE = PytreeSchema(
@@ -187,7 +201,7 @@ CORRELATED_PREDICTIVE = PytreeSchema(
         "rest": Array("*batch M", held="_left_out.rest", optional=True),
     },
     {"_left_out": LeftOut},
-    lambda record: {"K": record["mean"].shape[-1:]},
+    lambda record: {"K": record["mean"].shape[-1:], "*last": ()},
 )
 
 SCREENING = PytreeSchema(

@@ -79,11 +79,25 @@ class Field:
 
     leaf_prefix: ClassVar[str] = ""
 
+    def of(self, value: Any, path: str) -> Any:
+        return attrgetter(path)(value)
+
     def write(self, value: Any, pickling: bool) -> Any:
         return value
 
     def read(self, stored: Any, label: str, reading: Reading) -> Any:
         raise NotImplementedError
+
+    def leaves(self, value: Any, name: str) -> Record:
+        """A `Pair` called x is the two leaves `x` and `x_low`."""
+        name = self.leaf_prefix + name
+        return dict(zip((name, f"{name}_low"), value if isinstance(value, Pair) else [value]))
+
+    def take(self, leaves: Record, name: str) -> Any:
+        """Remove its own from these leaves, and put them together."""
+        name = self.leaf_prefix + name
+        high = leaves.pop(name, None) if self.optional else leaves.pop(name)
+        return Pair(high, leaves.pop(f"{name}_low")) if f"{name}_low" in leaves else high
 
 
 @dataclass(frozen=True)
@@ -153,6 +167,8 @@ class Array(Field):
             shape = sum((reading.axes[name] for name in self.shape.split()), ())
             stored = np.full(shape, self.always, float if self.kind == "f" else np.int32)
         reading.require(self.shape, stored.shape, label)
+        if "D D" in self.shape and stored.shape[-1] > MAX_FEATURES:
+            raise ValueError(f"{label} has {stored.shape[-1]:,} features")
         if stored.dtype.kind != self.kind:
             raise ValueError(f"{label} has the dtype {stored.dtype}")
         if self.among and not np.isin(stored, list(self.among)).all():
@@ -176,6 +192,14 @@ class Array(Field):
             return Pair(high, None if high.dtype == np.float64 else (a - high).astype(high.dtype))
 
 
+class RelativeError(Array):
+    """The error of precise quantities, which narrowing adds to."""
+
+    def in_memory(self, a: np.ndarray, label: str, reading: Reading) -> np.ndarray | Pair:
+        least = accuracy.PAIR_EPS if reading.narrowing else 0
+        return super().in_memory(np.asarray(np.maximum(a, least)), label, reading)
+
+
 @dataclass(frozen=True)
 class Schema:
     """The stored quantities of a class."""
@@ -195,7 +219,7 @@ class Schema:
     def record(self, value: Any, pickling: bool) -> Record:
         record: Record = {"kind": self.kind}
         for name, field in self.recorded.items():
-            part = attrgetter(field.shown or field.held or name)(value)
+            part = field.of(value, field.shown or field.held or name)
             record[name] = None if part is None else field.write(part, pickling)
         return record
 
@@ -210,8 +234,21 @@ class Schema:
             elif not field.optional:
                 raise ValueError(f"it lacks {label}")
         (d,), (k,) = (reading.axes.get(name, (1,)) for name in "DK")
-        if not (1 <= d <= MAX_FEATURES and k):
+        if not (d and k):
             raise ValueError(f"its {self.kind} has {d:,} features and {k:,} outputs")
+        return self._made(parts)
+
+    def leaves(self, value: Any) -> Record:
+        """Nothing is computed."""
+        leaves: Record = {"kind": self.kind}
+        for name, field in self.fields.items():
+            leaves |= field.leaves(field.of(value, field.held or name), name)
+        return leaves
+
+    def from_leaves(self, leaves: Record) -> Any:
+        rest = dict(leaves)
+        parts = {name: field.take(rest, name) for name, field in self.fields.items()}
+        refuse_unknown(rest, ["kind"], self.kind)
         return self._made(parts)
 
     def _made(self, parts: Record) -> Any:
@@ -219,8 +256,10 @@ class Schema:
         for name, part in parts.items():
             owner, _, attribute = (self.fields[name].held or name).rpartition(".")
             attributes[owner][attribute] = part
-        inner = {path: self.makers[path](**given) for path, given in attributes.items() if path}
-        return self.makers.get("", self.cls)(**attributes[""], **inner)
+        for path in sorted(filter(None, self.makers), reverse=True):  # "a.b" before "a"
+            owner, _, attribute = path.rpartition(".")
+            attributes[owner][attribute] = self.makers[path](**attributes[path])
+        return self.makers.get("", self.cls)(**attributes[""])
 
 
 class PytreeSchema(Schema):
@@ -248,23 +287,6 @@ class PytreeSchema(Schema):
         reading = dataclasses.replace(reading, dtype=dtype, narrowing=dtype < stored)
         return columns.attach(jax.device_put(super().from_record(rest, reading)), names)
 
-    def leaves(self, value: Any) -> Record:
-        """Nothing is computed. A `Pair` called x is the two leaves `x` and `x_low`."""
-        leaves: Record = {"kind": self.kind}
-        for name, field in self.fields.items():
-            leaf, part = field.leaf_prefix + name, attrgetter(field.held or name)(value)
-            leaves |= zip((leaf, f"{leaf}_low"), part if isinstance(part, Pair) else [part])
-        return leaves
-
-    def from_leaves(self, leaves: Record) -> Any:
-        rest, parts = dict(leaves), {}
-        for name, field in self.fields.items():
-            leaf = field.leaf_prefix + name
-            high = rest.pop(leaf, None) if field.optional else rest.pop(leaf)
-            parts[name] = Pair(high, rest.pop(f"{leaf}_low")) if f"{leaf}_low" in rest else high
-        refuse_unknown(rest, ["kind"], self.kind)
-        return self._made(parts)
-
 
 @dataclass(frozen=True)
 class Part(Field):
@@ -274,13 +296,20 @@ class Part(Field):
     batch: str | None = None  # a pytree's batch axes. It then shares only D and K
 
     def write(self, value: Any, pickling: bool) -> Any:
-        return {schema.cls: schema for schema in self.schemas}[type(value)].record(value, pickling)
+        return self._of_class(value).record(value, pickling)
 
-    def read(self, stored: Any, label: str, reading: Reading) -> Any:
-        kind = Plain(str).read(stored["kind"], f"the kind of {label}", reading)
+    def _of_class(self, value: Any) -> Schema:
+        return {schema.cls: schema for schema in self.schemas}[type(value)]
+
+    def _of_kind(self, kind: str, label: str) -> Schema:
         schema = next((schema for schema in self.schemas if schema.kind == kind), None)
         if schema is None:
             raise LaterRelease(f"In this file, {label} is a {kind}")
+        return schema
+
+    def read(self, stored: Any, label: str, reading: Reading) -> Any:
+        kind = Plain(str).read(stored["kind"], f"the kind of {label}", reading)
+        schema = self._of_kind(kind, label)
         if self.batch is None:
             return schema.from_record(stored, reading)
         inner = Reading(reading.wanted)
@@ -289,3 +318,29 @@ class Part(Field):
         for name in inner.axes.keys() & {"D", "K"}:
             reading.require(name, inner.axes[name], label)
         return value
+
+
+@dataclass(frozen=True)
+class Inner(Part):
+    """A pytree with the batch, the outputs and the dtype of its owner, but other features."""
+
+    _: KW_ONLY
+    features: str  # the owner's axis that counts those
+
+    def read(self, stored: Any, label: str, reading: Reading) -> Any:
+        axes = {name: reading.axes[name] for name in ("*batch", "K")}
+        axes["D"] = reading.axes[self.features]
+        return super().read(stored, label, Reading(np.dtype(reading.dtype), axes=axes))
+
+
+class Inlined(Part):
+    """A part that is no result itself. So its leaves are among its owner's, after its name."""
+
+    def leaves(self, value: Any, name: str) -> Record:
+        own = {} if value is None else self._of_class(value).leaves(value)
+        return {f"{name}_{leaf}": a for leaf, a in own.items()}
+
+    def take(self, leaves: Record, name: str) -> Any:
+        names = [leaf for leaf in leaves if leaf.startswith(f"{name}_")]
+        own = {leaf.removeprefix(f"{name}_"): leaves.pop(leaf) for leaf in names}
+        return self._of_kind(own["kind"], f"the {name}").from_leaves(own) if own else None

@@ -56,7 +56,7 @@ def _named(node: PyTree) -> Any:
     if jax.tree_util.all_leaves([node]):
         return node
     if schema := _SCHEMAS.get(type(node)):
-        children = {name: child for name, child in schema.leaves(node).items() if name != "kind"}
+        children = {name: a for name, a in schema.leaves(node).items() if not name.endswith("kind")}
     else:
         children = {}
         for path, child in jax.tree.leaves_with_path(node, lambda other: other is not node):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import jaxblr as blr
-from jaxblr._storage import files, results, table_results
+from jaxblr._storage import files, forms, results, table_results
 from jaxblr._storage.schema import Schema
 
 from ..stored_options import GAPS, HERE, ROWS, answers, models
@@ -49,7 +49,9 @@ def dicts(value):
 
 def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     headers = [Editable(HERE / name, tmp_path).header for name in CURRENT if "polars" not in name]
-    schemas = [s for s in (vars(results) | vars(table_results)).values() if isinstance(s, Schema)]
+    declared = vars(forms) | vars(results) | vars(table_results)
+    schemas = [s for s in declared.values() if isinstance(s, Schema)]
+    schemas += results.POSTERIOR.fields["factor"].schemas
     assert {s.kind for s in schemas} == {d["kind"] for d in dicts(headers) if "kind" in d}
     manual = (HERE.parent / "docs" / "files.md").read_text()
     documented = set(re.findall(r"`(\w+)`", manual))
@@ -58,6 +60,7 @@ def test_the_fixtures_hold_every_kind_of_record(tmp_path):
 
 def test_every_public_class_is_declared():
     classes = {cls for name in blr.__all__ if isinstance(cls := getattr(blr, name), type)}
+    classes |= {subclass for cls in classes for subclass in cls.__subclasses__()}
     assert classes - {blr.Status} == {schema.cls for schema in files.RESULT.schemas}
 
 
