@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._base.pair import Precise, pair_type
 from .._linalg import lapack, triangular
-from .._model import accuracy, correlated, rotation, student
+from .._model import accuracy, correlated, matrix_t, rotation, student
 from .._model import outputs as by_output
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.conditioning import Settings
@@ -168,7 +168,7 @@ def log_evidence_at(
     k, root = len(U), U * lax.rsqrt(student.finite(dof) + n)
     density = -n * jnp.log(U.diagonal()).sum()
     if not task.learn_noise:
-        guessed = correlated.log_density(U, rss, n, jnp.where(dof > 0, dof, 1))
+        guessed = matrix_t.log_density(U, rss, n, jnp.where(dof > 0, dof, 1))
         density = jnp.where(dof > 0, guessed, density)
     elif task.scale_mode == "fixed":
         # The covariance keeps its best shape, at the size that holds the geometric mean of the

@@ -6,7 +6,6 @@ grow without bound in t. Its posterior is the fit with noise_dof=0 all the same,
 output has the degrees of freedom that it has alone.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -25,6 +24,7 @@ from .._model import outputs as by_output
 from .._model.conditioning import Settings
 from .._model.correlated import CorrelatedPosterior
 from .._model.correlated_summary import CorrelatedSummary
+from .._model.matrix_t import whitened
 from .._model.posterior import safe_sqrt, stored_type
 from .._model.summary import sizes
 from . import integrated
@@ -46,7 +46,7 @@ from .correlated_evidence import (
     whole_fit,
 )
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
-from .scale_mixture import GRID
+from .scale_mixture import GRID, capped, zoomed
 from .single import Task
 from .spectrum import or_one
 
@@ -106,20 +106,12 @@ def _shares(task: Task, m: _Model, x: Nodes, heights: Nodes, roots: Array) -> _S
         heights += jnp.where((k * m.n <= 2) & (m.n > m.rank), x, 0)
     weights = jax.nn.softmax(heights)
     if task.learn_noise and task.scale_mode != "fixed":
-        # No node counts for more than the noisiest ones typically do: see `scale_mixture`.
-        log_noises = 2 * jnp.log(jnp.linalg.diagonal(roots)).mean(1)
-        tail = jnp.clip(GRID.tail - (weights.cumsum() - weights), 0, weights)
-        weights *= jnp.exp(jnp.minimum(0, tail @ log_noises / GRID.tail - log_noises))
-        weights /= weights.sum()
+        weights = capped(weights, jnp.exp(2 * jnp.log(jnp.linalg.diagonal(roots)).mean(1)))
     # A weight that has underflowed must not get an infinite derivative.
     weights = jnp.maximum(weights, 1e-200)
     root = moving_triangle(jnp.concatenate(jnp.sqrt(weights)[:, None, None] * roots))
-    relative = (_whitened(root, roots) ** 2).sum((1, 2)) / k
+    relative = (whitened(root, roots) ** 2).sum((1, 2)) / k
     return _Shares(weights, weights * relative, root)
-
-
-def _whitened(root: Float[Array, "K K"], a: Float[Array, "... K"]) -> Float[Array, "... K"]:
-    return triangular.solve(root, a.reshape(-1, len(root)).T, transposed=True).T.reshape(a.shape)
 
 
 class _Grid(NamedTuple):
@@ -130,22 +122,6 @@ class _Grid(NamedTuple):
     @property
     def nodes(self) -> Nodes:
         return jnp.linspace(self.low, self.high, GRID.nodes)
-
-
-def _zoomed(height: Callable[[Number], Number], low: Number, high: Number) -> tuple[Number, Number]:
-    """The ends of a grid of which at least half holds the posterior."""
-
-    def zoom(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, low, high, _ = state
-        x, step = jnp.linspace(low, high, GRID.nodes, retstep=True)
-        heights = each_node(height, x)
-        kept = heights > heights.max() - GRID.depth
-        first, last = x.min(where=kept, initial=high) - step, x.max(where=kept, initial=low) + step
-        coarse = last - first < (high - low) / 2
-        return count + 1, jnp.where(coarse, first, low), jnp.where(coarse, last, high), coarse
-
-    start = jnp.int32(0), low, high, jnp.bool(True)
-    return lax.while_loop(lambda s: s[3] & (s[0] < GRID.max_zooms), zoom, start)[1:3]
 
 
 def _mixture(
@@ -167,10 +143,10 @@ def _mixture(
         return _posterior_height(task, m, x, rotated_fit(rotated, guess_rows(r, held), jnp.exp(x)))
 
     weakest = -jnp.log(e.min(where=e > 0, initial=m.signal))
+    # Unless the scale is fixed, a maximum below all the other marks stands for a ratio of 0.
     marks = jnp.stack([m.centre, -jnp.log(m.signal), weakest])
-    low = jnp.minimum(marks.min(), best) if task.scale_mode == "fixed" else marks.min()
-    ends = low - GRID.margin, jnp.maximum(marks.max(), best) + GRID.margin
-    grid = _Grid(*_zoomed(lambda x: node(x)[0], *ends), held)
+    marks = jnp.append(marks, best if task.scale_mode == "fixed" else best.clip(marks.min()))
+    grid = _Grid(*zoomed(lambda x: each_node(node, x)[0], marks), held)
     shares = _shares(task, m, grid.nodes, *each_node(node, grid.nodes))
 
     (weights, noises, _), ratios = shares, jnp.exp(grid.nodes)
@@ -187,7 +163,7 @@ def _mixture(
     form = householder.triangularize(Rows(rows[:, :d], rows[:, d:]), ridge, 0.0)
     mean = triangular.solve(triangular.invertible(form.R), form.z[:, :k])
 
-    apart, Z = jnp.sqrt(weights)[:, None] * (gains - gain), _whitened(shares.root, rotated.Z)
+    apart, Z = jnp.sqrt(weights)[:, None] * (gains - gain), whitened(shares.root, rotated.Z)
     between = form.z[:, k:] @ ((apart.T @ apart) * (Z @ Z.T)) @ form.z[:, k:].T
     moments = mean, form.R, between
     return _stored(r, m, grid, shares, *moments, given, plain, rotated.resolved, task, dtype), grid
@@ -219,7 +195,7 @@ def _resume_mixture(
     R = integrated.inverse_factor(
         jnp.concatenate(safe_sqrt(shares.noises)[:, None, None] * inverses)
     )
-    apart = R @ _whitened(shares.root, means - mean)
+    apart = R @ whitened(shares.root, means - mean)
     between = jnp.einsum("m,mik,mjk->ij", shares.weights, apart, apart)
     return _stored(r, m, grid, shares, mean, R, between, given, plain, True, task, dtype), grid
 

@@ -5,6 +5,7 @@ is a sum over a grid of x, the logarithm of that ratio.
 `cpp/learning/scale_mixture.cc` is the same in C++.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -39,7 +40,7 @@ class _Grid(NamedTuple):
     depth: float = 12  # the grid covers where the log density is within this of its highest
     margin: float = 24  # the first grid reaches this far beyond every scale of the problem
     max_zooms: int = 8
-    tail: float = 0.025  # the probability of the noisiest nodes: see `_weights`
+    tail: float = 0.025  # the probability of the noisiest nodes: see `capped`
 
 
 GRID = _Grid()
@@ -86,7 +87,7 @@ def _evidence(task: Task, m: Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tup
     return -(m.n * jnp.log(rss) + log_det) / 2, rss / m.n
 
 
-def _nodes(low: Array, high: Array, d: int, spacing: Array | float = GRID.spacing) -> Nodes:
+def _nodes(low: Array, high: Array, d: float, spacing: Array | float = GRID.spacing) -> Nodes:
     """Evenly spaced. If fewer suffice, the last is repeated, and `_hyperprior` drops the copies."""
     fewest = GRID.nodes // 2 if d <= GRID.few_features else GRID.nodes
     steps = jnp.clip(jnp.floor((high - low) / spacing) + 1, fewest - 1, GRID.nodes - 1)
@@ -119,13 +120,18 @@ def _weights(
         heights += jnp.where((m.n <= 2) & ~jnp.asarray(_has_hyperprior(task, m)), x, 0)
     weights = jax.nn.softmax(heights)
     if task.learn_noise and task.scale_mode != "fixed":
-        # With few spare rows, a remote chance that y is all noise would decide the variances, and
-        # intervals made from those. So no node counts for more than the noisiest ones typically do.
-        shares = jnp.clip(GRID.tail - (weights.cumsum() - weights), 0, weights)
-        most = jnp.exp(shares @ jnp.log(noises) / GRID.tail)
-        weights *= jnp.minimum(1, most / noises)
-        weights /= weights.sum()
+        weights = capped(weights, noises)
     return weights, weights * noises, dof
+
+
+def capped(weights: Nodes, noises: Nodes) -> Nodes:
+    """With few spare rows, a remote chance that y is all noise would decide the variances, and
+    intervals made from those. So no node counts for more than the noisiest ones typically do.
+    """
+    shares = jnp.clip(GRID.tail - (weights.cumsum() - weights), 0, weights)
+    most = jnp.exp(shares @ jnp.log(noises) / GRID.tail)
+    weights *= jnp.minimum(1, most / noises)
+    return weights / weights.sum()
 
 
 def _central(task: Task, m: Model, x: Nodes, weights: Nodes, noise: Array) -> Float[Array, ""]:
@@ -150,6 +156,14 @@ def grid(task: Task, m: Model, reduced: Reduced) -> tuple[Array, Array]:
         marks = 1 + reduced.rank * reduced.least_squares / noise
     weakest = e.min(where=e > 0, initial=1)
     marks = jnp.hstack([jnp.log(marks), m.centre, m.centre - jnp.log(n), -jnp.log(weakest)])
+    heights = lambda x: _evidence(task, m, x, *_fits(reduced, x))[0] + _hyperprior(task, m, x)
+    return zoomed(heights, marks, d)
+
+
+def zoomed(
+    heights_at: Callable[[Nodes], Nodes], marks: Array, d: float = jnp.inf
+) -> tuple[Array, Array]:
+    """`grid`, from the values of x that mark the scales of a problem, and its features."""
 
     def zoom(state: PyTree) -> PyTree:
         count, low, high, _ = state
@@ -157,7 +171,7 @@ def grid(task: Task, m: Model, reduced: Reduced) -> tuple[Array, Array]:
         scouting = (count == 0) & (d <= GRID.few_features)
         x = _nodes(low, high, d, jnp.where(scouting, 2 * GRID.spacing, GRID.spacing))
         step = x[1] - x[0]
-        heights = _evidence(task, m, x, *_fits(reduced, x))[0] + _hyperprior(task, m, x)
+        heights = heights_at(x)
         kept = heights > heights.max() - GRID.depth
         first, last = x.min(where=kept, initial=high) - step, x.max(where=kept, initial=low) + step
         coarse = scouting | (last - first < (high - low) / 2)

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import gammaln
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -28,10 +27,10 @@ from .._base.pytree import keeps_float64, pytree
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import triangular
-from . import accuracy, conditioning, counts, derivatives, reduction, student
+from . import accuracy, conditioning, counts, derivatives, matrix_t, reduction, student
 from . import outputs as by_output
 from .conditioning import Settings, Start
-from .correlated_summary import joint_summary, joints, require_outputs, require_whole_rows
+from .correlated_summary import fields_of, joint_summary, joints, require_outputs, require_whole_rows
 from .posterior import Posterior, factored, require_room, safe_sqrt
 from .prior import Prior
 from .problem import Problem
@@ -66,7 +65,7 @@ class CorrelatedPosterior(Posterior):
     """A `Posterior` whose outputs have correlated noises, and so correlated weights.
 
     `mean`, `std`, `cov`, `interval` and `log_evidence_per_output` describe each output alone.
-    `log_evidence`, predictions and draws are joint.
+    `log_evidence`, `log_prob`, `entropy`, predictions and draws are joint.
     """
 
     _noise: Noise = dataclasses.field(kw_only=True)
@@ -84,15 +83,11 @@ class CorrelatedPosterior(Posterior):
 
     @property
     def _marginals(self) -> Posterior:
-        return Posterior(**_plain_fields(self))
-
-
-def _plain_fields(post: Posterior) -> dict[str, Precise]:
-    return {field.name: getattr(post, field.name) for field in dataclasses.fields(Posterior)}
+        return Posterior(**fields_of(Posterior, self))
 
 
 def with_noise(marginals: Posterior, noise: Noise) -> CorrelatedPosterior:
-    return CorrelatedPosterior(**_plain_fields(marginals), _noise=noise)
+    return CorrelatedPosterior(**fields_of(Posterior, marginals), _noise=noise)
 
 
 def correlation_root(post: CorrelatedPosterior) -> Float[Array, "K K"]:
@@ -340,7 +335,7 @@ def _log_evidence(
     state, prior_dof, k = marginals._state, marginals._noise_dof, len(U)
     log_sigma = jnp.broadcast_to(jnp.log(marginals._sigma), (k,))
     free = jnp.where(usable, state.count - marginals._basis.flat(len(state.mean)).sum(), 1)
-    density = log_density(U, jnp.where(usable, state.rss, 1), free, prior_dof)
+    density = matrix_t.log_density(U, jnp.where(usable, state.rss, 1), free, prior_dof)
     # Without degrees of freedom, the measure of the noise is in the units of y, not of sigma.
     density -= jnp.where(prior_dof == 0, (k - 1) * log_sigma.sum(), 0)
     return density + common_evidence(marginals).sum()
@@ -352,29 +347,6 @@ def common_evidence(post: Posterior) -> Float[Array, " K"]:
     pivots = jnp.linalg.diagonal(triangular.unpack(state.factor))
     log_det = jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(-1)
     return state.offset - state.count * jnp.log(post._sigma) - log_det
-
-
-def log_density(
-    U: Float[Array, "K K"], rss: Float[Array, " K"], n: Float[Array, ""], dof: Float[Array, ""]
-) -> Float[Array, ""]:
-    """The log density of a standard matrix-t at n rows E, where U'U = dof I + E'E.
-
-    `rss` is the diagonal of E'E. At `dof=0` the measure of the covariance S is dS / det(S)^K.
-    """
-    k, zero, pivots = len(U), dof == 0, U.diagonal()
-    nu, order = jnp.where(zero, 1.0, student.finite(dof)), jnp.arange(k)
-    # Next to a large dof, a pivot has lost the digits of what the rows added.
-    explained = (jnp.triu(U, 1) ** 2).sum(0)
-    slight = jnp.maximum(rss, explained) < nu / 2
-    added = jnp.where(slight, rss - explained, 0)
-    growth = jnp.where(slight, jnp.log1p(added / nu), jnp.log(pivots**2 / nu))
-    constants = student.log_density(jnp.zeros(k), n, nu + order) + n / 2 * jnp.log1p(order / nu)
-    proper = (constants - (nu + k - 1 + n) / 2 * growth).sum()
-
-    n = jnp.where(zero, n, 1)
-    improper = gammaln((n + order) / 2) - (n + k - 1) / 2 * jnp.log(pivots**2 / 2)
-    improper += (k - 1) / 4 * jnp.log(jnp.pi) - n / 2 * jnp.log(2 * jnp.pi)
-    return jnp.where(zero, improper.sum(), proper)
 
 
 def with_evidence(

@@ -15,10 +15,12 @@ from .._base.pytree import keeps_float64, pytree
 from .._base.rows import Rows
 from .._base.status import nan_unless, worst
 from .._linalg import householder, triangular
-from . import accuracy, student
+from . import accuracy, matrix_t, student
 from .correlated import CorrelatedPosterior, correlation_root
+from .correlated_summary import fields_of
+from .density import broadcast
 from .posterior import Factored, Posterior, require_room, safe_sqrt
-from .predictive import Predictive
+from .predictive import Predictive, leading_shape
 
 
 class LeftOut(NamedTuple):
@@ -37,7 +39,7 @@ class LeftOut(NamedTuple):
 class CorrelatedPredictive(Predictive):
     """A `Predictive` in which the outputs of each row have a multivariate Student-t.
 
-    `cov` and `log_prob` are joint. All else describes each output alone.
+    `cov` and `log_prob` are joint. All else, `cdf` and `interval` too, describes each output alone.
     """
 
     # The triangle L, for which L'L is the correlation of the noise.
@@ -58,37 +60,27 @@ class CorrelatedPredictive(Predictive):
         It may have more leading axes. A row of weight 0 gives 0, whatever it holds, and so does a
         row that is masked whole.
         """
-        y, batch = inputs.array("y_new", y_new), self._batch_shape
-        member = self.mean.shape[len(batch) :]
-        lead = y.shape[: max(y.ndim - len(member), 0)]
-        fits = all(a == b or 1 in (a, b) for a, b in zip(lead[::-1], batch[::-1]))
-        if y.shape[len(lead) :] != member or not fits:
-            raise ValueError(
-                f"y_new must have the shape {self.mean.shape} of the predictions, got {y.shape}."
-            )
+        y, member = inputs.array("y_new", y_new), self.mean.shape[self.status.ndim :]
+        lead = leading_shape("y_new", y.shape, self._batch_shape, member, "the predictions")
         gaps = inputs.masked_rows(y_new, y.ndim - 1)
         if gaps is not None and not np.broadcast_to(y_new.mask, y.shape)[gaps].all():
             raise ValueError(
                 "y_new has a row that is masked in part, but the density of correlated outputs is "
                 "that of whole rows. Mask the whole row, or fit without correlated=True."
             )
-        lead, dtype = np.broadcast_shapes(lead, batch), inputs.result_dtype(y, self.mean)
         # Each member takes all of its own leading axes at once.
-        extra = len(lead) - len(batch)
-        if lead[extra:] != batch:
-            raise ValueError(f"y_new has the batch {lead}, but the predictions only {batch}.")
-        y = jnp.broadcast_to(y, lead + member)
-        y = jnp.moveaxis(y, range(extra), range(len(batch), len(lead)))
-        densities = per_member(_log_prob, len(batch), (self, y), dtype=dtype)
-        densities = jnp.moveaxis(densities, range(len(batch), len(lead)), range(extra))
+        depth, dtype = self.status.ndim, inputs.result_dtype(y, self.mean)
+        extra = len(lead) - depth
+        y = jnp.moveaxis(jnp.broadcast_to(y, lead + member), range(extra), range(depth, len(lead)))
+        densities = per_member(_log_prob, depth, (broadcast(self, lead[extra:]), y), dtype=dtype)
+        densities = jnp.moveaxis(densities, range(depth, len(lead)), range(extra))
         return densities if gaps is None else jnp.where(gaps, 0, densities)
 
 
 def _with_root(
     pred: Predictive, root: Float[Array, "K K"], left_out: LeftOut
 ) -> CorrelatedPredictive:
-    fields = {field.name: getattr(pred, field.name) for field in dataclasses.fields(Predictive)}
-    return CorrelatedPredictive(**fields, _root=root, _left_out=left_out)
+    return CorrelatedPredictive(**fields_of(Predictive, pred), _root=root, _left_out=left_out)
 
 
 def joint(post: Posterior, marginals: Predictive) -> Predictive:
@@ -144,8 +136,7 @@ def _log_prob(member: tuple[CorrelatedPredictive, Float[Array, "... K"]]) -> Flo
     # A missing target gives NaN, but leaves the other rows' gradients alone.
     absent, missing = (scale == jnp.inf).any(-1), jnp.isnan(y).any(-1)
     scale = jnp.where(absent[..., None], 1.0, scale)
-    t = jnp.where((absent | missing)[..., None], 0.0, y - pred.mean) / scale
-    t = triangular.solve(L, t.reshape(-1, k).T, transposed=True).T.reshape(t.shape)
+    t = matrix_t.whitened(L, jnp.where((absent | missing)[..., None], 0.0, y - pred.mean) / scale)
     squares, log_det = (t * t).sum(-1), jnp.log(scale * L.diagonal()).sum(-1)
     if pull is not None and rest is not None:
         squares += (t * pull).sum(-1) ** 2 / rest
@@ -185,7 +176,7 @@ def left_out(
     L = correlation_root(post)
     live, total = rows.live(), b.spread**2 * student.finite(b.dof)
     unit = jnp.sqrt(total * complement)
-    pull = triangular.solve(L, (residual / unit).T, transposed=True).T
+    pull = matrix_t.whitened(L, residual / unit)
     rest = 1 - (pull * pull).sum(1)
 
     amplified = (triangular.solve(L, jnp.eye(len(L))) ** 2).sum(1)

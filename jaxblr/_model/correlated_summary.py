@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from .. import _backend
 from .._backend import Operation
 from .._base.pair import joined
-from .._base.pytree import pytree
+from .._base.pytree import PyTree, pytree
 from .._base.rows import Rows
 from . import counts, reduction
 from .summary import Summary, summary_type
@@ -25,13 +25,16 @@ class CorrelatedSummary(Summary):
 
     def _checked(self) -> Summary:
         """The summary of each output alone, which is all that a kernel may read."""
-        names = (field.name for field in dataclasses.fields(Summary))
-        return Summary(**{name: getattr(self, name) for name in names})._checked()
+        return Summary(**fields_of(Summary, self))._checked()
+
+
+def fields_of(kind: type, result: object) -> dict[str, PyTree]:
+    """The fields that a correlated result shares with this plain kind of result."""
+    return {field.name: getattr(result, field.name) for field in dataclasses.fields(kind)}
 
 
 def _together(marginals: Summary, joint: Summary) -> CorrelatedSummary:
-    fields = {field.name: getattr(marginals, field.name) for field in dataclasses.fields(Summary)}
-    return CorrelatedSummary(**fields, _joint=joint)
+    return CorrelatedSummary(**fields_of(Summary, marginals), _joint=joint)
 
 
 def joints(summaries: tuple[Summary, ...]) -> tuple[Summary, ...]:

@@ -14,7 +14,8 @@ from .._base import digits, inputs
 from .._base.inputs import Input
 from .._base.pytree import Batchable
 from .._linalg import triangular
-from . import accuracy, student
+from . import accuracy, matrix_t, student
+from .correlated import CorrelatedPosterior, correlation_root
 from .factor import Factor, Triangles
 from .posterior import Posterior, factored
 from .predictive import leading_shape
@@ -78,12 +79,22 @@ def _isotropic_log_det(factor: Factor, span: Axes | Span, shape: tuple[int, ...]
     return (d - span.rank) * jnp.log(after / before)
 
 
-def require_independent(name: str, post: Posterior) -> None:
-    if post._marginals is not post:
-        raise NotImplementedError(
-            f"{name} needs independent outputs, but these are correlated, so their joint density "
-            "is not the product of their own. Fit with correlated=False, or use blr.sample."
-        )
+def whiten(post: Posterior, p: Ellipsoid, offsets: Offsets) -> Float[Array, "K P M"]:
+    """The shortest t that the root of `post`, whose ellipsoid is p, takes to the offsets."""
+    colour = factored(post).factor.colour
+    half_distance = lambda t: p.distance(offsets + colour(t)).sum() / 2
+    return jax.grad(half_distance)(jnp.zeros((len(offsets), width(post), offsets.shape[2])))
+
+
+def width(post: Posterior) -> int:
+    return post._n_features if post._form is None else post._form.width(post._n_features)
+
+
+def total_correlation(post: Posterior, p: Ellipsoid) -> Float[Array, ""] | float:
+    """By how much the entropy falls short of the sum of those of the outputs."""
+    if not isinstance(post, CorrelatedPosterior):
+        return 0.0
+    return matrix_t.total_correlation(correlation_root(post), p.support.rank[0], p.dof)
 
 
 def broadcast(result: Result, batch: tuple[int, ...]) -> Result:
@@ -99,7 +110,6 @@ def coarsest(*dtypes: DTypeLike) -> np.dtype:
 
 
 def log_prob(post: Posterior, w: Input) -> Float[Array, "..."]:
-    require_independent("log_prob", post)
     w, depth = inputs.array("w", w), len(post._batch_shape)
     member = (post._n_features, *post._outputs)
     lead = leading_shape("w", w.shape, post._batch_shape, member, "the posterior's mean")
@@ -117,22 +127,27 @@ def log_prob(post: Posterior, w: Input) -> Float[Array, "..."]:
 def _log_prob(
     member: tuple[Posterior, Float[Array, "M D K"]], stored: DTypeLike, drawn: DTypeLike
 ) -> Float[Array, " M"]:
-    p, w = ellipsoid(member[0], stored), member[1].T
+    post, p, w = member[0], ellipsoid(member[0], stored), member[1].T
     mean, infinite = p.mean.T[..., None], jnp.isinf(w)
     offsets = jnp.where(infinite, 0, w) - mean
     # Half precision has too few digits to spare the usual margin.
     rounding = max(accuracy.off_range(stored), 2 * float(jnp.finfo(drawn).eps))
     off = p.support.excludes(offsets, rounding * (abs(w) + abs(mean))) | infinite.any(1)
-    squares = p.distance(offsets).T / p.spread**2
-    density = student.log_density(squares, p.support.rank, p.dof) - p.log_volume()
-    return jnp.where(off.T & ~jnp.isnan(density), -jnp.inf, density).sum(1)
+    if isinstance(post, CorrelatedPosterior):
+        draws = whiten(post, p, offsets).T / p.spread
+        density = matrix_t.log_prob(draws, correlation_root(post), p.support.rank[0], p.dof)
+    else:
+        squares = p.distance(offsets).T / p.spread**2
+        density = student.log_density(squares, p.support.rank, p.dof).sum(1)
+    density -= p.log_volume().sum()
+    return jnp.where(off.any(0) & ~jnp.isnan(density), -jnp.inf, density)
 
 
 def entropy(post: Posterior) -> Float[Array, "*batch"]:
-    require_independent("entropy", post)
     return per_member(_entropy, post.status.ndim, post, dtype=post._dtype, stored=post._dtype)
 
 
 def _entropy(post: Posterior, stored: DTypeLike) -> Float[Array, ""]:
     p = ellipsoid(post, stored)
-    return (student.entropy(p.support.rank, p.dof) + p.log_volume()).sum()
+    each = student.entropy(p.support.rank, p.dof) + p.log_volume()
+    return each.sum() - total_correlation(post, p)

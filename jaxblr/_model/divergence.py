@@ -21,13 +21,14 @@ from .._base.pair import array_type
 from .._base.pytree import warn_if_rounded
 from .._base.status import nan_unless
 from .._linalg import lapack
-from . import accuracy, student
-from .density import Ellipsoid, broadcast, coarsest, ellipsoid, require_independent
+from . import accuracy, density, student
+from .correlated import CorrelatedPosterior
+from .density import Ellipsoid, broadcast, coarsest, ellipsoid
 from .eager import entry_point
 from .posterior import Posterior, factored
 from .prior import Prior
 from .roots import _first_order_only
-from .support import Offsets, support
+from .support import support
 
 # Limits on the entries of B, over all the outputs that have their own. The first is on those that
 # are visited in blocks, and the second on those that a Student-t q needs at once.
@@ -46,7 +47,8 @@ def kl(post: Posterior, other: Posterior | Prior) -> Float[Array, "*batch"]:
     """The divergence `E[log post(w) - log other(w)]` for `w ~ post`, summed over the outputs.
 
     A `Prior` is the Gaussian that it states. The result is `inf` if that has a flat weight, or if
-    the two differ in what they pin. Batches broadcast.
+    the two differ in what they pin. Batches broadcast. If the outputs of `post` are correlated, it
+    is the divergence of their joint distribution. Those of `other` must not be.
 
     Against a Student-t it is a quadrature, good to 1e-6, whose second derivatives are NaN.
     """
@@ -78,8 +80,11 @@ def _common_batch(post: Posterior, other: Posterior | Prior) -> tuple[int, ...]:
                 hint = " blr.init makes one from a prior."
             raise TypeError(f"{name} must be {expected}, got {type(value).__name__}.{hint}")
         warn_if_rounded(name, value)
-        if isinstance(value, Posterior):
-            require_independent("kl", value)
+    if isinstance(other, CorrelatedPosterior):
+        raise NotImplementedError(
+            "kl has no closed form if the outputs of `other` are correlated. Average "
+            "post.log_prob(w) - other.log_prob(w) over the draws w = blr.sample(key, post, 1000)."
+        )
     shape = (post._n_features, *post._outputs)
     if isinstance(other, Prior):
         given = other.mean.shape[len(other._batch_shape) :]
@@ -116,10 +121,6 @@ def _entries(post: Posterior, other: Posterior | Prior) -> int:
 def _by_variances(post: Posterior, other: Posterior | Prior) -> bool:
     """Whether the trace is a sum of p's variances, and is long enough for that to matter."""
     return isinstance(other, Prior) and other._root is None and _entries(post, other) > _BLOCK
-
-
-def _width(post: Posterior) -> int:
-    return post._n_features if post._form is None else post._form.width(post._n_features)
 
 
 def _of_prior(prior: Prior, shape: tuple[int, ...], stored: DTypeLike) -> Ellipsoid:
@@ -162,7 +163,8 @@ def _kl(
 
     each = from_gaussian() if gaussian else lax.cond(_known(other), from_gaussian, from_student)
     each = jnp.where(apart, jnp.inf, jnp.where(each < 0, 0, each))
-    return (each * nan_unless(~jnp.isnan(ratio))).sum()
+    # The mean of log q depends only on the marginals of p, since the outputs of q are independent.
+    return (each * nan_unless(~jnp.isnan(ratio))).sum() + density.total_correlation(post, p)
 
 
 def _known(post: Posterior) -> Bool[Array, ""]:
@@ -173,7 +175,7 @@ def _compared(
     post: Posterior, other: Posterior | Prior, p: Ellipsoid, q: Ellipsoid, rounding: float
 ) -> tuple[Float[Array, " #K"], Float[Array, " #K"], Bool[Array, " #K"]]:
     """At unit spreads: the trace of B, |B - I|² or else inf, and whether p leaves q's support."""
-    factor, k, width = factored(post).factor, _factors(post, other), _width(post)
+    factor, k, width = factored(post).factor, _factors(post, other), density.width(post)
     if _by_variances(post, other):
         variances = factor.diagonal().T[..., None]
         trace = q.support.coordinates(q.support.coordinates(variances)).sum((1, 2))
@@ -200,14 +202,9 @@ def _compared(
 
 def _student_terms(post: Posterior, other: Posterior, p: Ellipsoid, q: Ellipsoid) -> Array:
     """The divergence of each output from a Student-t, but for the determinants."""
-    k, width, colour = _factors(post, other), _width(other), factored(other).factor.colour
-
-    def whiten(offsets: Offsets) -> Float[Array, "K P M"]:
-        """The shortest t that q's root takes to the offsets."""
-        half_distance = lambda t: q.distance(offsets + colour(t)).sum() / 2
-        return jax.grad(half_distance)(jnp.zeros((len(offsets), width, offsets.shape[2])))
-
-    M = whiten(factored(post).factor.colour(jnp.tile(jnp.eye(_width(post)), (k, 1, 1))))
+    k, width = _factors(post, other), density.width(other)
+    whiten = partial(density.whiten, other, q)
+    M = whiten(factored(post).factor.colour(jnp.tile(jnp.eye(density.width(post)), (k, 1, 1))))
     shifts = whiten((p.mean - q.mean).T[..., None])[..., 0] / q.spread[:, None]
     # Eigenvectors have no derivative where eigenvalues repeat, so they stay still. The entries off
     # the diagonal of B are then zeros that move.

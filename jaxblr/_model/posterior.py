@@ -136,7 +136,7 @@ class Posterior(Batchable):
 
     @keeps_float64
     def log_prob(self, w: Input) -> Float[Array, "..."]:
-        """The log density of weights with the shape of `mean`, summed over the outputs.
+        """The log density of weights with the shape of `mean`, for all the outputs together.
 
         `w` may have more leading axes. If the prior pins weights or directions, this is the density
         on what is left, and `-inf` elsewhere.

@@ -64,7 +64,11 @@ def _with_rows(pred: Predictive, change: Callable[[Array], Array]) -> Predictive
 
 @entry_point
 def predict_cov(post: Posterior, X_new: Input, *, latent: bool = False) -> Float[Array, "*K M M"]:
-    """The covariance of observations at the rows of `X_new`, or with `latent` of `X_new w`."""
+    """The covariance of observations at the rows of `X_new`, or with `latent` of `X_new w`.
+
+    It is that of each output alone. Between correlated outputs j and k it is the first matrix times
+    `post.noise_cov[j, k] / post.noise_cov[0, 0]`.
+    """
     X = new_rows("predict_cov", post, X_new)
     if len(X) > MAX_COV_ROWS:
         raise ValueError(
