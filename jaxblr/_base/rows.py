@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     X: Shaped[Array, "N D"]
     y: Shaped[Array, " N"] | Shaped[Array, "N K"]
     weights: Shaped[Array, " N"] | None = None
-    # No kernel takes a mask for each output, or counts: see `_model/forms.py`.
+    # The kernels of a fit take no mask for each output, and no counts: see `_model/forms.py`.
     mask: Bool[Array, " N"] | Bool[Array, "N K"] | None = None
     counts: Shaped[Array, " N"] | None = None
 
@@ -38,6 +38,11 @@ class Rows(NamedTuple):
     @property
     def sizes(self) -> Sizes:
         return Sizes(self.X.shape[0], self.X.shape[1], math.prod(self.y.shape[1:]))
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether each output has a mask of its own."""
+        return self.mask is not None and self.mask.ndim == 2
 
     def part(self, start: int, stop: int | None = None) -> "Rows":
         """The rows from `start` up to `stop`, with their weights and mask."""

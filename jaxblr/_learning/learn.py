@@ -21,8 +21,9 @@ from .._model.conditioning import Settings
 from .._model.correlated_summary import CorrelatedSummary
 from .._model.eager import entry_point
 from .._model.forms import Plan
+from .._model.posterior import require_room
 from .._model.prior import Prior
-from .._model.summary import Data, Summary, sizes
+from .._model.summary import Data, Summary, has_gaps, sizes
 from . import blocks as by_block
 from . import correlated as by_covariance
 from . import relevance_mixture, scale_mixture, single, spectral, wide
@@ -253,7 +254,7 @@ def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
         data = summarize.prepared(data, outputs, given)
     n, d, _ = sizes(data)
     short = 0 < n < d and data.counts is None if isinstance(data, Rows) else n == d
-    if short or forms.has_gaps(data):
+    if short or has_gaps(data):
         return data
     return (summarize.in_blocks(data, outputs, inputs.result_dtype(data, given)),)
 
@@ -265,20 +266,20 @@ def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool)
     if not outputs:
         return _one_output(data, given, task, integrate)
     one_scale = task.scale_mode != "ard" and task.blocks is None
-    if (
-        one_scale
-        and plan.proportional
-        and forms.too_many_triangles(d, k)
-        and not forms.has_gaps(data)
-    ):
+    if one_scale and plan.proportional and forms.too_many_triangles(d, k) and not has_gaps(data):
         return spectral.learn(data, given, task, integrate)
 
+    require_room("A factor for each output", k, d, d)
+
     def alone(k: by_output.Index) -> Learned:
-        return _one_output(by_output.of_data(data, k), given.of_output(k), task, integrate)
+        own = by_output.of_data(data, k)
+        if has_gaps(data):
+            own = (summarize.of_data(own, (), given.sigma.dtype),)
+        return _one_output(own, given.of_output(k), task, integrate)
 
     each = by_output.each(alone, *outputs)
     per_output = task.scale_mode != "fixed" or given.prior._per_output
-    post = by_output.joined_posteriors(each.posterior, per_output)
+    post = by_output.joined_posteriors(each.posterior, per_output, has_gaps(data))
     return Learned(
         by_output.joined_priors(each.prior, sizes(data)[1])
         if per_output

@@ -151,6 +151,10 @@ def off_range(dtype: DTypeLike) -> float:
     return 100 * float(jnp.finfo(dtype).eps)
 
 
+# Taking an output's gaps out of all the rows may magnify rounding by the first factor. If its step
+# explains more than the second times the squares that it leaves, another step follows.
+MOST_AMPLIFIED, MOST_EXPLAINED = 1e3, 1e5
+
 INVERSE_ERROR = 1e-9  # the most by which the directions of a decomposition may miss their inverse
 
 
@@ -231,6 +235,23 @@ def cholesky_suffices(limits: Limits, how: Sensitivity, fit: Outcome, n: int) ->
     allowed = jnp.minimum(limits.cholesky_error * (1 + fit.n), limits.cholesky_rss)
     allowed = fit.noise_ratio * allowed + limits.cholesky_rss_share * fit.rss
     return well_conditioned(limits, how, rounding(n)) & (rounding(n) * how.magnitude <= allowed)
+
+
+def downdate_suffices(
+    limits: Limits,
+    how: Sensitivity,
+    fit: Outcome,
+    n: int,
+    amplification: Float[Array, " K"],
+    explained: Float[Array, " K"],
+) -> Bool[Array, " K"]:
+    """Whether the results of `downdate` hold. `how` is that of all the rows."""
+    error = max(rounding(n), limits.storage_error) * amplification
+    lost = rounding(n) * amplification * (1 + jnp.sqrt(how.condition)) * explained
+    allowed = fit.noise_ratio * limits.cholesky_error * (1 + fit.n)
+    accurate = within_tolerances(limits, how, fit, error) & storable(limits, how, fit)
+    accurate &= lost <= allowed + limits.cholesky_rss_share * fit.rss
+    return accurate & (amplification <= MOST_AMPLIFIED)
 
 
 def within_tolerances(

@@ -21,13 +21,13 @@ from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
 from .._linalg.gram import is_tiny
-from . import accuracy, derivatives, failures, formulas, student
+from . import accuracy, counts, derivatives, failures, formulas, student
 from . import outputs as by_output
 from .posterior import Origin, Posterior, State
 from .prior import Prior
 from .problem import Basis, Problem, Solution, for_each_noise
 from .reduction import shares_design
-from .summary import Data, Observations, observations, sizes
+from .summary import Data, Observations, has_gaps, observations, sizes
 
 # Reflections add N rows in O(N D²). The Cholesky route is faster for each row, but adds O(D³).
 # So it is tried only for an update by more rows than this, and for a wide fit only if N > D / 16.
@@ -71,20 +71,22 @@ class _SavedFit(NamedTuple):
 
 
 def posterior(start: Start, data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Posterior:
-    if not _per_output(start):
+    if not _apart(start, data):
         return _backend.run(_operation(start, data), start, data, outputs=outputs, dtype=dtype)
 
     def alone(k: by_output.Index) -> Posterior:
         single = (
             start.of_output(k) if isinstance(start, Settings) else by_output.of_posterior(start, k)
         )
-        return posterior(single, by_output.of_data(data, k), (), dtype)
+        return posterior(single, counts.resolved(by_output.of_data(data, k), dtype), (), dtype)
 
-    return by_output.joined_posteriors(by_output.each(alone, *outputs))
+    own_counts = has_gaps(data) or (isinstance(start, Posterior) and start._has_gaps)
+    each = by_output.each(alone, *outputs)
+    return by_output.joined_posteriors(each, _per_output(start), own_counts)
 
 
 def evidence(start: Settings, data: Data, dtype: DTypeLike) -> Evidence:
-    if _per_output(start):
+    if _apart(start, data):
         post = posterior(start, data, (sizes(data).k,), dtype)
         return Evidence(post.log_evidence, post.status)
     return _backend.run(_operation(start, data), start, data, outputs=None, dtype=dtype)
@@ -99,6 +101,11 @@ def solution(settings: Settings, data: Data) -> tuple[Array, Array, Array]:
 
 def _per_output(start: Start) -> bool:
     return (start.prior if isinstance(start, Settings) else start)._per_output
+
+
+def _apart(start: Start, data: Data) -> bool:
+    """Whether the outputs must be fitted as the members of a batch."""
+    return _per_output(start) or has_gaps(data) or getattr(start, "_has_gaps", False)
 
 
 def _tries_cholesky(start: Start, data: Data) -> bool:
@@ -266,11 +273,9 @@ def _with_still_scales(post: Posterior) -> Posterior:
     not stored as pairs.
     """
     scale, state = post._basis.scale, post._state
-    regular = (scale > 0) & (scale < jnp.inf)
-    moving = jnp.broadcast_to(jnp.where(regular, scale, 1), len(state.mean))
-    stretch = moving / jax.lax.stop_gradient(moving)
-    factor = triangular.pack(triangular.unpack(state.factor) / stretch)
-    state = state._replace(factor=factor, offset=state.offset - jnp.log(stretch).sum())
+    regular, factors = (scale > 0) & (scale < jnp.inf), post._basis.stretch(len(state.mean))
+    factor = triangular.pack(triangular.unpack(state.factor) / factors)
+    state = state._replace(factor=factor, offset=state.offset - jnp.log(factors).sum())
     basis = Basis(jnp.where(regular, jax.lax.stop_gradient(scale), scale), None)
     return dataclasses.replace(post, _state=state, _basis=basis)
 

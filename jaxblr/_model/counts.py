@@ -32,9 +32,17 @@ def tally(rows: Rows) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """`Rows.tally`, with each row as often as it counts."""
     if rows.counts is None:
         return rows.tally()
+    counts, log_weights = tallies(rows)
+    return counts.sum(), log_weights.sum()
+
+
+def tallies(rows: Rows) -> tuple[Float[Array, " N"], Float[Array, " N"]]:
+    """What each row adds to `tally`."""
+    if rows.counts is None:
+        return rows.live().astype(jnp.float64), jnp.log(rows.precisions())
     counts, weights = _counts_and_weights(rows)
     counts = jnp.where(weights == 0, 0, counts)
-    return counts.sum(), counts @ jnp.log(jnp.where(weights == 0, 1, weights))
+    return counts, counts * jnp.log(jnp.where(weights == 0, 1, weights))
 
 
 def _counts_and_weights(rows: Rows) -> tuple[Float[Array, " N"], Float[Array, " N"]]:

@@ -110,8 +110,7 @@ def _resume(saved: _Saved, R: Array, basis: Basis, gap: float) -> tuple[Decompos
     """Through the rows, the derivative in a scale would be huge terms that cancel. So a scale acts
     as the prior's precision instead, as in `derivatives`."""
     d, regular = len(R), (basis.scale > 0) & (basis.scale < jnp.inf) & (basis.root is None)
-    moving = jnp.broadcast_to(jnp.where(regular, basis.scale, 1), d)
-    stretch = moving / lax.stop_gradient(moving)
+    stretch = basis.stretch(d)
     still = basis._replace(scale=jnp.where(regular, lax.stop_gradient(basis.scale), basis.scale))
     saved = _moving(gap, still.adjoint(R.T).T, jnp.where(basis.flat(d), 0, stretch**-2), saved)
     log_volume = saved.log_volume - jnp.log(stretch).sum()

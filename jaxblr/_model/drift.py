@@ -26,17 +26,20 @@ from .problem import Basis
 
 
 def moved(post: Posterior, step: Prior) -> Posterior:
-    if post._per_output:
-        alone = lambda k: moved(outputs.of_posterior(post, k), outputs.of_prior(step, k))
-        return outputs.joined_posteriors(outputs.each(alone, *post._outputs))
+    if post._per_output or post._has_gaps:
+        return _apart(post, lambda one, k: moved(one, outputs.of_prior(step, k)))
     return _backend.run(_DRIFT, post, step, dtype=post._dtype)
 
 
 def discounted(post: Posterior, factor: Float[Array, ""]) -> Posterior:
-    if post._per_output:
-        alone = lambda k: discounted(outputs.of_posterior(post, k), factor)
-        return outputs.joined_posteriors(outputs.each(alone, *post._outputs))
+    if post._per_output or post._has_gaps:
+        return _apart(post, lambda one, _: discounted(one, factor))
     return _backend.run(_DISCOUNT, post, factor, dtype=post._dtype)
+
+
+def _apart(post: Posterior, change: Callable[[Posterior, outputs.Index], Posterior]) -> Posterior:
+    each = outputs.each(lambda k: change(outputs.of_posterior(post, k), k), *post._outputs)
+    return outputs.joined_posteriors(each, post._per_output, post._has_gaps)
 
 
 def _in_basis(T: Basis, step: Prior, d: int, dtype: DTypeLike) -> tuple[Array, Bool[Array, ""]]:

@@ -3,7 +3,7 @@
 | Problem | Form |
 |---|---|
 | Far more features than rows | `wide.LowRank` |
-| Outputs with gaps of their own, or very many with unrelated prior scales | `deferred.Deferred` |
+| Many outputs with gaps of their own, or very many with unrelated prior scales | `deferred.Deferred` |
 | Very many outputs, whose priors and noises are multiples of one | `spectral.Spectral` |
 | Any other | Packed triangles |
 """
@@ -16,10 +16,12 @@ from .._base.rows import Rows
 from . import conditioning, correlated, counts, deferred, few_rows, spectral, wide
 from .conditioning import Evidence, Settings
 from .posterior import Posterior, dense
-from .summary import Data, sizes
+from .summary import Data, has_gaps, sizes
 
 # Each output keeps a triangle, unless there are many outputs and those would be large together.
 _MOST_NUMBERS, _MANY_OUTPUTS = 2**17, 64
+# Outputs with gaps share one decomposition, if there are enough to repay it and its compilation.
+_LEAST_DOWNDATED, _LEAST_WORK = 16, 2**24
 
 
 class Plan(NamedTuple):
@@ -34,9 +36,12 @@ def too_many_triangles(d: int, k: int) -> bool:
     return k >= _MANY_OUTPUTS and k * d * d > _MOST_NUMBERS
 
 
-def has_gaps(data: Data) -> bool:
-    """Whether each output has a mask of its own."""
-    return isinstance(data, Rows) and data.mask is not None and data.mask.ndim == 2
+def _defers(settings: Settings, data: Data) -> bool:
+    """For outputs with gaps: whether a fit of each alone would be large or slow."""
+    n, d, k = sizes(data)
+    own_roots = settings.prior._per_output and settings.prior._root is not None
+    slow = k >= _LEAST_DOWNDATED and k * n * d * d > _LEAST_WORK
+    return not own_roots and (slow or too_many_triangles(d, k))
 
 
 def posterior(settings: Settings, data: Data, *, plan: Plan, dtype: DTypeLike) -> Posterior:
@@ -58,7 +63,9 @@ def _of_all_features(settings: Settings, data: Data, plan: Plan, dtype: DTypeLik
     if plan.correlated:
         return correlated.posterior(settings, data, dtype)
     if has_gaps(data):
-        return deferred.posterior(settings, data, dtype)
+        if _defers(settings, data):
+            return deferred.posterior(settings, data, dtype)
+        return conditioning.posterior(settings, data, plan.outputs, dtype)
     data, (_, d, k) = counts.resolved(data, dtype), sizes(data)
     if (settings.sigma.ndim or settings.prior._per_output) and too_many_triangles(d, k):
         form = spectral if plan.proportional else deferred
@@ -85,7 +92,5 @@ def updated(post: Posterior, rows: Rows) -> Posterior:
         return post._form.updated(post, rows) or updated(dense(post), rows)
     if isinstance(post, correlated.CorrelatedPosterior):
         return correlated.updated(post, rows)
-    if has_gaps(rows) or post._has_gaps:
-        return deferred.updated_triangles(post, rows)
-    data = counts.resolved(rows, post._dtype)
+    data = rows if rows.has_gaps else counts.resolved(rows, post._dtype)
     return conditioning.posterior(post, data, post._outputs, post._dtype)

@@ -35,10 +35,8 @@ def _member(tree: T, index: Index) -> T:
 
 def of_data(data: Data, output: Index) -> Data:
     if isinstance(data, Rows):
-        own_mask = data.mask is not None and data.mask.ndim == 2
-        return data._replace(
-            y=data.Y[:, output], mask=data.mask[:, output] if own_mask else data.mask
-        )  # type: ignore[index]
+        mask = data.mask[:, output] if data.has_gaps else data.mask  # type: ignore[index]
+        return data._replace(y=data.Y[:, output], mask=mask)
     names = "_z", "_residual", "_cross", "_rss"
     return tuple(
         dataclasses.replace(
@@ -58,15 +56,17 @@ def of_prior(prior: Prior, output: Index) -> Prior:
     return Prior.tree_unflatten(1, (prior.mean[:, output], *basis))
 
 
-def of_posterior(post: Posterior, output: Index) -> Posterior:
-    """For a posterior whose outputs have their own bases."""
-    factor, mean, rss, magnitude, count, offset = post._state
+def of_posterior(post: Posterior, output: Index, factor: Array | None = None) -> Posterior:
+    """Of packed triangles, unless the output's own is given."""
+    packed, mean, rss, magnitude, count, offset = post._state
+    own = lambda tree, is_own: _member(tree, output) if is_own else tree
+    factor = own(packed, post._sigma.ndim) if factor is None else factor
     mean, rss, magnitude, offset = _column((mean, rss, magnitude, offset), output)
     return dataclasses.replace(
         post,
-        _state=State(_member(factor, output), mean, rss, magnitude, count, offset),
-        _basis=_member(post._basis, output),
-        _sigma=post._sigma[output],
+        _state=State(factor, mean, rss, magnitude, own(count, post._has_gaps), offset),
+        _basis=own(post._basis, post._per_output),
+        _sigma=own(post._sigma, post._sigma.ndim),
         log_evidence_per_output=post.log_evidence_per_output[output],
         status=post.status_per_output[output],
         _statuses=None,
@@ -80,22 +80,22 @@ def joined_priors(batch: Prior, d: int) -> Prior:
     return Prior.tree_unflatten(2, (mean, scale, batch._root))
 
 
-def joined_posteriors(batch: Posterior, own_bases: bool = True) -> Posterior:
-    """One posterior of K outputs, from a batch of K that have seen the same rows.
+def joined_posteriors(batch: Posterior, own_bases: bool, own_counts: bool) -> Posterior:
+    """One posterior of K outputs, from a batch of K.
 
-    Without `own_bases`, all the members must have the same basis.
+    Without `own_bases` all must have the same basis, and without `own_counts` the same rows.
     """
     factor, mean, rss, magnitude, count, offset = batch._state
     last = lambda a: jnp.moveaxis(a[..., 0], 0, -1)
     mean, rss, magnitude, offset = jax.tree.map(last, (mean, rss, magnitude, offset))
     (scale, root), k = batch._basis, len(batch.status)
     basis = Basis(jnp.broadcast_to(scale.reshape(k, -1), (k, batch._n_features)), root)
-    # The outputs share their degrees of freedom, so they get the fewest that any of them has.
+    # Outputs that share their degrees of freedom get the fewest that any of them has.
     failed = batch.status >= Status.IMPROPER
     fewest = jnp.argmin(jnp.where(failed, jnp.inf, jax.tree.leaves(count)[0]))
     first = jnp.argmin(failed)
     return Posterior(
-        State(factor, mean, rss, magnitude, _member(count, fewest), offset),
+        State(factor, mean, rss, magnitude, count if own_counts else _member(count, fewest), offset),
         basis if own_bases else _member(batch._basis, first),
         batch._sigma,
         batch._noise_dof[first],

@@ -28,6 +28,12 @@ class Basis(NamedTuple):
         flat = self.scale == jnp.inf
         return flat.any(0) if flat.ndim == 2 else jnp.broadcast_to(flat, (d,))
 
+    def stretch(self, d: int) -> Float[Array, " D"]:
+        """Ones, with the derivative of the logs of the scales that are on the diagonal of T."""
+        regular = (self.scale > 0) & (self.scale < jnp.inf) & (self.root is None)
+        moving = jnp.broadcast_to(jnp.where(regular, self.scale, 1), d)
+        return moving / jax.lax.stop_gradient(moving)
+
     def factor(self, R: Float[Array, "*batch D D"] | None = None) -> Dense:
         """The root T R⁻¹ of the covariance of w, where u has the precision R'R."""
         if self.root is not None:

@@ -20,6 +20,7 @@ from .._base.pytree import PyTree
 from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import triangular
+from .._linalg.factors import namespace
 from . import accuracy, counts, failures, formulas, reduction, student
 from .conditioning import Settings
 from .decomposition import Decomposition, decomposition, flat_directions
@@ -60,7 +61,7 @@ class Spectral(NamedTuple):
 
     def updated(self, post: Posterior, rows: Rows) -> Posterior | None:
         """A mixture has no such form once it has more rows, and nor do outputs with gaps."""
-        if self._spreads or (rows.mask is not None and rows.mask.ndim == 2):
+        if self._spreads or rows.has_gaps:
             return None
         return _backend.run(_UPDATE, post, rows, dtype=post._dtype)
 
@@ -72,20 +73,34 @@ def proportional(prior: Prior) -> bool:
     if prior._root is not None or isinstance(prior._scale, jax.core.Tracer):
         return False
     scale = np.asarray(prior._scale)
-    finite = scale[(scale != np.inf).any(1)]
     with np.errstate(all="ignore"):
-        multiples = finite.max(0, initial=0)
-        error = finite - finite[:, multiples.argmax(), None] * (multiples / (multiples.max() or 1))
-        return bool((abs(error) <= 8 * np.finfo(scale.dtype).eps * finite).all())
+        return bool(are_multiples(scale, *_largest_and_shares(scale), scale.dtype).all())
 
 
-def _multiples(prior: Prior) -> tuple[Basis, Float[Array, "*K"]]:
+def _largest_and_shares(scale: Float[Array, "D K"]) -> tuple[Array, Array]:
+    xp = namespace(scale)
+    sizes = xp.where(scale < xp.inf, scale, 0).max(0)
+    return scale[:, sizes.argmax()], sizes / xp.where(sizes.max() > 0, sizes.max(), 1)
+
+
+def are_multiples(
+    scale: Float[Array, "D K"], of: Float[Array, " D"], multiples: Array, dtype: DTypeLike
+) -> Bool[Array, " K"]:
+    error = abs(scale - of[:, None] * multiples)
+    return ((scale == np.inf) | (error <= 8 * np.finfo(dtype).eps * scale)).all(0)
+
+
+def multiples_of(prior: Prior) -> tuple[Basis, Float[Array, "*K"]]:
     """One basis, and each output's multiple of it, for a prior that is `proportional`."""
     if not prior._per_output:
         return prior._basis, jnp.ones(())
-    sizes = jnp.where(prior._scale == jnp.inf, 0, prior._scale).max(0)
-    largest = jnp.where(sizes.max() > 0, sizes.max(), 1)
-    return Basis(prior._scale[:, sizes.argmax()], None), sizes / largest
+    scale, multiples = _largest_and_shares(prior._scale)
+    return Basis(scale, None), multiples
+
+
+def determined(parts: Decomposition, flat: Bool[Array, " D"]) -> Bool[Array, ""]:
+    """Whether the rows determine all these flat directions."""
+    return (((parts.spectrum > 0) & (parts.reach <= accuracy.RANK_TOLERANCE**-2)) | ~flat).all()
 
 
 class Outputs(NamedTuple):
@@ -122,7 +137,7 @@ def posed(
     (prior, sigma, dof), (_, d, k) = settings, sizes(data)
     if isinstance(data, Rows) or len(data) > 1:
         data = (joined(reduction.summary(data, (k,), jnp.float64)),)
-    seen, (basis, factors) = observations(data), multiples or _multiples(prior)
+    seen, (basis, factors) = observations(data), multiples or multiples_of(prior)
     R, flat = seen.rows.X, flat_directions(basis.flat(d))
     parts = decomposition(R, basis, accuracy.eigenvalue_gap(dtype))
     valid = (basis.scale >= 0).all() & (dof is None or dof >= 0)
@@ -219,8 +234,7 @@ def fits(outputs: Outputs, targets: Along, limits: accuracy.Limits, has_root: bo
     log_det = jnp.log(precision).sum(0) - 2 * parts.log_volume
 
     free, offset = n - flat.sum(), earlier_offset + outputs.log_weight / 2
-    determined = (parts.spectrum > 0) & (parts.reach <= accuracy.RANK_TOLERANCE**-2)
-    proper = (determined | ~outputs.flat).all() & (dof is None or dof + free > 0)
+    proper = determined(parts, outputs.flat) & (dof is None or dof + free > 0)
     density = student.log_density(jnp.where(proper, rss, 1), jnp.where(proper, free, 1), dof)
     evidence = density - n * jnp.log(sigma) - log_det / 2 + offset
 

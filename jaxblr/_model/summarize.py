@@ -102,8 +102,7 @@ def prepared(
 ) -> Data:
     """The padded rows if they are in one place, and otherwise a summary from each device."""
     sharding = devices.of_rows(rows.X, mesh)
-    own_masks = rows.mask is not None and rows.mask.ndim == 2
-    if sharding is None or own_masks or rows.sizes.d > inputs.MAX_FEATURES:
+    if sharding is None or rows.has_gaps or rows.sizes.d > inputs.MAX_FEATURES:
         return padding.padded(rows, others)
     if correlated:
         return devices.by_device(_correlated, rows, sharding, None)

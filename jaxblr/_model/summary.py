@@ -130,6 +130,10 @@ def sizes(data: Data) -> Sizes:
     return Sizes(d * len(data), d, k)
 
 
+def has_gaps(data: Data) -> bool:
+    return isinstance(data, Rows) and data.has_gaps
+
+
 class Observations(NamedTuple):
     """Data of either kind inside an operation. The rows of a summary are [R z]."""
 

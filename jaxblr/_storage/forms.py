@@ -6,6 +6,7 @@ They have the batch, D and K of that posterior. As in `results`, the names are i
 import numpy as np
 
 from .._base.pair import Pair
+from .._model.deferred import Deferred
 from .._model.low_rank import Frame
 from .._model.problem import Basis
 from .._model.spectral import Spectral
@@ -40,7 +41,17 @@ SPECTRAL = Schema(
     {"design": Design, "design.basis": Basis},
 )
 
-FORMS = [SPECTRAL]  # all but `LowRank`, whose inner posterior may have any of these
+DEFERRED = Schema(
+    "Deferred",
+    Deferred,
+    {
+        "X": Array("*batch N D", precise=True),
+        "weights": Array("*batch N", precise=True, optional=True),
+        "mask": Array("*batch N K", "b", optional=True),
+    },
+)
+
+FORMS = [SPECTRAL, DEFERRED]  # all but `LowRank`, whose inner posterior may have any of these
 
 
 def _low_rank_axes(record: Record) -> Axes:

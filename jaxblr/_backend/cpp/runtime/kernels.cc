@@ -13,6 +13,8 @@ void condition_pullback(const Call& call);
 void predict_pullback(const Call& call);
 void decompose(const Call& call);
 void fit_spectral(const Call& call);
+void fit_gaps(const Call& call);
+void gap_variances(const Call& call);
 void learn(const Call& call);
 void report_learned(const Call& call);
 void filter(const Call& call);
@@ -50,6 +52,8 @@ void run(std::string_view name, const Call& call) {
       {"interval", interval},
       {"decompose", decompose},
       {"fit_spectral", fit_spectral},
+      {"fit_gaps", fit_gaps},
+      {"gap_variances", gap_variances},
       {"learn", learn},
       {"report_learned", report_learned},
       {"scale_mixture", scale_mixture},
