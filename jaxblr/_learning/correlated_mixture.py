@@ -239,7 +239,7 @@ def _stored(
         size, settings = (r.sizes[j] * unit) ** 2, given._replace(prior=prior)
         return integrated.of_mixture(mixture, settings, m.n, size, top, jnp.bool(resolved), dtype)
 
-    marginals = by_output.joined_posteriors(by_output.each(alone, k))
+    marginals = by_output.joined_posteriors(by_output.each(alone, k), True, False)
     U = correlated.unit_columns(shares.root) * jnp.sqrt(student.finite(dof))
     return correlated.with_evidence(marginals, U, plain.log_evidence)
 

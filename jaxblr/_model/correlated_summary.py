@@ -69,7 +69,7 @@ def require_outputs(outputs: tuple[int, ...]) -> None:
 
 
 def require_whole_rows(rows: Rows) -> None:
-    if rows.mask is not None and rows.mask.ndim == 2:
+    if rows.has_gaps:
         raise ValueError(
             "Correlated outputs must have the same rows, but each has gaps of its own. Pass "
             "mask=mask.all(1) to drop the rows with a gap, or fit without correlated=True."

@@ -5,18 +5,19 @@ The posterior keeps the rows, and makes the triangles of a few outputs at a time
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import Operation, cast, run
 from .._base.pair import Precise, joined
 from .._base.pytree import PyTree
-from .._base.rows import Rows
+from .._base.rows import Rows, Sizes
 from .._linalg import triangular
 from . import conditioning, counts, downdate, outputs, reduction
 from .conditioning import Settings
@@ -44,7 +45,7 @@ class Deferred(NamedTuple):
         return _Remade(post)
 
     def dense(self, post: Posterior) -> Posterior:
-        packed = jnp.moveaxis(_each(_packed, None, post), -1, 0)
+        packed = jnp.moveaxis(_each(_packed, None, _work(post), post), -1, 0)
         sigma = jnp.broadcast_to(post._sigma, len(packed))
         return dataclasses.replace(post, _state=post._state._replace(factor=packed), _sigma=sigma)
 
@@ -52,70 +53,69 @@ class Deferred(NamedTuple):
         return run(_UPDATE, post, rows, dtype=post._dtype)
 
 
+class _Job(NamedTuple):
+    alone: Callable[..., PyTree]  # of an output and the arguments
+    shortcut: Callable[..., tuple[PyTree, Bool[Array, " K"]]] | None  # all, and which are trusted
+    static: tuple[tuple[str, object], ...]
+    k: int
+    length: int  # how many outputs to take at once
+
+    def several(self, chosen: Int[Array, " L"], args: tuple[PyTree, ...]) -> PyTree:
+        """An index past the end repeats the last output."""
+        alone = lambda output: self.alone(output, *args, **dict(self.static))
+        return jax.vmap(alone, out_axes=-1)(jnp.minimum(chosen, self.k - 1))
+
+
 def _each(
     alone: Callable[..., PyTree],
-    shortcut: Callable[..., tuple[PyTree, Bool[Array, " K"]]] | None,
+    shortcut: Callable[..., PyTree] | None,
+    work: Sizes,
     *args: PyTree,
     **static: object,
 ) -> PyTree:
-    """`alone(output, *args)` for every output, along a last axis, inside an operation.
-
-    The first argument is the data or the posterior. `shortcut(*args)` gives all those results at
-    once, and says which of them are trusted.
-    """
-    return run(_EACH, args, alone=alone, shortcut=shortcut, static=tuple(static.items()))
+    """The results of every output, along a last axis. Call it inside an operation."""
+    n, d, k = work
+    length = max(1, min(k // 8, _ROOM // ((n + d) * d)))
+    return run(_EACH, args, job=_Job(alone, shortcut, tuple(static.items()), k, length))
 
 
-def _in_pieces(
-    args: tuple[PyTree, ...], alone: Callable[..., PyTree], static: tuple
-) -> tuple[Callable[[Array], PyTree], int, int]:
-    """The function of several outputs, how many it should take, and how many there are."""
-    first = args[0]
-    n, d, k = sizes(_rows(first) if isinstance(first, Posterior) else first)
-    longest = max((max(a.shape) for a in jax.tree.leaves(args[1:]) if a.ndim and k not in a.shape), default=0)
-    several = jax.vmap(lambda output: alone(output, *args, **dict(static)), out_axes=-1)
-    return several, max(1, min(k // 8, _ROOM // ((n + d + longest) * d))), k
+def _all_alone(_: None, args: tuple[PyTree, ...], job: _Job) -> tuple[PyTree, None]:
+    """A derivative makes each piece again, so that it holds only one at a time."""
+    pieces = jnp.arange(job.k + -job.k % job.length).reshape(-1, job.length)
+    results = lax.map(jax.checkpoint(lambda chosen: job.several(chosen, args)), pieces)
+    join = lambda a: jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], pieces.size)[..., : job.k]
+    return jax.tree.map(join, results), None
 
 
-def _all_alone(
-    _: None, args: tuple[PyTree, ...], alone: Callable[..., PyTree], shortcut: object, static: tuple
-) -> tuple[PyTree, None]:
-    several, length, k = _in_pieces(args, alone, static)
-    # The last piece repeats an output. A derivative makes each piece again, to save memory.
-    pieces = jnp.minimum(jnp.arange(k + -k % length), k - 1).reshape(-1, length)
-    join = lambda a: jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], pieces.size)[..., :k]
-    return jax.tree.map(join, lax.map(jax.checkpoint(several), pieces)), None
-
-
-def _doubtful_alone(
-    args: tuple[PyTree, ...],
-    alone: Callable[..., PyTree],
-    shortcut: Callable[..., tuple[PyTree, Array]] | None,
-    static: tuple,
-) -> tuple[PyTree, None]:
-    if shortcut is None:
-        return _all_alone(None, args, alone, None, static)
-    several, length, k = _in_pieces(args, alone, static)
-    results, trusted = shortcut(*args, **dict(static))
+def _doubtful_alone(args: tuple[PyTree, ...], job: _Job) -> tuple[PyTree, None]:
+    if job.shortcut is None:
+        return _all_alone(None, args, job)
+    results, trusted = job.shortcut(*args, **dict(job.static))
 
     def mended() -> PyTree:
-        doubtful = jnp.nonzero(~trusted, size=k + length, fill_value=k)[0]
+        doubtful = jnp.nonzero(~trusted, size=job.k + job.length, fill_value=job.k)[0]
 
         def step(i: Array, results: PyTree) -> PyTree:
-            chosen = lax.dynamic_slice_in_dim(doubtful, i * length, length)
+            chosen = lax.dynamic_slice_in_dim(doubtful, i * job.length, job.length)
             put = lambda a, new: a.at[..., chosen].set(new, mode="drop")
-            return jax.tree.map(put, results, several(jnp.minimum(chosen, k - 1)))
+            return jax.tree.map(put, results, job.several(chosen, args))
 
-        return lax.fori_loop(0, -(-(~trusted).sum() // length), step, results)
+        steps = ((~trusted).sum() + job.length - 1) // job.length
+        return lax.fori_loop(0, steps, step, results)
 
     return lax.cond(trusted.all(), lambda: results, mended), None
 
 
 _EACH = Operation(
     _doubtful_alone,
-    lambda args, **static: jax.eval_shape(lambda a: _all_alone(None, a, **static), args),
+    lambda args, job: jax.eval_shape(partial(_all_alone, None, job=job), args),
     resume=_all_alone,
 )
+
+
+def _work(post: Posterior, more_rows: int = 0) -> Sizes:
+    n, d, k = _rows(post).sizes
+    return Sizes(n + more_rows, d, k)
 
 
 def _rows(post: Posterior) -> Rows:
@@ -160,31 +160,33 @@ class _Remade(NamedTuple):
 
     post: Posterior
 
-    def _first(self, name: str, shared: tuple[Array | None, ...], *own: Array) -> Array:
-        """A result whose first axis is that of the outputs."""
-        return jnp.moveaxis(_each(_of_triangle, None, self.post, shared, own, name=name), -1, 0)
+    def _first(self, name: str, m: int, shared: tuple[Array | None, ...], *own: Array) -> Array:
+        """A result for M rows or vectors, whose first axis is that of the outputs."""
+        each = _each(_of_triangle, None, _work(self.post, m), self.post, shared, own, name=name)
+        return jnp.moveaxis(each, -1, 0)
 
     def diagonal(self) -> Float[Array, "D K"]:
         return self.variances(jnp.eye(self.post._n_features))
 
     def variances(self, X: Float[Array, "M D"]) -> Float[Array, "M K"]:
         shortcut = _downdated if _takes_shortcut(_rows(self.post)) else None
-        return _each(_of_triangle, shortcut, self.post, (X,), (), name="variances")
+        work = _work(self.post, len(X))
+        return _each(_of_triangle, shortcut, work, self.post, (X,), (), name="variances")
 
     def covariance(self, X: Float[Array, "M D"] | None) -> Float[Array, "K M M"]:
-        return self._first("covariance", (X,))
+        return self._first("covariance", 0 if X is None else len(X), (X,))
 
     def colour(self, t: Float[Array, "K D M"]) -> Float[Array, "K D M"]:
-        return self._first("colour", (), t)
+        return self._first("colour", t.shape[2], (), t)
 
     def influence(self, X: Float[Array, "M D"]) -> Float[Array, "M K"]:
-        return self._first("influence", (X,)).T
+        return self._first("influence", len(X), (X,)).T
 
     def distance(self, u: Float[Array, "K D M"]) -> Float[Array, "K M"]:
-        return self._first("distance", (), u)
+        return self._first("distance", u.shape[2], (), u)
 
     def log_det(self) -> Float[Array, " K"]:
-        return self._first("log_det", ())
+        return self._first("log_det", 0, ())
 
 
 def _takes_shortcut(data: Data) -> bool:
@@ -244,7 +246,7 @@ def posterior(settings: Settings, data: Data, dtype: DTypeLike) -> Posterior:
 def _fit(settings: Settings, data: Data, dtype: DTypeLike) -> Posterior:
     settings, data = cast(settings, jnp.float64), _summarised(data)
     shortcut = _fit_downdated if _takes_shortcut(data) else None
-    fits = _each(_fit_alone, shortcut, data, settings, dtype=dtype)
+    fits = _each(_fit_alone, shortcut, sizes(data), data, settings, dtype=dtype)
     (prior, sigma, dof), statuses = settings, fits.statuses
     return Posterior(
         _state(cast(_kept(data), jnp.float64), fits),
@@ -260,7 +262,7 @@ def _fit(settings: Settings, data: Data, dtype: DTypeLike) -> Posterior:
 
 def _update(post: Posterior, rows: Rows, dtype: DTypeLike) -> Posterior:
     post = cast(post, jnp.float64)
-    fits = _each(_update_alone, None, post, rows, dtype=dtype)
+    fits = _each(_update_alone, None, _work(post, len(rows.X)), post, rows, dtype=dtype)
 
     def spelled_out(part: Rows) -> Deferred:
         weights = counts.as_weights(part._replace(mask=part.live())).precisions()

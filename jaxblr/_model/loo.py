@@ -16,11 +16,11 @@ from .._base.pair import joined
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from . import accuracy, conditioning, correlated_predictive, formulas, student, wide
+from . import accuracy, conditioning, correlated_predictive, formulas, spectral, student, wide
 from .conditioning import Settings
 from .correlated import CorrelatedPosterior
 from .correlated_summary import require_whole_rows
-from .counts import as_weights, tally
+from .counts import as_weights, tallies
 from .eager import entry_point
 from .posterior import Factored, Origin, Posterior, factored, like_y
 from .predict import first_rows, predictive
@@ -121,8 +121,11 @@ def _refitted(post: Posterior, rows: Rows, wanted: Bool[Array, ""]) -> Posterior
         shifts, scale = shift(b.basis, pull), jnp.broadcast_to(scale, len(pull))
     # Where it is not wanted, the fit must stay proper, or its NaN would spoil the derivative.
     mean, scale = jnp.where(wanted, b.mean - shifts, 0), jnp.where(wanted, scale, 1)
-    settings = Settings(Prior.tree_unflatten(2, (mean, scale, root)), post._sigma, None)
-    fit = joined(conditioning.posterior(settings, rows, post._outputs, jnp.float64))
+    if post._form is None:
+        settings = Settings(Prior.tree_unflatten(2, (mean, scale, root)), post._sigma, None)
+        fit = joined(conditioning.posterior(settings, rows, post._outputs, jnp.float64))
+    else:
+        fit = spectral.refitted(post, rows, mean)
     # Its rss replaces that of the rows, and whatever else the noise has seen stays.
     state = post._state._replace(factor=fit._state.factor, rss=fit._state.rss)
     basis = fit._basis._replace(
@@ -136,8 +139,9 @@ def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> 
     if isinstance(post._form, wide.LowRank):
         return wide.left_out(post, rows, partial(_loo, stored=stored, surely_a_fit=surely_a_fit))
     mixture = post._origin == Origin.MIXTURE
-    whole = tally(rows)[0] >= post._state.count * (1 - _COUNT_ROUNDING)
-    if not surely_a_fit:
+    seen = tallies(rows)[0] @ rows.observed()
+    whole = (seen >= post._state.count * (1 - _COUNT_ROUNDING)).all()
+    if not surely_a_fit and (post._form is None or spectral.is_mixture(post._form)):
         post = _refitted(post, as_weights(rows), mixture & whole)
     b, live, precision = factored(post), rows.observed(), rows.precisions()[:, None]
     X, Y = rows.weighted()  # one copy of each
@@ -146,7 +150,7 @@ def _loo(post: Posterior, rows: Rows, stored: DTypeLike, surely_a_fit: bool) -> 
     complement, residual = 1 - leverage, (Y - fitted) / b.sigma
     error = _rounding(b, b.factor.influence(X) / post._sigma**2, stored)
 
-    valid = (jnp.isfinite(X).all(1) & jnp.isfinite(Y).all(1) & ~_without_a_copy(rows))[:, None]
+    valid = (jnp.isfinite(X).all(1) & ~_without_a_copy(rows))[:, None] & jnp.isfinite(Y)
     valid &= ~(complement < -accuracy.LOO_EXCESS_LEVERAGE - 100 * error.leverage)
     valid &= ~(mixture & ~whole & (leverage > accuracy.LOO_MIXTURE_LEVERAGE))
     valid &= post._origin != Origin.OPAQUE

@@ -125,7 +125,7 @@ def _matrix(candidates: Input, n: int) -> Any:
 def _limit_factors(rows: Rows, settings: Settings) -> None:
     _, d, k = rows.sizes
     own = settings.prior._per_output or np.ndim(settings.sigma) > 0
-    factors = k if own and not _masks_each_output(rows) else 1
+    factors = k if own and not rows.has_gaps else 1
     if factors * d * d > _MAX_FACTOR_ENTRIES:
         remedy = "Use fewer covariates."
         if factors > 1:
@@ -153,7 +153,7 @@ def _screening(rows: Rows, candidates: Candidates, settings: Settings, scale: Ar
     m, outputs = candidates.shape[1], rows.y.shape[1:]
     scale = jnp.broadcast_to(scale, (m,))
     run = partial(_backend.run, _SCREEN, dtype=dtype)
-    if _masks_each_output(rows):
+    if rows.has_gaps:
 
         def alone(k: Array) -> tuple[Answers, Array]:
             return run(_of_output(rows, k), candidates, settings.of_output(k), scale)
@@ -167,10 +167,6 @@ def _screening(rows: Rows, candidates: Candidates, settings: Settings, scale: Ar
     return Screening(mean, spread, log_bayes_factor, status, dof, scale == jnp.inf)
 
 
-def _masks_each_output(rows: Rows) -> bool:
-    return rows.mask is not None and rows.mask.ndim == 2
-
-
 def _of_output(rows: Rows, k: Array | int) -> Rows:
     assert rows.mask is not None
     return rows._replace(y=rows.y[:, k], mask=rows.mask[:, k])
@@ -182,7 +178,7 @@ def _report(found: Screening, rows: Rows, settings: Settings, scale: Input) -> N
         return
     if (status == Status.INVALID_INPUT).all():
         negative = ~(np.asarray(scale) >= 0)
-        cause = _culprit(_of_output(rows, 0) if _masks_each_output(rows) else rows, settings)
+        cause = _culprit(_of_output(rows, 0) if rows.has_gaps else rows, settings)
         if cause := cause or first_bad("candidate_scale", negative, "negative or NaN{where}"):
             raise ValueError(f"INVALID_INPUT: {cause}")
     warn_once(found)

@@ -66,6 +66,10 @@ class Spectral(NamedTuple):
         return _backend.run(_UPDATE, post, rows, dtype=post._dtype)
 
 
+def is_mixture(form: object) -> bool:
+    return isinstance(form, Spectral) and form._spreads > 0
+
+
 def proportional(prior: Prior) -> bool:
     """Whether the outputs' scales are known to be multiples of one vector, up to their rounding."""
     if not prior._per_output:
