@@ -49,10 +49,12 @@ def of_large_problems():
     """Their shapes are those of no other fixture, since programs are cached by their shapes."""
     tall, wide = form_rows(4, 12), form_rows(9, 5)
     flat, sigma = blr.Prior(0.5, np.r_[np.inf, 1:9]), [0.5, 1, 2]
+    gaps = {"mask": np.eye(12, 3) == 0, "weights": 1 + i[:12] % 2}
     full = blr.Prior.from_cov(0, np.eye(4) + 0.5)
     return [
         ("spectral", lambda: blr.fit(*tall, full, sigma, noise_dof=3)),
         ("spectral_learned", lambda: blr.learn(*tall)),
+        ("deferred", lambda: blr.fit(*tall, blr.Prior(), 0.5, **gaps)),
         ("low_rank", lambda: blr.fit(*wide, flat, 0.5)),
         ("low_rank_learned", lambda: blr.learn(*wide)),
         ("low_rank_joint", lambda: blr.fit(*wide, flat, 0.5, noise_dof=3, correlated=True)),

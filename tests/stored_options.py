@@ -111,7 +111,7 @@ def answers(name, value):
         return {"noise_cov": blr.condition(value, blr.Prior(), 1.0, noise_dof=3).noise_cov}
     if name == "correlated_predictive":
         return {"std": value.std, "log_prob": value.log_prob(Y)}
-    if name.startswith(("spectral", "low_rank")):
+    if name.startswith(("spectral", "deferred", "low_rank")):
         post = getattr(value, "posterior", value)
         draw = blr.sample(jax.random.key(0), post)
         return {"mean": post.mean, "std": post.std, "log_evidence": post.log_evidence, "draw": draw}

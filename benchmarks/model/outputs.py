@@ -16,7 +16,7 @@ import numpy as np
 import jaxblr as blr
 
 from .. import reference
-from ..timing import compiled, first_call, main, race, row
+from ..timing import compiled, contest, first_call, main, race, row
 
 SCALE, SIGMA = 2.0, 0.5
 
@@ -65,8 +65,8 @@ def scales(d: int, dtype) -> np.ndarray:
     return np.array([1e6, *[SCALE] * (d - 1)], dtype)
 
 
-def ours(X, Y, prior):
-    post = blr.fit(X, Y, prior, SIGMA)
+def ours(X, Y, prior, mask=None):
+    post = blr.fit(X, Y, prior, SIGMA, mask=mask)
     return post.mean, post.std, post.log_evidence_per_output
 
 
@@ -121,11 +121,24 @@ def timed(case: Case, dtype: str, rounds: int) -> dict[str, str]:
     }
 
 
+def with_gaps(shape: tuple[int, int, int], share: float, rounds: int) -> dict[str, str]:
+    """Against our own fit of all the rows, since the five lines have no such case."""
+    X, Y = data(Case(shape), "float64")
+    scale, mask = scales(X.shape[1], float), np.random.default_rng(1).random(Y.shape) >= share
+    arrays = *map(jnp.asarray, (X, Y)), blr.Prior(0.0, scale)
+    mine, whole = compiled(ours, *arrays, jnp.asarray(mask)), compiled(ours, *arrays)
+    check(mine.call(), X[mask[:, -1]], Y[mask[:, -1]], scale, 1e-3)
+    return contest(f"{Case(shape)}, {share:.1%} missing", mine, "no gaps", whole.call, 0, rounds)
+
+
 def rows(rounds: int):
     for dtype in "float64", "float32":
         for case in CASES:
             if dtype == "float64" or case.target:
                 yield timed(case, dtype, rounds)
+    for shape in (200, 10, 50_000), (600, 100, 10_000):
+        for share in 0.001, 0.01, 0.1:
+            yield with_gaps(shape, share, rounds)
 
 
 if __name__ == "__main__":

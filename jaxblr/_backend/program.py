@@ -138,6 +138,10 @@ class Tangent:
         return self.parent.saved.types if isinstance(self.parent, Source) else ()
 
     @property
+    def resumes(self) -> bool:
+        return isinstance(self.parent, Source) and self.parent.operation.resume is not None
+
+    @property
     def inputs(self) -> tuple[Type, ...]:
         return (*self.parent.inputs, *self.saved, *select(self.parent.inputs, self.moving))
 
@@ -147,7 +151,7 @@ class Tangent:
 
     @property
     def two_routes(self) -> bool:
-        return self.parent.two_routes and not self.saved
+        return self.parent.two_routes and not self.resumes
 
     def apply(self, fast: bool, values: Sequence[Array]) -> Results:
         function, point = self.differentiated(fast, values)
@@ -164,7 +168,7 @@ class Tangent:
         def function(*moving: Array) -> Results:
             inputs = weave(self.moving, moving, fixed)
             outs, trusted = (
-                self.source.resume(saved, inputs) if saved else self.parent.apply(fast, inputs)
+                self.source.resume(saved, inputs) if self.resumes else self.parent.apply(fast, inputs)
             )
             floats = zip(outs, self.parent.outputs, strict=True)
             return [jnp.broadcast_to(a, t.shape) for a, t in floats if t.is_float], jnp.bool(

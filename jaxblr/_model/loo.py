@@ -110,7 +110,7 @@ def _refitted(post: Posterior, rows: Rows, wanted: Bool[Array, ""]) -> Posterior
     b, (scale, root) = factored(post), post._basis
     X, Y = rows.weighted()
     # The prior's mean is the one from which the residuals pull the weights to where they are.
-    pull = X.T @ (Y - X @ b.mean) / b.sigma**2
+    pull = X.T @ jnp.where(rows.observed(), Y - X @ b.mean, 0) / b.sigma**2
 
     def shift(T: Basis, pull: Float[Array, "D K"]) -> Float[Array, "D K"]:
         return T.apply(jnp.where(T.flat(len(pull))[:, None], 0, T.adjoint(pull)))

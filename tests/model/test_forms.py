@@ -224,12 +224,12 @@ def test_an_output_with_too_few_rows_is_improper_alone(x64):
     assert np.isnan(post.std[:, 5]).all() and post.dof[0] == 24
 
 
+@pytest.mark.filterwarnings("ignore:The evidence is highest at a prior scale of 0")
 @pytest.mark.parametrize("name", ["few gaps", "spectral", "wide"])
 @pytest.mark.parametrize("integrate", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_each_output_is_learned_as_it_is_alone(x64, name, integrate):
     shape, _, own = CASES[name]
     problem = Problem(shape, own)
-    problem.Y += 30 * problem.X[:, 2:3]  # so that no scale is learned as 0
     learned = blr.learn(**problem.rows(), prior=problem.prior(), integrate=integrate)
     assert learned.status == blr.Status.OK and learned.converged
     found = answers(learned.posterior, problem.new, problem.rows())
