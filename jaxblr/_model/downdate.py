@@ -60,7 +60,8 @@ class _Solved(NamedTuple):
     mean: Float[Array, "D K"]
     rss: Float[Array, " K"]
     explained: Float[Array, " K"]  # the squares that were subtracted to find it
-    y_norms: Float[Array, " K"]
+    magnitude: Float[Array, " K"]  # as in `Sensitivity`
+    length: Float[Array, " K"]  # of the mean
     count: Float[Array, " K"]  # these two are of the missing rows
     log_weight: Float[Array, " K"]
     log_det: Float[Array, " K"]  # what the gaps add to that of the precision
@@ -105,10 +106,10 @@ def fits(settings: Settings, rows: Rows, dtype: DTypeLike) -> tuple[Fits, Bool[A
     log_det = jnp.log(precision).sum(0) - 2 * parts.log_volume + found.log_det
     evidence = student.log_density(rss, free, dof) - count * jnp.log(sigma) - log_det / 2 + offset
 
-    terms = (complete.X**2).sum(0) @ (start**2 + (found.mean - start) ** 2)
-    magnitude, extent = (found.y_norms + terms) / sigma**2, (precision + 1 / precision).sum(0)
+    magnitude, extent = found.magnitude / sigma**2, (precision + 1 / precision).sum(0)
     how = accuracy.Sensitivity(parts.reach[:, None] * complete.gains, magnitude, extent)
-    fit = accuracy.Outcome(found.mean, rss, student.noise_ratio(rss, free, dof), evidence, count)
+    noise_ratio = student.noise_ratio(rss, free, dof)
+    fit = accuracy.Outcome(found.length[None], rss, noise_ratio, evidence, count)
     limits, explained = accuracy.limits(dtype, d), found.explained / sigma**2
     trusted = served & accuracy.downdate_suffices(
         limits, how, fit, n, found.amplification, explained
@@ -128,7 +129,7 @@ def variances(
     along = X @ parts.directions
     added, amplification = run(_VARIANCES, complete, along.T)
     trusted = served & (amplification <= accuracy.MOST_AMPLIFIED)
-    return (along**2 @ complete.gains + added.T) * settings.sigma**2, trusted
+    return (along**2 @ complete.gains + added) * settings.sigma**2, trusted
 
 
 def _shortcut(declare: Callable[..., PyTree], kernel: Kernel) -> Operation:
@@ -139,12 +140,12 @@ def _shortcut(declare: Callable[..., PyTree], kernel: Kernel) -> Operation:
 
 def _solved_type(complete: Complete, Y: Array, start: Array) -> _Solved:
     each = array_type(Y.shape[1:], jnp.float64)
-    return _Solved(array_type((start.shape[0], *each.shape), jnp.float64), *[each] * 7)
+    return _Solved(array_type((start.shape[0], *each.shape), jnp.float64), *[each] * 8)
 
 
 def _variances_type(complete: Complete, along: Array) -> tuple[jax.ShapeDtypeStruct, ...]:
     k = complete.mask.shape[1]
-    return array_type((k, along.shape[1]), jnp.float64), array_type((k,), jnp.float64)
+    return array_type((along.shape[1], k), jnp.float64), array_type((k,), jnp.float64)
 
 
 _FIT = _shortcut(_solved_type, Kernel("fit_gaps", {"most_cancelled": accuracy.MOST_EXPLAINED}))

@@ -230,13 +230,15 @@ def test_an_output_with_too_few_rows_is_improper_alone(x64):
 def test_each_output_is_learned_as_it_is_alone(x64, name, integrate):
     shape, _, own = CASES[name]
     problem = Problem(shape, own)
-    learned = blr.learn(**problem.rows(), prior=problem.prior(), integrate=integrate)
+    # The likeliest noise of wide rows is often 0, at which no row can be left out.
+    held = {"sigma_y": 0.5} if name == "wide" and not integrate else {}
+    learned = blr.learn(**problem.rows(), prior=problem.prior(), integrate=integrate, **held)
     assert learned.status == blr.Status.OK and learned.converged
     found = answers(learned.posterior, problem.new, problem.rows())
     rows, prior = problem.rows(k=-1), problem.prior(-1)
     if name == "wide":  # a prior with a root keeps it dense
         prior = blr.Prior.from_cov(prior.mean, np.diag(problem.scale**2))
-    alone = blr.learn(**rows, prior=prior, integrate=integrate)
+    alone = blr.learn(**rows, prior=prior, integrate=integrate, **held)
     assert_same(found, answers(alone.posterior, problem.new, rows), -1, 1e-4)
     assert_allclose(learned.sigma_y[-1], alone.sigma_y, 1e-4)
 

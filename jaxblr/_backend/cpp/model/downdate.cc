@@ -1,7 +1,6 @@
 // Outputs with gaps, from the decomposition of all the rows. `_model/downdate.py` says how.
 
-#include "linalg/triangular.h"
-#include "model/results.h"
+#include "model/output_blocks.h"
 
 namespace jaxblr::INSTRUCTION_SET {
 namespace {
@@ -15,7 +14,7 @@ struct CompleteFields {
 struct CompleteRows {
   const long n, d, k;
   Matrix<double> X_transposed, images, directions_transposed, tally;
-  Vector<double> roots, spectrum, flat, penalty;
+  Vector<double> x_norms, roots, spectrum, flat, penalty;
   const uint8_t* mask;
 
   CompleteRows(const CompleteFields& in, const Members<double>& member)
@@ -26,6 +25,7 @@ struct CompleteRows {
         images(n, d),
         directions_transposed(d, d),
         tally(n, 2),
+        x_norms(d),
         roots(n),
         spectrum(d),
         flat(d),
@@ -36,6 +36,7 @@ struct CompleteRows {
     transpose<double>(d, d, directions, directions_transposed);
     member.read(in.X, 0, n, d, images);
     transpose<double>(n, d, images, X_transposed);
+    add_squares<double>(n, 0, d, images, x_norms.data());
     images.clear();
     add_product<double>(n, d, d, X_transposed, directions, images);
     member.read(in.tally, 0, n, 2, tally);
@@ -89,7 +90,6 @@ class Downdate {
         reciprocals_(d_) {}
 
   double* W(long row) const { return work_[row] + Matrix<double>::padded(rank); }
-  View<double> W() const { return {W(0), work_.stride}; }
 
   double dot(const double* a, const double* b) const {
     Vec total{};
@@ -110,14 +110,16 @@ class Downdate {
       for_vectors<double>(0, rank, [&](long c) { store(work_[q] + c, Vec{}); });
       for (long p = 0; p <= q; p++) work_[p][q] = (p == q) - dot(W(p), W(q));
     }
+    log_det = 0;
+    amplification = 1;
+    if (!rank) return;
     cholesky(work_, rank, W(0) - work_[0] + d_, reciprocals_.data());
     LogSum<double> logs;
-    amplification = 1;
     for (long q = 0; q < rank; q++) {
       logs.add(reciprocals_[q]);
       amplification += dot(W(q), W(q));
     }
-    log_det = rank ? -2 * logs.value() : 0;
+    log_det = -2 * logs.value();
   }
 
  private:
@@ -143,7 +145,7 @@ class Downdate {
 
 // `downdate._Solved`.
 struct DowndatedFields {
-  Field mean, rss, explained, y_norms, count, log_weight, log_det, amplification;
+  Field mean, rss, explained, magnitude, length, count, log_weight, log_det, amplification;
 };
 
 class DowndatedFit {
@@ -154,8 +156,9 @@ class DowndatedFit {
         member_(member),
         d_(all.d),
         downdate_(all),
-        Y_(d_ <= 16 ? 16 : 64, all.width()),
+        Y_(rows_in_hand(all.n, d_), all.width()),
         mean_(d_, Y_.columns),
+        start_(d_, Y_.columns),
         sums_(d_, Y_.columns),
         pulls_(Y_.columns, d_),
         offsets_(Y_.columns, d_),
@@ -178,6 +181,7 @@ class DowndatedFit {
         std::fill_n(mean_[i], columns, member_.read(prior_, i));
       else
         member_.read(prior_, i * all_.k + first, columns, mean_[i]);
+      std::copy_n(mean_[i], columns, start_[i]);
       moved = moved || std::any_of(mean_[i], mean_[i] + columns, [](double m) { return m != 0; });
     }
     offsets_.clear();
@@ -186,7 +190,7 @@ class DowndatedFit {
     member_.write_columns(out_.mean, first, all_.k, d_, columns, mean_);
     member_.write(out_.rss, first, columns, squares_.data());
     member_.write(out_.explained, first, columns, explained_.data());
-    member_.write(out_.y_norms, first, columns, y_norms_.data());
+    write_sizes(first, columns);
     member_.write(out_.count, first, columns, missing_[0]);
     member_.write(out_.log_weight, first, columns, missing_[1]);
     member_.write(out_.log_det, first, columns, log_dets_.data());
@@ -194,6 +198,21 @@ class DowndatedFit {
   }
 
  private:
+  void write_sizes(long first, long columns) {
+    for_vectors<double>(0, columns, [&](long c) {
+      Vec magnitude = load(&y_norms_[c]), squares{};
+      for (long i = 0; i < d_; i++) {
+        const Vec mean = load(mean_[i] + c), start = load(start_[i] + c);
+        magnitude += all_.x_norms[i] * (start * start + (mean - start) * (mean - start));
+        squares += mean * mean;
+      }
+      store(&y_norms_[c], magnitude);
+      store(sums_[0] + c, sqrt(squares));
+    });
+    member_.write(out_.magnitude, first, columns, y_norms_.data());
+    member_.write(out_.length, first, columns, sums_[0]);
+  }
+
   // The squares of the residuals of `mean_`, and their products with the images.
   void sum_residuals(long first, long columns, bool moved) {
     squares_.clear();
@@ -220,7 +239,8 @@ class DowndatedFit {
         blank();
       }
       add_squares<double>(count, 0, columns, Y_, squares_.data());
-      add_product<double>(d_, columns, count, {all_.images, row}, Y_, sums_);
+      const Ahead next(y_, y_.start(member_.index[0]) + (row + count) * all_.k + first, all_.k);
+      next.add_product_meanwhile(d_, columns, count, {all_.images, row}, Y_, sums_);
       gap = end;
     }
     if (!moved) std::copy_n(squares_.data(), columns, y_norms_.data());
@@ -275,10 +295,71 @@ class DowndatedFit {
   const long d_;
   BlockGaps gaps_;
   Downdate downdate_;
-  Matrix<double> Y_, mean_, sums_, pulls_, offsets_;
+  Matrix<double> Y_, mean_, start_, sums_, pulls_, offsets_;
   Vector<double> step_, squares_, y_norms_, explained_;
   Matrix<double> missing_;
   Vector<double> log_dets_, amplifications_;
+};
+
+// What the gaps add to the variances of some rows, which are written along the directions.
+class DowndatedVariances {
+ public:
+  DowndatedVariances(const Call& call, const CompleteRows& all, const Members<double>& member)
+      : transposed_(call.argument<Field>(1)),
+        out_(call.result<Result>()),
+        all_(all),
+        member_(member),
+        d_(all.d),
+        m_(transposed_.shape[1]),
+        downdate_(all),
+        rows_(d_, std::clamp<long>(m_, 1, 240)),
+        scaled_(d_, d_),
+        spread_(d_, d_),
+        products_(d_, rows_.columns),
+        added_(all.width(), rows_.columns),
+        turned_(rows_.columns, all.width()),
+        amplifications_(all.width()) {}
+
+  // A piece of the rows stays in the cache for all the outputs of the block.
+  void operator()(long first, long columns) {
+    gaps_.find(all_, first, columns);
+    for (long row = 0; row < m_; row += rows_.columns) {
+      const long count = std::min(rows_.columns, m_ - row);
+      member_.read_columns(transposed_, row, m_, d_, count, rows_);
+      added_.clear();
+      for (long c = 0; c < columns; c++) {
+        downdate_(gaps_.rows[c], all_.penalty[first + c]);
+        amplifications_[c] = downdate_.amplification;
+        if (downdate_.rank) add_spread(count, added_[c]);
+      }
+      transpose<double>(columns, count, added_, turned_);
+      member_.write_columns(out_.added, row * all_.k + first, all_.k, count, columns, turned_);
+    }
+    member_.write(out_.amplification, first, columns, amplifications_.data());
+  }
+
+ private:
+  void add_spread(long count, double* added) {
+    const long rank = downdate_.rank;
+    fill<double>(rank, d_, scaled_,
+                 [&](long q, long i) { return load(downdate_.W(q) + i) * load(&downdate_.S[i]); });
+    transpose<double>(std::min(d_, Matrix<double>::padded(rank)), d_, scaled_, spread_);
+    fill<double>(rank, count, products_, [](long, long) { return Vec{}; });
+    add_product<double>(rank, count, d_, spread_, rows_, products_);
+    add_squares<double>(rank, 0, count, products_, added);
+  }
+
+  const Field transposed_;
+  const struct Result {
+    Field added, amplification;
+  } out_;
+  const CompleteRows& all_;
+  const Members<double> member_;
+  const long d_, m_;
+  BlockGaps gaps_;
+  Downdate downdate_;
+  Matrix<double> rows_, scaled_, spread_, products_, added_, turned_;
+  Vector<double> amplifications_;
 };
 
 // For each member, `make(all, member)` gives a function of a block's first output and its width.
@@ -304,36 +385,8 @@ void fit_gaps(const Call& call) {
 }
 
 void gap_variances(const Call& call) {
-  struct Result {
-    Field added, amplification;
-  } out = call.result<Result>();
-  const Field& transposed = call.argument<Field>(1);
-  const long m = transposed.shape[1];
   for_gap_blocks(call, [&](const CompleteRows& all, const Members<double>& member) {
-    const long d = all.d, length = std::clamp<long>(m, 1, 240);
-    return [&, d, length, gaps = BlockGaps(), downdate = Downdate(all),
-            rows = Matrix<double>(d, length), spread = Matrix<double>(d, d),
-            products = Matrix<double>(d, length),
-            added = Vector<double>(length)](long first, long columns) mutable {
-      gaps.find(all, first, columns);
-      // A piece of the rows stays in the cache for all the outputs of the block.
-      for (long row = 0; row < std::max(m, 1L); row += length) {
-        const long count = std::min(length, m - row);
-        member.read_columns(transposed, row, m, d, count, rows);
-        for (long c = 0; c < columns; c++) {
-          downdate(gaps.rows[c], all.penalty[first + c]);
-          const long rank = downdate.rank;
-          for (long q = 0; q < rank; q++)
-            for (long i = 0; i < d; i++) spread[i][q] = downdate.W(q)[i] * downdate.S[i];
-          fill<double>(rank, count, products, [](long, long) { return Vec{}; });
-          add_product<double>(rank, count, d, spread, rows, products);
-          added.clear();
-          add_squares<double>(rank, 0, count, products, added.data());
-          member.write(out.added, (first + c) * m + row, count, added.data());
-          member.write(out.amplification, downdate.amplification, first + c);
-        }
-      }
-    };
+    return DowndatedVariances(call, all, member);
   });
 }
 

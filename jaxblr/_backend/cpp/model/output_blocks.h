@@ -53,6 +53,40 @@ struct OutputBlock {
   }
 };
 
+// With few features the rows of Y are used once or twice, so they should stay in the nearest cache.
+// The error of a long sum needs longer pieces.
+inline long rows_in_hand(long n, long d) {
+  const long rows = d >= kLapackSize ? 512 : n > 4096 ? 128 : d <= 16 ? 16 : 64;
+  return std::clamp<long>(n, 1, rows);
+}
+
+// The rows of a block's Y that will be read next.
+class Ahead {
+ public:
+  Ahead() = default;
+  Ahead(const Field& Y, long entry, long k)
+      : bytes_(Y.type == Type::f64 ? 8 : 4),
+        rows_{reinterpret_cast<uintptr_t>(Y.high) + entry * bytes_, k * bytes_} {}
+
+  // sums += A'Y, while memory delivers them: each tile asks for one cache line of each row.
+  void add_product_meanwhile(long d, long columns, long count, View<double> A, View<double> Y,
+                             View<double> sums) const {
+    if (!rows_.step || d >= kLapackSize) return add_product<double>(d, columns, count, A, Y, sums);
+    constexpr long kColumns = kTileVectors * kWidth;
+    const long tiles = ceil_div(d, kTileRows);
+    for (long c = 0; c < columns; c += kColumns)
+      for (long tile = 0, i = 0; tile < tiles; tile++, i += kTileRows) {
+        Prefetch line{rows_.address + (c + kColumns * tile / tiles) * bytes_, rows_.step};
+        add_product<double>(std::min<long>(kTileRows, d - i), std::min(kColumns, columns - c),
+                            count, A.from(0, i), Y.from(0, c), sums.from(i, c), 1, &line);
+      }
+  }
+
+ private:
+  long bytes_ = 0;
+  Prefetch rows_;
+};
+
 // The rows of one member that exist. Their weighted X is kept, and Y is read when it is needed.
 class KeptRows {
  public:
@@ -87,13 +121,11 @@ class KeptRows {
       scale_row(to[i], 0, block.columns(), roots_[first + i]);
   }
 
-  // Where a block's Y goes on from one of these rows, and the bytes of an entry, if that is plain.
-  std::pair<Prefetch, long> following(const OutputBlock& block, long row) const {
+  // Where a block's Y goes on from one of these rows, if that is plain.
+  Ahead following(const OutputBlock& block, long row) const {
     const Field& Y = data_.rows.y;
     if (!Y || block.across_members || row >= n) return {};
-    const long bytes = Y.type == Type::f64 ? 8 : 4;
-    const long entry = Y.start(block.first_member) + numbers_[row] * block.k + block.first_output;
-    return {{reinterpret_cast<uintptr_t>(Y.high) + entry * bytes, block.k * bytes}, bytes};
+    return {Y, Y.start(block.first_member) + numbers_[row] * block.k + block.first_output, block.k};
   }
 
   // The squares that summaries hold beside their rows.
@@ -172,7 +204,7 @@ struct Orthonormal {
 class OutputPasses {
  public:
   OutputPasses(const KeptRows& rows, long width)
-      : rows_(rows), d_(rows.X.columns), Y_(depth(rows.n, d_), width) {}
+      : rows_(rows), d_(rows.X.columns), Y_(rows_in_hand(rows.n, d_), width) {}
 
   // X'Y and the diagonal of Y'Y.
   void sum(const OutputBlock& block, Matrix<double>& XY, Vector<double>& norms) {
@@ -234,28 +266,11 @@ class OutputPasses {
   }
 
  private:
-  // sums += A'Y for the rows in hand. Meanwhile memory delivers the next ones: each tile of the
-  // product asks for one cache line of each row.
+  // sums += A'Y for the rows in hand.
   void add_sums(const OutputBlock& block, long first, long count, const Matrix<double>& A,
                 long columns, Matrix<double>& sums) const {
-    const auto [next, bytes] = rows_.following(block, first + count);
-    if (!next.step || d_ >= kLapackSize || columns < block.columns())
-      return add_product<double>(d_, columns, count, {A, first}, Y_, sums);
-    constexpr long kColumns = kTileVectors * kWidth;
-    const long tiles = ceil_div(d_, kTileRows);
-    for (long c = 0; c < columns; c += kColumns)
-      for (long tile = 0, i = 0; tile < tiles; tile++, i += kTileRows) {
-        Prefetch line{next.address + (c + kColumns * tile / tiles) * bytes, next.step};
-        add_product<double>(std::min<long>(kTileRows, d_ - i), std::min(kColumns, columns - c),
-                            count, {A, first, i}, {Y_, 0, c}, {sums, i, c}, 1, &line);
-      }
-  }
-
-  // With few features the rows are used once or twice, so they should stay in the nearest cache.
-  // The error of a long sum needs longer pieces.
-  static long depth(long n, long d) {
-    const long rows = d >= kLapackSize ? 512 : n > 4096 ? 128 : d <= 16 ? 16 : 64;
-    return std::clamp<long>(n, 1, rows);
+    const Ahead next = columns < block.columns() ? Ahead{} : rows_.following(block, first + count);
+    next.add_product_meanwhile(d_, columns, count, {A, first}, Y_, sums);
   }
 
   const KeptRows& rows_;
