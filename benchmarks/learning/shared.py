@@ -3,7 +3,7 @@
 python -m benchmarks.learning.shared
 
 Both sides take NumPy arrays, and give the weights of each output under a penalty of its own.
-`RidgeCV` tries three penalties by default, and users pass more. We also give the SDs.
+`RidgeCV` tries three penalties by default, and users pass more.
 """
 
 from functools import partial
@@ -28,8 +28,7 @@ def data(n: int, d: int, k: int, dtype: str):
 
 
 def ours(X, Y):
-    post = blr.learn(X, Y).posterior
-    return post.mean, post.std
+    return blr.learn(X, Y).posterior.mean
 
 
 def theirs(X, Y, alphas):
@@ -40,7 +39,7 @@ def timed(shape: tuple[int, int, int], dtype: str, rounds: int):
     X, Y = data(*shape, dtype)
     mine = first_call(partial(ours, X, Y))
     rivals = {name: partial(theirs, X, Y, alphas) for name, alphas in GRIDS.items()}
-    mean, std = mine.call()
+    mean, std = mine.call(), blr.learn(X, Y).posterior.std
     for rival in rivals.values():
         assert np.median(abs(rival() - mean) / std) < 0.5
     ms = race({"ours": mine.call, **rivals}, rounds)

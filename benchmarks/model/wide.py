@@ -4,8 +4,9 @@ python -m benchmarks.model.wide
 """
 
 import multiprocessing
-import resource
+import re
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +33,10 @@ def ours(X, y, new):
 
 def textbook(xp, X, y, new):
     L = xp.linalg.cholesky(X @ X.T + SIGMA**2 * xp.eye(len(X), dtype=X.dtype))
-    solve = jax.scipy.linalg.solve_triangular if xp is jnp else None
-    whiten = partial(solve, L, lower=True) if solve else partial(np.matmul, np.linalg.inv(L))
+    if xp is jnp:
+        whiten = partial(jax.scipy.linalg.solve_triangular, L, lower=True)
+    else:  # SciPy's solve would wake a second BLAS, whose threads compete with NumPy's
+        whiten = partial(np.matmul, np.linalg.inv(L))
     V = whiten(X @ new.T)
     variance = xp.einsum("md,md->m", new, new) - (V * V).sum(0)
     return whiten(y) @ V, xp.sqrt(variance + SIGMA**2)
@@ -95,7 +98,8 @@ def growth(name: str) -> float:
     (n, d, k), steps = LARGE[name]
     X, y = data(n, d, "float64", k)
     jnp.zeros(1).block_until_ready()
-    peak = lambda: 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    status = Path("/proc/self/status")
+    peak = lambda: 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
     before = peak()
     for result in steps(X, y):
         jax.block_until_ready(result)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jax.typing import DTypeLike
 
 from .._base.rows import Rows
-from . import conditioning, correlated, counts, deferred, few_rows, spectral, wide
+from . import conditioning, correlated, counts, deferred, few_rows, reduction, spectral, wide
 from .conditioning import Evidence, Settings
 from .posterior import Posterior, dense
 from .summary import Data, has_gaps, sizes
@@ -68,6 +68,8 @@ def _of_all_features(settings: Settings, data: Data, plan: Plan, dtype: DTypeLik
         return conditioning.posterior(settings, data, plan.outputs, dtype)
     data, (_, d, k) = counts.resolved(data, dtype), sizes(data)
     if (settings.sigma.ndim or settings.prior._per_output) and too_many_triangles(d, k):
+        if isinstance(data, Rows):  # outside an operation, the kernel reads a large Y where it lies
+            data = (reduction.summary(data, plan.outputs, dtype),)
         form = spectral if plan.proportional else deferred
         return form.posterior(settings, data, dtype)
     return conditioning.posterior(settings, data, plan.outputs, dtype)

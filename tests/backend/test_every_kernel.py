@@ -87,6 +87,28 @@ def test_filters(x64, shape, instructions):
         assert_allclose(*jax.jit(jax.vmap(both_ways))(X, Y), 1e-9)
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("instructions", library.instruction_sets())
+@pytest.mark.parametrize("shape", [(53, 3, 14_601), (75, 43, 73), (11, 1029, 2)], ids=str)
+def test_shared_designs(x64, shape, instructions):
+    """Many outputs or wide rows, against the last output alone in a triangle."""
+    n, d, k = shape
+    (X, Y), weights = ordinary(n, d, (k,)), np.resize([1.0, 0, 2, 0.5], n)
+    mask, sigma = np.random.default_rng(0).random((n, k)) > 0.1, np.linspace(1, 0.5, k)
+    Y[:, 1::7] += 1e6 * X[:, :1]  # these outputs take a second pass
+    prior, found = blr.Prior(0.0, np.r_[np.inf, np.ones(d - 1)]), []
+    with library.forced(instructions):
+        for noise, gaps in (0.5, None), (sigma, None), (sigma, mask):
+            post = blr.fit(X, Y, prior, noise, weights=weights, mask=gaps)
+            kept = None if gaps is None else gaps[:, -1]
+            alone = blr.update(blr.init(d, prior, 0.5), X, Y[:, -1], weights=weights, mask=kept)
+            found += [(post.mean, alone.mean), (post.std, alone.std)]
+        learned = blr.learn(X, Y).posterior
+        found += [(learned.std, blr.learn(X, Y[:, -1]).posterior.std)]
+    for together, alone in found:
+        assert_allclose(together[:, -1], alone, 1e-4, equal_nan=False)
+
+
 def searches():
     for (n, d), mode in ((20, 3), "shared"), ((5, 9), "ard"), ((90, 35), "shared"):
         X, y = ordinary(n, d, batch=(5,))

@@ -50,6 +50,9 @@ class ScaleGrid {
   }
 
  private:
+  // This far into a margin, the prior or the determinant has taken over the density's slope.
+  static constexpr double kMarginRead = 2;
+
   // `model`.
   void set_model(V sigma, V prior_dof, V scale) {
     const double least = c_.reduction.limits.rank_tolerance, noise_floor = c_.reduction.noise_floor;
@@ -106,12 +109,13 @@ class ScaleGrid {
     }
   }
 
-  // The log density at each node, with `_hyperprior`. Returns the highest.
-  V evaluate() {
+  // The log density at some of the nodes, with `_hyperprior`. It raises `top_` to the highest.
+  void evaluate(long first, long last) {
+    if (first == last) return;
     const V spacing = step(), growth = exp(spacing), inverse = 1 / centre_, origin = log(centre_);
-    V ratio = exp(low_), top = splat<V>(-kInf);
+    V ratio = exp(low_ + double(first) * spacing), top = top_;
     // In one loop, the processor would wait for each node's logarithms before it began the next.
-    for (long g = 0; g < nodes_; g++, ratio *= growth) {
+    for (long g = first; g < last; g++, ratio *= growth) {
       const V once = 1 + ratio * inverse;
       const Misfit<V> here =
           fit(ratio, has_hyperprior_ ? (flat_tail_ ? once : once * once) : V{} + 1);
@@ -119,7 +123,7 @@ class ScaleGrid {
       heights_[g] = here.log_det;
       noises_[g] = here.squares;
     }
-    for (long g = 0; g < nodes_; g++) {
+    for (long g = first; g < last; g++) {
       const V x = low_ + double(g) * spacing;
       const Node here = node(x, ratios_[g], {heights_[g], noises_[g]});
       noises_[g] = here.noise;
@@ -127,7 +131,24 @@ class ScaleGrid {
       heights_[g] = double(g) <= steps_ ? height : splat<V>(-kInf);
       top = larger(heights_[g], top);
     }
-    return top;
+    top_ = top;
+  }
+
+  // Evaluate the nodes that may lie within `depth` of the top, and return their range. The density
+  // falls all the way through the margins of the first grid, so most of those can be skipped.
+  std::pair<long, long> evaluate_high_ground(bool has_margins) {
+    const V skipped = (c_.margin - kMarginRead) / step();
+    long first = has_margins ? nodes_ : 0, last = has_margins ? 0 : nodes_;
+    for (int l = 0; l < kLanes<V>; l++) {
+      const double count = lane(skipped, l) > 0 ? smaller(lane(skipped, l), c_.nodes) : 0;
+      first = std::min(first, long(count));
+      last = std::max({last, first + 1, long(lane(steps_, l)) + 1 - long(count)});
+    }
+    top_ = splat<V>(-kInf);
+    evaluate(first, last);
+    if (any(heights_[first] > top_ - c_.depth)) evaluate(0, std::exchange(first, 0));
+    if (any(heights_[last - 1] > top_ - c_.depth)) evaluate(std::exchange(last, nodes_), nodes_);
+    return {first, last};
   }
 
   // `grid`. It leaves the nodes evaluated.
@@ -153,16 +174,19 @@ class ScaleGrid {
     for (long zooms = 0;; zooms++) {
       const bool scouting = zooms == 0 && reduced_.d <= c_.few_features;
       count_nodes(c_.spacing * (1 + scouting));
-      top_ = evaluate();
+      const auto [begin, end] = evaluate_high_ground(zooms == 0 && c_.learn_scale);
       V first = splat<V>(nodes_), last = splat<V>(-1);
-      for (long g = 0; g < nodes_; g++) {
+      for (long g = begin; g < end; g++) {
         const Mask<V> kept = heights_[g] > top_ - c_.depth;
         first = kept ? smaller(first, splat<V>(g - 1)) : first;
         last = kept ? splat<V>(g + 1) : last;
       }
       const Mask<V> coarse =
           (last > first) & (2 * (last - first) < (scouting ? V{} + kInf : steps_));
-      if (!scouting && (!any(coarse) || zooms >= c_.max_zooms)) return;
+      if (!scouting && (!any(coarse) || zooms >= c_.max_zooms)) {
+        evaluate(0, begin);
+        return evaluate(end, nodes_);
+      }
       const V spacing = step();
       high_ = coarse ? low_ + last * spacing : high_;
       low_ = coarse ? low_ + first * spacing : low_;

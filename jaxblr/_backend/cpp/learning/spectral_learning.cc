@@ -157,11 +157,12 @@ class SpectralLearning {
         most = larger(here, most);
       }
       if (!any(pivot >= 0)) continue;
-      for (long g = 0; g < nodes; g++) column_[g] = picked(rows[g], pivot);
+      const Picker picked(pivot);
+      for (long g = 0; g < nodes; g++) column_[g] = picked(rows[g]);
       add_product<Vec>(1, d_, nodes, {column_.data(), 1}, rows, {spread_, q});
       for (long p = 0; p < q; p++)
-        add_multiple(-picked(spread_[p], pivot), spread_[p], 0, d_, spread_[q]);
-      const Vec factor = 1 / sqrt(picked(left_.data(), pivot));
+        add_multiple(-picked(spread_[p]), spread_[p], 0, d_, spread_[q]);
+      const Vec factor = 1 / sqrt(picked(left_.data()));
       for (long i = 0; i < d_; i++) {
         const Vec entry = spread_[q][i] = pivot >= 0 ? spread_[q][i] * factor : Vec{};
         left_[i] -= entry * entry;
@@ -169,14 +170,25 @@ class SpectralLearning {
     }
   }
 
-  // Each lane's own entry of a row, or its first if the index is -1.
-  static Vec picked(const Vec* row, Vec index) {
-    Vec entry{};
+  // Takes each lane's own entry of a row, or its first if the index is -1.
+  struct Picker {
+    long index[kWidth];
+    Vec lanes;
+
+    explicit Picker(Vec indices) {
+      for (int l = 0; l < kWidth; l++) {
+        index[l] = std::max(long(indices[l]), 0L);
+        lanes[l] = l;
+      }
+    }
+
+    Vec operator()(const Vec* row) const {
+      Vec entry = row[index[0]];
 #pragma GCC unroll 8
-    for (int l = 0; l < kWidth; l++)
-      set_lane(entry, l, lane(row[std::max(long(lane(index, l)), 0L)], l));
-    return entry;
-  }
+      for (int l = 1; l < kWidth; l++) entry = lanes == double(l) ? row[index[l]] : entry;
+      return entry;
+    }
+  };
 
   const SpectralArguments& a_;
   const SharedDesign& design_;

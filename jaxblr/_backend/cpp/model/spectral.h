@@ -24,6 +24,8 @@ struct FitsFields {
 
 // Some outputs of one member. Their fields have K as their last axis, or 1 if they share a value.
 struct OutputLanes {
+  // They touch more rows at once than the processor follows by itself.
+  static constexpr long kAhead = 8;
   Members<double> member;
   long first, k;
 
@@ -35,6 +37,7 @@ struct OutputLanes {
     const double* data = static_cast<const double*>(field.high) + field.start(member.index[0]);
     if (field.shape.empty() || field.shape.back() == 1) return splat<Vec>(data[row]);
     data += row * k + first;
+    __builtin_prefetch(data + kAhead);
     if (count() == kWidth) return load(data);
     Vec x = splat<Vec>(data[0]);
     for (long l = 0; l < count(); l++) set_lane(x, l, data[l]);
@@ -43,8 +46,11 @@ struct OutputLanes {
 
   void write(const Field& field, Vec x, long row = 0) const {
     const long from = row * k + first;
-    if (field.type == Type::f64 && count() == kWidth)
-      return store(static_cast<double*>(field.high) + member.index[0] * field.size + from, x);
+    if (field.type == Type::f64 && count() == kWidth) {
+      double* to = static_cast<double*>(field.high) + member.index[0] * field.size + from;
+      __builtin_prefetch(to + kAhead, 1, 2);
+      return store(to, x);
+    }
     member.write(field, from, count(), reinterpret_cast<const double*>(&x));
   }
 };
