@@ -93,4 +93,6 @@ def with_views(arguments: Layout, arrays: list[Array]) -> tuple[Layout, list[Arr
     y, view = viewed
     values = zip(arguments.types, group(arrays, arguments.types))
     types = tuple(t._replace(skip=view.skip) if parts[0] is y else t for t, parts in values)
-    return arguments._replace(types=types), [cast(Array, view.flat) if a is y else a for a in arrays]
+    return arguments._replace(types=types), [
+        cast(Array, view.flat) if a is y else a for a in arrays
+    ]

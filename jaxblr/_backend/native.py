@@ -60,7 +60,9 @@ def _fields(
 ) -> list[int]:
     """The entries of `layout` for one pytree, or with `split` for each tree in a tuple."""
     flags = [True] * len(layout.types) if present is None else present
-    tree = layout.values.unflatten(_entries(t) if flag else 0 for t, flag in zip(layout.types, flags))
+    tree = layout.values.unflatten(
+        _entries(t) if flag else 0 for t, flag in zip(layout.types, flags)
+    )
     trees = (
         jax.tree.leaves(part, lambda node: node is None) for part in (tree if split else [tree])
     )

@@ -168,7 +168,9 @@ class Tangent:
         def function(*moving: Array) -> Results:
             inputs = weave(self.moving, moving, fixed)
             outs, trusted = (
-                self.source.resume(saved, inputs) if self.resumes else self.parent.apply(fast, inputs)
+                self.source.resume(saved, inputs)
+                if self.resumes
+                else self.parent.apply(fast, inputs)
             )
             floats = zip(outs, self.parent.outputs, strict=True)
             return [jnp.broadcast_to(a, t.shape) for a, t in floats if t.is_float], jnp.bool(

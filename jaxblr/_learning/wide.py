@@ -84,7 +84,9 @@ def _with_spare_columns(small: Compressed) -> Compressed:
 
 def _declare(rows: Rows, given: Settings, dtype: DTypeLike, **static: object) -> Learned:
     found = jax.eval_shape(partial(_learned, dtype=dtype, **static), rows, given)
-    rounded = lambda a: array_type(a.shape, dtype if jnp.issubdtype(a.dtype, jnp.floating) else a.dtype)
+    rounded = lambda a: array_type(
+        a.shape, dtype if jnp.issubdtype(a.dtype, jnp.floating) else a.dtype
+    )
     post = stored_type(found.posterior, dtype)
     return dataclasses.replace(jax.tree.map(rounded, found), posterior=post)
 

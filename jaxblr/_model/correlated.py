@@ -30,7 +30,13 @@ from .._linalg import triangular
 from . import accuracy, conditioning, counts, derivatives, matrix_t, reduction, student
 from . import outputs as by_output
 from .conditioning import Settings, Start
-from .correlated_summary import fields_of, joint_summary, joints, require_outputs, require_whole_rows
+from .correlated_summary import (
+    fields_of,
+    joint_summary,
+    joints,
+    require_outputs,
+    require_whole_rows,
+)
 from .posterior import Posterior, factored, require_room, safe_sqrt
 from .prior import Prior
 from .problem import Problem

@@ -95,7 +95,9 @@ def joined_posteriors(batch: Posterior, own_bases: bool, own_counts: bool) -> Po
     fewest = jnp.argmin(jnp.where(failed, jnp.inf, jax.tree.leaves(count)[0]))
     first = jnp.argmin(failed)
     return Posterior(
-        State(factor, mean, rss, magnitude, count if own_counts else _member(count, fewest), offset),
+        State(
+            factor, mean, rss, magnitude, count if own_counts else _member(count, fewest), offset
+        ),
         basis if own_bases else _member(batch._basis, first),
         batch._sigma,
         batch._noise_dof[first],

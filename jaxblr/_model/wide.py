@@ -56,7 +56,10 @@ class LowRank(NamedTuple):
         inner = _embedded(_triangles(self.of(post)), self.frame.matrix(), self._stretch(post))
         # Flat weights beyond the slots left no trace, so no later rows can determine them.
         whole = not len(self.frame.slots) or ~self.inner._basis.flat(self.frame.size)[-1]
-        state, status = inner._state._replace(mean=post._state.mean), worst(post.status, valid=whole)
+        state, status = (
+            inner._state._replace(mean=post._state.mean),
+            worst(post.status, valid=whole),
+        )
         return dataclasses.replace(inner, _state=state, _basis=post._basis, status=status)
 
     def updated(self, post: Posterior, rows: Rows) -> Posterior:
@@ -64,7 +67,9 @@ class LowRank(NamedTuple):
 
         n, d = len(leading(self.frame.Q)) + len(rows.X), post._n_features
         if rows.sizes._replace(n=n).wide:
-            return run(_UPDATE, post, rows, inner=updated, dtype=post._dtype) if len(rows.X) else post
+            return (
+                run(_UPDATE, post, rows, inner=updated, dtype=post._dtype) if len(rows.X) else post
+            )
         if d > MAX_FEATURES:
             raise ValueError(
                 f"post has {d:,} features, and so holds at most {d // 4:,} rows, but these would "
@@ -207,7 +212,9 @@ def _updated(
     found = span.basis(both, noise, jnp.fmin(moved.tolerance(before._sigma), earlier))
     # A row of zeros in the old basis stands for a phantom feature, which it keeps.
     kept = jnp.where((found.L[:n] == 0).all(1), lengths, 0)
-    found = span.moving(found, both, jnp.hstack([kept, jnp.full(len(rows.X), span.phantom(found, noise))]))
+    found = span.moving(
+        found, both, jnp.hstack([kept, jnp.full(len(rows.X), span.phantom(found, noise))])
+    )
 
     errors = jnp.maximum(old.skew, found.skew), jnp.hypot(old.leak, found.leak)
     frame = Frame(found.Q, old.units, old.slots, *lax.stop_gradient(errors))

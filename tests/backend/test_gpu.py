@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 import jaxblr as blr
 from jaxblr._backend import library, schedule
 from jaxblr._base.rows import Rows
-from jaxblr._model import rotation
 from jaxblr._linalg import gram
+from jaxblr._model import rotation
 
 from ..problems import ordinary
 from .test_paths import (

@@ -74,7 +74,9 @@ def test_log_prob_and_entropy(name):
 
 def test_a_null_space_that_has_left_its_prior():
     prior = PRIORS["dependent columns"]()
-    post = blr.discount(blr.drift(fit(prior), blr.Prior.from_root(0.0, CENTRING * [[1], [3], [0.2]])), 0.5)
+    post = blr.discount(
+        blr.drift(fit(prior), blr.Prior.from_root(0.0, CENTRING * [[1], [3], [0.2]])), 0.5
+    )
     (law, basis), w = on_support(post), blr.sample(KEY, post, (2, 2))
     assert_allclose(post.log_prob(w), law.logpdf(w @ basis), rtol=1e-9)
 

@@ -53,7 +53,12 @@ class Problem:
 
     def rows(self, part=slice(None), k=slice(None)):
         mask = None if self.mask is None else self.mask[part, k]
-        return {"X": self.X[part], "y": self.Y[part, k], "weights": self.weights[part], "mask": mask}
+        return {
+            "X": self.X[part],
+            "y": self.Y[part, k],
+            "weights": self.weights[part],
+            "mask": mask,
+        }
 
     def fit(self, part=slice(None)):
         return blr.fit(**self.rows(part), prior=self.prior(), sigma_y=self.sigma, noise_dof=3.0)

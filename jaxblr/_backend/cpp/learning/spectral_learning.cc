@@ -160,8 +160,7 @@ class SpectralLearning {
       const Picker picked(pivot);
       for (long g = 0; g < nodes; g++) column_[g] = picked(rows[g]);
       add_product<Vec>(1, d_, nodes, {column_.data(), 1}, rows, {spread_, q});
-      for (long p = 0; p < q; p++)
-        add_multiple(-picked(spread_[p]), spread_[p], 0, d_, spread_[q]);
+      for (long p = 0; p < q; p++) add_multiple(-picked(spread_[p]), spread_[p], 0, d_, spread_[q]);
       const Vec factor = 1 / sqrt(picked(left_.data()));
       for (long i = 0; i < d_; i++) {
         const Vec entry = spread_[q][i] = pivot >= 0 ? spread_[q][i] * factor : Vec{};

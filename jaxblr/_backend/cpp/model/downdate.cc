@@ -260,7 +260,8 @@ class DowndatedFit {
     return settled;
   }
 
-  // Replace an output's products by its step along the directions, and its squares by their minimum.
+  // Replace an output's products by its step along the directions, and its squares by their
+  // minimum.
   void solve(long c, double penalty) {
     downdate_(gaps_.rows[c], penalty);
     log_dets_[c] = downdate_.log_det;

@@ -46,7 +46,8 @@ struct Rows {
     auto scaled = [&](const auto* data) {
       long c = 0;
       for (; c + kWidth <= count; c += kWidth)
-        store(to + c, widen(data + c) * (units ? factor * load(units + first + c) : factor - Vec{}));
+        store(to + c,
+              widen(data + c) * (units ? factor * load(units + first + c) : factor - Vec{}));
       for (; c < count; c++) to[c] = data[c] * (units ? factor * units[first + c] : factor);
       for (; c < padded; c++) to[c] = 0;
     };
@@ -72,8 +73,9 @@ struct Rows {
 
 void add_to(Matrix<double>& total, const Matrix<double>& part) {
   for (long i = 0; i < total.rows; i++)
-    for_vectors<double>(0, total.columns,
-                        [&](long c) { store(total[i] + c, load(total[i] + c) + load(part[i] + c)); });
+    for_vectors<double>(0, total.columns, [&](long c) {
+      store(total[i] + c, load(total[i] + c) + load(part[i] + c));
+    });
 }
 
 struct BasisFields {
@@ -272,7 +274,8 @@ class Orthonormalise {
     for (long i = 0; i < rank_; i++) {
       const long row = permuted_ ? moves_[i] : i;
       count += grams_[0][row][row] > 0;
-      for (long p = 0; p < kProbes; p++) condition += grams_[0][row][row] * draws[i][p] * draws[i][p];
+      for (long p = 0; p < kProbes; p++)
+        condition += grams_[0][row][row] * draws[i][p] * draws[i][p];
     }
     return condition;
   }
@@ -410,7 +413,8 @@ class Products {
         add_to(squares_[0], squares_[s]);
       }
       member.write(result_.products, top * n_, m, n_, sums_[0]);
-      for (long i = 0; i < m; i++) member.write(result_.squares, sum(load(squares_[0][i])), top + i);
+      for (long i = 0; i < m; i++)
+        member.write(result_.squares, sum(load(squares_[0][i])), top + i);
     }
   }
 
