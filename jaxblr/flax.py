@@ -112,8 +112,9 @@ class BayesianLastLayer(nnx.Module):
         more rows than features.
         """
         rows = self._rows(X, y, weights, mask)
-        options = {"weights": rows.weights, "mask": rows.mask}
-        total = log_evidence(rows.X, rows.y, self.prior, self.sigma_y, **options)
+        total = log_evidence(
+            rows.X, rows.y, self.prior, self.sigma_y, weights=rows.weights, mask=rows.mask
+        )
         return -total / jnp.maximum(rows.live().sum(dtype=total.dtype), 1)
 
     def fit(self, batches: Iterable[tuple[Input, ...]]) -> None:

@@ -1,9 +1,10 @@
 """A result of each kind and form that format 3 holds.
 
-`python -m tests.stored_kinds` wrote `version3` with the code of the commit that added it. Never
-write it again: it stands for files on users' disks.
+`python -m tests.stored_kinds NAME` wrote each folder of `version3` with the code of the commit that
+added it. Never write one again: it stands for files on users' disks.
 """
 
+import sys
 from functools import partial
 from unittest import mock
 
@@ -27,7 +28,6 @@ MODELS = (
 def kinds():
     spline = lambda: blr.fit_table(stored_options.ROWS, "y ~ x + bs(z, df=4) + center(day)")
     flat = np.array([[np.inf, 0, 0], [0, 4, 1], [0, 1, 2]])
-    joint = lambda: blr.fit(X, Y, blr.Prior(), 1.0, noise_dof=3, correlated=True)
     return [
         *(pair for pair in stored_options.models() if pair[0] in MODELS),
         *stored_options.results(),
@@ -36,8 +36,14 @@ def kinds():
         ("summaries", lambda: blr.summarize_groups(X, y, i % 5, 6)),
         ("posterior", lambda: blr.fit(X, Y, blr.Prior.from_cov(0, flat), [0.5, 20], noise_dof=3)),
         ("blocks", lambda: blr.learn(X, y, blr.Prior(0, [np.inf, 1, 1]), blocks=[0, 0, 1])),
-        ("screening", lambda: blr.screen(X, Y, X**2, blr.Prior(), 1.0, noise_dof=3)),
         ("window", lambda: blr.rolling(X[:9], y[:9], blr.Prior(), 1.0, window=4)),
+    ]
+
+
+def shared_designs():
+    joint = lambda: blr.fit(X, Y, blr.Prior(), 1.0, noise_dof=3, correlated=True)
+    return [
+        ("screening", lambda: blr.screen(X, Y, X**2, blr.Prior(), 1.0, noise_dof=3)),
         ("correlated_summary", lambda: blr.summarize(X, Y, correlated=True)),
         ("correlated_posterior", joint),
         ("correlated_predictive", lambda: blr.loo(joint(), X, Y)),
@@ -71,4 +77,5 @@ def as_if_large(make):
 
 
 if __name__ == "__main__":
-    stored_options.write(stored_options.HERE / "version3" / "kinds", kinds(), ())
+    makers = {"kinds": kinds, "shared": shared_designs}[sys.argv[1]]
+    stored_options.write(stored_options.HERE / "version3" / sys.argv[1], makers(), ())

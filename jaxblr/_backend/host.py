@@ -63,7 +63,7 @@ def jit(function: Function, **options: Any) -> Function:
         if not (isinstance(data, Rows) and _would_be_copied(data.y, (data, args, named))):
             return plain(data, *args, **named)
         # The caller may change its array as soon as this returns.
-        viewed = data._replace(y=cast(Array, _view(data.y)))
+        viewed = data._replace(y=cast(Array, _view(np.asarray(data.y))))
         return jax.block_until_ready(of_view(viewed, *args, **named))
 
     return cast(Function, call)

@@ -41,7 +41,7 @@ def length(X: Array, *others: PyTree) -> int | None:
     large = max(X.size, like_y) > _MAX_NATIVE_COPY
     if large and jax.default_backend() == "cpu" and backend() == "native":
         return None
-    if X.size > _MAX_NATIVE_COPY and X.ndim == 2 and Sizes(*X.shape, 1).wide:
+    if X.size > _MAX_NATIVE_COPY and X.ndim == 2 and Sizes(len(X), X.shape[1], 1).wide:
         return None
     # With few rows and many features the cost grows with N², and padding could change the route.
     n = len(X)
@@ -83,5 +83,5 @@ def padded(rows: Rows, *others: PyTree) -> Rows:
     n = length(rows.X, rows, others)
     if n is None or rows.sizes.wide:  # a factor of low rank would keep the padding
         return rows
-    mask = np.ones(len(rows.X), bool) if rows.mask is None else rows.mask
+    mask: Any = np.ones(len(rows.X), bool) if rows.mask is None else rows.mask
     return Rows._make(resized(a, n) for a in rows._replace(mask=mask))

@@ -227,7 +227,7 @@ def design(
             f"{name} must have the {n_features} features of the fit, got shape {X.shape}. "
             "Build its columns as you built those of X."
         )
-    if not (n_features or (wide and Sizes(*X.shape, 1).wide)):
+    if not (n_features or (wide and Sizes(len(X), X.shape[1], 1).wide)):
         limit_features(name, X.shape[1])
     return X
 

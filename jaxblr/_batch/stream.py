@@ -61,7 +61,8 @@ def _checked(pieces: Iterable[Sequence[Input]], noun: str, names: columns.Names)
             )
         try:
             X, y = (columns.in_order(name, value, names) for name, value in zip("Xy", piece))
-            rows = inputs.rows(X, y, *(*piece, None, None)[2:4])[0]
+            weights, mask = (*piece, None, None)[2:4]
+            rows = inputs.rows(X, y, weights, mask)[0]
         except (TypeError, ValueError) as error:
             raise type(error)(f"In {noun} {i}: {error}") from None
         shapes = rows.X.shape[1:], rows.y.shape[1:]

@@ -169,7 +169,7 @@ def _search(
     high = jnp.maximum(jnp.log(20 / (unit * e.min(where=e > 0, initial=1 / unit))), low + 1)
     beyond = high + jnp.where(spare, _REACH, _PLATEAU) * jnp.linspace(0, 1, _SCAN // 2 + 1)[1:]
     scan = jnp.exp(jnp.hstack([jnp.linspace(low, high, _SCAN), beyond]))
-    start = scan[jnp.nanargmax(each_node(height, scan))]
+    start = scan[jnp.nanargmax(jnp.asarray(each_node(height, scan)))]
     # If no weight has a scale to learn, the prior stays as it is.
     movable = (n > 0) & (fixed | (held.rank > 0))
     start = jnp.where(movable, start, 1 / r.units[0] ** 2)

@@ -52,6 +52,7 @@ def regression(summary: CorrelatedSummary, given: Settings, task: Task) -> Regre
     Y, Z = Y / units, (Y - X @ jnp.broadcast_to(given.prior.mean.T, (k, d)).T) / units
     norms = jnp.maximum(*(jnp.linalg.norm(lax.stop_gradient(a), axis=0) for a in (Y, Z)))
     dof = jnp.zeros(()) if task.learn_noise else given.noise_dof
+    assert dof is not None  # a given noise is only a guess here
     n = summary._count - basis.flat(d).sum()
     return Regression(basis.adjoint(X.T).T, Z, n, dof, units, or_one(norms))
 
@@ -184,5 +185,5 @@ def each_node(function: Callable[[Number], Array | tuple], x: Nodes) -> Array | 
 
 
 def chunk(room: int, summary: CorrelatedSummary, *_: object, **__: object) -> int:
-    _, d, k = sizes((summary,))
+    d, k = sizes((summary,))[1:]
     return room // (GRID.nodes * (d + k) ** 2)

@@ -25,7 +25,7 @@ from .._model.conditioning import Settings
 from .._model.correlated import CorrelatedPosterior
 from .._model.correlated_summary import CorrelatedSummary
 from .._model.matrix_t import whitened
-from .._model.posterior import safe_sqrt, stored_type
+from .._model.posterior import Posterior, safe_sqrt, stored_type
 from .._model.summary import sizes
 from . import integrated
 from .correlated_evidence import (
@@ -231,7 +231,7 @@ def _stored(
         ratio = jnp.exp(-jnp.log(noises).mean())
     first = by_output.of_prior(given.prior, 0)
 
-    def alone(j: by_output.Index) -> tuple:
+    def alone(j: by_output.Index) -> Posterior:
         unit, noise = r.units[j], r.units[j] ** 2 * noises[j]
         prior = first._with(by_output.of_prior(given.prior, j).mean, *first._basis)
         mixture = Mixture(mean[:, j] * unit, R * lax.rsqrt(noise), noise, dof, ratio)
@@ -251,9 +251,9 @@ def _declare_mixture(
     plain: CorrelatedPosterior,
     task: Task,
     dtype: DTypeLike,
-) -> tuple[CorrelatedPosterior, _Grid]:
+) -> tuple[Posterior, _Grid]:
     end = pair_type((), dtype)
-    return stored_type(plain, dtype), _Grid(end, end, held_type(*summary._outputs, dtype))
+    return stored_type(plain, dtype), _Grid(end, end, held_type(summary._outputs[0], dtype))
 
 
 _MIXTURE = Operation(_mixture, _declare_mixture, resume=_resume_mixture, chunk=chunk)

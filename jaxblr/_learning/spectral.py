@@ -4,7 +4,7 @@
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -148,7 +148,7 @@ def _learn(data: Data, given: Settings, task: Task, integrate: bool, dtype: DTyp
     return Learned(prior, each.sigma, given.noise_dof, post, post.log_evidence, *search)
 
 
-def _declare_all(*args: Data | Settings, dtype: DTypeLike, **static: Task | bool) -> Learned:
+def _declare_all(*args: Data | Settings, dtype: DTypeLike, **static: Any) -> Learned:
     return learned_type(jax.eval_shape(partial(_learn, dtype=dtype, **static), *args), dtype)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,11 +83,10 @@ def _with_spare_columns(small: Compressed) -> Compressed:
     return small._replace(frame=small.frame._replace(Q=Q), rows=small.rows._replace(X=X))
 
 
-def _declare(rows: Rows, given: Settings, dtype: DTypeLike, **static: object) -> Learned:
+def _declare(rows: Rows, given: Settings, dtype: DTypeLike, **static: Any) -> Learned:
     found = jax.eval_shape(partial(_learned, dtype=dtype, **static), rows, given)
-    rounded = lambda a: array_type(
-        a.shape, dtype if jnp.issubdtype(a.dtype, jnp.floating) else a.dtype
-    )
+    stored = lambda a: dtype if jnp.issubdtype(a.dtype, jnp.floating) else a.dtype
+    rounded = lambda a: array_type(a.shape, stored(a))
     post = stored_type(found.posterior, dtype)
     return dataclasses.replace(jax.tree.map(rounded, found), posterior=post)
 

@@ -34,8 +34,8 @@ def gram(rows: Rows) -> Gram:
         XX, XY, YY = _gram(rows._replace(y=y))
         return XX, (XY, YY)
 
-    XX, (XY, YY) = by_outputs(of_outputs, rows)
-    return XX, XY, YY
+    sums: tuple[Array, tuple[Array, Array]] = by_outputs(of_outputs, rows)
+    return sums[0], *sums[1]
 
 
 def by_outputs(function: Callable[..., tuple[T, U]], rows: Rows, *others: Array) -> tuple[T, U]:

@@ -112,7 +112,7 @@ class Compressed(NamedTuple):
 
 def compressed(settings: Settings, rows: Rows, dtype: DTypeLike, any_noise: bool) -> Compressed:
     """With `any_noise` it holds for every multiple of the prior's scales and of the noise."""
-    (n, d, k), prior, sigma = rows.sizes, settings.prior, settings.sigma.astype(jnp.float64)
+    (n, d, _), prior, sigma = rows.sizes, settings.prior, settings.sigma.astype(jnp.float64)
     mean = prior.mean.astype(jnp.float64)
     origin = mean if mean.ndim == 2 else jnp.broadcast_to(mean, d)[:, None]
     units, slots, scale = _split(prior, n, dtype)

@@ -250,7 +250,7 @@ def _without_failures(
 ) -> tuple[Problem, _Context, _SavedFit]:
     """Put constants in place of the outputs that failed alone, so that they move no others."""
     failed = failures.alone(saved.statuses)
-    zero, one = partial(jnp.where, failed, 0), partial(jnp.where, failed, 1)
+    zero, one = lambda a: jnp.where(failed, 0, a), lambda a: jnp.where(failed, 1, a)
     problem = problem._replace(
         rows=problem.rows._replace(y=zero(problem.rows.y)),
         rss=zero(problem.rss),

@@ -110,7 +110,7 @@ def conditional_share(result: Posterior | Predictive) -> Float[np.ndarray, "*bat
         U = np.asarray(result._root, float)
     else:
         return 1.0
-    regular = (np.linalg.diagonal(U) > 0).all(-1)[..., None, None]
+    regular = (np.linalg.diagonal(U)[..., None] > 0).all(-2, keepdims=True)
     U = np.where(regular, U, np.eye(U.shape[-1]))
     shares = 1 / (np.linalg.norm(U, axis=-2) * np.linalg.norm(np.linalg.inv(U), axis=-1))
     single_row = isinstance(result, Predictive) and result.mean.ndim == shares.ndim
@@ -153,11 +153,11 @@ def refitted_root(
     residuals, eye = (Y - X @ b.mean) / b.sigma, jnp.eye(len(b.sigma))
     basis = b.basis
     if post._per_output:
-        basis = basis._make(a if a is None else a[0] for a in basis)
+        basis = jax.tree.map(lambda a: a[0], basis)
     u = jnp.where(basis.flat(len(b.mean))[:, None], 0, basis.adjoint(X.T @ residuals) / b.sigma[0])
     # What the noise was before any rows is uncorrelated.
     Z = jnp.vstack([safe_sqrt(student.finite(post._noise_dof)) * eye, residuals, u])
-    root = householder.full_rank(jnp.where(wanted, Z, jnp.eye(*Z.shape)))
+    root = householder.full_rank(jnp.where(wanted, Z, jnp.eye(len(Z), len(eye))))
     noise = post._noise._replace(root=jnp.where(wanted, root, post._noise.root))
     return dataclasses.replace(post, _noise=noise)
 

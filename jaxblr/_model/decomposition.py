@@ -1,8 +1,8 @@
 """Directions of the weights along which both the data and the prior are independent.
 
-For rows A = R T in the prior's basis, the columns of A B are orthogonal. The first columns of B move
-only flat weights, and give columns of length 1. The others have independent standard normal priors.
-So one decomposition serves every noise, every multiple of the prior's scales, and every output.
+For rows A = R T in the prior's basis, the columns of A B are orthogonal. The first columns of B
+move only flat weights, and give columns of length 1. The others have independent standard normal
+priors. So one decomposition serves every noise, multiple of the prior's scales, and output.
 `cpp/model/decomposition.cc` is the same operation in C++.
 """
 

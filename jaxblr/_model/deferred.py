@@ -1,6 +1,6 @@
 """Many outputs that share no factor: they have gaps of their own, or unrelated prior scales.
 
-The posterior keeps the rows, and makes the triangles of a few outputs at a time when they are needed.
+The posterior keeps the rows, and makes the triangles of a few outputs at a time, when needed.
 """
 
 import dataclasses
@@ -218,7 +218,7 @@ def _update_alone(output: Index, post: Posterior, rows: Rows, dtype: DTypeLike) 
 
 def _state(form: Deferred, fits: Fits) -> State:
     best = fits.statuses.argmin()
-    count = fits.count[best] if form.mask is None else fits.count
+    count = fits.n[best] if form.mask is None else fits.n
     return State(form, fits.mean, fits.rss, fits.magnitude, count, fits.offset)
 
 

@@ -60,7 +60,8 @@ def kl(post: Posterior, other: Posterior | Prior) -> Float[Array, "*batch"]:
             f"kl would compare {entries:,} covariances, but takes at most {MAX_VISITED:,}. A "
             "Prior(mean, scale) has no such limit. Or average log_prob over draws from blr.sample."
         )
-    if entries > MAX_HELD and not gaussian and not isinstance(other._noise_dof, jax.core.Tracer):
+    traced = isinstance(other, Posterior) and isinstance(other._noise_dof, jax.core.Tracer)
+    if entries > MAX_HELD and not (gaussian or traced):
         raise ValueError(
             f"kl from a Student-t would hold {entries:,} covariances, but takes at most "
             f"{MAX_HELD:,}. Average the difference of log_prob over draws from blr.sample."
@@ -229,9 +230,9 @@ def _student_terms(post: Posterior, other: Posterior, p: Ellipsoid, q: Ellipsoid
         return cross - _mean_penalty(under_p, rank, 0.0, rank, dof, dof)
 
     each = partial(jnp.broadcast_to, shape=p.spread.shape)
-    parts = map(each, ((p.spread / q.spread) ** 2, p.support.rank, p.dof, q.dof))
+    numbers = map(each, ((p.spread / q.spread) ** 2, p.support.rank, p.dof, q.dof))
     together = max(1, _BLOCK // (width * (width + _NODES)))
-    parts = jnp.arange(len(shifts)), shifts, *parts
+    parts = jnp.arange(len(shifts)), shifts, *numbers
     penalties = lax.map(jax.checkpoint(of_output), parts, batch_size=together)
     unknown_curvature = _first_order_only(B.sum() + shifts.sum())
     return constant(p.dof) - constant(q.dof) + penalties + unknown_curvature

@@ -32,7 +32,7 @@ class Fits(NamedTuple):
     mean: Float[Array, "D K"]
     rss: Float[Array, " K"]
     magnitude: Float[Array, " K"]
-    count: Float[Array, " K"]
+    n: Float[Array, " K"]
     offset: Float[Array, " K"]
     evidence: Float[Array, " K"]
     statuses: Int[Array, " K"]
@@ -62,7 +62,7 @@ class _Solved(NamedTuple):
     explained: Float[Array, " K"]  # the squares that were subtracted to find it
     magnitude: Float[Array, " K"]  # as in `Sensitivity`
     length: Float[Array, " K"]  # of the mean
-    count: Float[Array, " K"]  # these two are of the missing rows
+    n: Float[Array, " K"]  # these two are of the missing rows
     log_weight: Float[Array, " K"]
     log_det: Float[Array, " K"]  # what the gaps add to that of the precision
     amplification: Float[Array, " K"]
@@ -99,7 +99,7 @@ def fits(settings: Settings, rows: Rows, dtype: DTypeLike) -> tuple[Fits, Bool[A
     found = run(_FIT, complete, rows.Y, start)
 
     count, log_weight = complete.tally.sum(0)
-    count, offset = count - found.count, (log_weight - found.log_weight) / 2
+    count, offset = count - found.n, (log_weight - found.log_weight) / 2
     rss, free = found.rss / sigma**2, count - complete.flat.sum()
     growth = 1 + parts.spectrum[:, None] / complete.penalty
     precision = jnp.where(complete.flat[:, None], sigma**-2, growth)
@@ -143,7 +143,7 @@ def _solved_type(complete: Complete, Y: Array, start: Array) -> _Solved:
     return _Solved(array_type((start.shape[0], *each.shape), jnp.float64), *[each] * 8)
 
 
-def _variances_type(complete: Complete, along: Array) -> tuple[jax.ShapeDtypeStruct, ...]:
+def _variances_type(complete: Complete, along: Array) -> tuple[Array, Array]:
     k = complete.mask.shape[1]
     return array_type((along.shape[1], k), jnp.float64), array_type((k,), jnp.float64)
 

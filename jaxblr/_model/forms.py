@@ -3,7 +3,7 @@
 | Problem | Form |
 |---|---|
 | Far more features than rows | `wide.LowRank` |
-| Many outputs with gaps of their own, or very many with unrelated prior scales | `deferred.Deferred` |
+| Many outputs with gaps, or very many with unrelated prior scales | `deferred.Deferred` |
 | Very many outputs, whose priors and noises are multiples of one | `spectral.Spectral` |
 | Any other | Packed triangles |
 """

@@ -80,7 +80,7 @@ class Posterior(Batchable):
         """The `Status` of each output, in the shape of `log_evidence_per_output`."""
         if self._statuses is not None:
             return self._statuses
-        return self.status[..., None].repeat(*self._outputs, -1) if self._outputs else self.status
+        return self.status[..., None] if self._outputs else self.status
 
     @property
     @keeps_float64

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -117,7 +117,11 @@ class Predictive(Batchable):
         title = display.title(self, f"shape {self.mean.shape[self.status.ndim :]}")
         if self._batch_shape:
             return title
-        columns = {"mean": self.mean, "std": self.std, "latent_std": self.latent_std}
+        columns: dict[str, Any] = {
+            "mean": self.mean,
+            "std": self.std,
+            "latent_std": self.latent_std,
+        }
         if not self.mean.ndim:
             return f"{title}\n{display.table('', ['y'], columns)}"
         return f"{title}\n{display.entries('y', columns)}"

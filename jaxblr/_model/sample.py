@@ -79,7 +79,8 @@ def _draw(
     if X is not None and not latent:
         noise = jax.random.normal(_other_keys(key)[0], (*shape, len(X), k), dtype)
     if isinstance(post, CorrelatedPosterior):
-        post, (normal, noise) = post._marginals, _correlated(key, post, shape, normal, noise)
+        normal, noise = _correlated(key, post, shape, normal, noise)
+        post = post._marginals
     elif not gaussian:
         log_ratio = _log_ratios(key, post, shape, post._state.count.high)
     if X is None:

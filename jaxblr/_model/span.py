@@ -136,7 +136,7 @@ def _factor(G: Float[Array, "N N"], forced: Array, pending: Bool[Array, ""]) -> 
         row = jnp.where(place >= n, (G[p] - U[:, p] @ U) / pivot, 0).at[p].set(pivot)
         return U.at[k].set(row), left - row * row, place.at[p].set(k), k + 1
 
-    start = jnp.zeros((n, n)), G.diagonal(), n + index, jnp.int64(0)
+    start: tuple[Array, ...] = jnp.zeros((n, n)), G.diagonal(), n + index, jnp.int64(0)
     U, _, place, rank = lax.while_loop(lambda s: eligible(*s[1:3]).any(), take, start)
     moves = jnp.argsort(place)
     pivoted = _Factor(U[:, moves] + jnp.diag(index >= rank), moves, rank)
@@ -178,7 +178,7 @@ class _Passes(NamedTuple):
     pending: Bool[Array, ""]  # whether some row is a residual that has yet to be taken
     dropped: Scalar  # the largest squared share of a column that was taken for rounding error
     settled: Bool[Array, ""]
-    count: Int[Array, ""]
+    done: Int[Array, ""]
 
 
 def _basis(X: Array, factors: Array, units: Array, noise: Scalar, tolerance: Scalar) -> Span:
@@ -207,12 +207,12 @@ def _basis(X: Array, factors: Array, units: Array, noise: Scalar, tolerance: Sca
         skew = jnp.where(settled, error / jnp.maximum(count, 1), 1)
         leak = (accuracy.rounding(n) + jnp.sqrt(dropped)) * jnp.sqrt(parts.exposure)
         span = Span(jnp.where(null[:, None], 0, Q), jnp.where(null, 0, L), order, skew, leak)
-        return _Passes(span, factor.rank, pending, dropped, settled, state.count + 1)
+        return _Passes(span, factor.rank, pending, dropped, settled, state.done + 1)
 
     zero, no = jnp.zeros(()), jnp.bool(False)
     span = Span(rows.whole(), jnp.eye(n), jnp.arange(n), zero, zero)
     start = _Passes(span, jnp.int64(0), no, zero, no, jnp.int64(0))
-    span = lax.while_loop(lambda s: ~s.settled & (s.count < SPAN.max_passes), one_pass, start).span
+    span = lax.while_loop(lambda s: ~s.settled & (s.done < SPAN.max_passes), one_pass, start).span
     return span._replace(L=span.L * nan_unless(finite))
 
 

@@ -4,7 +4,7 @@
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ def proportional(prior: Prior) -> bool:
         return True
     if prior._root is not None or isinstance(prior._scale, jax.core.Tracer):
         return False
-    scale = np.asarray(prior._scale)
+    scale: Any = np.asarray(prior._scale)
     with np.errstate(all="ignore"):
         return bool(are_multiples(scale, *_largest_and_shares(scale), scale.dtype).all())
 

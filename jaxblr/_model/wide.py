@@ -174,7 +174,7 @@ def _embedded(inner: Posterior, C: Float[Array, "R S"], stretch: Float[Array, "*
     """The same posterior in coordinates of which C gives the old ones. The directions that C
     ignores are like the spare one. The caller replaces the basis."""
     (old, new), state = C.shape, inner._state
-    flat = Settings(Prior.tree_unflatten(0, (0.0, jnp.inf, None)), 1.0, None)
+    flat = Settings(Prior.tree_unflatten(0, (0.0, jnp.inf, None)), jnp.ones(()), None)
 
     def one(packed: Array, stretch: Array) -> tuple[Array, Array]:
         R = triangular.unpack(packed)

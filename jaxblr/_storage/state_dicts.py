@@ -40,14 +40,14 @@ def from_state_dict(target: Batchable, state: Record) -> Batchable:
 
     # Each leaf gets a stand-in of its own, by which it is found again among the names.
     slots, structure = jax.tree.flatten(jax.tree.map(_stand_in, target))
-    wanted, stored = dict(_paths(_named(structure.unflatten(slots)))), dict(_paths(state))
+    wanted, stored = dict(_paths(_named(jax.tree.unflatten(structure, slots)))), dict(_paths(state))
     if difference := _difference(stored, wanted):
         raise ValueError(
             f"What was stored does not match the target {kind}: {difference}. Make the target as "
             "the stored result was made, with the same shapes, dtype and kind of prior and noise."
         )
     leaves = {id(slot): stored[path] for path, slot in wanted.items()}
-    result = structure.unflatten([_restored(leaves[id(slot)], slot) for slot in slots])
+    result = jax.tree.unflatten(structure, [_restored(leaves[id(slot)], slot) for slot in slots])
     return columns.attach(result, names)
 
 

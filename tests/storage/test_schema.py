@@ -16,7 +16,7 @@ from jaxblr._storage.schema import Schema
 
 from ..stored_options import GAPS, HERE, ROWS, answers, models
 
-CURRENT = sorted(f"version3/kinds/{path.name}" for path in HERE.glob("version3/kinds/*.npz"))
+CURRENT = sorted(str(path.relative_to(HERE)) for path in HERE.glob("version3/*/*.npz"))
 EARLIER = [
     *(f"version1/{name}.npz" for name in ("groups", "learned", "summaries")),
     *(f"version2/{name}.npz" for name in ("groups", "models/table", "models/window")),
@@ -85,8 +85,8 @@ def test_an_unknown_field_in_a_pickle_is_refused():
 
 def test_an_unknown_form_asks_for_an_upgrade(tmp_path):
     file = Editable(HERE / "version3/kinds/table_given.npz", tmp_path)
-    file.header["result"]["solution"]["estimates"]["weights"]["kind"] = "Spectral"
-    with pytest.raises(ValueError, match="Spectral, which needs a later"):
+    file.header["result"]["solution"]["estimates"]["weights"]["kind"] = "Banded"
+    with pytest.raises(ValueError, match="Banded, which needs a later"):
         file.load()
 
 

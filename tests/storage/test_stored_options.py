@@ -10,7 +10,7 @@ import jaxblr as blr
 
 from ..stored_options import HERE, answers
 
-FOLDERS = "version2/options", "version2/extended", "version3/kinds"
+FOLDERS = "version2/options", "version2/extended", "version3/kinds", "version3/shared"
 FILES = [
     f"{folder}/{path.name}" for folder in FOLDERS for path in sorted((HERE / folder).iterdir())
 ]

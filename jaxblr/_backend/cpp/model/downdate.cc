@@ -145,7 +145,7 @@ class Downdate {
 
 // `downdate._Solved`.
 struct DowndatedFields {
-  Field mean, rss, explained, magnitude, length, count, log_weight, log_det, amplification;
+  Field mean, rss, explained, magnitude, length, n, log_weight, log_det, amplification;
 };
 
 class DowndatedFit {
@@ -191,7 +191,7 @@ class DowndatedFit {
     member_.write(out_.rss, first, columns, squares_.data());
     member_.write(out_.explained, first, columns, explained_.data());
     write_sizes(first, columns);
-    member_.write(out_.count, first, columns, missing_[0]);
+    member_.write(out_.n, first, columns, missing_[0]);
     member_.write(out_.log_weight, first, columns, missing_[1]);
     member_.write(out_.log_det, first, columns, log_dets_.data());
     member_.write(out_.amplification, first, columns, amplifications_.data());
