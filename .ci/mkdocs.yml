@@ -20,6 +20,7 @@ nav:
       - The estimator and plots: everyday.md
       - Learning the noise and the prior: learning.md
       - Structured priors: priors.md
+      - Many outputs, candidates or features: shared.md
       - Regressions through time: time.md
       - Scaling up: scaling.md
       - Inside larger programs: embedding.md

@@ -17,6 +17,7 @@ from .._base.pair import leading
 from .._linalg.factors import Blocked, Dense
 from .._model import conditioning
 from .._model.conditioning import Settings
+from .._model.forms import Plan
 from .._model.posterior import Posterior
 from .._model.prior import Prior
 from .._model.summary import Summary
@@ -64,7 +65,9 @@ def each_at_maximum(
     summaries: Summary, prior: Prior, sigma: jax.Array, scale_mode: str, learn_noise: bool
 ) -> Posterior:
     task = Task(scale_mode, learn_noise, _SEARCH)
-    one = lambda summary, sigma: _learn((summary,), Settings(prior, sigma, None), task, (), False)
+    one = lambda summary, sigma: _learn(
+        (summary,), Settings(prior, sigma, None), task, Plan(()), False
+    )
     return jax.vmap(one)(summaries, sigma).posterior
 
 

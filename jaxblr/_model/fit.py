@@ -120,7 +120,8 @@ def require_prior(name: str, prior: Prior, caller: str, d: int, outputs: tuple[i
     if prior.mean.shape[1:] not in ((), outputs):
         raise ValueError(
             f"{name} has a mean for each of {prior.mean.shape[1]} outputs, but a row of y has the "
-            f"shape {outputs}. Give the mean one column for each output, or the shape ({d},)."
+            f"shape {outputs}. Give its mean and scale one column for each output, or the shape "
+            f"({d},). For a covariance matrix, use Prior.from_cov."
         )
 
 

@@ -154,6 +154,33 @@ def test_draws_are_matrix_t(x64):
         assert stats.kstest((wilks - 1) * dof / K, stats.f(2 * K, 2 * dof).cdf).pvalue > 1e-3
 
 
+def test_the_density_of_the_weights_is_matrix_t(x64):
+    X, Y = ordinary(12, 3, (2,))
+    Y[:, 1] += Y[:, 0]
+    fit = lambda **options: blr.fit(X, Y, blr.Prior(0.0, 2.0), 1.0, noise_dof=3.0, **options)
+    post, apart = fit(correlated=True), fit()
+    draws, dof = blr.sample(jax.random.key(0), post, 20_000), float(post.dof)
+    rows = np.linalg.inv(X.T @ X + np.eye(3) / 4)
+    truth = stats.matrix_t(post.mean, rows, dof * np.asarray(post.noise_cov), dof)
+    densities = post.log_prob(draws)
+    assert_allclose(densities[:5], truth.logpdf(draws[:5]), 1e-9)
+    for found, terms in [
+        (post.entropy, -densities),
+        (blr.kl(post, apart), densities - apart.log_prob(draws)),
+    ]:
+        assert abs(found - terms.mean()) < 4 * terms.std() / len(terms) ** 0.5
+    with pytest.raises(NotImplementedError, match="correlated"):
+        blr.kl(apart, post)
+
+
+def test_a_single_row_has_a_joint_predictive(x64):
+    X, Y = ordinary(12, 3, (2,))
+    post = blr.fit(X, Y, blr.Prior(), 1.0, noise_dof=3.0, correlated=True)
+    one, rows = blr.predict(post, X[0]), blr.predict(post, X[:1])
+    assert_allclose(one.cov, rows.cov[0], strict=True)
+    assert_allclose(one.log_prob(Y[0]), rows.log_prob(Y[:1])[0], strict=True)
+
+
 def test_summaries_merge_fade_and_count(x64):
     (X, Y), half = data(), np.arange(N) < 5
     summarize = lambda mask: blr.summarize(X, Y, mask=mask, correlated=True)

@@ -36,7 +36,7 @@ def spoilt():
 
 
 def by_updates(X, y, prior, sigma_y, noise_dof=None, **per_row):
-    post = blr.init(3, prior, sigma_y, noise_dof=noise_dof)
+    post = blr.init(3, prior, sigma_y, noise_dof=noise_dof, dtype=X.dtype)
     for half in slice(4), slice(4, 8):
         post = blr.update(post, X[half], y[half], **{k: a[half] for k, a in per_row.items()})
     return post

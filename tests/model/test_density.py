@@ -280,12 +280,6 @@ def test_another_form_in_blocks(monkeypatch):
 
 
 @pytree
-class Joint(blr.Posterior):
-    @property
-    def _marginals(self):
-        return blr.Posterior(**vars(self))
-
-
 def test_refusals(monkeypatch):
     prior = blr.Prior(MEAN, PINNED)
     post = fit(prior, 4.0)
@@ -296,9 +290,6 @@ def test_refusals(monkeypatch):
         (lambda: blr.kl(post, post.mean), TypeError, "other must be a jaxblr.Posterior or"),
         (lambda: blr.kl(post, blr.Prior(MEAN[:2])), ValueError, r"shape \(3,\) of post's"),
         (lambda: blr.kl(batch(2), batch(3)), ValueError, "do not broadcast"),
-        (lambda: Joint(**vars(post)).entropy, NotImplementedError, "correlated"),
-        (lambda: Joint(**vars(post)).log_prob(MEAN), NotImplementedError, "correlated"),
-        (lambda: blr.kl(post, Joint(**vars(post))), NotImplementedError, "correlated"),
     ]:
         with pytest.raises(error, match=message):
             call()

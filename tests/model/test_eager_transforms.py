@@ -49,6 +49,7 @@ CALLS = {
     "predict": lambda c: blr.predict(post(c), X).log_prob(y),
     "predict_cov": lambda c: blr.predict_cov(post(c), X[:2]),
     "loo": lambda c: blr.loo(post(c), X, c * y).mean,
+    "kl": lambda c: blr.kl(post(c), PRIOR),
     "screen": lambda c: blr.screen(X, c * y, X**2, PRIOR, c, noise_dof=c).interval()[0],
     "sample": lambda c: blr.sample(KEY, post(c)),
     "sample_predictive": lambda c: blr.sample_predictive(KEY, post(c), X),

@@ -45,7 +45,7 @@ MISTAKES = {
     "noise_dof must be a scalar": lambda: fit(noise_dof=[1, 2]),
     "prior must .* 2 features .* got 3": lambda: fit(prior=blr.Prior(np.zeros(3))),
     "prior is a batch": lambda: fit(prior=jax.vmap(blr.Prior)(np.zeros(2))),
-    "Prior.from_cov": lambda: blr.Prior(0, np.eye(2)),
+    "Prior.from_cov": lambda: fit(prior=blr.Prior(0, np.eye(2))),
     r"got \(2,\) and \(3,\)": lambda: blr.Prior([0, 0], [1, 1, 1]),
     "cov must have shape": lambda: blr.Prior.from_cov(0, [1, 1]),
     "positive semi-definite": lambda: blr.Prior.from_cov(0, [[1, 2], [2, 1]]),

@@ -246,7 +246,10 @@ def test_the_derivatives_of_the_cdf():
         by_dof = 0
         if np.isfinite(t + dof):
             by_dof = -np.sign(t) * exact.derivative(lambda h: lower_tail(t, dof + h))  # noqa: B023
-        assert_allclose(gradient(t, dof), [stats.t.pdf(t, dof), by_dof], rtol=1e-6, atol=1e-300)
+        found = gradient(t, dof)
+        assert_allclose(found[0], stats.t.pdf(t, dof), rtol=1e-6)
+        # Towards the Gaussian it vanishes, so it is also judged as one of log tail in log dof.
+        assert_allclose(found[1], by_dof, rtol=1e-6, atol=1e-8 * stats.t.sf(abs(t), dof) / dof)
 
 
 def test_student_t_density_with_many_degrees_of_freedom_in_float32():
