@@ -14,6 +14,7 @@ from scipy import optimize, special, stats
 import jaxblr as blr
 
 from .. import exact
+from ..problems import ordinary
 
 N, D, K = 14, 4, 3
 SIGMA, DOF = 0.7, 3.0

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxblr as blr
-from jaxblr._base.pytree import pytree
 from jaxblr._linalg import triangular
 from jaxblr._model import divergence
 from jaxblr._model.factor import Triangles
@@ -279,7 +278,6 @@ def test_another_form_in_blocks(monkeypatch):
     assert_allclose(answers(repacked(p), repacked(q)), expected, rtol=1e-12)
 
 
-@pytree
 def test_refusals(monkeypatch):
     prior = blr.Prior(MEAN, PINNED)
     post = fit(prior, 4.0)
