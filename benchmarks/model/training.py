@@ -152,7 +152,7 @@ def rows(rounds):
         yield evidence_gradient(shape, 0, rounds)
     for count, d, target in [(100, 8, 2), (7, 8, 0), (100, 17, 0)]:
         yield arms(count, d, target, rounds)
-    yield from few_rows(100, 2000, (0.7, 0.04), rounds)
+    yield from few_rows(100, 2000, (0.7, 0.8), rounds)
     yield from few_rows(30, 300, (0, 0), rounds)
 
 

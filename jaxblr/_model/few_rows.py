@@ -4,6 +4,8 @@ With the flat weights set aside, the whitened targets b have the covariance I + 
 only N × N. Solving with R' leaves a regression on the flat columns alone.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -27,15 +29,22 @@ _MIN_FEATURES = 64  # with fewer, that route is fast enough
 def suits(settings: Settings, data: Data) -> bool:
     if not isinstance(data, Rows) or settings.prior._root is not None or settings.sigma.ndim:
         return False
+    if data.has_gaps or data.counts is not None:
+        return False
     n, d, _ = data.sizes
     return settings.prior._ndim < 2 and n > 0 and d >= max(_MIN_FEATURES, 3 * n)
 
 
-def evidence(settings: Settings, rows: Rows, dtype: DTypeLike) -> Evidence:
-    return _backend.run(_OPERATION, settings, rows, dtype=dtype)
+def evidence(
+    settings: Settings, rows: Rows, otherwise: Callable[..., Evidence], dtype: DTypeLike
+) -> Evidence:
+    """`otherwise` takes the same data and dtype, if this form is not accurate enough for them."""
+    return _backend.run(_OPERATION, settings, rows, otherwise=otherwise, dtype=dtype)
 
 
-def _by_rows(settings: Settings, rows: Rows, dtype: DTypeLike) -> tuple[Evidence, Bool[Array, ""]]:
+def _by_rows(
+    settings: Settings, rows: Rows, dtype: DTypeLike, **_: object
+) -> tuple[Evidence, Bool[Array, ""]]:
     prior, sigma, dof = _backend.cast(settings, jnp.float64)
     live, dormant = rows.live(), rows.dormant()
     X, Y = rows._replace(weights=rows.precisions(), mask=live | dormant).weighted()
@@ -85,12 +94,14 @@ def _outer_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
     return _outer(*primals), half + half.T
 
 
-def _declare(*_: object, dtype: DTypeLike) -> Evidence:
+def _declare(*_: object, dtype: DTypeLike, **__: object) -> Evidence:
     return Evidence(array_type((), dtype), array_type((), jnp.int32))
 
 
-def _by_features(settings: Settings, rows: Rows, dtype: DTypeLike) -> Evidence:
-    return _backend.cast(conditioning.evidence(settings, rows, dtype), jnp.float64)
+def _by_features(
+    settings: Settings, rows: Rows, otherwise: Callable[..., Evidence], dtype: DTypeLike
+) -> Evidence:
+    return _backend.cast(otherwise(settings, rows, dtype), jnp.float64)
 
 
 _OPERATION = Operation(_by_features, _declare, attempt=_by_rows)

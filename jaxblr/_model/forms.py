@@ -8,6 +8,7 @@
 | Any other | Packed triangles |
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax.typing import DTypeLike
@@ -36,12 +37,22 @@ def too_many_triangles(d: int, k: int) -> bool:
     return k >= _MANY_OUTPUTS and k * d * d > _MOST_NUMBERS
 
 
+def _has_many_factors(settings: Settings, data: Data) -> bool:
+    _, d, k = sizes(data)
+    own = settings.sigma.ndim > 0 or settings.prior._per_output
+    return own and too_many_triangles(d, k) and not _has_own_roots(settings)
+
+
+def _has_own_roots(settings: Settings) -> bool:
+    """Such a prior is itself as large as a triangle for each output."""
+    return settings.prior._per_output and settings.prior._root is not None
+
+
 def _defers(settings: Settings, data: Data) -> bool:
     """For outputs with gaps: whether a fit of each alone would be large or slow."""
     n, d, k = sizes(data)
-    own_roots = settings.prior._per_output and settings.prior._root is not None
     slow = k >= _LEAST_DOWNDATED and k * n * d * d > _LEAST_WORK
-    return not own_roots and (slow or too_many_triangles(d, k))
+    return not _has_own_roots(settings) and (slow or too_many_triangles(d, k))
 
 
 def posterior(settings: Settings, data: Data, *, plan: Plan, dtype: DTypeLike) -> Posterior:
@@ -50,7 +61,8 @@ def posterior(settings: Settings, data: Data, *, plan: Plan, dtype: DTypeLike) -
     return _of_all_features(settings, data, plan, dtype)
 
 
-class _Inner(NamedTuple):
+@dataclass(frozen=True)
+class _Inner:
     """The fit within the span of wide rows. Unlike a `partial`, it is cached by its value."""
 
     plan: Plan
@@ -66,8 +78,8 @@ def _of_all_features(settings: Settings, data: Data, plan: Plan, dtype: DTypeLik
         if _defers(settings, data):
             return deferred.posterior(settings, data, dtype)
         return conditioning.posterior(settings, data, plan.outputs, dtype)
-    data, (_, d, k) = counts.resolved(data, dtype), sizes(data)
-    if (settings.sigma.ndim or settings.prior._per_output) and too_many_triangles(d, k):
+    data = counts.resolved(data, dtype)
+    if _has_many_factors(settings, data):
         if isinstance(data, Rows):  # outside an operation, the kernel reads a large Y where it lies
             data = (reduction.summary(data, plan.outputs, dtype),)
         form = spectral if plan.proportional else deferred
@@ -77,16 +89,23 @@ def _of_all_features(settings: Settings, data: Data, plan: Plan, dtype: DTypeLik
 
 def evidence(settings: Settings, data: Data, *, plan: Plan, dtype: DTypeLike) -> Evidence:
     """That of `posterior`, by a shorter way where there is one."""
-    (_, d, k), counted = sizes(data), isinstance(data, Rows) and data.counts is not None
-    own_factors = settings.sigma.ndim or settings.prior._per_output
-    plain = not (plan.correlated or has_gaps(data) or (own_factors and too_many_triangles(d, k)))
-    plain = plain and not wide.suits(settings, data, plan.proportional)
-    if plain and not counted and few_rows.suits(settings, data):
-        return few_rows.evidence(settings, data, dtype)  # type: ignore[arg-type]
-    if plain:
+    if isinstance(data, Rows) and few_rows.suits(settings, data) and not plan.correlated:
+        return few_rows.evidence(settings, data, _OfTheFit(plan), dtype)
+    return _OfTheFit(plan)(settings, data, dtype)
+
+
+@dataclass(frozen=True)
+class _OfTheFit:
+    """The evidence by the route that the posterior takes."""
+
+    plan: Plan
+
+    def __call__(self, settings: Settings, data: Data, dtype: DTypeLike) -> Evidence:
+        apart = has_gaps(data) or _has_many_factors(settings, data)
+        if apart or self.plan.correlated or wide.suits(settings, data, self.plan.proportional):
+            post = posterior(settings, data, plan=self.plan, dtype=dtype)
+            return Evidence(post.log_evidence, post.status)
         return conditioning.evidence(settings, counts.resolved(data, dtype), dtype)
-    post = posterior(settings, data, plan=plan, dtype=dtype)
-    return Evidence(post.log_evidence, post.status)
 
 
 def updated(post: Posterior, rows: Rows) -> Posterior:
