@@ -210,7 +210,7 @@ blr.fit(np.ones((2, 700)), np.ones(2), blr.Prior(), 1.0)
 used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**31 - 2**28,) * 2)
 try:
-    blr.fit(np.ones((2, 16_384), "float32"), np.ones(2), blr.Prior(), 1.0)
+    blr.init(16_384, blr.Prior(), 1.0)
 except Exception as error:
     print(error)
 print("then", blr.fit([[1.0]], [2.0], blr.Prior(), 1.0).mean)
