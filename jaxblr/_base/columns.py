@@ -15,7 +15,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Names = dict[str, list[str]]  # of the columns of "X" and of "y", for each that was a frame
 
-_ROLES = {"X": "X", "X_new": "X", "y": "y"}
+_ROLES = {"X": "X", "X_new": "X", "y": "y", "y_new": "y"}
 
 
 class Named(np.ndarray):
@@ -44,8 +44,11 @@ def by_name(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
                         f"One result has the columns {names[role]} in {role}, and another {held}. "
                         "Select the same columns, in one order, before you summarise them."
                     )
+        y = (dict(zip(parameters, args)) | options).get("y")
         leading = [in_order(name, value, names) for name, value in zip(parameters, args)]
         options = {name: in_order(name, value, names) for name, value in options.items()}
+        if options.get("mask") is not None and "y" in names:
+            options["mask"] = _mask_in_order(options["mask"], of_frame(y), names["y"])
         return attach(function(*leading, *args[len(leading) :], **options), names)
 
     return wrapped
@@ -56,8 +59,8 @@ def in_order(argument: str, value: Any, names: Names) -> Any:
     if argument not in _ROLES:
         return value
     present = of_frame(value)
-    if argument == "X_new" and not present:
-        present = _of_row(value, names.get("X", []))
+    if argument.endswith("_new") and not present:
+        present = _of_row(value, names.get(_ROLES[argument], []))
     if not present:
         return value
     wanted = names.setdefault(_ROLES[argument], present)
@@ -71,6 +74,16 @@ def in_order(argument: str, value: Any, names: Names) -> Any:
     if isinstance(value, Named):
         return value[:, [present.index(name) for name in wanted]]
     return value.select(wanted) if hasattr(type(value), "column_names") else value[wanted]
+
+
+def _mask_in_order(mask: Any, given: list[str], wanted: list[str]) -> Any:
+    """A mask for each output goes by its own names, or else lines up with y as it was `given`."""
+    if set(wanted) <= set(of_frame(mask)):
+        return in_order("y", mask, {"y": wanted})
+    if given and given != wanted and np.shape(mask)[1:] == (len(given),):
+        mask = mask if hasattr(mask, "take") and not of_frame(mask) else np.asarray(mask)
+        return mask.take(np.array([given.index(name) for name in wanted]), axis=1)
+    return mask
 
 
 def of_frame(value: Any) -> list[str]:

@@ -207,8 +207,8 @@ def limit_features(name: str, d: int) -> None:
     if not 1 <= d <= MAX_FEATURES:
         raise ValueError(
             f"{name} has {d:,} features, but must have from 1 to {MAX_FEATURES:,}. "
-            "Check that rows are observations and columns are features. `fit` and `learn` take "
-            "more, if there are four for each row and the prior is a Prior(mean, scale)."
+            "Check that rows are observations and columns are features. Only `fit`, `learn` and "
+            "`log_evidence` take more, from arrays with four for each row and a Prior(mean, scale)."
         )
 
 

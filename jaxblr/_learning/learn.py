@@ -19,6 +19,7 @@ from .._model import conditioning, fit, forms, summarize
 from .._model import outputs as by_output
 from .._model.conditioning import Settings
 from .._model.correlated_summary import CorrelatedSummary
+from .._model.counts import resolved
 from .._model.eager import entry_point
 from .._model.forms import Plan
 from .._model.posterior import require_room
@@ -262,6 +263,7 @@ def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
 @partial(jax.jit, static_argnames=("task", "plan", "integrate"))
 def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool) -> Learned:
     given, outputs, (_, d, k) = fit._rounded(data, given), plan.outputs, sizes(data)
+    data = data if has_gaps(data) else resolved(data, given.sigma.dtype)
     integrate &= task.learn_noise or task.scale_mode != "fixed"
     if not outputs:
         return _one_output(data, given, task, integrate)

@@ -32,6 +32,7 @@ class Task(NamedTuple):
     options: Options
     blocks: tuple[int, ...] | None = None  # for each weight, which of several shared scales it has
     marginal: bool = False  # whether the evidence is integrated too: see `marginal.py`
+    hidden_columns: int = 0  # that X had before it was compressed: see `spectrum.repeats`
 
     def scales(self, d: int) -> int:
         """How many multipliers of the prior's scales there are."""
@@ -80,10 +81,9 @@ def _learn(restart: bool, data: Data, given: Settings, task: Task, dtype: DTypeL
     if task.blocks is None:
         ard = task.scale_mode == "ard"
         reduced = spectrum.reduce(observations(data), model.prior, model.noise_dof, ard)[0]
-        n, repeats = (
-            reduced.n,
-            spectrum.repeats(reduced, tolerance) if task.learn_noise else repeats,
-        )
+        n = reduced.n
+        if task.learn_noise:
+            repeats = spectrum.repeats(reduced, tolerance, task.hidden_columns)
         reduced = reduced._replace(n=n - repeats)
         factors, free, converged, steps = search_rows(reduced, model.sigma, task, restart)
     else:
@@ -170,6 +170,7 @@ def constants(task: Task, noise_dof: Array | None, dtype: DTypeLike) -> dict[str
     """What a kernel needs to search for one scale."""
     return {
         "rounding": spectrum.rounding(dtype),
+        "hidden_columns": task.hidden_columns,
         "grid_step": one_scale.GRID_STEP,
         "ridge": ascent.RIDGE,
         "learn_scale": task.scale_mode != "fixed",

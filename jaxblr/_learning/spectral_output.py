@@ -97,7 +97,9 @@ def _learn(
 ) -> _Result:
     reduced, repeats = _reduced(shared, output, task), jnp.zeros(())
     if task.learn_noise:
-        repeats = spectrum.repeats(reduced, spectrum.rounding(static["stored"]))
+        repeats = spectrum.repeats(
+            reduced, spectrum.rounding(static["stored"]), task.hidden_columns
+        )
     reduced = reduced._replace(n=reduced.n - repeats)
     factors, free, converged, steps = single.search_rows(reduced, output.sigma, task, True)
     held = _Held(factors, free, repeats, None, None, None)

@@ -115,7 +115,7 @@ def rounding(dtype: DTypeLike) -> float:
     return max(RANK_TOLERANCE, 32 * float(jnp.finfo(dtype).eps))
 
 
-def repeats(reduced: Reduced, tolerance: float) -> Float[Array, ""]:
+def repeats(reduced: Reduced, tolerance: float, hidden_columns: int = 0) -> Float[Array, ""]:
     """How many of the rows only repeat what the others say, as duplicates and centring make them.
 
     Both X and y vanish in such a direction, which would pass for proof that there is no noise. That
@@ -134,7 +134,7 @@ def repeats(reduced: Reduced, tolerance: float) -> Float[Array, ""]:
     left = reduced.rss + total(jnp.where(faint, squares, 0))
     rounded = tolerance**2 * (1 + rank * reduced.least_squares)  # of y, and of X times the weights
     vanishes = left <= jnp.where(faint.any(), gap * spare * total(squares) / rank, rounded)
-    columns = (reduced.A != 0).any(0).sum()
+    columns = (reduced.A != 0).any(0).sum() + hidden_columns
     most = jnp.maximum(rank * (columns - rank + _SPARE_SHARE), rank > 1)
     return jnp.where(vanishes & (spare > 0) & (spare <= most), spare, 0)
 

@@ -54,6 +54,8 @@ def _learned(
 ) -> Learned:
     small = compression.compressed(given, rows, dtype, any_noise=True)
     small = _with_spare_columns(small) if task.learn_noise else small
+    if rows.counts is not None:  # they make repeats for which the span has no columns to spare
+        task = task._replace(hidden_columns=rows.sizes.d - rows.sizes.n)
     with digits.narrow(dtype == jnp.float32):  # the inner rows are in float64 either way
         found = inner(small.rows, small.settings, task, plan, integrate)
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._backend import padding, per_member
 from .._base import inputs
+from .._base.columns import by_name
 from .._base.inputs import Input
 from .._base.pytree import keeps_float64, pytree
 from .._base.rows import Rows
@@ -53,6 +54,7 @@ class CorrelatedPredictive(Predictive):
         require_room("cov", *self.mean.shape, self.mean.shape[-1])
         return per_member(_cov, self.status.ndim, self, dtype=self.mean.dtype)
 
+    @by_name
     @keeps_float64
     def log_prob(self, y_new: Input) -> Float[Array, "*batch M"]:
         """The joint log density of each row of `y_new`, which has the shape of `mean`.

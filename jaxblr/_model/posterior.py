@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from .._backend import Kernel, Operation, cast, per_member, run
 from .._base import display
-from .._base.inputs import Input
+from .._base.inputs import Input, limit_features
 from .._base.pair import Precise, array_type, leading, pair_type
 from .._base.pytree import Batchable, PerOutput, PerWeight, PyTree, keeps_float64, pytree
 from .._base.status import Status, nan_unless
@@ -275,6 +275,7 @@ def dense(post: Posterior) -> Posterior:
     """The same posterior in packed triangles."""
     if post._form is None:
         return post
+    limit_features("A dense posterior, as drift and discount need,", post._n_features)
     require_room("A factor for each output", *post._outputs, *[post._n_features] * 2)
     return run(_DENSE, post, dtype=post._dtype)
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 
 from .._backend import Operation, cast, padding, per_member
 from .._base import display, inputs
+from .._base.columns import by_name
 from .._base.inputs import Input, surely
 from .._base.pair import array_type
 from .._base.pytree import Batchable, PerOutput, PerRow, PyTree, keeps_float64, pytree
@@ -61,6 +62,7 @@ class Predictive(Batchable):
         ends = lambda mean, scale: central_interval(mean, scale, self.dof, self.status.ndim, level)
         return self._by_row(ends, self.mean, scale, others=level)
 
+    @by_name
     @keeps_float64
     def log_prob(self, y_new: Input) -> PerRow:
         """The log density of each entry of `y_new`, which has the shape of `mean`.
@@ -70,6 +72,7 @@ class Predictive(Batchable):
         """
         return self._at(y_new, _LOG_PROB, self.scale, 0.0)
 
+    @by_name
     @keeps_float64
     def cdf(self, y_new: Input, latent: bool = False) -> PerRow:
         """The probability that an observation, or `x'w`, is at most each entry of `y_new`.

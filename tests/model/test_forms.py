@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -248,7 +249,36 @@ def test_each_output_is_learned_as_it_is_alone(x64, name, integrate):
     assert_allclose(learned.sigma_y[-1], alone.sigma_y, 1e-4)
 
 
-def test_a_covariance_that_is_too_large_is_refused():
-    X, y = ordinary(2, 40_000, dtype="f4")
+@pytest.mark.parametrize("outputs", [(), pytest.param((2,), marks=pytest.mark.slow)])
+def test_wide_rows_are_learned_as_often_as_they_count(x64, outputs):
+    (X, y), counts = ordinary(6, 1024, outputs), np.array([1, 30, 2, 1, 9, 4])
+    rows = np.repeat(np.arange(6), counts)
+    counted, repeated = blr.learn(X, y, counts=counts), blr.learn(X[rows], y[rows])
+    assert_allclose(counted.posterior.dof, repeated.posterior.dof)
+    assert_allclose(counted.posterior.std, repeated.posterior.std, 1e-4)
+    assert_allclose(counted.posterior.sigma_y, repeated.posterior.sigma_y, 1e-4)
+
+
+def test_masks_and_new_observations_follow_the_names_of_y():
+    X, Y = ordinary(10, 2, (2,))
+    table = pd.DataFrame(Y, columns=["u", "v"]).mask(np.eye(10, 2, dtype=bool))
+    fit = lambda y, mask: blr.fit(X, y, blr.Prior(), 1.0, mask=mask)
+    post, swapped = fit(table, table.notna()), table[["v", "u"]]
+    assert_array_equal(fit(table, swapped.notna()).mean, post.mean)
+    expected = blr.update(post, X, table, mask=table.notna()).mean
+    for mask in table.notna(), swapped.notna(), swapped.notna().to_numpy():
+        assert_array_equal(blr.update(post, X, swapped, mask=mask).mean, expected)
+    joint = blr.fit(X[2:], table[2:], blr.Prior(), 1.0, noise_dof=3, correlated=True)
+    for pred in blr.predict(post, X[2:]), blr.predict(joint, X[2:]):
+        assert_array_equal(pred.log_prob(swapped[2:]), pred.log_prob(Y[2:]))
+        assert_array_equal(pred.cdf(swapped[2:]), pred.cdf(Y[2:]))
+    one = blr.predict(post, X[2])
+    assert_array_equal(one.log_prob(swapped.iloc[2]), one.log_prob(Y[2]))
+
+
+def test_matrices_that_are_too_large_are_refused():
+    post = blr.fit(*ordinary(2, 40_000, dtype="f4"), blr.Prior(), 1.0)
+    with pytest.raises(ValueError, match="as drift and discount need, has 40,000 features"):
+        blr.discount(post, 1.0)
     with pytest.raises(ValueError, match=r"cov would have the shape \(40000, 40000\).*Use std"):
-        _ = blr.fit(X, y, blr.Prior(), 1.0).cov
+        _ = post.cov

@@ -44,7 +44,8 @@ class Learn {
   void operator()(const Members<V>& members) {
     reduced_.project(members);
     reduced_.rotate();
-    const V repeats = task_.learn_noise ? reduced_.repeats(task_.rounding) : V{};
+    const V repeats =
+        task_.learn_noise ? reduced_.repeats(task_.rounding, task_.hidden_columns) : V{};
     reduced_.n -= repeats;
     const V sigma = members.read(a_.given.sigma), given_dof = members.read(a_.given.noise_dof);
     const V dof = task_.student ? given_dof : splat<V>(kInf);

@@ -9,8 +9,9 @@ namespace jaxblr::INSTRUCTION_SET::single {
 struct Task {
   const Call& call;
   ReductionConstants reduction{call};
-  double CONSTANT(rounding), CONSTANT(grid_step), CONSTANT(ridge), CONSTANT(distinct_eigenvalue),
-      CONSTANT(distinct_rows), CONSTANT(warm_up), CONSTANT(max_steps), CONSTANT(tol);
+  double CONSTANT(rounding), CONSTANT(hidden_columns), CONSTANT(grid_step), CONSTANT(ridge),
+      CONSTANT(distinct_eigenvalue), CONSTANT(distinct_rows), CONSTANT(warm_up),
+      CONSTANT(max_steps), CONSTANT(tol);
   bool CONSTANT(summarized), CONSTANT(ard), CONSTANT(learn_scale), CONSTANT(learn_noise),
       CONSTANT(student);
 };

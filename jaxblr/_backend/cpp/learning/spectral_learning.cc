@@ -10,8 +10,8 @@ namespace {
 struct SpectralArguments {
   const Call& call;
   GridConstants grid{call};
-  double CONSTANT(rounding), CONSTANT(grid_step), CONSTANT(ridge), CONSTANT(max_steps),
-      CONSTANT(tol), CONSTANT(least_spread), CONSTANT(tiny), CONSTANT(huge);
+  double CONSTANT(rounding), CONSTANT(hidden_columns), CONSTANT(grid_step), CONSTANT(ridge),
+      CONSTANT(max_steps), CONSTANT(tol), CONSTANT(least_spread), CONSTANT(tiny), CONSTANT(huge);
   bool CONSTANT(student), CONSTANT(has_root);
   OutputsFields in = call.argument<OutputsFields>(0);
   Field largest = call.argument<Field>(1);
@@ -45,7 +45,8 @@ class SpectralLearning {
     sigma = usable ? sigma : splat<Vec>(1);
     fit_.rotate(lanes);
     reduce(multiple);
-    const Vec repeats = a_.grid.learn_noise ? reduced.repeats(a_.rounding) : Vec{};
+    const Vec repeats =
+        a_.grid.learn_noise ? reduced.repeats(a_.rounding, a_.hidden_columns) : Vec{};
     reduced.n -= repeats;
     const Vec share = repeats > 0 ? reduced.n / design_.free : splat<Vec>(1);
     const Vec x_unit = or_one(longest_ * multiple);

@@ -94,7 +94,7 @@ class Spectrum {
   }
 
   // `spectrum.repeats`.
-  V repeats(double tolerance) const {
+  V repeats(double tolerance, double hidden_columns = 0) const {
     const double gap = constants_.gap * constants_.gap;
     if (!any(rss <= gap * n)) return V{};
     V total{}, faint_rows{}, faint_squares{}, highest_faint{}, lowest_clear = splat<V>(kInf);
@@ -112,8 +112,9 @@ class Spectrum {
     const V clear_rows = apart ? rank - faint_rows : rank, extra = n - clear_rows;
     const Mask<V> vanishes = apart ? rss + faint_squares <= gap * extra * explained() / clear_rows
                                    : rss <= tolerance * tolerance * (1 + rank * least_squares());
-    const V most = larger(clear_rows * (columns - clear_rows + constants_.spare_share),
-                          count_if<V>(clear_rows > 1));
+    const V most =
+        larger(clear_rows * (columns + hidden_columns - clear_rows + constants_.spare_share),
+               count_if<V>(clear_rows > 1));
     return (vanishes & (extra > 0) & (extra <= most)) ? extra : V{};
   }
 
