@@ -251,8 +251,8 @@ def test_each_output_is_learned_as_it_is_alone(x64, name, integrate):
 
 @pytest.mark.parametrize("outputs", [(), pytest.param((2,), marks=pytest.mark.slow)])
 def test_wide_rows_are_learned_as_often_as_they_count(x64, outputs):
-    (X, y), counts = ordinary(6, 1024, outputs), np.array([1, 30, 2, 1, 9, 4])
-    rows = np.repeat(np.arange(6), counts)
+    (X, y), counts = ordinary(10, 1024, outputs), np.array([1, 130, 2, 1, 9, 4, 1, 1, 3, 2])
+    rows = np.repeat(np.arange(10), counts)
     counted, repeated = blr.learn(X, y, counts=counts), blr.learn(X[rows], y[rows])
     assert_allclose(counted.posterior.dof, repeated.posterior.dof)
     assert_allclose(counted.posterior.std, repeated.posterior.std, 1e-4)

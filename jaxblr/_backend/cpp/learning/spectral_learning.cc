@@ -63,10 +63,12 @@ class SpectralLearning {
       fit_.write_fit(lanes, a_.out.fits);
     }
     fit_.write_rest(lanes, a_.out.fits);
-    const Mask<Vec> good = fit_.status < kImproper;
-    lanes.write(a_.out.multiples, best * nan_unless<Vec>(good));
-    lanes.write(a_.out.sigma, best_sigma * nan_unless<Vec>(good));
-    lanes.write(a_.out.converged, design_.resolved ? count_if<Vec>(good & top.converged) : Vec{});
+    // GCC 12 crashes without AVX if one mask both selects and is combined with another here.
+    const Vec spoil = nan_unless<Vec>(fit_.status < kImproper);
+    const Vec converged = design_.resolved ? count_if<Vec>(top.converged) : Vec{};
+    lanes.write(a_.out.multiples, best * spoil);
+    lanes.write(a_.out.sigma, best_sigma * spoil);
+    lanes.write(a_.out.converged, larger(converged * spoil, Vec{}));
     lanes.write(a_.out.steps, top.steps);
   }
 
