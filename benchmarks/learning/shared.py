@@ -3,7 +3,7 @@
 python -m benchmarks.learning.shared
 
 Both sides take NumPy arrays, and give the weights of each output under a penalty of its own.
-`RidgeCV` tries three penalties by default, and users pass more.
+`RidgeCV` tries three penalties by default, so both that and a finer grid are timed.
 """
 
 from functools import partial

@@ -92,12 +92,14 @@ LARGE = {
 }
 
 
-def growth(name: str) -> float:
-    """How far the peak of the process grows beyond NumPy's data, as a multiple of those."""
+def growth(name: str, on_device: bool) -> float:
+    """How far the peak of the process grows beyond the data, as a multiple of those."""
     jax.config.update("jax_enable_x64", True)
     (n, d, k), steps = LARGE[name]
     X, y = data(n, d, "float64", k)
+    X, y = jax.block_until_ready(jax.device_put((X, y)) if on_device else (X, y))
     jnp.zeros(1).block_until_ready()
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     status = Path("/proc/self/status")
     peak = lambda: 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
     before = peak()
@@ -112,7 +114,8 @@ def rows(rounds: int):
     yield timed((100, 2_000), "float32", rounds)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in LARGE:
-            print(f"{name}: memory grows by {pool.apply(growth, (name,)):.2f} times the data")
+            host, device = (pool.apply(growth, (name, where)) for where in (False, True))
+            print(f"{name}: memory grows by {host:.2f} times NumPy's data, or {device:.2f} JAX's")
 
 
 if __name__ == "__main__":
