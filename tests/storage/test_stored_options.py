@@ -41,6 +41,8 @@ def test_it_answers_as_it_did_and_can_be_stored_again(file, tmp_path):
                 rtol, atol = (2e-6, 0) if a.dtype == np.float32 else (1e-9, 1e-12)
                 if name.startswith("residuals"):  # they search for the maximum again
                     rtol, atol = 1e-5, 1e-6
+                if name == "draw":  # its normals round differently in each JAX, by a share of an SD
+                    atol = rtol * expected["std"].max()
                 pooled_spread = "population mean" in given and name != "totals mean"
                 if file.startswith("version2") and name.startswith("totals") and pooled_spread:
                     rtol = 0.011  # version 2 approximated the covariances between pooled groups
