@@ -62,7 +62,7 @@ def learn(
     data: Data, outputs: tuple[int, ...], given: Settings, task: Task, integrate: bool
 ) -> Learned:
     """From rows, or from one correlated summary."""
-    if task.scale_mode == "ard" or task.blocks is not None:
+    if not task.one_scale:
         raise ValueError(
             'Correlated outputs share one learned scale, so they take neither scale_mode="ard" '
             "nor blocks. Learn the scales without correlated=True, and pass them in the prior."

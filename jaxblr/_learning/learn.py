@@ -267,8 +267,12 @@ def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool)
     integrate &= task.learn_noise or task.scale_mode != "fixed"
     if not outputs:
         return _one_output(data, given, task, integrate)
-    one_scale = task.scale_mode != "ard" and task.blocks is None
-    if one_scale and plan.proportional and forms.too_many_triangles(d, k) and not has_gaps(data):
+    if (
+        task.one_scale
+        and plan.proportional
+        and forms.too_many_triangles(d, k)
+        and not has_gaps(data)
+    ):
         return spectral.learn(data, given, task, integrate)
 
     require_room("A factor for each output", k, d, d)

@@ -34,6 +34,11 @@ class Task(NamedTuple):
     marginal: bool = False  # whether the evidence is integrated too: see `marginal.py`
     hidden_columns: int = 0  # that X had before it was compressed: see `spectrum.repeats`
 
+    @property
+    def one_scale(self) -> bool:
+        """Whether the prior's scales keep their proportions."""
+        return self.scale_mode != "ard" and self.blocks is None
+
     def scales(self, d: int) -> int:
         """How many multipliers of the prior's scales there are."""
         return d if self.scale_mode == "ard" else max(self.blocks or [0]) + 1

@@ -29,8 +29,7 @@ Learn = Callable[[Data, Settings, Task, Plan, bool], Learned]
 
 def suits(data: Data, given: Settings, task: Task) -> bool:
     """Only a scale that all the weights share leaves the span of the rows as it is."""
-    one_scale = task.scale_mode != "ard" and task.blocks is None
-    return one_scale and wide.suits(given, data, spectral.proportional(given.prior))
+    return task.one_scale and wide.suits(given, data, spectral.proportional(given.prior))
 
 
 @partial(jax.jit, static_argnames=("inner", "task", "plan", "integrate"))

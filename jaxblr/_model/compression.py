@@ -113,8 +113,7 @@ class Compressed(NamedTuple):
 def compressed(settings: Settings, rows: Rows, dtype: DTypeLike, any_noise: bool) -> Compressed:
     """With `any_noise` it holds for every multiple of the prior's scales and of the noise."""
     (n, d, _), prior, sigma = rows.sizes, settings.prior, settings.sigma.astype(jnp.float64)
-    mean = prior.mean.astype(jnp.float64)
-    origin = mean if mean.ndim == 2 else jnp.broadcast_to(mean, d)[:, None]
+    origin = prior._mean_columns(d).astype(jnp.float64)
     units, slots, scale = _split(prior, n, dtype)
     sigma = lax.stop_gradient(0 * sigma if any_noise else sigma)
     noise = jnp.zeros(()) if any_noise else (sigma / (scale[-1] if scale.ndim else scale)).min()

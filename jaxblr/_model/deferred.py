@@ -26,7 +26,7 @@ from .factor import Triangles
 from .outputs import Index
 from .posterior import Origin, Posterior, State, posterior_operation
 from .prior import Prior
-from .summary import Data, sizes
+from .summary import Data, has_gaps, sizes
 
 _ROOM = 2**21  # how many numbers the outputs that are fitted at once may take
 
@@ -190,7 +190,7 @@ class _Remade(NamedTuple):
 
 
 def _takes_shortcut(data: Data) -> bool:
-    return isinstance(data, Rows) and data.has_gaps and len(data.X) > 0
+    return has_gaps(data) and sizes(data).n > 0
 
 
 def _without_factor(post: Posterior) -> Fits:
@@ -206,10 +206,6 @@ def _fit_alone(output: Index, data: Data, settings: Settings, dtype: DTypeLike) 
     return _without_factor(conditioning.posterior(settings.of_output(output), own, (), dtype))
 
 
-def _fit_downdated(rows: Rows, settings: Settings, dtype: DTypeLike) -> PyTree:
-    return downdate.fits(settings, rows, dtype)
-
-
 def _update_alone(output: Index, post: Posterior, rows: Rows, dtype: DTypeLike) -> Fits:
     before = outputs.of_posterior(post, output, _packed(output, post))
     own = counts.resolved(outputs.of_data(rows, output), dtype)
@@ -223,33 +219,28 @@ def _state(form: Deferred, fits: Fits) -> State:
 
 
 def _kept(data: Data) -> Deferred:
-    if isinstance(data, Rows) and data.has_gaps:
-        weights = counts.as_weights(data._replace(mask=data.live())).weights
-        return Deferred(data.X.astype(float), None if weights is None else weights * 1.0, data.mask)
-    return Deferred(data[0]._R, None, None)  # type: ignore[union-attr]
-
-
-def _summarised(data: Data) -> Data:
-    """Rows with gaps as they are, and other data as one summary."""
-    if isinstance(data, Rows) and data.has_gaps:
-        return data
-    data = counts.resolved(data, jnp.float64)
-    if isinstance(data, Rows) or len(data) > 1:
-        data = (reduction.summary(data, (sizes(data).k,), jnp.float64),)
-    return joined(data)
+    if not isinstance(data, Rows):
+        return Deferred(data[0]._R, None, None)
+    weights = counts.as_weights(data._replace(mask=data.live())).weights
+    X, weights = jax.tree.map(lambda a: a.astype(jnp.float64), (data.X, weights))
+    return Deferred(X, weights, data.mask)
 
 
 def posterior(settings: Settings, data: Data, dtype: DTypeLike) -> Posterior:
+    """Only rows with gaps may have counts."""
     return run(_FIT, settings, data, dtype=dtype)
 
 
 def _fit(settings: Settings, data: Data, dtype: DTypeLike) -> Posterior:
-    settings, data = cast(settings, jnp.float64), _summarised(data)
-    shortcut = _fit_downdated if _takes_shortcut(data) else None
+    settings, data = (
+        cast(settings, jnp.float64),
+        data if has_gaps(data) else (reduction.as_one(data),),
+    )
+    shortcut = downdate.fits if _takes_shortcut(data) else None
     fits = _each(_fit_alone, shortcut, sizes(data), data, settings, dtype=dtype)
     (prior, sigma, dof), statuses = settings, fits.statuses
     return Posterior(
-        _state(cast(_kept(data), jnp.float64), fits),
+        _state(_kept(data), fits),
         prior._basis,
         jnp.broadcast_to(sigma, statuses.shape) if prior._per_output else sigma,
         jnp.float64(jnp.inf) if dof is None else dof,
@@ -273,7 +264,7 @@ def _update(post: Posterior, rows: Rows, dtype: DTypeLike) -> Posterior:
     if not (post._has_gaps or rows.has_gaps):
         assert form.mask is not None
         design = Rows(form.X, jnp.zeros((len(form.X), 1)), form.weights, form.mask[:, 0])
-        form = _kept(_summarised(design))
+        form = _kept((reduction.as_one(design),))
     return dataclasses.replace(
         post,
         _state=_state(form, fits),

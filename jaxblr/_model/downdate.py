@@ -91,12 +91,11 @@ def _complete(
     return complete, parts, served
 
 
-def fits(settings: Settings, rows: Rows, dtype: DTypeLike) -> tuple[Fits, Bool[Array, " K"]]:
+def fits(rows: Rows, settings: Settings, dtype: DTypeLike) -> tuple[Fits, Bool[Array, " K"]]:
     """The fits, and which of them are trusted. The settings are in float64."""
     (n, d, k), (prior, sigma, dof) = rows.sizes, settings
     complete, parts, served = _complete(settings, rows, dtype)
-    start = prior.mean if prior.mean.ndim == 2 else jnp.broadcast_to(prior.mean, d)[:, None]
-    found = run(_FIT, complete, rows.Y, start)
+    found = run(_FIT, complete, rows.Y, prior._mean_columns(d))
 
     count, log_weight = complete.tally.sum(0)
     count, offset = count - found.n, (log_weight - found.log_weight) / 2

@@ -147,6 +147,10 @@ class Prior(Batchable):
             mean = jnp.broadcast_to(jnp.asarray(arguments[0], float).T, self.mean.shape[::-1]).T
             return self._with(mean, self._scale, self._root)
 
+    def _mean_columns(self, d: int) -> Float[Array, "D #K"]:
+        """The mean of each output, or one column for them all."""
+        return self.mean if self.mean.ndim == 2 else jnp.broadcast_to(self.mean, d)[:, None]
+
     def _with(
         self, mean: Array | np.ndarray, scale: Array | np.ndarray, root: Precise | None
     ) -> "Prior":

@@ -53,6 +53,13 @@ def summary(data: Data, outputs: tuple[int, ...], dtype: DTypeLike) -> Summary:
     return _backend.run(operation, data, outputs=outputs, dtype=dtype)
 
 
+def as_one(data: Data) -> Summary:
+    """Data of either kind as one summary, inside an operation."""
+    if isinstance(data, Rows) or len(data) > 1:
+        return joined(summary(data, (sizes(data).k,), jnp.float64))
+    return data[0]
+
+
 def summaries(
     rows: Rows, ids: Int[Array, " N"], groups: int, outputs: tuple[int, ...], dtype: DTypeLike
 ) -> Summary:

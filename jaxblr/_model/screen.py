@@ -28,6 +28,7 @@ from .conditioning import Settings
 from .covariates import covariates
 from .eager import entry_point
 from .fit import _culprit, _settings
+from .outputs import of_data
 from .prior import Prior
 from .screening import Screening
 
@@ -156,7 +157,7 @@ def _screening(rows: Rows, candidates: Candidates, settings: Settings, scale: Ar
     if rows.has_gaps:
 
         def alone(k: Array) -> tuple[Answers, Array]:
-            return run(_of_output(rows, k), candidates, settings.of_output(k), scale)
+            return run(of_data(rows, k), candidates, settings.of_output(k), scale)
 
         answers, dof = jax.lax.map(alone, jnp.arange(outputs[0]))
         answers, dof = jax.tree.map(lambda a: a[..., 0].T, (answers, dof))
@@ -167,18 +168,13 @@ def _screening(rows: Rows, candidates: Candidates, settings: Settings, scale: Ar
     return Screening(mean, spread, log_bayes_factor, status, dof, scale == jnp.inf)
 
 
-def _of_output(rows: Rows, k: Array | int) -> Rows:
-    assert rows.mask is not None
-    return rows._replace(y=rows.y[:, k], mask=rows.mask[:, k])
-
-
 def _report(found: Screening, rows: Rows, settings: Settings, scale: Input) -> None:
     """In an eager call, raise if what all the fits share is at fault, and otherwise warn once."""
     if isinstance(found.status, jax.core.Tracer) or not (status := np.asarray(found.status)).any():
         return
     if (status == Status.INVALID_INPUT).all():
         negative = ~(np.asarray(scale) >= 0)
-        cause = _culprit(_of_output(rows, 0) if rows.has_gaps else rows, settings)
+        cause = _culprit(of_data(rows, 0) if rows.has_gaps else rows, settings)
         if cause := cause or first_bad("candidate_scale", negative, "negative or NaN{where}"):
             raise ValueError(f"INVALID_INPUT: {cause}")
     warn_once(found)

@@ -138,16 +138,14 @@ def posed(
     multiples: tuple[Basis, Float[Array, "*K"]] | None = None,
 ) -> tuple[Outputs, Design]:
     """Inside an operation. `dtype` is that in which the posterior will be stored."""
-    (prior, sigma, dof), (_, d, k) = settings, sizes(data)
-    if isinstance(data, Rows) or len(data) > 1:
-        data = (joined(reduction.summary(data, (k,), jnp.float64)),)
+    (prior, sigma, dof), d, data = settings, sizes(data).d, (reduction.as_one(data),)
     seen, (basis, factors) = observations(data), multiples or multiples_of(prior)
     R, flat = seen.rows.X, flat_directions(basis.flat(d))
     parts = decomposition(R, basis, accuracy.eigenvalue_gap(dtype))
     valid = (basis.scale >= 0).all() & (dof is None or dof >= 0)
     least = max(accuracy.rounding(d), accuracy.limits(dtype, d).storage_error)
     tally = seen.n, seen.log_weight, jnp.int32(seen.status), jnp.maximum(seen.error, least)
-    mean = prior.mean if prior.mean.ndim == 2 else jnp.broadcast_to(prior.mean, d)[:, None]
+    mean = prior._mean_columns(d)
     targets = seen.rows.Y, seen.rss, seen.cross
     scale = basis.scale if basis.root is None else jnp.zeros(())
     outputs = Outputs(parts, R, flat, valid, scale, *targets, *tally, mean, factors, sigma, dof)

@@ -92,32 +92,7 @@ class Reader {
       if (job_.transposed) return by_columns<T>(first, rows, columns, to);
       by_rows<T>(first, rows, columns, to);
     };
-    switch (job_.candidates.body.type) {
-      case Type::f64:
-        return as(double{});
-      case Type::f32:
-        return as(float{});
-      case Type::f16:
-        return as(Half{});
-      case Type::bf16:
-        return as(BrainFloat{});
-      case Type::i8:
-        return as(int8_t{});
-      case Type::i16:
-        return as(int16_t{});
-      case Type::i32:
-        return as(int32_t{});
-      case Type::i64:
-        return as(int64_t{});
-      case Type::u8:
-        return as(uint8_t{});
-      case Type::u16:
-        return as(uint16_t{});
-      case Type::u32:
-        return as(uint32_t{});
-      case Type::u64:
-        return as(uint64_t{});
-    }
+    with_entry_type(job_.candidates.body, as);
   }
 
  private:

@@ -24,18 +24,8 @@ struct BrainFloat {
   operator double() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
-// to[i * step] = the entry at from + i, for a field of any type.
-[[gnu::noinline]] inline void convert(const Field& field, long from, long count, double* to,
-                                      long step = 1) {
-  auto as = [&]<class T>(T) {
-    const T* high = static_cast<const T*>(field.high) + from;
-    for (long i = 0; i < count; i++) to[i * step] = high[i];
-  };
-  if (field.low) {
-    const float *high = static_cast<const float*>(field.high) + from, *low = field.low + from;
-    for (long i = 0; i < count; i++) to[i * step] = double{high[i]} + low[i];
-    return;
-  }
+// Call `as` with a value of the type of the field's entries.
+[[gnu::always_inline]] inline void with_entry_type(const Field& field, auto as) {
   switch (field.type) {
     case Type::f32:
       return as(float{});
@@ -62,6 +52,21 @@ struct BrainFloat {
     case Type::u64:
       return as(uint64_t{});
   }
+}
+
+// to[i * step] = the entry at from + i, for a field of any type.
+[[gnu::noinline]] inline void convert(const Field& field, long from, long count, double* to,
+                                      long step = 1) {
+  auto as = [&]<class T>(T) {
+    const T* high = static_cast<const T*>(field.high) + from;
+    for (long i = 0; i < count; i++) to[i * step] = high[i];
+  };
+  if (field.low) {
+    const float *high = static_cast<const float*>(field.high) + from, *low = field.low + from;
+    for (long i = 0; i < count; i++) to[i * step] = double{high[i]} + low[i];
+    return;
+  }
+  with_entry_type(field, as);
 }
 
 // The members in the lanes of V. Lanes beyond `count` repeat the first.
