@@ -99,9 +99,11 @@ def _with_a_column(X: Input, prior: Prior) -> tuple[Input, Prior]:
 def _rows(
     X: Input, y: Input, weights: Input | None, mask: Input | None
 ) -> tuple[Rows, tuple[int, ...]]:
-    if mask is None or (mask := inputs.array("mask", mask)).ndim != 2:
-        return inputs.rows(X, y, weights, mask)
-    rows, outputs = inputs.rows(X, y, weights, None)
+    per_output = mask is not None and (mask := inputs.array("mask", mask)).ndim == 2
+    rows, outputs = inputs.rows(X, y, weights, None if per_output else mask, any_form=True)
+    inputs.limit_features("X", rows.sizes.d)
+    if not per_output:
+        return rows, outputs
     mask = inputs.shaped("mask", mask, f"of shape ({len(rows.X)},) or like y", rows.y.shape)
     if mask.dtype != bool:
         raise TypeError(f"mask must be boolean, got dtype {mask.dtype}. Pass mask != 0.")

@@ -385,3 +385,9 @@ def test_a_batch_is_indexed_printed_and_stored(tmp_path):
         for twin in blr.load(tmp_path / "found.npz"), pickle.loads(pickle.dumps(result)):
             jax.tree.map(assert_array_equal, twin, result)
             assert twin._names == result._names
+
+
+def test_a_masked_entry_of_y_is_missing_from_its_own_output_alone():
+    (X, Y, C), mask = problem(), np.arange(N)[:, None] % [5, 9] > 0
+    found = blr.screen(X, np.ma.masked_array(Y, ~mask), C, blr.Prior(), 0.7)
+    assert_allclose(found.mean, blr.screen(X, Y, C, blr.Prior(), 0.7, mask=mask).mean, 1e-6)
