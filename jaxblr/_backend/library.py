@@ -77,20 +77,7 @@ def instruction_sets() -> tuple[str, ...]:
     return INSTRUCTION_SETS[: library.jaxblr_instruction_sets()] if library else ()
 
 
-@cache
-def connect_lapack() -> None:
-    """Give the kernels SciPy's BLAS and LAPACK. Only wide problems wait for this import."""
-    from scipy import LowLevelCallable
-    from scipy.linalg import cython_blas, cython_lapack
-
-    def address(module: object, name: str) -> ctypes.c_void_p:
-        routine = LowLevelCallable.from_cython(module, name)
-        signature = (ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        unwrap = ctypes.PYFUNCTYPE(*signature)(("PyCapsule_GetPointer", ctypes.pythonapi))
-        return ctypes.c_void_p(unwrap(routine.function, routine.signature.encode()))
-
-    blas = (address(cython_blas, name) for name in ("dgemm", "dsyrk", "dtrsm"))
-    lapack = (address(cython_lapack, name) for name in ("dpotrf", "dtpqrt"))
-    library = load()
-    assert library
-    library.jaxblr_connect_lapack((ctypes.c_void_p * 5)(*blas, *lapack))
+def interrupt() -> None:
+    """Make the kernels that are running give up."""
+    if library := load():
+        library.jaxblr_interrupt()

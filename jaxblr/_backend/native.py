@@ -6,6 +6,7 @@ a pair), with `END` after each argument. `IGNORED` stands for an operand that is
 comes before a field that lies inside a flat array, with the bytes to skip, its rank and its shape.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from jax.interpreters import mlir
 
 from . import library
 from .operation import Constants, Kernel
-from .program import Layout, Program, Tangent, Transposed, Type, weave
+from .program import Layout, Program, Source, Tangent, Transposed, Type, select, weave
 
 END, IGNORED, VIEW = -1, -2, -3
 _WRITABLE = {"float32", "float64", "int32", "bool"}
@@ -69,7 +70,7 @@ def _fields(
     return [parts or 0 for fields in trees for parts in (*fields, END)]
 
 
-def _layout(program: Program) -> list[int]:
+def _layout(program: Program, written: Sequence[bool]) -> list[int]:
     """A kernel gets its arguments and writes its result and what it saves.
 
     A pullback gets the arguments, what was saved and the result's cotangent, and writes the
@@ -78,9 +79,8 @@ def _layout(program: Program) -> list[int]:
     source = program.source
     arguments, saved = _fields(source.arguments, split=True), source.saved
     if not isinstance(program, Transposed):
-        return (
-            arguments + _fields(source.result) + _fields(saved, [source.saving] * len(saved.types))
-        )
+        result = _fields(source.result, written)
+        return arguments + result + _fields(saved, [source.saving] * len(saved.types))
     assert isinstance(program.parent, Tangent)
     floats = [t.is_float for t in source.result.types]
     live = _fields(source.result, weave(floats, program.live, [False] * len(floats)))
@@ -98,52 +98,58 @@ def _hash(name: str) -> int:
 
 
 def _packed(constants: Constants) -> dict[str, np.ndarray]:
-    """A hash and a number for each name. A sequence's number says where it follows the numbers,
-    as its length and then its entries."""
-    constants = constants or {"": 0}  # XLA refuses an empty array
-    names = [_hash(name) for name in constants]
-    assert len(set(names)) == len(names), f"Two of {list(constants)} have the same hash."
-    numbers: list[float] = []
-    sequences: list[float] = []
-    for value in constants.values():
+    """A hash table, with a name's hash and its number in each slot that is taken.
+
+    A sequence's number says where it follows the table, as its length and then its entries.
+    """
+    size = 2 << len(constants).bit_length()
+    names, numbers = np.zeros(size, np.uint32), [0.0] * size
+    for name, value in constants.items():
+        key = _hash(name)
+        assert key not in names, f"Two of {list(constants)} have the same hash."
+        slot = next(i % size for i in itertools.count(key) if not names[i % size])
+        names[slot] = key
         if np.ndim(value):
-            numbers.append(len(names) + len(sequences))
-            sequences += [np.size(value), *np.ravel(value)]
+            numbers[slot] = len(numbers)
+            numbers += [np.size(value), *np.ravel(value)]
         else:
-            numbers.append(np.asarray(value).item())
-    return {"names": np.array(names, np.uint32), "constants": np.array(numbers + sequences, float)}
+            numbers[slot] = np.asarray(value).item()
+    return {"names": names, "constants": np.array(numbers, float)}
 
 
 def lower(ctx: Any, args: Sequence[ir.Value], program: Program, depth: int, kernel: Kernel) -> Any:
-    sets, loaded = library.instruction_sets(), library.load()
-    assert loaded
-    matrices = (t.shape for t in (*program.inputs, *program.outputs) if len(t.shape) > 1)
-    if max((shape[-1] for shape in matrices), default=0) >= loaded.jaxblr_lapack_size():
-        library.connect_lapack()
+    sets, devices = library.instruction_sets(), _device_count(ctx.module_context.axis_context)
+    whole = devices == 1 or depth == 0
+    carried = whole and _carries(ctx, program, kernel)
+    written = [True] * len(program.source.result.types)
+    if carried:
+        written = [name not in kernel.unchanged for name in program.source.result.names()]
     attributes = {
         "kernel": kernel.name,
         "instructions": np.int32(sets.index(library.forced.value or sets[-1])),
         "depth": np.int32(depth),
-        "layout": np.array(_layout(program), np.int64),
+        "layout": np.array(_layout(program, written), np.int64),
         **_packed(kernel.constants),
     }
-    devices = _device_count(ctx.module_context.axis_context)
-    if devices == 1 or depth == 0:
-        call = jax.ffi.ffi_lowering(
-            library.TARGET, operand_output_aliases=_aliases(ctx, program, kernel)
-        )
-        return call(ctx, *args, **attributes)
-    return _partitioned(ctx, args, depth, devices, attributes)
+    if not whole:
+        return _partitioned(ctx, args, depth, devices, attributes)
+    if not carried:
+        return jax.ffi.ffi_lowering(library.TARGET)(ctx, *args, **attributes)
+
+    # XLA takes what does not change out of a loop's state, and need not copy what is overwritten.
+    new = [flag for flag, t in zip(written, program.outputs) for _ in range(t.parts)]
+    aliases = {i: sum(new[:i]) for i, flag in enumerate(new) if flag and kernel.in_place}
+    call = jax.ffi.ffi_lowering(library.TARGET, operand_output_aliases=aliases)
+    results = iter(call(ctx.replace(avals_out=select(ctx.avals_out, new)), *args, **attributes))
+    return [next(results) if flag else args[i] for i, flag in enumerate(new)]
 
 
-def _aliases(ctx: Any, program: Program, kernel: Kernel) -> dict[int, int]:
-    """The operands that results overwrite, which spares a loop the copies of its state."""
-    if not kernel.in_place or program is not program.source:
-        return {}
-    pairs = list(zip(ctx.avals_in, ctx.avals_out))[: program.source.result.arrays.num_leaves]
-    same = all(a.shape == b.shape and a.dtype == b.dtype for a, b in pairs)
-    values = (i for i, t in enumerate(program.source.result.types) for _ in range(t.parts))
-    return {i: i for i, value in enumerate(values) if same and value not in kernel.spared}
+def _carries(ctx: Any, program: Program, kernel: Kernel) -> bool:
+    """Whether the result is a new value of the first argument, as in a loop."""
+    if not (kernel.in_place or kernel.unchanged) or not isinstance(program, Source):
+        return False
+    pairs = list(zip(ctx.avals_in, ctx.avals_out))[: program.result.arrays.num_leaves]
+    return not program.saving and all(a.shape == b.shape and a.dtype == b.dtype for a, b in pairs)
 
 
 def _device_count(context: Any) -> int:

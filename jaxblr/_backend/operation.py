@@ -20,7 +20,7 @@ class Kernel(NamedTuple):
     constants: Constants = MappingProxyType({})
     pullback: bool = False  # whether it has a reverse-mode derivative in C++ too
     in_place: bool = False  # whether it may write its result over its first argument
-    spared: tuple[int, ...] = ()  # the positions of that argument's values to leave as they are
+    unchanged: tuple[str, ...] = ()  # the names of the fields that its result takes from that one
 
 
 @dataclass(frozen=True, eq=False)

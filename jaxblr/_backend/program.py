@@ -61,6 +61,10 @@ class Layout(NamedTuple):
     values: Any  # the tree's definition, with a leaf for each value
     arrays: Any  # and with a leaf for each array
 
+    def names(self) -> list[str]:
+        """That of the field which holds each value."""
+        return [path[-1].name for path, _ in jax.tree.leaves_with_path(self.placeholders())]
+
     def placeholders(self) -> PyTree:
         """The tree as an operation sees it, with shapes and dtypes for its values."""
         dtype = lambda t: t.dtype if t.parts == 1 else jnp.float64

@@ -138,6 +138,9 @@ def null_eigenvalues(dtype: DTypeLike, d: int, largest: Any) -> tuple[Any, float
 
 # A drift's rounding moves variances, whose tolerance is this many times tighter than a mean's.
 DRIFT_MARGIN = 10
+# A kernel may square a step whose variance is up to this many times the posterior's. That rounds at
+# most `DRIFT_MARGIN` times as much as reflections do.
+MODEST_STEP = DRIFT_MARGIN**2
 
 
 def most_cancelled(dtype: DTypeLike) -> float:

@@ -32,6 +32,8 @@ from .summary import Data, Observations, has_gaps, observations, sizes
 # Reflections add N rows in O(N D²). The Cholesky route is faster for each row, but adds O(D³).
 # So it is tried only for an update by more rows than this, and for a wide fit only if N > D / 16.
 MAX_REFLECTED_UPDATE = 16
+# Those of a posterior that no later row changes.
+SETTLED_FIELDS = "scale", "root", "_sigma", "_noise_dof", "_origin"
 
 
 class Settings(NamedTuple):
@@ -347,17 +349,8 @@ def _kernel(start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DT
     }
     # With two routes, the second must read the earlier posterior after the first has written.
     in_place = isinstance(start, Posterior) and not _tries_cholesky(start, data)
-    # A loop that also draws from the posterior would have to copy what a draw reads before it is
-    # overwritten. At small D that costs more than new arrays do.
-    spared = _read_by_a_draw(start) if isinstance(start, Posterior) and sizes(data).d <= 16 else ()
-    return Kernel("condition", constants, pullback=True, in_place=in_place, spared=spared)
-
-
-def _read_by_a_draw(post: Posterior) -> tuple[int, ...]:
-    """The positions of those fields among the leaves."""
-    names = "factor", "mean", "rss", "count", "scale", "_noise_dof", "status", "_statuses"
-    paths = (path[-1].name for path, _ in jax.tree.leaves_with_path(post))
-    return tuple(i for i, name in enumerate(paths) if name in names)
+    unchanged = SETTLED_FIELDS if isinstance(start, Posterior) else ()
+    return Kernel("condition", constants, pullback=True, in_place=in_place, unchanged=unchanged)
 
 
 def _chunk(room: int, start: Start, data: Data, **_: object) -> int:

@@ -19,7 +19,7 @@ from .._base.rows import Rows
 from .._base.status import nan_unless, worst
 from .._linalg import householder, triangular
 from . import accuracy, outputs
-from .conditioning import posterior_type
+from .conditioning import SETTLED_FIELDS, posterior_type
 from .posterior import Posterior
 from .prior import Prior
 from .problem import Basis
@@ -132,12 +132,14 @@ def constants(dtype: DTypeLike) -> dict[str, float]:
         "rank_tolerance": accuracy.RANK_TOLERANCE,
         "off_range": accuracy.off_range(dtype),
         "margin": accuracy.DRIFT_MARGIN,
+        "modest_step": accuracy.MODEST_STEP,
         "most_cancelled": accuracy.most_cancelled(dtype),
     }
 
 
 def _kernel(post: Posterior, change: Prior | Array, dtype: DTypeLike) -> Kernel:
-    return Kernel("drift", {**constants(dtype), "moves": isinstance(change, Prior)}, in_place=True)
+    given = {**constants(dtype), "moves": isinstance(change, Prior)}
+    return Kernel("drift", given, in_place=True, unchanged=(*SETTLED_FIELDS, "rss", "count"))
 
 
 _DRIFT, _DISCOUNT = Operation(_drift, _declare, _kernel), Operation(_discount, _declare, _kernel)

@@ -33,14 +33,16 @@ def run(
     starts: Int[Array, " N"] | None,
     step: Prior | None,
     window: int | None,
+    skipped: int = 0,
 ) -> Path:
     """`factor` discounts the earlier rows before each row. One for each row may be 0, to restart.
 
     `starts` gives the first row of each window. It must not decrease, and `window` then bounds the
-    windows' lengths.
+    windows' lengths. The first rows may be `skipped`: they are fitted, but have no results.
     """
     arguments = settings, rows, factor, starts, step
-    return _backend.run(_OPERATION, *arguments, window=window, dtype=settings.sigma.dtype)
+    static = {"window": window, "skipped": skipped, "dtype": settings.sigma.dtype}
+    return _backend.run(_OPERATION, *arguments, **static)
 
 
 def _summaries(
@@ -89,6 +91,7 @@ def _filter(
     starts: Array | None,
     step: Prior | None,
     window: int | None,
+    skipped: int,
     dtype: DTypeLike,
 ) -> Path:
     outputs, each = rows.y.shape[1:], jax.tree.map(lambda a: a[:, None], rows)
@@ -114,6 +117,7 @@ def _filter(
             parts = _windows(each, empty, least if starts is None else starts.astype(int))
         after = jax.vmap(partial(fit, settings))(parts)
         before = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b])[:-1], first, after)
+    before, after, each = jax.tree.map(lambda a: a[skipped:], (before, after, each))
     forecast, densities = jax.vmap(_forecast)(joined(before), each)
     return joined(after), forecast, jnp.nansum(densities), densities
 
@@ -133,25 +137,28 @@ def _forecast(post: Posterior, row: Rows) -> tuple[Predictive, Float[Array, ""]]
     return pred, jnp.where(known, density, jnp.where(live, jnp.nan, 0))
 
 
-def _declare(settings: Settings, rows: Rows, *_: object, dtype: DTypeLike, **__: object) -> Path:
-    n, d, _k = rows.sizes
+def _declare(
+    settings: Settings, rows: Rows, *_: object, skipped: int, dtype: DTypeLike, **__: object
+) -> Path:
+    n, d = rows.sizes.n - skipped, rows.sizes.d
     post = conditioning.posterior_type(settings, d, rows.y.shape[1:], dtype)
     post = jax.tree.map(lambda a: array_type((n, *a.shape), a.dtype), post)
-    like_y = array_type(rows.y.shape, dtype)
+    like_y = array_type((n, *rows.y.shape[1:]), dtype)
     per_row = array_type((n,), dtype)
     forecast = Predictive(like_y, like_y, like_y, per_row, post.status)
     return post, forecast, array_type((), dtype), per_row
 
 
 def _kernel(
-    settings: Settings, rows: Rows, *_: object, window: int | None, dtype: DTypeLike
+    settings: Settings, rows: Rows, *_: object, window: int | None, skipped: int, dtype: DTypeLike
 ) -> Kernel | None:
     n, d, _k = rows.sizes
     if settings.sigma.size > 1 or settings.prior._per_output or not n:
         return None
     fit = {"update": False, "summarized": False, "with_state": True, "cholesky": False}
     limits = accuracy.limits(dtype, d)._asdict()
-    return Kernel("filter", {**limits, **fit, **drift.constants(dtype), "window": window or 0})
+    lengths = {"window": window or 0, "skipped": skipped}
+    return Kernel("filter", {**limits, **fit, **drift.constants(dtype), **lengths})
 
 
 _OPERATION = Operation(_filter, _declare, _kernel)

@@ -62,6 +62,7 @@ class Ascent {
     Summit best;
     double gain = 0, length = 1;
     do {
+      stop_if_interrupted();
       move(length, trial_);
       evaluate(static_cast<const double*>(trial_.data()), local_);
       best.steps++;

@@ -73,6 +73,7 @@ class GeneralForm {
  private:
   // C = R'R, by reflections since the noise may be 16 orders below the rest.
   void factorize(const double* v, double noise) {
+    stop_if_interrupted();
     const long r = triangle_.d = reduced_.rank;
     triangle_.clear();
     block_.clear();
@@ -172,14 +173,12 @@ class DistinctForm {
   // These two invert S in place and return its log determinant: see `tiny.inverse`.
   double invert_by_sweeps() {
     LogSum<double> log_det;
-    Vec columns{};
-    for (int l = 0; l < kWidth; l++) set_lane(columns, l, l);
     for (long k = 0; k < d_; k++) {
       const double inverse = 1 / S_[k][k];
       log_det.add(S_[k][k]);
       for (long i = 0; i < d_; i++) row_[i] = S_[i][k];
       for_vectors<double>(0, d_, [&](long c) {
-        const auto pivot = columns == double(k - c);
+        const auto pivot = lane_numbers() == double(k - c);
         const Vec row = (pivot ? splat<Vec>(1) : load(S_[k] + c)) * inverse;
         for (long i = 0; i < d_; i++)
           store(S_[i] + c, (pivot ? Vec{} : load(S_[i] + c)) - row_[i] * row);

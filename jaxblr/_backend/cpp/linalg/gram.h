@@ -27,6 +27,7 @@ class GramAccumulator {
     if (!one_output()) squares.clear();
     tally = {};
     for (; first < last; first += block_.rows) {
+      stop_if_interrupted();
       const long end = std::min(last, first + block_.rows);
       long rows = 0;
       for (long i = first; i < end; i += Data::kMaxBlock)
@@ -48,7 +49,7 @@ class GramAccumulator {
  private:
   static long block_rows(const Data& data, long columns) {
     const long fitting = std::clamp<long>(2560 / Matrix<double>::padded(columns), 64, 256);
-    return std::clamp<long>(data.total_rows(), 1, data.d >= kLapackSize ? 1024 : fitting);
+    return std::clamp<long>(data.total_rows(), 1, data.d >= kLargeSize ? 512 : fitting);
   }
 
   // Whether a single output is summed as one more feature.
@@ -57,12 +58,6 @@ class GramAccumulator {
   void add(long rows, Prefetch next, long length, bool with_X) {
     if (!rows) return;
     const long d = data_.d, square = one_output() ? d + 1 : d;
-    long done = with_X ? 0 : d;
-    if (with_X && d >= kLapackSize) {
-      const int n = done = square, k = rows, a = block_.stride, c = lower.stride;
-      const double one = 1;
-      lapack.syrk("U", "N", &n, &k, &one, block_[0], &a, &one, lower[0], &c);
-    }
     // Spread the fetching of the next block over the tiles, so that memory works all the while.
     if (next.step) {
       if (!tiles_)
@@ -71,10 +66,7 @@ class GramAccumulator {
       next.address += 2048;
       next.step = with_X ? std::min<int>(64, int(next.step * length) / int(tiles_ * rows) + 1) : 0;
     }
-    for (long i = done; i < square; i += kTileRows) {
-      const long end = std::min(square, i + kTileRows);
-      add_product<double>(end - i, end, rows, {block_, 0, i}, block_, {lower, i}, 1, &next);
-    }
+    if (with_X) add_lower_gram(square, rows, block_, lower, &next);
     if (one_output()) return;
     add_product<double>(lower.rows - d, d, rows, {block_, 0, d}, block_, {lower, d});
     add_squares<double>(rows, d, lower.rows, block_, squares.data());

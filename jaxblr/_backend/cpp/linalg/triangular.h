@@ -5,41 +5,50 @@
 
 namespace jaxblr::INSTRUCTION_SET {
 
+// Call f(first, last) for the panels of a triangle's rows. A small triangle is one panel.
+template <class V>
+[[gnu::always_inline]] inline void for_panels(long d, auto f) {
+  const long height = kLanes<V> == 1 && d >= kLargeSize ? kPanel : d;
+  for (long first = 0; first < d; first += height) f(first, std::min(d, first + height));
+}
+
+// A vector of a triangle's row i from the column c on, with zeros before the diagonal.
+template <class V>
+[[gnu::always_inline]] inline Vec from_diagonal(Vec x, long i, long c) {
+  if constexpr (kLanes<V> == 1) return lane_numbers() < double(i - c) ? Vec{} : x;
+  return x;
+}
+
 // Overwrite the upper triangle of [A B] with [R z], where R'R = A and R'z = B, and set the
 // reciprocals of R's diagonal. If A is not positive definite, some of those are not finite.
 template <class V>
 void cholesky(Matrix<V>& matrix, long d, long columns, V* reciprocals) {
   const View<V> A = matrix;
-  if constexpr (kLanes<V> == 1) {
-    if (d >= kLapackSize) {
-      const int n = d, k = columns - d, stride = A.stride;
-      const double one = 1;
-      int failed;
-      lapack.potrf("L", &n, A[0], &stride, &failed);
-      if (k) lapack.trsm("R", "L", "T", "N", &k, &n, &one, A[0], &stride, A[0] + d, &stride);
-      for (long i = 0; i < d; i++) {
-        std::fill_n(A[i], i, 0.0);
-        if (failed) A[i][i] = kNaN;
-        reciprocals[i] = 1 / A[i][i];
+  for_panels<V>(d, [&](long first, long last) {
+    add_product<V>(last - first, columns - first, first, A.from(0, first), A.from(0, first),
+                   A.from(first, first), -1);
+    for (long block = first; block < last; block += kTileRows) {
+      const long end = std::min(last, block + kTileRows), left = matrix.aligned(block);
+      add_product<V>(end - block, columns - left, block - first, A.from(first, block),
+                     A.from(first, left), A.from(block, left), -1);
+      for (long i = block; i < end; i++) {
+        // The next pivot waits for the division alone, and not for the root.
+        const V inverse = 1 / A[i][i];
+        for (long k = i + 1; k < end; k++) {
+          const V factor = A[i][k] * inverse;
+          for_vectors<V>(k, columns, [&](long c) {
+            store(A[k] + c, load(A[k] + c) - factor * load(A[i] + c));
+          });
+        }
+        const V reciprocal = reciprocals[i] = sqrt(inverse);
+        for_vectors<V>(i, columns, [&](long c) {
+          store(A[i] + c, from_diagonal<V>(reciprocal * load(A[i] + c), i, c));
+        });
+        for_vectors<V>(first ? first : left, matrix.aligned(i),
+                       [&](long c) { store(A[i] + c, Vec{}); });
       }
-      return;
     }
-  }
-  for (long block = 0; block < d; block += kTileRows) {
-    const long end = std::min(d, block + kTileRows), left = matrix.aligned(block);
-    add_product<V>(end - block, columns - left, block, A.from(0, block), A.from(0, left),
-                   A.from(block, left), -1);
-    for (long i = block; i < end; i++) {
-      const V reciprocal = reciprocals[i] = 1 / sqrt(A[i][i]);
-      scale_row(A[i], i, columns, reciprocal);
-      for (long k = i + 1; k < end; k++) {
-        const V factor = A[i][k];
-        for_vectors<V>(k, columns,
-                       [&](long c) { store(A[k] + c, load(A[k] + c) - factor * load(A[i] + c)); });
-      }
-      std::fill(A[i] + left, A[i] + i, V{});
-    }
-  }
+  });
 }
 
 // The reciprocals of R's diagonal, with 1 for a zero pivot: see `triangular.invertible`.
@@ -48,57 +57,51 @@ void invert_diagonal(const Matrix<V>& R, long d, V* reciprocals) {
   for (long i = 0; i < d; i++) reciprocals[i] = 1 / (R[i][i] == 0 ? splat<V>(1) : R[i][i]);
 }
 
-// Whether LAPACK can do a solve, and did. It cannot take a zero pivot as 1.
-template <class V>
-bool solved_by_lapack(const char* transposed, View<V> R, long d, View<V> B, long columns) {
-  if constexpr (kLanes<V> == 1) {
-    if (d < kLapackSize || columns < 16) return false;
-    for (long i = 0; i < d; i++)
-      if (R[i][i] == 0) return false;
-    const int m = columns, n = d, r = R.stride, b = B.stride;
-    const double one = 1;
-    lapack.trsm("R", "L", transposed, "N", &m, &n, &one, R[0], &r, B.data, &b);
-  }
-  return kLanes<V> == 1;
-}
-
 // Overwrite B with the solution of R x = B.
 template <class V>
 void solve(View<V> R, const V* reciprocals, long d, View<V> B, long columns) {
-  if (solved_by_lapack("N", R, d, B, columns)) return;
-  for (long i = d - 1; i >= 0; i--) {
-    const long first = d - i > 8 ? d : i + 1;  // a short sum is not worth a call
-    add_product<V>(1, columns, first - 1 - i, {R[i] + i + 1, 1}, B.from(i + 1, 0), B.from(i, 0),
-                   -1);
-    for_vectors<V>(0, columns, [&](long c) {
-      Vec x = load(B[i] + c);
-      for (long j = d - 1; j >= first; j--) x -= R[i][j] * load(B[j] + c);
-      store(B[i] + c, x * reciprocals[i]);
-    });
-  }
+  for_panels<V>(d, [&](long below, long through) {
+    const long top = d - through, end = d - below;
+    if (below)
+      add_plain_product<V>(end - top, columns, below, R.from(top, end), B.from(end, 0),
+                           B.from(top, 0), -1);
+    for (long i = end - 1; i >= top; i--) {
+      const long first = end - i > 8 ? end : i + 1;  // a short sum is not worth a call
+      add_product<V>(1, columns, first - 1 - i, {R[i] + i + 1, 1}, B.from(i + 1, 0), B.from(i, 0),
+                     -1);
+      for_vectors<V>(0, columns, [&](long c) {
+        Vec x = load(B[i] + c);
+        for (long j = end - 1; j >= first; j--) x -= R[i][j] * load(B[j] + c);
+        store(B[i] + c, x * reciprocals[i]);
+      });
+    }
+  });
 }
 
 // Overwrite B with the solution of R'x = B.
 template <class V>
 void solve_transposed(View<V> R, const V* reciprocals, long d, View<V> B, long columns) {
-  if (solved_by_lapack("T", R, d, B, columns)) return;
-  for (long block = 0; block < d; block += kTileRows) {
-    const long rows = std::min<long>(kTileRows, d - block);
-    add_product<V>(rows, columns, block, R.from(0, block), B, B.from(block, 0), -1);
-    with_size<kTileRows>(rows, [&](auto I) {
-      for_vectors<V>(0, columns, [&](long c) {
-        constexpr int size = decltype(I)::value;
-        Vec x[size];
+  for_panels<V>(d, [&](long first, long last) {
+    add_product<V>(last - first, columns, first, R.from(0, first), B, B.from(first, 0), -1);
+    for (long block = first; block < last; block += kTileRows) {
+      const long rows = std::min<long>(kTileRows, last - block);
+      add_product<V>(rows, columns, block - first, R.from(first, block), B.from(first, 0),
+                     B.from(block, 0), -1);
+      with_size<kTileRows>(rows, [&](auto I) {
+        for_vectors<V>(0, columns, [&](long c) {
+          constexpr int size = decltype(I)::value;
+          Vec x[size];
 #pragma GCC unroll 8
-        for (int i = 0; i < size; i++) {
-          x[i] = load(B[block + i] + c);
+          for (int i = 0; i < size; i++) {
+            x[i] = load(B[block + i] + c);
 #pragma GCC unroll 8
-          for (int k = 0; k < i; k++) x[i] -= R[block + k][block + i] * x[k];
-          store(B[block + i] + c, x[i] *= reciprocals[block + i]);
-        }
+            for (int k = 0; k < i; k++) x[i] -= R[block + k][block + i] * x[k];
+            store(B[block + i] + c, x[i] *= reciprocals[block + i]);
+          }
+        });
       });
-    });
-  }
+    }
+  });
 }
 
 // Entry (i, p) of the matrix from which `triangular.variances` estimates.
@@ -135,21 +138,46 @@ class Reflector {
 
   // The block of rows is destroyed.
   void absorb(Triangle<V>& form, View<V> block, long rows, double tolerance) {
-    absorb(form, block, rows, tolerance, [](long, V, V, V) {});
+    const bool singular = begin(form, block, rows, tolerance);
+    long done = 0;
+    if constexpr (kLanes<V> == 1) {
+      if (rows == 1 && !singular) done = rotate(form, block[0]);
+      for (; rows >= kBatch && done + 3 * kBatch < form.d; done += kBatch)
+        reflect_together(form, block, rows, tolerance, done);
+    }
+    if (done < form.d)
+      reflect(form, block, rows, tolerance, done, form.d, form.d + form.k, [](long, V, V, V) {});
+    add_residuals(form, block, rows);
   }
 
   // `note(j, old, inverse, step)` hears of each reflection, whose vector is the block's column j.
   void absorb(Triangle<V>& form, View<V> block, long rows, double tolerance, auto note) {
-    const long d = form.d, columns = d + form.k;
-    V *dots = dots_.data(), *norms = norms_.data();
-    bool singular = false;
-    for (long j = 0; j < d; j++) singular |= any(form.top[j][j] == 0);
+    begin(form, block, rows, tolerance);
+    reflect(form, block, rows, tolerance, 0, form.d, form.d + form.k, note);
+    add_residuals(form, block, rows);
+  }
+
+ private:
+  static constexpr long kBatch = 32;  // so many reflections are applied by one product
+
+  // Measure the columns if the rank is in question, and say whether it is.
+  bool begin(const Triangle<V>& form, View<V> block, long rows, double tolerance) {
+    Mask<V> zero{};
+    for (long j = 0; j < form.d; j++) zero |= form.top[j][j] == 0;
+    singular_ = any(zero);
     norms_.clear();
-    if (singular && tolerance > 0) {
-      add_squares<V>(d, 0, d, form.top, norms);
-      add_squares<V>(rows, 0, d, block, norms);
+    if (singular_ && tolerance > 0) {
+      add_squares<V>(form.d, 0, form.d, form.top, norms_.data());
+      add_squares<V>(rows, 0, form.d, block, norms_.data());
     }
-    for (long j = 0; j < d && rows; j++) {
+    return singular_;
+  }
+
+  // The reflections from `first` to `last`, applied up to the given column.
+  void reflect(Triangle<V>& form, View<V> block, long rows, double tolerance, long first, long last,
+               long columns, auto note) {
+    V *dots = dots_.data(), *norms = norms_.data();
+    for (long j = first; j < last && rows; j++) {
       V* top = form.top[j];
       const long left = form.top.aligned(j);
       for_vectors<V>(j, columns, [&](long c) { store(dots + c, Vec{}); });
@@ -158,16 +186,15 @@ class Reflector {
 
       const V old = top[j], square = dots[j];
       const Mask<V> dependent = (old == 0) & (square <= tolerance * tolerance * norms[j]);
-      if (singular) form.dropped += (dependent & (square > 0)) ? square / norms[j] : V{};
+      if (singular_) form.dropped += (dependent & (square > 0)) ? square / norms[j] : V{};
       const V pivot = sqrt(old * old + square);
       const V inverse = dependent ? V{} : 1 / pivot, step = dependent ? V{} : 1 / (old + pivot);
       note(j, old, inverse, step);
       for_vectors<V>(j, columns, [&](long c) {
         const Vec before = load(top + c), after = (old * before + load(dots + c)) * inverse;
-        store(top + c, after);
+        store(top + c, from_diagonal<V>(after, j, c));
         store(dots + c, (before + after) * step);
       });
-      std::fill(top + left, top + j, V{});
       for (long i = 0; i < rows; i++) {
         V* row = block[i];
         const V v = row[j];
@@ -175,13 +202,72 @@ class Reflector {
                        [&](long c) { store(row + c, load(row + c) - v * load(dots + c)); });
       }
     }
-    norms_.clear();
-    add_squares<V>(rows, d, columns, block, norms);
-    for (long k = 0; k < form.k; k++) form.rss[k] += norms[d + k];
   }
 
- private:
+  // A batch of reflections, found from their own columns and then applied to all the later ones.
+  // What the earlier ones of the batch do to a reflection's dots follows from the vectors'
+  // products.
+  void reflect_together(Triangle<V>& form, View<V> block, long rows, double tolerance, long first) {
+    stop_if_interrupted();
+    const long last = first + kBatch, columns = form.d + form.k - last;
+    if (vectors_.rows < rows) vectors_ = Matrix<V>(rows, kBatch);
+    if (changes_.columns < columns) changes_ = Matrix<V>(kBatch, columns);
+    if (!overlaps_.rows) overlaps_ = Matrix<V>(kBatch, kBatch);
+    struct {
+      V old, inverse, step;
+    } noted[kBatch];
+    reflect(form, block, rows, tolerance, first, last, last, [&](long j, V old, V inverse, V step) {
+      noted[j - first] = {old, inverse, step};
+      for (long i = 0; i < rows; i++) vectors_[i][j - first] = block[i][j];
+    });
+    overlaps_.clear();
+    changes_.clear();
+    add_lower_gram(kBatch, rows, vectors_, overlaps_);
+    add_product<V>(kBatch, columns, rows, vectors_, block.from(0, last), changes_);
+    for (long j = 0; j < kBatch; j++) {
+      const V old = noted[j].old, inverse = noted[j].inverse, step = noted[j].step;
+      V *top = form.top[first + j] + last, *dots = changes_[j];
+      add_product<V>(1, columns, j, {overlaps_[j], 1}, changes_, {dots, 0}, -1);
+      for_vectors<V>(0, columns, [&](long c) {
+        const Vec before = load(top + c), after = (old * before + load(dots + c)) * inverse;
+        store(top + c, after);
+        store(dots + c, (before + after) * step);
+      });
+    }
+    add_plain_product<V>(rows, columns, kBatch, vectors_, changes_, block.from(0, last), -1);
+  }
+
+  // Add one row by Givens rotations. What is left of the row is held times sqrt(t), so that no
+  // rotation waits for a root. It stops before t would overflow, and returns how far it came.
+  long rotate(Triangle<V>& form, V* row) {
+    const long columns = form.d + form.k;
+    V t = 1;
+    long j = 0;
+    for (; j < form.d; j++) {
+      V* top = form.top[j];
+      const V p = row[j] * (1 / top[j]), next = t + p * p;
+      if (!(next < 1e100)) break;
+      const V inverse = 1 / sqrt(t * next), cos = t * inverse, sin = p * inverse;
+      for_vectors<V>(j, columns, [&](long c) {
+        const Vec before = load(top + c), x = load(row + c);
+        store(row + c, x - p * before);
+        store(top + c, from_diagonal<V>(cos * before + sin * x, j, c));
+      });
+      t = next;
+    }
+    scale_row(row, j, columns, 1 / sqrt(t));
+    return j;
+  }
+
+  void add_residuals(Triangle<V>& form, View<V> block, long rows) {
+    norms_.clear();
+    add_squares<V>(rows, form.d, form.d + form.k, block, norms_.data());
+    for (long k = 0; k < form.k; k++) form.rss[k] += norms_[form.d + k];
+  }
+
   Vector<V> dots_, norms_;
+  Matrix<V> vectors_, overlaps_, changes_;
+  bool singular_ = false;
 };
 
 // Solves for u, and estimates the diagonal of the inverse of R'R in the same pass.

@@ -65,7 +65,7 @@ class Fit {
       begin(form_);
       householder(members, form_, limits_.rank_tolerance,
                   [&](View<V> rows, long count, View<V> to) {
-                    return whiten(rows, count, factor * k_, to);
+                    return start_.whiten(rows, count, factor * k_, to);
                   });
       tally_ = householder.tally;
       a_.data.complete(members, limits_, tally_, rest_.data());
@@ -156,26 +156,6 @@ class Fit {
       else
         form.top[i][i] = start_.ridge(i);
     }
-  }
-
-  // The rows [X T, Y - X m] / sigma, for the outputs from `first` on.
-  View<V> whiten(View<V> rows, long count, long first, View<V> to) const {
-    const Basis<V>& T = start_.T;
-    const V inverse = 1 / start_.sigma;
-    for (long i = 0; i < count; i++)
-      for_vectors<V>(0, d_, [&](long c) {
-        store(to[i] + c, T.full ? Vec{} : load(rows[i] + c) * load(&T.diagonal[c]));
-      });
-    if (T.full) add_plain_product<V>(count, d_, d_, rows, T.root, to);
-    for (long i = 0; i < count; i++) {
-      for (long c = 0; c < k_; c++) {
-        V e = rows[i][d_ + first + c];
-        for (long j = 0; j < d_ && !start_.centred; j++) e -= rows[i][j] * start_.mean[j][c];
-        to[i][d_ + c] = e;
-      }
-      scale_row(to[i], 0, d_ + k_, inverse);
-    }
-    return to;
   }
 
   // The squared norms of the columns of the whitened problem: see `accuracy.sensitivity`.
@@ -345,7 +325,8 @@ class Fit {
     members.write(post.statuses, 0, k, statuses);
     members.write(post.count, start_.count + tally_.count);
     members.write(post.noise_dof, start_.dof);
-    members.write(post.origin, a_.start.origin ? members.read(a_.start.origin) : splat<V>(kFit));
+    if (post.origin)
+      members.write(post.origin, a_.start.origin ? members.read(a_.start.origin) : splat<V>(kFit));
     members.write(post.scale, 0, post.scale.size, start_.T.scale.data());
     if (post.root) members.write(post.root, 0, d_, d_, start_.T.root);
   }

@@ -45,7 +45,7 @@ struct FitPullbackArguments : FitInputs {
     }
     for (const Source& source : sources)
       wants_rows |= source.bar.X || source.bar.y || source.bar.weights;
-    threads = &threads_for(call, call.members < 16 ? data.d : kLapackSize);
+    threads = &threads_within(call, call.members);
   }
 };
 
@@ -60,10 +60,10 @@ struct RowBlock {
 
   RowBlock(long d, long k, long n)
       : stored(std::clamp<long>(n, 1,
-                                kLanes<V> > 1      ? 12
-                                : d >= kLapackSize ? 480
-                                : d > 48           ? 24
-                                                   : 48),
+                                kLanes<V> > 1     ? 12
+                                : d >= kLargeSize ? 192
+                                : d > 48          ? 24
+                                                  : 48),
                std::max(d, k)),
         X(d, stored.rows),
         Y(k, stored.rows),
@@ -437,8 +437,10 @@ class FitPullback {
   }
 
   void for_blocks_of(long first, long last, const RowBlock<V>& block, auto f) const {
-    for (; first < last; first += block.stored.rows)
+    for (; first < last; first += block.stored.rows) {
+      stop_if_interrupted();
       f(first, std::min(block.stored.rows, last - first));
+    }
   }
 
   // Whether rss is so large, and so much of it is the prior's, that the rest is lost in it.
@@ -549,7 +551,11 @@ class FitPullback {
 
   void pull_data(const Members<V>& members, const Cotangents<V>& io) {
     for (const auto& source : a_.sources) {
-      const long n = source.rows.X.shape[0], tasks = kLanes<V> > 1 ? 1 : stretches(n, d_);
+      // Unless the prior needs sums over the rows, a task costs nothing of its own.
+      const long n = source.rows.X.shape[0];
+      const long free =
+          std::clamp<long>(n * (d_ + 8.0) * (d_ + 8) / 2e6, 1, ceil_div(n + 1, block_.stored.rows));
+      const long tasks = kLanes<V> > 1 ? 1 : through_data_ ? stretches(n, d_) : free;
       if (tasks == 1) {
         pull_range(members, io, source, 0, n, block_, sums_);
         continue;
@@ -561,7 +567,9 @@ class FitPullback {
           sums[i].clear(through_data_);
           block.exact = block_.exact;
           block.failed = block_.failed;
-          pull_range(members, io, source, n * i / tasks, n * (i + 1) / tasks, block, sums[i]);
+          const long length = block.stored.rows, blocks = ceil_div(n, length);
+          pull_range(members, io, source, blocks * i / tasks * length,
+                     std::min(n, blocks * (i + 1) / tasks * length), block, sums[i]);
         };
       });
       for (const Sums& stretch : sums)

@@ -250,8 +250,8 @@ class Data {
 // The number of stretches into which one member's rows are split, so that threads can share them.
 // It depends on the shape alone. Each stretch pays for a whole triangle of its own.
 inline long stretches(long n, long d) {
-  if (d >= kLapackSize) return 1;
-  return std::clamp<long>(std::min(n * (d + 8.0) * (d + 8) / 4e6, n / (4.0 * d)), 1, 32);
+  const double most = std::min({n * (d + 8.0) * (d + 8) / 4e6, n / (4.0 * d), 0x1p24 / d / d});
+  return std::bit_floor<size_t>(std::clamp(most, 1.0, 32.0));
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

@@ -369,7 +369,7 @@ void for_gap_blocks(const Call& call, auto make) {
     const Members<double> member(index, index + 1);
     const CompleteRows all(call.argument<CompleteFields>(0), member);
     const long width = all.width();
-    threads_for(call, all.d).run(ceil_div(all.k, width), kInf, [&] {
+    call.threads.run(ceil_div(all.k, width), kInf, [&] {
       return [&, task = make(all, member)](long i) mutable {
         task(i * width, std::min(width, all.k - i * width));
       };

@@ -14,7 +14,8 @@ struct PriorFields {
 
 struct StepConstants {
   const Call& call;
-  double CONSTANT(rank_tolerance), CONSTANT(off_range), CONSTANT(margin), CONSTANT(most_cancelled);
+  double CONSTANT(rank_tolerance), CONSTANT(off_range), CONSTANT(margin), CONSTANT(most_cancelled),
+      CONSTANT(modest_step);
 };
 
 // A step of the weights, in the coordinates of a posterior's basis.
@@ -23,7 +24,8 @@ class Step {
  public:
   Matrix<V> mean;
   Mask<V> valid{};
-  V cancelled{};  // in the last `widen`, as in `_widened`
+  bool shifts = false;  // whether the mean is not 0
+  V cancelled{};        // in the last `widen`, as in `_widened`
 
   Step(const StepConstants& constants, const PriorFields& fields, long d, long k, bool full_basis)
       : mean(d, k),
@@ -34,8 +36,9 @@ class Step {
         diagonal_(!full_basis && !fields.root),
         S_(d, fields.root),
         B_(d, d + k),
-        C_(d, d),
+        C_(diagonal_ ? 0 : d, d),
         rows_(d, d),
+        norms_(d),
         U_(d, 0),
         reflector_(2 * d + k) {}
 
@@ -60,39 +63,64 @@ class Step {
       }
       for (long j = 0; j < d_ && T.full; j++) C_[i][j] = T.root[i][j] * inverse;
     }
+    shifts = false;
+    for (long i = 0; i < d_; i++)
+      for (long c = 0; c < k_; c++) shifts |= any(mean[i][c] != 0);
     if (T.full) solve_for_basis();
   }
 
   // Overwrite [R z] with U⁻¹[R z], and return log det U.
   V widen(Matrix<V>& R, long columns) {
-    if (diagonal_) {
-      for (long j = 0; j < d_; j++)
-        for (long i = 0; i < d_; i++) rows_[j][d_ - 1 - i] = i <= j ? R[i][j] * B_[j][j] : V{};
-    } else {
+    if (!diagonal_) {
       C_.clear();
       add_plain_product<V>(d_, d_, d_, R, B_, C_);
-      for (long j = 0; j < d_; j++)
-        for (long i = 0; i < d_; i++) rows_[j][d_ - 1 - i] = C_[i][j];
     }
-    V squares = splat<V>(d_);
-    for (long j = 0; j < d_; j++)
-      squares = std::inner_product(rows_[j], rows_[j] + d_, rows_[j], squares);
+    // With its coordinates reversed, U' is the triangle of the identity and these rows.
+    const View<V> reversed(R[d_ - 1], -R.stride);
+    if (diagonal_) {
+      transpose<V>(d_, d_, reversed, rows_);
+      for (long j = 0; j < d_; j++) scale_row(rows_[j], 0, d_, B_[j][j]);
+    } else {
+      transpose<V>(d_, d_, {C_[d_ - 1], -C_.stride}, rows_);
+    }
+    norms_.clear();
+    add_squares<V>(d_, 0, d_, rows_, norms_.data());
+    V squares = splat<V>(d_), largest{};
+    for (long i = 0; i < d_; i++) {
+      squares += norms_[i];
+      largest = larger(largest, norms_[i]);
+    }
     cancelled = constants_.margin * sqrt(squares);
-    U_.clear();
+    U_.top.clear();
     for (long i = 0; i < d_; i++) U_.top[i][i] = splat<V>(1);
-    reflector_.absorb(U_, rows_, d_, 0);
-    // The triangle holds U' with its coordinates reversed.
-    LogSum<V> log_det;
-    for (long i = d_ - 1, r = 0; i >= 0; i--, r++) {
-      const V inverse = 1 / U_.top[r][r];
-      for_vectors<V>(i, columns, [&](long c) {
-        Vec x = load(R[i] + c);
-        for (long j = 0; j < r; j++) x -= U_.top[j][r] * load(R[d_ - 1 - j] + c);
-        store(R[i] + c, x * inverse);
-      });
-      log_det.add(U_.top[r][r]);
+    // Squaring loses nothing beside the identity, unless the step is far larger than the SDs.
+    if (kLanes<V> == 1 && any(largest <= constants_.modest_step)) {
+      for (long i = 0; i < d_; i += kTileRows) {
+        const long left = rows_.aligned(i),
+                   zeros = diagonal_ ? d_ - std::min(d_, i + kTileRows) : 0;
+        add_product<V>(std::min<long>(kTileRows, d_ - i), d_ - left, d_ - zeros, {rows_, zeros, i},
+                       {rows_, zeros, left}, {U_.top, i, left});
+      }
+      cholesky(U_.top, d_, d_, U_.reciprocals.data());
+    } else {
+      reflector_.absorb(U_, rows_, d_, 0);
+      invert_diagonal(U_.top, d_, U_.reciprocals.data());
     }
+    solve_transposed<V>(U_.top, U_.reciprocals.data(), d_, reversed, columns);
+    LogSum<V> log_det;
+    for (long i = 0; i < d_; i++) log_det.add(U_.top[i][i]);
     return log_det.value();
+  }
+
+  // The variance that the step adds to x'w.
+  V variance(View<V> x) const {
+    V total{};
+    for (long j = 0; j < d_; j++) {
+      V along = S_.full ? V{} : S_.scale[j] * x[j][0];
+      for (long i = 0; i < S_.root.rows; i++) along += S_.root[i][j] * x[i][0];
+      total += along * along;
+    }
+    return total;
   }
 
  private:
@@ -118,6 +146,7 @@ class Step {
   const bool diagonal_;  // whether B is
   Basis<V> S_;
   Matrix<V> B_, C_, rows_;
+  Vector<V> norms_;
   Triangle<V> U_;
   Reflector<V> reflector_;
 };
@@ -153,6 +182,7 @@ class Drift {
     const V before = members.read(in.status);
     V status = before;
     for (long f = 0; f < in.sigma.size; f++) {
+      R_.clear();  // its zeros may have become NaN
       packed_.read(members, in.factor, f, R_);
       const V log_det = a_.factor ? discount(factor) : step_.widen(R_, d_);
       const V cancelled = step_.cancelled;
@@ -168,7 +198,6 @@ class Drift {
         const V own = in.statuses ? members.read(in.statuses, c) : before;
         members.write(out.statuses, worst(own, valid, yes<V>(), accurate), c);
       }
-      for (long i = 0; i < d_; i++) std::fill_n(R_[i], i, V{});  // they may have become NaN
     }
     fill<V>(d_, k_, mean_,
             [&](long i, long c) { return load(mean_[i] + c) + load(step_.mean[i] + c); });
@@ -177,7 +206,7 @@ class Drift {
     for (auto field : {&PosteriorFields::rss, &PosteriorFields::count, &PosteriorFields::scale,
                        &PosteriorFields::root, &PosteriorFields::sigma, &PosteriorFields::noise_dof,
                        &PosteriorFields::origin})
-      for (long i = 0; i < (in.*field).size; i++)
+      for (long i = 0; i < (out.*field).size; i++)
         members.write(out.*field, members.read(in.*field, i), i);
   }
 

@@ -99,7 +99,7 @@ void for_output_blocks(const Call& call, const Arguments& a, double work, double
   const long blocks = ceil_div(k, outputs_at_once(a.post));
   work += k * output_work;
   if (blocks == 1) return for_members<Kernel>(call, a, d, work, lanes);
-  threads_for(call, d).run(call.members * blocks, call.members * work, [&] {
+  call.threads.run(call.members * blocks, call.members * work, [&] {
     return [blocks, kernel = Kernel<double>(a)](long i) mutable {
       kernel({i / blocks, i / blocks + 1}, i % blocks);
     };

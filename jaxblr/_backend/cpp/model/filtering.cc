@@ -11,7 +11,7 @@ namespace {
 
 struct FilterArguments : FitArguments {
   StepConstants step_constants;
-  long window;
+  long window, skipped;  // the first rows have no results
   Field factor, starts;
   PriorFields step;
   struct Result {
@@ -23,11 +23,11 @@ struct FilterArguments : FitArguments {
       : FitArguments(FitInputs(call)),
         step_constants{call},
         window(call.constant("window")),
+        skipped(call.constant("skipped")),
         factor(call.argument<Field>(2)),
         starts(call.argument<Field>(3)),
         result(call.result<Result>()) {
     if (call.count<PriorFields>(4)) step = call.argument<PriorFields>(4);
-    if (starts && !starts.shared() && call.members > 1) Call::mismatch();
     post = result.post.unstacked();
     for (Field* field : {&result.mean, &result.scale, &result.latent_scale, &result.dof,
                          &result.status, &result.densities})
@@ -49,77 +49,248 @@ struct Stretch {
     count = log_weight = V{};
   }
 
-  void assign(const Stretch& other) {
-    fill<V>(form.d, form.d + form.k, form.top,
-            [&](long i, long c) { return load(other.form.top[i] + c); });
-    std::copy_n(other.form.rss.data(), form.k, form.rss.data());
-    std::copy_n(other.norms.data(), form.d + form.k, norms.data());
-    form.dropped = other.form.dropped;
-    count = other.count;
-    log_weight = other.log_weight;
+  // Copy another, which if it has one lane goes into the lane l.
+  template <class Other>
+  void assign(const Stretch<Other>& other, int l = 0) {
+    auto copy = [l](const Other& from, V& to) {
+      if constexpr (std::is_same_v<Other, V>)
+        to = from;
+      else
+        set_lane(to, l, from);
+    };
+    const long columns = form.d + form.k;
+    for (long i = 0; i < form.d; i++) {
+      const Other* from = other.form.top[i];
+      V* to = form.top[i];
+      if constexpr (std::is_same_v<Other, V>)
+        for_vectors<V>(i, columns, [&](long c) { store(to + c, load(from + c)); });
+      else
+        for (long c = i; c < columns; c++) copy(from[c], to[c]);
+    }
+    for (long c = 0; c < form.k; c++) copy(other.form.rss[c], form.rss[c]);
+    for (long c = 0; c < columns; c++) copy(other.norms[c], norms[c]);
+    copy(other.form.dropped, form.dropped);
+    copy(other.count, count);
+    copy(other.log_weight, log_weight);
   }
 };
 
-template <class V>
-class Filter : Fit<V> {
-  using Fit<V>::d_, Fit<V>::k_, Fit<V>::start_, Fit<V>::form_, Fit<V>::tally_, Fit<V>::mean_,
-      Fit<V>::statuses_;
+// The fit after each row, and from it the forecast of the next row. No later row depends on these,
+// so the lanes of W may hold consecutive times of one member, as well as one time of several.
+template <class W>
+class Reports : Fit<W> {
+  using Fit<W>::d_, Fit<W>::k_, Fit<W>::start_, Fit<W>::form_, Fit<W>::tally_, Fit<W>::mean_,
+      Fit<W>::statuses_;
 
  public:
-  explicit Filter(const FilterArguments& a)
-      : Fit<V>(a),
+  explicit Reports(const FilterArguments& a)
+      : Fit<W>(a),
         a_(a),
         n_(a.data.total_rows()),
-        window_(a.window),
         recent_(d_, k_),
-        step_(a.step_constants, a.step, d_, k_, start_.T.full),
+        earlier_(a.factor || a.window ? d_ : 0, k_),
+        step_(a.step_constants, a.step, a.step.scale ? d_ : 0, k_, start_.T.full),
+        reflector_(d_ + k_),
+        first_mean_(d_, k_),
+        x_(d_, 1),
+        whitened_(d_, 1),
+        y_(k_) {}
+
+  void begin(const Members<W>& members) {
+    members_ = members;
+    start_.forget();
+    start_.read(members, 0);
+    valid_ = start_.valid;
+    total_ = W{};
+    if (!a_.step.scale) return;
+    step_.read(members, start_.T);
+    fill<W>(d_, k_, first_mean_, [&](long i, long c) { return load(start_.mean[i] + c); });
+    start_.centred &= !step_.shifts;
+  }
+
+  // Report the time t, whose fit has the recent rows with the prior, and any earlier ones.
+  template <class V>
+  void add(long t, const Stretch<V>& recent, const Stretch<V>* earlier) {
+    times_.add(t);
+    recent_.assign(recent, times_.count - 1);
+    if (earlier) earlier_.assign(*earlier, times_.count - 1);
+    any_earlier_ |= bool(earlier);
+    along_time_ = kLanes<V> < kLanes<W>;
+    if (!along_time_ || times_.full() || t == a_.skipped - 1 || t == n_ - 1) report();
+  }
+
+  W total() const { return total_; }
+
+ private:
+  void report() {
+    W time;
+    for (int l = 0; l < kLanes<W>; l++) set_lane(time, l, times_.index[l]);
+    if (a_.step.scale) move_start(larger(time, W{}));
+    fit();
+    // The fit before the first result serves only for a forecast. The next one overwrites it.
+    const Members<W> here = places(times_.index[0] < a_.skipped);
+    this->finish(here, 0, false);
+    this->write_shared(here);
+    if (times_.index[0] + 1 < n_) forecast(time >= 0);
+    times_ = {};
+  }
+
+  // The results' entries for the times, or for the times that follow them.
+  Members<W> places(bool next) const {
+    Members<W> found;
+    for (int l = 0; l < std::max(members_.count, times_.count); l++)
+      if (const long t = times_.index[l] + next; t < n_)
+        found.add(members_.index[l] * (n_ - a_.skipped) + t - a_.skipped);
+    return found;
+  }
+
+  void move_start(W steps) {
+    start_.valid = valid_ & (step_.valid | (steps == 0));
+    if (!step_.shifts) return;
+    for (long i = 0; i < d_; i++)
+      for (long c = 0; c < k_; c++)
+        start_.mean[i][c] = first_mean_[i][c] + (steps == 0 ? W{} : steps * step_.mean[i][c]);
+  }
+
+  void fit() {
+    if (std::exchange(any_earlier_, false)) {
+      reflector_.absorb(recent_.form, earlier_.form.top, d_, a_.step_constants.rank_tolerance);
+      for (long j = 0; j < d_ + k_; j++) recent_.norms[j] += earlier_.norms[j];
+      for (long c = 0; c < k_; c++) recent_.form.rss[c] += earlier_.form.rss[c];
+      recent_.count += earlier_.count;
+      recent_.log_weight += earlier_.log_weight;
+      recent_.form.dropped += earlier_.form.dropped;
+      earlier_.clear();
+    }
+    std::swap(form_, recent_.form);
+    std::copy_n(&recent_.norms[0], d_, this->x_norms_.data());
+    std::copy_n(&recent_.norms[d_], k_, this->y_norms_.data());
+    const W error = a_.constants.limits.summary_error(sqrt(form_.dropped), recent_.count);
+    tally_ = {recent_.count, recent_.log_weight, W{}, error};
+    invert_diagonal(form_.top, d_, form_.reciprocals.data());
+  }
+
+  // The entries of a field at the rows that follow the times.
+  void read_next(const Field& field, long width, View<W> to) const {
+    if (!along_time_) return members_.read(field, (times_.index[0] + 1) * width, width, 1, to);
+    Field rows = field;
+    rows.stride = rows.size = width;
+    Members<W> next;
+    for (long t : times_.index) next.add(std::min(t + 1, n_ - 1));
+    next.read(rows, field.start(members_.index[0]), width, 1, to);
+  }
+
+  // `_forecast`, from the last fit and, where the weights have `moved` since, one step.
+  void forecast(Mask<W> moved) {
+    const RowFields& rows = a_.data.rows;
+    W weight = splat<W>(1), exists = weight;
+    read_next(rows.X, d_, x_);
+    read_next(rows.y, k_, {y_.data(), 1});
+    if (rows.weights) read_next(rows.weights, 1, {&weight, 1});
+    if (rows.mask) read_next(rows.mask, 1, {&exists, 1});
+    const Mask<W> live = (weight != 0) & (exists != 0);
+    Mask<W> usable = is_finite(weight) & (weight >= 0);
+    for (long j = 0; j < d_; j++) usable &= is_finite(x_[j][0]);
+    const Mask<W> valid = usable | !live;
+    weight = usable ? weight : W{};
+    for (long j = 0; j < d_; j++) x_[j][0] = is_finite(x_[j][0]) ? x_[j][0] : W{};
+    start_.T.adjoint(x_, 1, whitened_);
+    solve_transposed<W>(form_.top, form_.reciprocals.data(), d_, whitened_, 1);
+    W variance{}, density{};
+    for (long j = 0; j < d_; j++) variance += whitened_[j][0] * whitened_[j][0];
+    if (a_.step.scale) {
+      variance += moved ? step_.variance(x_) : W{};
+      for (long c = 0; c < k_; c++) {
+        statuses_[c] = (moved & !step_.valid) ? splat<W>(kInvalid) : statuses_[c];
+        for (long j = 0; j < d_; j++) mean_[j][c] += moved ? step_.mean[j][c] : W{};
+      }
+    }
+
+    W status = worst(W{}, valid, yes<W>(), yes<W>());
+    const W free = tally_.count - start_.T.flat_count;
+    const W dof =
+        (start_.dof + free) * nan_unless<W>(best_status(statuses_.data(), k_) < kImproper);
+    const Members<W> next = places(true);
+    for (long c = 0; c < k_; c++) {
+      const W spoil = nan_unless<W>(valid & (statuses_[c] < kImproper));
+      status = larger(status, statuses_[c]);
+      W mean{}, noise = noise_ratio(form_.rss[c], free, start_.dof) * spoil;
+      for (long j = 0; j < d_; j++) mean += x_[j][0] * mean_[j][c];
+      const W square = (variance + start_.sigma * start_.sigma / weight) * noise;
+      next.write(a_.result.mean, mean * spoil, c);
+      next.write(a_.result.scale, sqrt(square), c);
+      next.write(a_.result.latent_scale, sqrt(variance * noise), c);
+      const W y = y_[c] + 0 * y_[c], t2 = (y - mean) * (y - mean) / square;
+      density += density_(t2, splat<W>(1), dof) - log(square) / 2;
+    }
+    density = live ? density : W{};
+    next.write(a_.result.dof, dof);
+    next.write(a_.result.status, status);
+    next.write(a_.result.densities, density);
+    density = density == density ? density : W{};
+    if (!along_time_) total_ += density;
+    for (int l = 0; l < next.count && along_time_; l++) total_ += lane(density, l);
+  }
+
+  const FilterArguments& a_;
+  const long n_;
+  Members<W> members_, times_;
+  Stretch<W> recent_, earlier_;
+  bool along_time_ = false, any_earlier_ = false;
+  Step<W> step_;
+  Reflector<W> reflector_;
+  Matrix<W> first_mean_, x_, whitened_;
+  Vector<W> y_;
+  Mask<W> valid_{};
+  W total_{};
+  StudentDensity density_;
+};
+
+// Takes the rows in order. A window is the end of one block of rows and the beginning of the next.
+template <class V, class W>
+class Filter {
+ public:
+  explicit Filter(const FilterArguments& a)
+      : a_(a),
+        d_(a.data.d),
+        k_(a.data.k),
+        start_(a),
+        recent_(d_, k_),
+        faded_(a.factor ? d_ : 0, k_),
+        spacing_(1.0 * a.window * d_ * d_ * sizeof(V) > kMostBytes ? sqrt(a.window) : 1),
+        step_(a.step_constants, a.step, a.step.scale ? d_ : 0, k_, start_.T.full),
         reflector_(d_ + k_),
         row_(1, d_ + k_),
-        rows_(d_, d_ + k_),
-        x_(d_, 1),
-        whitened_(d_, 1) {
-    for (long i = 0; i < (a.factor ? 1 : window_); i++) earlier_.emplace_back(d_, k_);
-  }
+        whitened_(1, d_ + k_),
+        reports_(a) {}
 
   void operator()(const Members<V>& members) {
     members_ = members;
     start_.forget();
     start_.read(members, 0);
     if (a_.step.scale) step_.read(members, start_.T);
-    V total{};
-    long first = 0, middle = 0;  // of the rows in `earlier_[0]`, and of those in `recent_`
-    if (a_.factor) earlier_[0].clear();
+    Members<W> reported;
+    for (int l = 0; l < members.count; l++) reported.add(members.index[l]);
+    reports_.begin(reported);
+    first_ = middle_ = 0;
+    faded_.clear();
     restart();
-    fit(0, nullptr);
-    for (long t = 0; t < n_; t++) {
+    if (!a_.skipped) reports_.template add<V>(-1, recent_, nullptr);
+    for (long t = 0; t < a_.data.total_rows(); t++) {
+      stop_if_interrupted();
       if (a_.step.scale && t) move();
-      const V density = forecast(t);
-      total += density == density ? density : V{};
-      if (a_.factor) {
-        fade(earlier_[0], factor(t));
-        add(t, earlier_[0]);
-        fit(t, &earlier_[0]);
-        continue;
-      }
-      const long start = std::max(window_start(t), first);
-      if (start > middle) {
-        first = start;
-        middle = t;
-        next_block(first, t);
-      }
-      add(t, recent_);
-      fit(t, start < middle ? &earlier_[start - first] : nullptr);
+      const long start = std::max(window_start(t), first_);
+      if (start > middle_) next_block(start, t);
+      if (a_.factor) fade(faded_, factor(t));
+      add(t, a_.factor ? faded_ : recent_);
+      if (t < a_.skipped - 1) continue;
+      reports_.add(t, recent_, a_.factor ? &faded_ : start < middle_ ? &ending(start) : nullptr);
     }
-    members.write(a_.result.total, total);
+    reported.write(a_.result.total, reports_.total());
   }
 
  private:
-  // The members' places in a result that has an entry for each row.
-  Members<V> places_of(long t) const {
-    Members<V> places = members_;
-    for (long& index : places.index) index = index * n_ + t;
-    return places;
-  }
+  static constexpr double kMostBytes = 0x1p24;  // for a triangle at each row of a window
 
   void restart() {
     recent_.clear();
@@ -133,18 +304,41 @@ class Filter : Fit<V> {
   }
 
   long window_start(long t) const {
-    const long least = window_ ? std::max(t + 1 - window_, 0L) : 0;
-    return a_.starts ? std::clamp<long>(Members<double>(0, 1).read(a_.starts, t), least, t) : least;
+    const long least = a_.window ? std::max(t + 1 - a_.window, 0L) : 0;
+    if (!a_.starts) return least;
+    return std::clamp<long>(lane(members_.read(a_.starts, t), 0), least, t);
   }
 
-  // earlier_[i] becomes the rows from `first + i` up to the new block, which begins at row t.
+  // The block that ends now runs from `first` up to the row t. Its endings are found backwards.
   void next_block(long first, long t) {
-    earlier_[t - first].clear();
-    for (long i = t - first - 1; i >= 0; i--) {
-      earlier_[i].assign(earlier_[i + 1]);
-      add(first + i, earlier_[i]);
+    first_ = first;
+    middle_ = t;
+    const long count = ceil_div(t - first, spacing_);
+    while (std::ssize(endings_) <= count) endings_.emplace_back(d_, k_);
+    endings_[count].clear();
+    for (long i = count - 1; i >= 0; i--) {
+      endings_[i].assign(endings_[i + 1]);
+      for (long row = std::min(t, first + (i + 1) * spacing_); row-- > first + i * spacing_;)
+        add(row, endings_[i]);
     }
+    filled_ = -1;
     restart();
+  }
+
+  // The rows from `start` up to the current block. Those between the kept ones are found again.
+  const Stretch<V>& ending(long start) {
+    const long i = (start - first_) / spacing_, begin = first_ + i * spacing_;
+    if (start == begin) return endings_[i];
+    if (std::exchange(filled_, i) != i) {
+      while (std::ssize(between_) < spacing_) between_.emplace_back(d_, k_);
+      const Stretch<V>* later = &endings_[i + 1];
+      for (long row = std::min(middle_, begin + spacing_) - 1; row > begin; row--) {
+        between_[row - begin].assign(*later);
+        add(row, between_[row - begin]);
+        later = &between_[row - begin];
+      }
+    }
+    return between_[start - begin];
   }
 
   void add(long t, Stretch<V>& to) {
@@ -156,12 +350,13 @@ class Filter : Fit<V> {
     add_squares<V>(1, 0, d_ + k_, row_, to.norms.data());
     to.count += tally.count;
     to.log_weight += tally.log_weight;
-    reflector_.absorb(to.form, this->whiten(row_, 1, 0, rows_), 1,
+    reflector_.absorb(to.form, start_.whiten(row_, 1, 0, whitened_), 1,
                       a_.step_constants.rank_tolerance);
   }
 
   void fade(Stretch<V>& stretch, V factor) {
     if (!any(factor != 0)) return stretch.clear();
+    if (!any(factor != 1)) return;
     Triangle<V>& form = stretch.form;
     const V root = sqrt(factor);
     for (long i = 0; i < d_; i++) scale_row(form.top[i], i, d_ + k_, root);
@@ -173,112 +368,53 @@ class Filter : Fit<V> {
     bool gone = false;
     for (long j = 0; j < d_; j++) gone |= any((form.top[j][j] > 0) & (form.top[j][j] < 1e-140));
     if (!gone) return;
+    Matrix<V> rows(d_, d_ + k_);
     for (long i = 0; i < d_; i++)
       for (long j = 0; j < d_ + k_; j++)
-        rows_[i][j] = abs(form.top[i][j]) < 1e-130 ? V{} : form.top[i][j];
+        rows[i][j] = abs(form.top[i][j]) < 1e-130 ? V{} : form.top[i][j];
     form.top.clear();
-    reflector_.absorb(form, rows_, d_, a_.step_constants.rank_tolerance);
+    reflector_.absorb(form, rows, d_, a_.step_constants.rank_tolerance);
   }
 
-  // Take the step, in the state and in the last fit, from which the next row is forecast.
   void move() {
     recent_.log_weight -= 2 * step_.widen(recent_.form.top, d_ + k_);
     const V cancelled = step_.cancelled * start_.sigma;
     for (long c = 0; c < k_; c++) recent_.norms[d_ + c] += cancelled * cancelled;
-    start_.valid &= step_.valid;
+    if (!step_.shifts) return;
     start_.centred = false;
-    for (long c = 0; c < k_; c++) statuses_[c] = step_.valid ? statuses_[c] : splat<V>(kInvalid);
-    for (Matrix<V>* mean : {&start_.mean, &mean_})
-      fill<V>(d_, k_, *mean,
-              [&](long i, long c) { return load((*mean)[i] + c) + load(step_.mean[i] + c); });
-    fill<V>(d_, d_, form_.top, [&](long i, long c) { return load(recent_.form.top[i] + c); });
-    invert_diagonal(form_.top, d_, form_.reciprocals.data());
-  }
-
-  // Write the posterior of the recent rows, whose triangle holds the prior, and of any others.
-  void fit(long t, const Stretch<V>* others) {
-    fill<V>(d_, d_ + k_, form_.top, [&](long i, long c) { return load(recent_.form.top[i] + c); });
-    std::copy_n(recent_.form.rss.data(), k_, form_.rss.data());
-    std::copy_n(&recent_.norms[0], d_, this->x_norms_.data());
-    std::copy_n(&recent_.norms[d_], k_, this->y_norms_.data());
-    tally_ = {recent_.count, recent_.log_weight, V{}, recent_.form.dropped};
-    if (others) {
-      fill<V>(d_, d_ + k_, rows_, [&](long i, long c) { return load(others->form.top[i] + c); });
-      reflector_.absorb(form_, rows_, d_, a_.step_constants.rank_tolerance);
-      for (long j = 0; j < d_; j++) this->x_norms_[j] += others->norms[j];
-      for (long c = 0; c < k_; c++) {
-        form_.rss[c] += others->form.rss[c];
-        this->y_norms_[c] += others->norms[d_ + c];
-      }
-      tally_.count += others->count;
-      tally_.log_weight += others->log_weight;
-      tally_.error += others->form.dropped;
-    }
-    tally_.error = a_.constants.limits.summary_error(sqrt(tally_.error), tally_.count);
-    invert_diagonal(form_.top, d_, form_.reciprocals.data());
-    const Members<V> places = places_of(t);
-    this->finish(places, 0, false);
-    this->write_shared(places);
-  }
-
-  // `_forecast`, from the last fit. Returns the row's log density.
-  V forecast(long t) {
-    const RowFields& rows = a_.data.rows;
-    members_.read(rows.X, t * d_, d_, 1, x_);
-    members_.read(rows.y, t * k_, k_, row_[0]);
-    V weight = rows.weights ? members_.read(rows.weights, t) : splat<V>(1);
-    Mask<V> live = weight != 0, usable = is_finite(weight) & (weight >= 0);
-    if (rows.mask) live &= members_.read(rows.mask, t) != 0;
-    for (long j = 0; j < d_; j++) usable &= is_finite(x_[j][0]);
-    const Mask<V> valid = usable | !live;
-    weight = usable ? weight : V{};
-    for (long j = 0; j < d_; j++) x_[j][0] = is_finite(x_[j][0]) ? x_[j][0] : V{};
-    start_.T.adjoint(x_, 1, whitened_);
-    solve_transposed<V>(form_.top, form_.reciprocals.data(), d_, whitened_, 1);
-    V variance{}, density{};
-    for (long j = 0; j < d_; j++) variance += whitened_[j][0] * whitened_[j][0];
-
-    V status = worst(V{}, valid, yes<V>(), yes<V>());
-    const V free = tally_.count - start_.T.flat_count;
-    const V dof =
-        (start_.dof + free) * nan_unless<V>(best_status(statuses_.data(), k_) < kImproper);
-    const Members<V> places = places_of(t);
-    for (long c = 0; c < k_; c++) {
-      const V spoil = nan_unless<V>(valid & (statuses_[c] < kImproper));
-      status = larger(status, statuses_[c]);
-      V mean{}, noise = noise_ratio(form_.rss[c], free, start_.dof) * spoil;
-      for (long j = 0; j < d_; j++) mean += x_[j][0] * mean_[j][c];
-      const V square = (variance + start_.sigma * start_.sigma / weight) * noise;
-      places.write(a_.result.mean, mean * spoil, c);
-      places.write(a_.result.scale, sqrt(square), c);
-      places.write(a_.result.latent_scale, sqrt(variance * noise), c);
-      const V y = row_[0][c] + 0 * row_[0][c], t2 = (y - mean) * (y - mean) / square;
-      density += density_(t2, splat<V>(1), dof) - log(square) / 2;
-    }
-    density = live ? density : V{};
-    places.write(a_.result.dof, dof);
-    places.write(a_.result.status, status);
-    places.write(a_.result.densities, density);
-    return density;
+    fill<V>(d_, k_, start_.mean,
+            [&](long i, long c) { return load(start_.mean[i] + c) + load(step_.mean[i] + c); });
   }
 
   const FilterArguments& a_;
-  const long n_, window_;
+  const long d_, k_;
   Members<V> members_;
-  Stretch<V> recent_;
-  std::vector<Stretch<V>> earlier_;
+  Start<V> start_;
+  Stretch<V> recent_, faded_;    // the first holds the prior
+  long first_ = 0, middle_ = 0;  // the first rows of the last block, and of `recent_`
+  const long spacing_;           // of the rows at which the kept endings begin
+  long filled_ = -1;             // the ending after which `between_` holds the next ones
+  std::vector<Stretch<V>> endings_, between_;
   Step<V> step_;
   Reflector<V> reflector_;
-  Matrix<V> row_, rows_, x_, whitened_;
-  StudentDensity density_;
+  Matrix<V> row_, whitened_;
+  Reports<W> reports_;
 };
+
+template <class V>
+using ReportedInLanes = Filter<V, Vec>;
+template <class V>
+using ReportedAlone = Filter<V, V>;
 
 }  // namespace
 
 void filter(const Call& call) {
   const FilterArguments a(call);
-  const double d = a.data.d;
-  for_members<Filter>(call, a, d, a.data.total_rows() * (1000 + d * d * (d + 20)));
+  const double d = a.data.d, work = a.data.total_rows() * (1000 + d * d * (d + 20));
+  if (d <= kMaxLaneFeatures)
+    for_members<ReportedInLanes>(call, a, d, work, a.starts.shared());
+  else
+    for_members<ReportedAlone>(call, a, d, work);
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

@@ -56,7 +56,7 @@ struct OutputBlock {
 // With few features the rows of Y are used once or twice, so they should stay in the nearest cache.
 // The error of a long sum needs longer pieces.
 inline long rows_in_hand(long n, long d) {
-  const long rows = d >= kLapackSize ? 512 : n > 4096 ? 128 : d <= 16 ? 16 : 64;
+  const long rows = d >= kLargeSize ? 512 : n > 4096 ? 128 : d <= 16 ? 16 : 64;
   return std::clamp<long>(n, 1, rows);
 }
 
@@ -71,7 +71,7 @@ class Ahead {
   // sums += A'Y, while memory delivers them: each tile asks for one cache line of each row.
   void add_product_meanwhile(long d, long columns, long count, View<double> A, View<double> Y,
                              View<double> sums) const {
-    if (!rows_.step || d >= kLapackSize) return add_product<double>(d, columns, count, A, Y, sums);
+    if (!rows_.step || d >= kLargeSize) return add_product<double>(d, columns, count, A, Y, sums);
     constexpr long kColumns = kTileVectors * kWidth;
     const long tiles = ceil_div(d, kTileRows);
     for (long c = 0; c < columns; c += kColumns)

@@ -254,9 +254,10 @@ class BlockFit : Fit<double> {
     return careful_.get([&] {
       Triangle<double> prior(d_, 0);
       begin(prior);
-      return Orthonormal(
-          std::move(prior), rows_.n, limits_.rank_tolerance,
-          [&](long first, long count, View<double> to) { whiten({rows_.X, first}, count, 0, to); });
+      return Orthonormal(std::move(prior), rows_.n, limits_.rank_tolerance,
+                         [&](long first, long count, View<double> to) {
+                           start_.whiten({rows_.X, first}, count, 0, to);
+                         });
     });
   }
 
@@ -439,7 +440,7 @@ struct BlockPlan {
     const long n = data.total_rows(), d = data.d, k = data.k;
     if (k * call.members < 2 * kTileColumns) return {};
     const long least = std::max({2 * kTileColumns, 2 * d, 6 * stretches(n, d)});
-    const long most = d >= kLapackSize ? 40 : std::clamp<long>(800 / d, 4, 10);
+    const long most = d >= kLargeSize ? 40 : std::clamp<long>(800 / d, 4, 10);
     auto width = [&](long outputs) {
       return kTileColumns * std::clamp<long>(outputs / (8 * kTileColumns), 1, most);
     };
@@ -508,9 +509,8 @@ bool run_blocks(const Call& call, const auto& arguments, const Limits& limits, b
   if (!plan) return false;
   const typename Job::Arguments a(arguments, call.members);
   const long factors = call.members / plan->members;
-  const Threads &threads = threads_for(call, arguments.data.d),
-                &inner = factors < 16 ? threads : threads_for(call, kLapackSize);
-  threads.run(factors, kInf, [&] {
+  const Threads& inner = threads_within(call, factors);
+  call.threads.run(factors, kInf, [&] {
     return [&](long member) { solve_blocks<Job>(a, limits, *plan, member, cholesky, inner); };
   });
   return true;

@@ -24,9 +24,9 @@ struct NewRows {
 
   NewRows(long d, long k, long m)
       : X(d, std::clamp<long>(m, 1,
-                              kLanes<V> > 1      ? 16
-                              : d >= kLapackSize ? 512
-                                                 : 96)),
+                              kLanes<V> > 1     ? 16
+                              : d >= kLargeSize ? 192
+                                                : 96)),
         whitened(d, X.columns),
         means(k, X.columns),
         stored(X.columns * std::max(d, k)),
@@ -72,7 +72,7 @@ class Predict {
     V spoil{};
     for (long factor = 0; factor < post_.factors; factor++) {
       post_.read_factor(members, factor);
-      const long length = 16 * rows_.X.columns, tasks = ceil_div(m_, length);
+      const long length = (post_.d < 64 ? 16 : 1) * rows_.X.columns, tasks = ceil_div(m_, length);
       if (kLanes<V> > 1 || tasks <= 1) {
         spoil += predict(members, factor, rows_, 0, m_);
         continue;
@@ -175,8 +175,7 @@ inline void predict(const Call& call) {
   const Field X = call.argument<Field>(1);
   const long m = X.shape[0], d = X.shape[1];
   const PredictArguments a{call.argument<PosteriorFields>(0), X, call.argument<Field>(2),
-                           call.result<PredictiveFields>(),
-                           threads_for(call, call.members < 16 ? d : kLapackSize)};
+                           call.result<PredictiveFields>(), threads_within(call, call.members)};
   for_output_blocks<Predict>(call, a, 100 + (m + 8.0) * (10 + d * (d + 16.0) / 16),
                              m * (2 + d / 16.0), m <= 64);
 }

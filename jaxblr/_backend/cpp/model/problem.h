@@ -106,6 +106,26 @@ class Start {
   // Have the next `read` start afresh, since its caller has changed what it had read.
   void forget() { ready_ = false; }
 
+  // The rows [X T, Y - X m] / sigma, for the outputs from `first` on.
+  View<V> whiten(View<V> rows, long count, long first, View<V> to) const {
+    const long d = T.d, k = mean.columns;
+    const V inverse = 1 / sigma;
+    for (long i = 0; i < count; i++)
+      for_vectors<V>(0, d, [&](long c) {
+        store(to[i] + c, T.full ? Vec{} : load(rows[i] + c) * load(&T.diagonal[c]) * inverse);
+      });
+    if (T.full) add_plain_product<V>(count, d, d, rows, T.root, to);
+    for (long i = 0; i < count; i++) {
+      if (T.full) scale_row(to[i], 0, d, inverse);
+      for (long c = 0; c < k; c++) {
+        V e = rows[i][d + first + c];
+        for (long j = 0; j < d && !centred; j++) e -= rows[i][j] * mean[j][c];
+        to[i][d + c] = e * inverse;
+      }
+    }
+    return to;
+  }
+
   V ridge(long j) const { return T.flat(j) ? V{} : splat<V>(1); }
 
  private:

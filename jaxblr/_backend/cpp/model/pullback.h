@@ -72,7 +72,7 @@ class Solver {
   Mask<V> singular{};
 
   explicit Solver(long d)
-      : R(d, d), d_(d), flipped_(d < kLapackSize ? d : 0, d), reciprocals_(d), reversed_(d) {}
+      : R(d, d), d_(d), flipped_(d < kLargeSize ? d : 0, d), reciprocals_(d), reversed_(d) {}
 
   // Put the identity in place of the factors that have `failed`.
   void stand_in(Mask<V> failed) {

@@ -75,6 +75,7 @@ class Jacobi {
     const double settled = constants_.settled_cosine * constants_.settled_cosine;
     Mask<V> pending = yes<V>();
     for (long sweep = 0;; sweep++) {
+      stop_if_interrupted();
       for (long i = 0; i < count; i++) {
         Mask<V> real{};
         for (long j = 0; j < d_; j++) real |= abs(rows[i][j]) > tolerance * norms[j];

@@ -19,7 +19,11 @@ class Householder {
         data_(data),
         threads_(threads),
         outputs_(outputs),
-        loaded_(std::clamp<long>(data.total_rows(), 1, kLanes<V> > 1 ? 32 : 128), data.d + data.k),
+        loaded_(std::clamp<long>(data.total_rows(), 1,
+                                 kLanes<V> > 1         ? 32
+                                 : data.d < kLargeSize ? 128
+                                                       : 256),
+                data.d + data.k),
         rows_(kLanes<V> > 1 ? loaded_.rows : 0, loaded_.columns),
         block_(loaded_.rows, data.d + outputs),
         reflector_(data.d + outputs) {}
@@ -31,8 +35,6 @@ class Householder {
     long n = 0;
     for (long member : members.index) n = std::max(n, data_.length(member));
     if constexpr (kLanes<V> == 1) {
-      if (data_.d >= kLapackSize && n > 2 * data_.d && outputs_ <= data_.d)
-        return by_lapack(members, n, form, tolerance, transform);
       if (stretches(n, data_.d) > 1) return by_stretches(members, n, form, tolerance, transform);
     }
     for_blocks(members, 0, n, transform,
@@ -45,6 +47,7 @@ class Householder {
     norms.clear();
     tally = {};
     for (; first < last; first += loaded_.rows) {
+      stop_if_interrupted();
       const long count = load(members, first, std::min(last, first + loaded_.rows));
       View<V> rows(rows_[0], rows_.stride);
       if constexpr (kLanes<V> == 1) rows = loaded_;
@@ -110,34 +113,6 @@ class Householder {
     for (long c = 0; c < form.k; c++) form.rss[c] += whole.rss[c];
   }
 
-  // LAPACK shortens the rows to a square. It reads by columns, so it gets transposes.
-  void by_lapack(const Members<V>& members, long n, Triangle<V>& form, double tolerance,
-                 const auto& transform) {
-    const int size = form.d + form.k, panel = 32, zero = 0;
-    Matrix<V> square(size, size), waiting(size, 8 * loaded_.rows), work(2 * size, panel);
-    int held = 0, failed;
-    auto flush = [&] {
-      const int a = square.stride, b = waiting.stride;
-      lapack.tpqrt(&held, &size, &zero, &panel, square[0], &a, waiting[0], &b, work[0], &panel,
-                   work[size], &failed);
-      held = 0;
-    };
-    for_blocks(members, 0, n, transform, [&](View<V> rows, long count) {
-      if (held + count > waiting.columns) flush();
-      transpose<V>(count, size, rows, {waiting, 0, held});
-      // LAPACK reflects the outputs into each other too. Their norms still tell of a bad one.
-      for (long c = form.d; c < size && form.k > 1; c++)
-        for (V *y = waiting[c] + held, *end = y + count; y < end; y++) *y = is_finite(*y) ? *y : 0;
-      held += count;
-    });
-    flush();
-    for (long first = 0; first < size; first += block_.rows) {
-      const long count = std::min(block_.rows, size - first);
-      transpose<V>(size, count, {square, 0, first}, block_);
-      reflector_.absorb(form, block_, count, tolerance);
-    }
-  }
-
   const Data& data_;
   const Threads& threads_;
   long outputs_;
@@ -159,10 +134,8 @@ class TwoRoutes {
     // Long members gain nothing from lanes, and one at a time they make more tasks.
     const bool lanes = suits_lanes(members, d) &&
                        (n <= 256 + 16 * d || shared || (d <= kWidth && members >= 8 * kWidth));
-    const Threads& threads = threads_for(call, d);
-    for_ranges(threads, members, work, lanes ? kWidth : 1, [&] {
-      return TwoRoutes(arguments, data,
-                       members < 16 || data.order ? threads : threads_for(call, kLapackSize), lanes,
+    for_ranges(call.threads, members, work, lanes ? kWidth : 1, [&] {
+      return TwoRoutes(arguments, data, threads_within(call, data.order ? 1 : members), lanes,
                        cholesky, shared);
     });
   }

@@ -15,12 +15,11 @@ struct Cuts {
 
   Cuts(long m, long n, long d)
       : d(d),
-        width(std::max(m, n) >= kLapackSize ? 504 : 96),
+        width(std::max(m, n) >= kLargeSize ? 384 : 96),
         blocks(ceil_div(d, width)),
-        stretches(std::max(m, n) >= kLapackSize
-                      ? 1
-                      : std::clamp<long>(std::min(m * (n + 16.0) * d / 5e6, d / (4.0 * n)), 1,
-                                         std::min(blocks, 16L))) {}
+        stretches(
+            std::clamp<long>(std::min({m * (n + 16.0) * d / 5e6, d / (4.0 * n), 0x1p23 / n / n}), 1,
+                             std::min(blocks, 16L))) {}
 
   // Call f(first column, number of columns) for each block of a stretch.
   void for_blocks(long stretch, auto f) const {
@@ -89,7 +88,7 @@ struct BasisArguments {
               tolerance = call.argument<Field>(4);
   const BasisFields result = call.result<BasisFields>();
   const long n = X.shape[0], d = X.shape[1];
-  const Threads& threads = threads_for(call, call.members < 16 ? n : kLapackSize);
+  const Threads& threads = threads_within(call, call.members);
   const double CONSTANT(least_pivot), CONSTANT(settled_condition), CONSTANT(negligible),
       CONSTANT(noise_share), CONSTANT(inside), CONSTANT(max_passes), CONSTANT(rank_tolerance),
       CONSTANT(gram_error), CONSTANT(solve_error);
@@ -181,7 +180,7 @@ class Orthonormalise {
           rows.read_transposed(n_, first, count, strip, block, [&](long, double* row) {
             if (with_norms) add_squares<double>(1, 0, count, {row, 0}, &norms_[first]);
           });
-          add_lower(block, count, G);
+          add_lower_gram(n_, count, block, G);
         });
       };
     });
@@ -189,18 +188,6 @@ class Orthonormalise {
     for (long s = 1; s < cuts_.stretches; s++) add_to(G, grams_[s]);
     for (long i = 0; i < n_; i++)
       for (long j = 0; j < i; j++) G[j][i] = G[i][j];
-  }
-
-  void add_lower(const Matrix<double>& block, long depth, Matrix<double>& G) const {
-    if (n_ >= kLapackSize) {
-      const int n = n_, k = depth, a = block.stride, c = G.stride;
-      const double one = 1;
-      return lapack.syrk("U", "N", &n, &k, &one, block[0], &a, &one, G[0], &c);
-    }
-    for (long i = 0; i < n_; i += kTileRows) {
-      const long end = std::min(n_, i + kTileRows);
-      add_product<double>(end - i, end, depth, {block, 0, i}, block, {G, i});
-    }
   }
 
   // The plain Cholesky factor, and whether it will do.
@@ -390,7 +377,7 @@ class Products {
         m_(X_.shape[0]),
         n_(Q_.shape[0]),
         d_(Q_.shape[1]),
-        threads_(threads_for(call, call.members < 16 ? n_ : kLapackSize)),
+        threads_(threads_within(call, call.members)),
         cuts_(std::min(m_, kMostRows), n_, d_),
         factors_(m_),
         units_(d_) {
@@ -452,7 +439,7 @@ class Products {
 
 template <class Kernel>
 void for_each_member(const Call& call, const auto& arguments, long n, double work) {
-  for_ranges(threads_for(call, n), call.members, work, 1, [&] {
+  for_ranges(call.threads, call.members, work, 1, [&] {
     return [kernel = Kernel(arguments)](long first, long last) mutable {
       for (; first < last; first++) kernel(first);
     };

@@ -14,8 +14,31 @@ namespace ffi = xla::ffi;
 
 namespace jaxblr {
 
-Lapack lapack;
-constinit thread_local Scratch scratch;
+constinit thread_local Current current;
+std::atomic<long> interrupts{0};
+
+namespace {
+
+// Large arrays are often new memory, whose small pages take longer to fault in than to fill. So
+// ask for large pages, as NumPy does.
+constexpr size_t kLargePage = 2 << 20;
+
+void ask_for_large_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (!data || bytes < 2 * kLargePage) return;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kLargePage - 1) & -kLargePage;
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kLargePage, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+void Memory::allocate(size_t bytes) {
+  owned_.reset(new char[bytes + kLine]);
+  start_ = owned_.get() + -reinterpret_cast<uintptr_t>(owned_.get()) % kLine;
+  ask_for_large_pages(start_, bytes);
+}
 
 void Threads::share(long tasks, const std::function<std::function<void(long)>()>& make) const {
   struct Progress {
@@ -27,11 +50,14 @@ void Threads::share(long tasks, const std::function<std::function<void(long)>()>
   };
   auto progress = std::make_shared<Progress>(tasks);
   // A thread that starts late finds no task, and so never touches `make`, which may be gone.
-  auto work = [progress, tasks, &make] {
+  auto work = [progress, tasks, &make, threads = current.threads, seen = current.interrupts] {
+    current.threads = threads;
+    current.interrupts = seen;
     long taken = 0;
     std::function<void(long)> task;
     for (long i; (i = progress->next++) < tasks; taken++) {
       try {
+        stop_if_interrupted();
         if (!task) task = make();
         task(i);
       } catch (...) {
@@ -52,93 +78,102 @@ void Threads::share(long tasks, const std::function<std::function<void(long)>()>
 
 namespace {
 
-Type type_of(ffi::DataType type) {
+Type type_of(XLA_FFI_DataType type) {
   using D = ffi::DataType;
   constexpr std::pair<D, Type> known[] = {
       {D::F32, Type::f32}, {D::F64, Type::f64}, {D::S32, Type::i32},   {D::PRED, Type::u8},
       {D::S64, Type::i64}, {D::F16, Type::f16}, {D::BF16, Type::bf16}, {D::S8, Type::i8},
       {D::S16, Type::i16}, {D::U8, Type::u8},   {D::U16, Type::u16},   {D::U32, Type::u32},
       {D::U64, Type::u64}};
+#pragma GCC unroll 16
   for (auto [theirs, ours] : known)
-    if (theirs == type) return ours;
+    if (theirs == D(type)) return ours;
   Call::mismatch();
 }
 
 // Sizes come from the buffers, which hold one device's share of a sharded batch. An operand whose
 // batch axis has another length than the results' is shared along that axis.
-void describe(Field& field, const ffi::AnyBuffer& buffer, std::span<const int64_t> batch) {
-  std::span<const int64_t> dimensions(buffer.dimensions().begin(), buffer.dimensions().size());
-  field.present = true;
-  field.type = type_of(buffer.element_type());
-  field.high = buffer.untyped_data();
-  field.size = 1;
-  field.batch = batch;
-  field.own_batch = dimensions.first(batch.size());
-  field.shape = dimensions.subspan(batch.size());
-  for (long length : field.shape) field.size *= length;
+Field field_of(const XLA_FFI_Buffer& buffer, std::span<const int64_t> batch) {
+  const std::span<const int64_t> shape(buffer.dims + batch.size(), buffer.rank - batch.size());
+  long size = 1;
+  for (long length : shape) size *= length;
   bool all = true, none = true;
   for (size_t axis = 0; axis < batch.size(); axis++) {
-    bool mapped = field.own_batch[axis] == batch[axis];
+    const bool mapped = buffer.dims[axis] == batch[axis];
     all &= mapped;
     none &= !mapped || batch[axis] == 1;
   }
-  field.stride = none ? 0 : all ? field.size : -1;
+  return {.present = true,
+          .type = type_of(buffer.dtype),
+          .high = buffer.data,
+          .size = size,
+          .shape = shape,
+          .stride = none  ? 0
+                    : all ? size
+                          : -1,
+          .own_batch = buffer.dims,
+          .batch = batch};
 }
 
-// A large result is often new memory, whose small pages take longer to fault in than to fill. So
-// ask for large pages, as NumPy does.
-void prepare_result([[maybe_unused]] const Field& field, [[maybe_unused]] long members) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
-  const uintptr_t bytes = members * field.size *
-                          (field.type == Type::f64  ? 8
-                           : field.type == Type::u8 ? 1
-                                                    : 4);
-  if (bytes < 2 * kPage) return;
-  for (void* data : {field.high, static_cast<void*>(field.low)}) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(data), first = (start + kPage - 1) & -kPage;
-    if (data)
-      madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kPage, MADV_HUGEPAGE);
+// The operands and then the results, in order. XLA's checked access takes longer than a small step.
+class Buffers : ffi::RemainingArgs, ffi::RemainingRets {
+ public:
+  Buffers(ffi::RemainingArgs args, ffi::RemainingRets results)
+      : RemainingArgs(args), RemainingRets(results) {}
+
+  const XLA_FFI_Buffer& first_result() const { return at(rets()->rets, rets()->size, 0); }
+  bool in_results() const { return taken_ > args()->size; }
+
+  const XLA_FFI_Buffer& take() {
+    const long i = taken_++, operands = args()->size;
+    return i < operands ? at(args()->args, operands, i)
+                        : at(rets()->rets, rets()->size, i - operands);
   }
-#endif
-}
+
+ private:
+  static const XLA_FFI_Buffer& at(void** buffers, long count, long i) {
+    if (i >= count) Call::mismatch();
+    return *static_cast<const XLA_FFI_Buffer*>(buffers[i]);
+  }
+
+  long taken_ = 0;
+};
 
 // `native.py` describes the layout.
 constexpr int kEnd = -1, kIgnored = -2, kView = -3;
 
-Call call_of(ffi::RemainingArgs args, ffi::RemainingRets results, int depth,
-             ffi::Span<const int64_t> layout) {
-  size_t next = 0;
-  auto buffer = [&](size_t i) {
-    if (i >= args.size() + results.size()) Call::mismatch();
-    if (i < args.size()) return args.get<ffi::AnyBuffer>(i).value();
-    i -= args.size();
-    return *results.get<ffi::AnyBuffer>(i).value();
-  };
-  std::span<const int64_t> batch(buffer(args.size()).dimensions().begin(), depth);
-  Call call;
-  for (long length : batch) call.members *= length;
-  call.fields.reserve(layout.size());
-  call.ends.reserve(8);
+// `fields` and `ends` must each have room for an entry for each of the layout's.
+Call call_of(Buffers buffers, int depth, ffi::Span<const int64_t> layout, Field* fields,
+             size_t* ends) {
+  const std::span<const int64_t> batch(buffers.first_result().dims, depth);
+  long members = 1;
+  for (long length : batch) members *= length;
+  size_t count = 0, arguments = 0;
   for (size_t i = 0; i < layout.size(); i++) {
     const int64_t* view = layout[i] == kView ? &layout[i + 1] : nullptr;
     if (view) i += 3 + view[1];
     const long parts = layout[i];
-    if (parts == kEnd) call.ends.push_back(call.fields.size());
-    if (parts == kIgnored) next++;
+    if (parts == kEnd) ends[arguments++] = count;
+    if (parts == kIgnored) buffers.take();
     if (parts < 0) continue;
-    Field& field = call.fields.emplace_back();
-    if (parts) describe(field, buffer(next++), batch);
-    if (parts == 2) field.low = static_cast<float*>(buffer(next++).untyped_data());
+    Field& field = *new (fields + count++) Field(parts ? field_of(buffers.take(), batch) : Field{});
+    if (parts == 2) field.low = static_cast<float*>(buffers.take().data);
     if (view) {
-      if (!field.shared()) Call::mismatch();
       field.high = static_cast<char*>(field.high) + view[0];
       field.shape = {view + 2, size_t(view[1])};
       field.size = 1;
       for (long length : field.shape) field.size *= length;
+      if (!field.shared()) Call::mismatch();
     }
-    if (next > args.size() && field) prepare_result(field, call.members);
+    if (size_t(members * field.size) < kLargePage / 4 || !buffers.in_results()) continue;
+    const long bytes = field.type == Type::f64 ? 8 : field.type == Type::u8 ? 1 : 4;
+    ask_for_large_pages(field.high, members * field.size * bytes);
+    ask_for_large_pages(field.low, members * field.size * bytes);
   }
+  Call call;
+  call.members = members;
+  call.fields = fields;
+  call.ends = {ends, arguments};
   return call;
 }
 
@@ -157,23 +192,25 @@ constexpr decltype(&baseline::run) kInstructionSets[] = {baseline::run};
 int usable_instruction_sets() { return 1; }
 #endif
 
-struct LocalScratch {
+struct Stack {
 #ifdef __SANITIZE_ADDRESS__
   char bytes[1];  // the sanitizer can only watch the bounds of what `new` gives
 #else
-  char bytes[32768];
+  alignas(Memory::kLine) char bytes[32768];
 #endif
-  LocalScratch() { scratch = {bytes, bytes + sizeof bytes}; }
-  ~LocalScratch() { scratch = {}; }
+  Stack() { current = {bytes, bytes + sizeof bytes, nullptr, interrupts}; }
+  ~Stack() { current = {}; }
 };
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                   std::string_view kernel, int32_t instructions, int32_t depth,
                   ffi::Span<const int64_t> layout, ffi::Span<const uint32_t> names,
                   ffi::Span<const double> constants) {
-  LocalScratch local;
+  Stack stack;
   try {
-    Call call = call_of(args, results, depth, layout);
+    const Memory fields(layout.size() * sizeof(Field)), ends(layout.size() * sizeof(size_t));
+    Call call = call_of({args, results}, depth, layout, fields.as<Field>(), ends.as<size_t>());
+    current.threads = &call.threads;
     call.names = {names.begin(), names.size()};
     call.constants = constants.begin();
     call.threads.count = pool.num_threads();
@@ -210,8 +247,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxblr_call, jaxblr::handle,
 extern "C" {
 const char* jaxblr_jaxlib_version() { return JAXLIB_VERSION; }
 int jaxblr_instruction_sets() { return jaxblr::usable_instruction_sets(); }
-int jaxblr_lapack_size() { return jaxblr::kLapackSize; }
-void jaxblr_connect_lapack(const jaxblr::Lapack* routines) { jaxblr::lapack = *routines; }
+void jaxblr_interrupt() { jaxblr::interrupts++; }
 }
 
 #pragma GCC visibility pop

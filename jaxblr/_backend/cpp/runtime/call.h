@@ -12,6 +12,7 @@
 #include <span>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace jaxblr {
@@ -27,7 +28,8 @@ struct Field {
   long size = 0;                   // the number of entries of one member
   std::span<const int64_t> shape;  // of one member
   long stride = 0;                 // between members: 0 if they share it, and -1 if only some do
-  std::span<const int64_t> own_batch, batch;
+  const int64_t* own_batch = nullptr;
+  std::span<const int64_t> batch;
 
   explicit operator bool() const { return present; }
   bool shared() const { return stride == 0; }
@@ -54,6 +56,54 @@ struct Field {
   }
 };
 
+class Threads;
+
+// What a thread knows of the call for which it works.
+struct Current {
+  // Free memory on the caller's stack. A tiny call would otherwise spend most of its time
+  // allocating. Nothing is given back before the call ends.
+  char *next = nullptr, *end = nullptr;
+  const Threads* threads = nullptr;
+  long interrupts = 0;  // their number when the call began
+};
+extern constinit thread_local Current current;
+
+// Python counts the times that Ctrl-C has ended its wait for a result.
+extern std::atomic<long> interrupts;
+
+// Whatever may take long calls this now and then.
+inline void stop_if_interrupted() {
+  if (interrupts.load(std::memory_order_relaxed) != current.interrupts)
+    throw std::runtime_error("Ctrl-C stopped this computation. Run it again.");
+}
+
+// Bytes that begin on a cache line: from the stack if they fit and may, and otherwise from `new`.
+class Memory {
+ public:
+  Memory() = default;
+  explicit Memory(size_t bytes, bool from_stack = true) {
+    bytes = (bytes + kLine - 1) & -kLine;
+    Current& here = current;
+    if (from_stack && bytes <= size_t(here.end - here.next))
+      start_ = std::exchange(here.next, here.next + bytes);
+    else
+      allocate(bytes);
+  }
+
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(start_);
+  }
+
+  static constexpr size_t kLine = 64;
+
+ private:
+  void allocate(size_t bytes);
+
+  std::unique_ptr<char[]> owned_;
+  char* start_ = nullptr;
+};
+
 class Threads {
  public:
   long count = 1;
@@ -68,7 +118,10 @@ class Threads {
   void run(long tasks, double work, Make make) const {
     if (tasks <= 1 || count <= 1 || work < 1e5) {
       auto task = make();
-      for (long i = 0; i < tasks; i++) task(i);
+      for (long i = 0; i < tasks; i++) {
+        if (i) stop_if_interrupted();
+        task(i);
+      }
     } else {
       share(tasks, [&] { return std::function<void(long)>(held(make())); });
     }
@@ -98,23 +151,22 @@ struct Name {
 
 struct Call {
   long members = 1;
-  std::vector<Field> fields;
-  std::vector<size_t>
-      ends;  // of each argument's fields, and then of the result's and the saved ones
-  std::span<const uint32_t> names;
+  const Field* fields = nullptr;
+  std::span<const size_t> ends;  // of each argument's fields, then the result's and the saved ones
+  std::span<const uint32_t> names;    // a hash table: see `native._packed`
   const double* constants = nullptr;  // for each name its number, or where its list's length is
   Threads threads;
 
   // How many times a struct of fields fits into an argument.
   template <class T>
   long count(size_t argument) const {
-    return (ends.at(argument) - begin(argument)) * sizeof(Field) / sizeof(T);
+    return (end(argument) - begin(argument)) * sizeof(Field) / sizeof(T);
   }
 
   // An argument as a struct that lists its fields in the order of the Python class.
   template <class T>
   T argument(size_t argument, long index = 0) const {
-    size_t bytes = (ends.at(argument) - begin(argument)) * sizeof(Field);
+    size_t bytes = (end(argument) - begin(argument)) * sizeof(Field);
     if (index >= count<T>(argument) || bytes % sizeof(T)) mismatch();
     return copy<T>(&fields[begin(argument) + index * (sizeof(T) / sizeof(Field))]);
   }
@@ -131,9 +183,11 @@ struct Call {
   }
 
   double constant(Name name) const {
-    const auto entry = std::find(names.begin(), names.end(), name.hash);
-    if (entry == names.end()) mismatch();
-    return constants[entry - names.begin()];
+    for (size_t slot = name.hash;; slot++) {
+      slot &= names.size() - 1;
+      if (names[slot] == name.hash) return constants[slot];
+      if (!names[slot]) mismatch();
+    }
   }
 
   std::span<const double> list(Name name) const {
@@ -147,6 +201,10 @@ struct Call {
 
  private:
   size_t begin(size_t argument) const { return argument ? ends[argument - 1] : 0; }
+  size_t end(size_t argument) const {
+    if (argument >= ends.size()) mismatch();
+    return ends[argument];
+  }
 
   template <class T>
   static T copy(const void* from) {
@@ -176,30 +234,6 @@ struct Pullback {
     return call.argument<T>(arguments + 2 + argument, index);
   }
 };
-
-// Memory on the stack of the call that this thread is in. A tiny call would otherwise spend most of
-// its time allocating. Nothing is given back before the call ends, and what does not fit uses
-// `new`.
-struct Scratch {
-  char *next = nullptr, *end = nullptr;
-};
-extern constinit thread_local Scratch scratch;
-
-// From this many features, BLAS and LAPACK beat our own loops. They bring threads of their own.
-constexpr long kLapackSize = 513;
-
-// SciPy's routines. They are set before any call with kLapackSize features is compiled.
-struct Lapack {
-  using C = const char*;
-  using I = const int*;
-  using In = const double*;
-  void (*gemm)(C, C, I, I, I, In, In, I, In, I, In, double*, I);
-  void (*syrk)(C, C, I, I, In, In, I, In, double*, I);
-  void (*trsm)(C, C, C, C, I, I, In, In, I, double*, I);
-  void (*potrf)(C, I, double*, I, int*);
-  void (*tpqrt)(I, I, I, I, double*, I, double*, I, double*, I, double*, int*);
-};
-extern Lapack lapack;
 
 // kernels.cc defines one of these for each instruction set.
 namespace baseline {

@@ -21,33 +21,26 @@ class Matrix {
     if (stride * sizeof(V) % 1024 == 0) stride += kPack<V>;  // or the rows compete for cache sets
     if (stride > INT_MAX || rows > INT_MAX || 1.0 * rows * stride > 0x1p50) throw std::bad_alloc();
     if (!rows) return;
-    const long bytes = rows * stride * sizeof(V) + sizeof(Vec);
-    char* start = scratch.next;
-    if (bytes <= scratch.end - start)
-      scratch.next += bytes;
-    else
-      memory_.reset(start = new char[bytes]);
-    data_ = reinterpret_cast<V*>(start + -reinterpret_cast<uintptr_t>(start) % sizeof(Vec));
+    memory_ = Memory(rows * stride * sizeof(V));
     clear();
   }
 
-  V* operator[](long row) const { return data_ + row * stride; }
+  V* operator[](long row) const { return memory_.as<V>() + row * stride; }
   void clear() {
     const long size = rows * stride;
     if (size > 4 * kPack<V>) {
-      std::memset(data_, 0, size * sizeof(V));
+      std::memset((*this)[0], 0, size * sizeof(V));
       return;
     }
 #pragma GCC unroll 4
     for (long i = 0; i < 4 * kPack<V>; i += kPack<V>)
-      if (i < size) store(data_ + i, Vec{});
+      if (i < size) store((*this)[0] + i, Vec{});
   }
   static long padded(long columns) { return ceil_div(columns, kPack<V>) * kPack<V>; }
   static long aligned(long column) { return column / kPack<V> * kPack<V>; }
 
  private:
-  std::unique_ptr<char[]> memory_;
-  V* data_ = nullptr;
+  Memory memory_;
 };
 
 template <class V>
@@ -116,6 +109,24 @@ template <int I, int J, class V>
     }
 }
 
+// From this many features on, a member's matrices outgrow the caches. They are then worked on in
+// panels of so many rows, by products that threads share.
+constexpr long kLargeSize = 449, kPanel = 96;
+
+// C += sign A'B, or if `plain` C += sign A B. With `lower`, C above its diagonal may be left out.
+struct LargeProduct {
+  long rows, columns, depth;
+  View<double> A, B, C;
+  double sign = 1;
+  bool plain = false, lower = false;
+};
+void add_large(const LargeProduct& product);
+
+// Whether B is too large for the cache, and is used often enough to repay a copy.
+inline bool is_large(long rows, long columns, long depth) {
+  return rows >= 32 && columns * depth > kWidth * 6144;
+}
+
 // It takes pointers and strides, since Views would be passed through memory, which stalls.
 template <class V>
 [[gnu::noinline]] void add_tiles(long rows, long columns, long depth, V* a_data, long a_stride,
@@ -123,11 +134,7 @@ template <class V>
                                  Prefetch* prefetch) {
   const View<V> A(a_data, a_stride), B(b_data, b_stride), C(c_data, c_stride);
   if constexpr (kLanes<V> == 1) {
-    if (rows >= kLapackSize && columns >= 16 && lapack.gemm) {
-      const int m = columns, n = rows, k = depth, a = A.stride, b = B.stride, c = C.stride;
-      const double one = 1;
-      return lapack.gemm("N", "T", &m, &n, &k, &sign, B.data, &b, A.data, &a, &one, C.data, &c);
-    }
+    if (is_large(rows, columns, depth)) return add_large({rows, columns, depth, A, B, C, sign});
   }
   Prefetch nothing, &fetch = prefetch ? *prefetch : nothing;
   const long vectors = ceil_div(columns, kPack<V>);
@@ -161,14 +168,21 @@ template <class V>
 void add_plain_product(long rows, long columns, long depth, View<V> A, View<V> B, View<V> C,
                        double sign = 1) {
   if constexpr (kLanes<V> == 1) {
-    if (depth >= kLapackSize && std::min(rows, columns) >= 16 && lapack.gemm) {
-      const int m = columns, n = rows, k = depth, a = A.stride, b = B.stride, c = C.stride;
-      const double one = 1;
-      return lapack.gemm("N", "N", &m, &n, &k, &sign, B.data, &b, A.data, &a, &one, C.data, &c);
-    }
+    if (std::min({rows, columns, depth}) >= 32)
+      return add_large({rows, columns, depth, A, B, C, sign, true});
   }
   for (long i = 0; i < rows; i++)
     add_product<V>(1, columns, depth, {A[i], 1}, B, C.from(i, 0), sign);
+}
+
+// The lower triangle of C += A'A, where A is depth × size. Some entries above it change too.
+inline void add_lower_gram(long size, long depth, View<double> A, View<double> C,
+                           Prefetch* prefetch = nullptr) {
+  if (size > kLargeSize) return add_large({size, size, depth, A, A, C, 1, false, true});
+  for (long i = 0; i < size; i += kTileRows) {
+    const long end = std::min(size, i + kTileRows);
+    add_product<double>(end - i, end, depth, A.from(0, i), A, C.from(i, 0), 1, prefetch);
+  }
 }
 
 // Call f(column) for each vector of a row that overlaps the columns from `first` to `last`.

@@ -73,7 +73,7 @@ struct BrainFloat {
 template <class V>
 struct Members {
   static constexpr int kCount = kLanes<V>;
-  long index[kCount];
+  long index[kCount] = {};
   int count = 0;
 
   Members() = default;
@@ -127,6 +127,8 @@ struct Members {
   }
 
   V read(const Field& field, long entry = 0) const {
+    if ((kCount == 1 || field.shared()) && field.high && field.type == Type::f64)
+      return splat<V>(static_cast<const double*>(field.high)[field.start(index[0]) + entry]);
     V x;
     read(field, entry, 1, &x);
     return x;
@@ -174,20 +176,24 @@ struct Members {
         }
       }
     };
-    auto same = [](auto x) { return x; };
-    if (field.type == Type::f64) return as(static_cast<double*>(field.high), same);
-    if (field.type == Type::i32) return as(static_cast<int32_t*>(field.high), same);
-    if (field.type == Type::u8) return as(static_cast<uint8_t*>(field.high), same);
-    as(static_cast<float*>(field.high), same);
-    if (field.low) as(field.low, [](auto x) { return x - rounded(x); });
+    for_parts(field, as);
   }
 
   // With a step of 0, every entry gets the first value.
   void write(const Field& field, long from, long n, const V* values, long step = 1) const {
+    if (n == 1) return write(field, values[0], from);
     write(field, from, n, 1, {const_cast<V*>(values), step});
   }
 
-  void write(const Field& field, V value, long entry = 0) const { write(field, entry, 1, &value); }
+  void write(const Field& field, V value, long entry = 0) const {
+    if (!field) return;
+    if (kCount == 1 && field.type == Type::f64)
+      static_cast<double*>(field.high)[index[0] * field.size + entry] = lane(value, 0);
+    else if (field.size == 1 && consecutive())
+      write_together(field, value);
+    else
+      write(field, entry, 1, 1, &value, 1);
+  }
 
   void write_columns(const Field& field, long from, long pitch, long rows, long columns,
                      View<V> values) const {
@@ -213,6 +219,28 @@ struct Members {
   }
 
  private:
+  bool consecutive() const { return full() && index[kCount - 1] - index[0] == kCount - 1; }
+
+  // Call as(array, f) for each array of a result, which must get f of the values.
+  [[gnu::always_inline]] static void for_parts(const Field& field, auto as) {
+    auto same = [](auto x) { return x; };
+    if (field.type == Type::f64) return as(static_cast<double*>(field.high), same);
+    if (field.type == Type::i32) return as(static_cast<int32_t*>(field.high), same);
+    if (field.type == Type::u8) return as(static_cast<uint8_t*>(field.high), same);
+    as(static_cast<float*>(field.high), same);
+    if (field.low) as(field.low, [](auto x) { return x - rounded(x); });
+  }
+
+  // A field with one entry, of consecutive members.
+  [[gnu::noinline]] void write_together(const Field& field, V value) const {
+    for_parts(field, [&]<class T>(T* data, auto round) __attribute__((always_inline)) {
+      if constexpr (kCount > 1)
+        narrow(data + index[0], round(value));
+      else
+        data[index[0]] = T(round(value));
+    });
+  }
+
   // Walks through a matrix row by row.
   struct Cursor {
     View<V> row;
@@ -233,6 +261,19 @@ struct Members {
     const Narrow rounded = __builtin_convertvector(x, Narrow);
     std::memcpy(to, &rounded, sizeof rounded);
   }
+
+#ifdef __AVX512F__
+  template <class T>
+  static void narrow_some(T* to, Vec x, uint64_t bytes) {
+    if constexpr (sizeof(T) == 8) {
+      _mm512_mask_storeu_epi8(to, bytes, _mm512_castpd_si512(x));
+    } else {
+      __m256i all{};
+      narrow(reinterpret_cast<T*>(&all), x);
+      _mm256_mask_storeu_epi8(to, bytes, all);
+    }
+  }
+#endif
 
   // The processor does not foresee the jump from one row to the next, so this fetches ahead.
   template <class T>
@@ -290,8 +331,7 @@ struct Members {
 
   template <class T>
   [[gnu::always_inline]] void scatter(T* data, long size, long n, Cursor values, auto round) const {
-    if (size == 1 && full() && index[kWidth - 1] - index[0] == kWidth - 1)
-      return narrow(data + index[0], round(values.next()));
+    if (size == 1 && consecutive()) return narrow(data + index[0], round(values.next()));
     // The lanes go in reverse, so that the first overwrites those that only repeat its index.
     T* to[kWidth];
     for (int l = 0; l < kWidth; l++) to[l] = data + index[l] * size;
@@ -304,6 +344,18 @@ struct Members {
 #pragma GCC unroll 8
       for (int l = kWidth - 1; l >= 0; l--) narrow(to[l] + i, v[l]);
     }
+#ifdef __AVX512F__
+    if (n - i > 1) {  // masked stores take the rest in one more square
+      Vec v[kWidth];
+#pragma GCC unroll 8
+      for (int l = 0; l < kWidth; l++) v[l] = i + l < n ? round(values.next()) : Vec{};
+      transpose(v);
+      const uint64_t bytes = (uint64_t{1} << (n - i) * sizeof(T)) - 1;
+#pragma GCC unroll 8
+      for (int l = kWidth - 1; l >= 0; l--) narrow_some(to[l] + i, v[l], bytes);
+      return;
+    }
+#endif
     for (; i < n; i++) {
       T x[kWidth];
       narrow(x, round(values.next()));
@@ -393,10 +445,10 @@ void for_ranges(const Threads& threads, long members, double work, long multiple
   });
 }
 
-// From kLapackSize features on, LAPACK's threads would compete with ours.
-inline const Threads& threads_for(const Call& call, long d) {
+// Those that share the rows of one member. A large batch keeps all threads busy by itself.
+inline const Threads& threads_within(const Call& call, long members) {
   static const Threads one;
-  return d >= kLapackSize ? one : call.threads;
+  return members < 16 ? call.threads : one;
 }
 
 // Run Kernel<Vec> or Kernel<double>, which is built from `arguments` and called with members.
@@ -404,7 +456,7 @@ template <template <class> class Kernel, class Arguments>
 void for_members(const Call& call, const Arguments& arguments, long d, double work,
                  bool lanes = true) {
   auto run = [&]<class V>(V) {
-    for_ranges(threads_for(call, d), call.members, work, kLanes<V>, [&] {
+    for_ranges(call.threads, call.members, work, kLanes<V>, [&] {
       return [kernel = Kernel<V>(arguments)](long first, long last) mutable {
         for (; first < last; first += kLanes<V>) kernel(Members<V>(first, last));
       };

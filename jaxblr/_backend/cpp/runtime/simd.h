@@ -12,6 +12,10 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace jaxblr::INSTRUCTION_SET {
 
 #if defined(__AVX512F__)
@@ -56,11 +60,21 @@ inline double lane(const Vec& x, int l) { return x[l]; }
 inline void set_lane(double& x, int, double value) { x = value; }
 inline void set_lane(Vec& x, int l, double value) { reinterpret_cast<double*>(&x)[l] = value; }
 
+inline Vec lane_numbers() {
+  return []<int... L>(std::integer_sequence<int, L...>) {
+    return Vec{L...};
+  }(std::make_integer_sequence<int, kWidth>{});
+}
+
 inline bool any(bool mask) { return mask; }
 inline bool any(Mask<Vec> mask) {
-  auto some = mask[0];
-  for (int l = 1; l < kWidth; l++) some |= mask[l];
-  return some;
+#if defined(__AVX512F__)
+  return _mm512_movepi64_mask(std::bit_cast<__m512i>(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_pd(std::bit_cast<__m256d>(mask));
+#else
+  return mask[0] | mask[1];
+#endif
 }
 
 // Unlike memcpy, this type lets the compiler know that a store changes no pointer or length.

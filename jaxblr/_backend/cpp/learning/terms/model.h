@@ -217,6 +217,7 @@ class Fit {
 
   Fit(const Model& model, Dense given, bool reml)
       : root(std::move(given)), basis(model.m + 1), u(model.m), residual(model.m + 1) {
+    stop_if_interrupted();
     const long m = model.m, q = model.structure.leading;
     double log_det = 0;
     for (long j = 0; j <= m; j++)
