@@ -146,7 +146,7 @@ def lower(ctx: Any, args: Sequence[ir.Value], program: Program, depth: int, kern
 
 def _carries(ctx: Any, program: Program, kernel: Kernel) -> bool:
     """Whether the result is a new value of the first argument, as in a loop."""
-    if not (kernel.in_place or kernel.unchanged) or not isinstance(program, Source):
+    if not kernel.unchanged or not isinstance(program, Source):
         return False
     pairs = list(zip(ctx.avals_in, ctx.avals_out))[: program.result.arrays.num_leaves]
     return not program.saving and all(a.shape == b.shape and a.dtype == b.dtype for a, b in pairs)

@@ -19,8 +19,10 @@ class Kernel(NamedTuple):
     name: str
     constants: Constants = MappingProxyType({})
     pullback: bool = False  # whether it has a reverse-mode derivative in C++ too
-    in_place: bool = False  # whether it may write its result over its first argument
-    unchanged: tuple[str, ...] = ()  # the names of the fields that its result takes from that one
+    # If the result is a new value of the first argument, as in a loop: the names of the fields
+    # that stay as they are, and whether the kernel may write over the others.
+    unchanged: tuple[str, ...] = ()
+    in_place: bool = False
 
 
 @dataclass(frozen=True, eq=False)

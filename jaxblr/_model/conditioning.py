@@ -347,10 +347,12 @@ def _kernel(start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DT
         "with_state": outputs is not None,
         "cholesky": _tries_cholesky(start, data),
     }
-    # With two routes, the second must read the earlier posterior after the first has written.
-    in_place = isinstance(start, Posterior) and not _tries_cholesky(start, data)
-    unchanged = SETTLED_FIELDS if isinstance(start, Posterior) else ()
-    return Kernel("condition", constants, pullback=True, in_place=in_place, unchanged=unchanged)
+    if isinstance(start, Settings):
+        return Kernel("condition", constants, pullback=True)
+    # With two routes, the second must read the earlier posterior after the first has written. And a
+    # loop that also draws must copy what it overwrites, which at small D costs more than it saves.
+    in_place = not _tries_cholesky(start, data) and sizes(data).d > 16
+    return Kernel("condition", constants, True, unchanged=SETTLED_FIELDS, in_place=in_place)
 
 
 def _chunk(room: int, start: Start, data: Data, **_: object) -> int:

@@ -139,7 +139,7 @@ def constants(dtype: DTypeLike) -> dict[str, float]:
 
 def _kernel(post: Posterior, change: Prior | Array, dtype: DTypeLike) -> Kernel:
     given = {**constants(dtype), "moves": isinstance(change, Prior)}
-    return Kernel("drift", given, in_place=True, unchanged=(*SETTLED_FIELDS, "rss", "count"))
+    return Kernel("drift", given, unchanged=SETTLED_FIELDS)
 
 
 _DRIFT, _DISCOUNT = Operation(_drift, _declare, _kernel), Operation(_discount, _declare, _kernel)

@@ -289,7 +289,5 @@ def _discount(summary: Summary, factor: Float[Array, ""], dtype: DTypeLike) -> S
 _DISCOUNT = Operation(
     _discount,
     lambda summary, _, dtype: summary_type(sizes((summary,)).d, summary._outputs, dtype),
-    lambda summary, _, dtype: Kernel(
-        "discount", accuracy.limits(dtype, 1)._asdict(), in_place=True
-    ),
+    lambda summary, _, dtype: Kernel("discount", accuracy.limits(dtype, 1)._asdict()),
 )

@@ -18,6 +18,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 add_compile_options(-ftree-vectorize -fno-math-errno -ffp-contract=fast -Wall -Wextra -Wno-psabi)
+# GCC would not unroll the loops of the fits whose sizes are constants.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fpeel-loops>)
 # Statements are not joined by commas.
 add_compile_options($<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wcomma>)
 # Masks are combined with & and |, whether they are vectors or single booleans.
@@ -47,8 +49,10 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+  # GCC would copy a call's arguments with instructions that are slow to start.
+  set(copies $<$<CXX_COMPILER_ID:GNU>:-mstringop-strategy=libcall>)
+  add_instruction_set(avx2 -mavx2 -mfma ${copies})
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma ${copies})
 endif()
 
 install(TARGETS kernels LIBRARY DESTINATION jaxblr/_backend)

@@ -78,6 +78,13 @@ class GramAccumulator {
   long tiles_ = 0;
 };
 
+// Sets the upper triangle of [X'X X'y], and y'y, for a vector of members.
+using FixedGram = void (*)(const Data&, const Members<Vec>&, View<Vec>, Vec&, Tally<Vec>&);
+
+// From `fixed_gram.cc`: the function for so few features that all the sums fit the registers. It
+// is null for other data.
+FixedGram fixed_gram(const Data& data);
+
 // The sums of some members, each in its lane.
 template <class V>
 class Gram {
@@ -93,13 +100,16 @@ class Gram {
         squares(upper.columns),
         data_(data),
         threads_(threads),
-        shared_(shared) {}
+        shared_(shared),
+        fixed_(shared ? nullptr : fixed_gram(data)) {}
 
   void operator()(const Members<V>& members) {
     const bool with_X = !std::exchange(summed_X_, shared_);
     if constexpr (kLanes<V> > 1) {
       // With few features or rows, the work on each member is too little to vectorise alone.
-      const bool little = data_.d <= kWidth + 4 || data_.total_rows() <= 32 || shared_;
+      const long d = data_.d, n = data_.total_rows();
+      const bool little = d <= 12 || (d <= 16 && n * d <= kMostFetched) || n <= 32 || shared_;
+      if (fixed_) return fixed_(data_, members, upper, squares[d], tally);
       if (little && !data_.order) return across_members(members, with_X);
     }
     if (parts_.empty()) parts_.emplace_back(data_, shared_);
@@ -116,24 +126,40 @@ class Gram {
       const long fitting =
           std::clamp<long>(20480 / sizeof(V) / columns / 8 * 8, 16, Data::kMaxLaneBlock);
       block_ = Matrix<V>(std::clamp<long>(n, 1, fitting), columns);
+      pace_fetching();
     }
     for (long i = 0; i < d; i++)
       std::fill(upper[i] + (with_X ? i / 4 * 4 : d), upper[i] + columns, V{});
     squares.clear();
     tally = {};
+
+    Prefetch next = data_.following(members.index[0] + kWidth, 0);
     for (long first = 0; first < n; first += block_.rows) {
       const long count = std::min(block_.rows, n - first);
-      data_.load(members, first, count, block_, tally, with_X || n > block_.rows);
+      next.step = load_step_;
+      data_.load(members, first, count, block_, tally, with_X || n > block_.rows, &next);
+      next.step = tile_step_;
       for (long i = 0; i < d; i += 4) {
         auto add = [&](long left, long right) {
           add_product<V>(std::min(4L, d - i), right - left, count, {block_, 0, i},
-                         {block_, 0, left}, {upper, i, left});
+                         {block_, 0, left}, {upper, i, left}, 1, &next);
         };
         if (with_X) add(i, shared_ ? d : columns);
         if (shared_) add(d, columns);
       }
       add_squares<V>(count, d, columns, block_, squares.data());
     }
+  }
+
+  // The next members' X is fetched all the while: up to 3/4 during the tiles, the rest in loads.
+  void pace_fetching() {
+    const long d = data_.d, row_bytes = kWidth * data_.following(0, 0).step;
+    if (!row_bytes || shared_ || data_.total_rows() * d > kMostFetched) return;
+    long tiles = 0;
+    for (long i = 0; i < d; i += 4) tiles += ceil_div(upper.columns - i, kTileVectors);
+    tile_step_ = std::min(64L, row_bytes * 3 / 4 / tiles);
+    const long square_bytes = std::min(64L, kWidth * row_bytes / d);  // loaded for each fetch
+    load_step_ = square_bytes * (row_bytes - tile_step_ * tiles) / row_bytes;
   }
 
   // The result is left in the first part.
@@ -164,6 +190,8 @@ class Gram {
   const Data& data_;
   const Threads& threads_;
   bool shared_, summed_X_ = false;
+  long load_step_ = 0, tile_step_ = 0;
+  FixedGram fixed_;
   Matrix<V> block_;
   std::vector<GramAccumulator> parts_;
 };

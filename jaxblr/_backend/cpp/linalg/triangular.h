@@ -282,16 +282,16 @@ struct BackSubstitution {
       for (long p = 0; p < kProbes; p++) probes_[i][p] = probe(d, i, p);
   }
 
-  void operator()(const Triangle<V>& form) {
-    const long d = form.d, k = form.k;
+  void operator()(const Triangle<V>& form, long d, long k) {
+    const long columns = k + std::min(d, kProbes);
     for (long i = 0; i < d; i++) {
       for (long c = 0; c < k; c++) u[i][c] = form.top[i][d + c];
-      for (long c = k; c < u.columns; c++) u[i][c] = splat<V>(probes_[i][c - k]);
+      for (long c = k; c < columns; c++) u[i][c] = splat<V>(probes_[i][c - k]);
     }
-    solve<V>(form.top, form.reciprocals.data(), d, u, u.columns);
+    solve<V>(form.top, form.reciprocals.data(), d, u, columns);
     for (long i = 0; i < d; i++) {
       V total{};
-      for (long c = k; c < u.columns; c++) total += u[i][c] * u[i][c];
+      for (long c = k; c < columns; c++) total += u[i][c] * u[i][c];
       variances[i] = total;
     }
   }

@@ -47,10 +47,15 @@ class Fit {
   Mask<V> by_cholesky(const Members<V>& members, Gram<V>& gram) {
     tally_ = gram.tally;
     a_.data.complete(members, limits_, tally_, rest_.data());
-    for (long factor = 0; factor < a_.factors; factor++) {
-      start_.read(members, factor);
-      factorize(gram, factor * k_);
-      finish(members, factor, true);
+    if (kLanes<V> > 1 && a_.data.k == 1 && d_ <= kMaxFixedFeatures) {
+      if constexpr (kLanes<V> > 1)
+        with_size<kMaxFixedFeatures>(d_, [&](auto D) { with_fixed_size<D()>(members, gram); });
+    } else {
+      for (long factor = 0; factor < a_.factors; factor++) {
+        start_.read(members, factor);
+        factorize(shape(), gram, factor * k_);
+        finish(shape(), members, factor, true);
+      }
     }
     write_shared(members);
     Mask<V> trusted = best_status(statuses_.data(), a_.data.k) == kOk;
@@ -75,76 +80,91 @@ class Fit {
         form_.rss[c] += rest_[factor * k_ + c] * start_.precision;
       }
       invert_diagonal(form_.top, d_, form_.reciprocals.data());
-      finish(members, factor, false);
+      finish(shape(), members, factor, false);
     }
     write_shared(members);
   }
 
  protected:
+  // The numbers of features and of outputs. They are passed on, so that they can be constants.
+  struct Shape {
+    long d, k;
+  };
+  Shape shape() const { return {d_, k_}; }
+
+  // With all its steps inlined, the compiler unrolls their loops.
+  template <long D>
+  [[gnu::flatten, gnu::noinline]] void with_fixed_size(const Members<V>& members, Gram<V>& gram) {
+    start_.read(members, 0);
+    factorize({D, 1}, gram, 0);
+    finish({D, 1}, members, 0, true);
+  }
+
   // `formulas.posterior` up to R, z and rss, for the outputs from `first` on.
-  void factorize(Gram<V>& gram, long first) {
+  void factorize(Shape shape, Gram<V>& gram, long first) {
+    const long d = shape.d, k = shape.k;
     const Basis<V>& T = start_.T;
     const V precision = start_.precision;
     Matrix<V>&G = gram.upper, &A = form_.top, &XY = mean_, &right = back_.u;
     if (T.full || !start_.centred)
-      for_blocks(d_, d_, [&](long i, long j) {
+      for_blocks(d, d, [&](long i, long j) {
         if (j < i) G[i][j] = G[j][i];
       });
-    for (long i = 0; i < d_; i++) {
+    for (long i = 0; i < d; i++) {
       x_norms_[i] = G[i][i];
-      for (long c = 0; c < k_; c++) XY[i][c] = G[i][d_ + first + c];
+      for (long c = 0; c < k; c++) XY[i][c] = G[i][d + first + c];
     }
-    for (long c = 0; c < k_; c++)
-      form_.rss[c] = (y_norms_[c] = gram.squares[d_ + first + c]) + rest_[first + c];
-    whiten_sums(G, start_.centred ? nullptr : &start_.mean, k_, XY, form_.rss.data(), right);
+    for (long c = 0; c < k; c++)
+      form_.rss[c] = (y_norms_[c] = gram.squares[d + first + c]) + rest_[first + c];
+    whiten_sums(d, G, start_.centred ? nullptr : &start_.mean, k, XY, form_.rss.data(), right);
 
     if (T.full) {
-      if (!square_.rows) square_ = Matrix<V>(d_, d_);
-      T.adjoint(G, d_, A);
-      transpose<V>(d_, d_, A, square_);
-      T.adjoint(square_, d_, A);
-      for (long i = 0; i < d_; i++) {
+      if (!square_.rows) square_ = Matrix<V>(d, d);
+      T.adjoint(G, d, A);
+      transpose<V>(d, d, A, square_);
+      T.adjoint(square_, d, A);
+      for (long i = 0; i < d; i++) {
         std::fill_n(A[i], i, V{});
-        scale_row(A[i], i, d_, precision);
+        scale_row(A[i], i, d, precision);
       }
     } else {
-      for (long i = 0; i < d_; i++) {
+      for (long i = 0; i < d; i++) {
         const V left = T.diagonal[i] * precision;
         for_vectors<V>(
-            i, d_, [&](long c) { store(A[i] + c, left * load(G[i] + c) * load(&T.diagonal[c])); });
+            i, d, [&](long c) { store(A[i] + c, left * load(G[i] + c) * load(&T.diagonal[c])); });
       }
     }
-    for (long i = 0; i < d_ && !start_.P.rows; i++) A[i][i] += start_.ridge(i);
+    for (long i = 0; i < d && !start_.P.rows; i++) A[i][i] += start_.ridge(i);
     for (long i = 0; i < start_.P.rows; i += kTileRows) {
-      const long end = std::min(d_, i + kTileRows), left = A.aligned(i);
-      add_product<V>(end - i, d_ - left, end, {start_.P, 0, i}, {start_.P, 0, left}, {A, i, left});
+      const long end = std::min(d, i + kTileRows), left = A.aligned(i);
+      add_product<V>(end - i, d - left, end, {start_.P, 0, i}, {start_.P, 0, left}, {A, i, left});
     }
-    for (long i = 0; i < d_; i++)
-      for (long c = 0; c < k_; c++) A[i][d_ + c] = right[i][c];
+    for (long i = 0; i < d; i++)
+      for (long c = 0; c < k; c++) A[i][d + c] = right[i][c];
 
-    cholesky(A, d_, d_ + k_, form_.reciprocals.data());
-    for (long i = 0; i < d_; i++)
-      for (long c = 0; c < k_; c++) form_.rss[c] -= A[i][d_ + c] * A[i][d_ + c];
+    cholesky(A, d, d + k, form_.reciprocals.data());
+    for (long i = 0; i < d; i++)
+      for (long c = 0; c < k; c++) form_.rss[c] -= A[i][d + c] * A[i][d + c];
   }
 
   // With e = Y - X m, turn y'y into e'e / sigma², and set `to` to T'X'e / sigma². XY is destroyed.
-  void whiten_sums(View<V> XX, const Matrix<V>* m, long count, View<V> XY, V* squares,
+  void whiten_sums(long d, View<V> XX, const Matrix<V>* m, long count, View<V> XY, V* squares,
                    View<V> to) const {
     auto subtract_products = [&] {
       for_vectors<V>(0, count, [&](long c) {
         Vec total = load(squares + c);
-        for (long i = 0; i < d_; i++) total -= load((*m)[i] + c) * load(XY[i] + c);
+        for (long i = 0; i < d; i++) total -= load((*m)[i] + c) * load(XY[i] + c);
         store(squares + c, total);
       });
     };
     if (m) {
       subtract_products();
-      add_product<V>(d_, count, d_, XX, *m, XY, -1);
+      add_product<V>(d, count, d, XX, *m, XY, -1);
       subtract_products();
     }
     scale_row(squares, 0, count, start_.precision);
     start_.T.adjoint(XY, count, to);
-    for (long i = 0; i < d_; i++) scale_row(to[i], 0, count, start_.precision);
+    for (long i = 0; i < d; i++) scale_row(to[i], 0, count, start_.precision);
   }
 
   // The triangle P, to which the whitened rows are added.
@@ -159,14 +179,14 @@ class Fit {
   }
 
   // The squared norms of the columns of the whitened problem: see `accuracy.sensitivity`.
-  void measure_columns(V precision) {
+  void measure_columns(long d, V precision) {
     const Basis<V>& T = start_.T;
-    for (long j = 0; j < d_; j++)
+    for (long j = 0; j < d; j++)
       sizes_[j] = T.full ? V{} : T.diagonal[j] * (T.diagonal[j] * x_norms_[j]) * precision;
     for (long i = 0; i < T.root.rows; i++)
-      for (long j = 0; j < d_; j++)
+      for (long j = 0; j < d; j++)
         sizes_[j] += T.root[i][j] * T.root[i][j] * x_norms_[i] * precision;
-    if (d_ > 1) add_squares<V>(start_.P.rows, 0, d_, start_.P, sizes_.data());
+    if (d > 1) add_squares<V>(start_.P.rows, 0, d, start_.P, sizes_.data());
   }
 
   // What the outputs of one factor have in common.
@@ -175,15 +195,16 @@ class Fit {
   };
 
   // Solve the triangular form, and measure its factor.
-  [[gnu::always_inline]] Common assess() {
+  [[gnu::always_inline]] Common assess(Shape shape) {
+    const long d = shape.d;
     const Matrix<V>& R = form_.top;
-    back_(form_);
-    measure_columns(start_.precision);
+    back_(form_, d, shape.k);
+    measure_columns(d, start_.precision);
     V condition{}, extent{};
     LogSum<V> log_det;
     Mask<V> valid = start_.valid, proper = yes<V>();
     const double tolerance = limits_.rank_tolerance * limits_.rank_tolerance;
-    for (long j = 0; j < d_; j++) {
+    for (long j = 0; j < d; j++) {
       const V share = sizes_[j] * back_.variances[j];
       condition += share;
       extent += sizes_[j] + back_.variances[j];
@@ -208,6 +229,7 @@ class Fit {
 
   // The solutions of some outputs. The prior's mean is absent if it is 0.
   struct Solved {
+    long d;
     const Matrix<V>*prior_mean, &u, &mean;
   };
 
@@ -217,15 +239,16 @@ class Fit {
   [[gnu::always_inline]] Outcome<W> judge(const Common& common, const Solved& solved, long c,
                                           Outcome<W> fit, W norm, W new_rss, Mask<W> by_cholesky,
                                           StudentDensity& density) const {
+    const long d = solved.d;
     auto wide = [](V x) -> W { return x - W{}; };
     const Mask<W> valid = is_finite(norm) & (fit.status != kInvalid);
     W magnitude = norm, size{};
-    for (long j = 0; j < d_ && solved.prior_mean; j++) {
+    for (long j = 0; j < d && solved.prior_mean; j++) {
       const W m = load_as<W>((*solved.prior_mean)[j] + c);
       magnitude += x_norms_[j] * m * m;
     }
     magnitude *= start_.precision;
-    for (long j = 0; j < d_; j++) {
+    for (long j = 0; j < d; j++) {
       const W u = load_as<W>(solved.u[j] + c), mean = load_as<W>(solved.mean[j] + c);
       magnitude += sizes_[j] * u * u;
       size += mean * mean;
@@ -262,15 +285,16 @@ class Fit {
   }
 
   // Solve the triangular form, and write the results for one noise.
-  void finish(const Members<V>& members, long factor, bool by_cholesky) {
+  void finish(Shape shape, const Members<V>& members, long factor, bool by_cholesky) {
+    const long d = shape.d, k = shape.k;
     const PosteriorFields &start = a_.start, &post = a_.post;
-    const Common common = assess();
+    const Common common = assess(shape);
     const Matrix<V>& u = back_.u;
-    for (long i = 0; i < d_; i++) std::copy_n(start_.mean[i], k_, mean_[i]);
-    start_.T.add_applied(u, k_, mean_);
-    const Solved solved{start_.centred ? nullptr : &start_.mean, u, mean_};
-    for (long c = 0; c < k_; c++) {
-      const long output = factor * k_ + c;
+    for (long i = 0; i < d; i++) std::copy_n(start_.mean[i], k, mean_[i]);
+    start_.T.add_applied(u, k, mean_);
+    const Solved solved{d, start_.centred ? nullptr : &start_.mean, u, mean_};
+    for (long c = 0; c < k; c++) {
+      const long output = factor * k + c;
       Outcome<V> fit{.status = start_.statuses[c]};
       if (a_.constants.update) {
         const V earlier = members.read(start.magnitude, output);

@@ -88,12 +88,12 @@ class Data {
   // The same for a vector of members that are not groups. A row that does not exist becomes zeros.
   // Without `with_X`, the columns of X are left as they are.
   void load(const Members<Vec>& members, long first, long count, View<Vec> to, Tally<Vec>& tally,
-            bool with_X = true) const {
+            bool with_X = true, Prefetch* fetch = nullptr) const {
     if (!summaries.empty()) {
       load_summaries(members, first, count, to);
       return;
     }
-    if (with_X) members.read(rows.X, first * d, count, d, to);
+    if (with_X) members.read(rows.X, first * d, count, d, to.data, to.stride, fetch);
     members.read(rows.y, first * k, count, k, to.from(0, d));
     if (!rows.weights && !rows.mask) {
       tally.count += double(count);

@@ -129,7 +129,7 @@ class Reports : Fit<W> {
     fit();
     // The fit before the first result serves only for a forecast. The next one overwrites it.
     const Members<W> here = places(times_.index[0] < a_.skipped);
-    this->finish(here, 0, false);
+    this->finish(this->shape(), here, 0, false);
     this->write_shared(here);
     if (times_.index[0] + 1 < n_) forecast(time >= 0);
     times_ = {};

@@ -154,16 +154,16 @@ class BlockFit : Fit<double> {
 
   // It returns whether any output can trust the factor.
   bool factor_by_cholesky(Gram<double>& gram) {
-    factorize(gram, 0);
+    factorize(shape(), gram, 0);
     XX_ = std::move(gram.upper);
     R_.emplace(CarefulFactor::solver(form_));
-    common_ = assess();
+    common_ = assess(shape());
     return common_.status == kOk && limits_.well_conditioned(common_.condition, rounding_);
   }
 
   void factor_by_householder() {
     adopt_reflections(careful().basis, rows_, form_, x_norms_);
-    common_ = assess();
+    common_ = assess(shape());
   }
 
   // The factor goes to the first member, from which any others copy it.
@@ -205,7 +205,7 @@ class BlockFit : Fit<double> {
     const long columns = block.columns();
     b.passes.sum(block, b.z, b.norms);
     for (long c = 0; c < columns; c++) b.rss[c] = b.norms[c] + b.rest[c];
-    whiten_sums(XX_, b.centred ? nullptr : &b.prior_mean, columns, b.z, b.rss.data(), b.u);
+    whiten_sums(d_, XX_, b.centred ? nullptr : &b.prior_mean, columns, b.z, b.rss.data(), b.u);
     R_->transposed(b.u, columns);
     b.subtract_squares(b.u, columns);
     R_->plain(b.u, columns);
@@ -264,7 +264,7 @@ class BlockFit : Fit<double> {
   void judge_all(long columns, Block& b) const {
     fill<double>(d_, columns, b.mean, [&](long i, long c) { return load(b.prior_mean[i] + c); });
     start_.T.add_applied(b.u, columns, b.mean);
-    const Solved solved{b.centred ? nullptr : &b.prior_mean, b.u, b.mean};
+    const Solved solved{d_, b.centred ? nullptr : &b.prior_mean, b.u, b.mean};
     for_vectors<double>(0, columns, [&](long c) {
       const Vec earlier = load(&b.before.magnitude[c]);
       Outcome<Vec> fit{.rss = load(&b.before.rss[c]),

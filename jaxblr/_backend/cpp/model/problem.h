@@ -68,7 +68,10 @@ class Start {
 
   // Read the members' problem for one of their noises. Unless `afresh`, those go in order.
   void read(const Members<V>& members, long factor, bool afresh = false) {
-    if (std::exchange(ready_, fixed_)) return;
+    if (!std::exchange(ready_, fixed_)) read_anew(members, factor, afresh);
+  }
+
+  [[gnu::noinline]] void read_anew(const Members<V>& members, long factor, bool afresh) {
     const PosteriorFields& s = in_.start;
     const long d = T.d, k = in_.outputs;
     if (factor == 0 || afresh) {

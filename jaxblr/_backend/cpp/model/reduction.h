@@ -71,7 +71,7 @@ class Summarize {
       norms_[i] = A[i][i];
     }
     cholesky(A, d_, d_ + k_, form_.reciprocals.data());
-    back_(form_);
+    back_(form_, d_, k_);
     V condition{};
     for (long j = 0; j < d_; j++) condition += norms_[j] * back_.variances[j];
     return condition;

@@ -438,7 +438,7 @@ class Products {
 };
 
 template <class Kernel>
-void for_each_member(const Call& call, const auto& arguments, long n, double work) {
+void for_each_member(const Call& call, const auto& arguments, double work) {
   for_ranges(call.threads, call.members, work, 1, [&] {
     return [kernel = Kernel(arguments)](long first, long last) mutable {
       for (; first < last; first++) kernel(first);
@@ -450,13 +450,13 @@ void for_each_member(const Call& call, const auto& arguments, long n, double wor
 
 void span_basis(const Call& call) {
   const row_span::BasisArguments a{call};
-  row_span::for_each_member<row_span::Orthonormalise>(call, a, a.n, a.X.size * (2 + a.n / 8.0));
+  row_span::for_each_member<row_span::Orthonormalise>(call, a, a.X.size * (2 + a.n / 8.0));
 }
 
 void span_products(const Call& call) {
   const Field Q = call.argument<Field>(0), X = call.argument<Field>(1);
   const double work = Q.size * (2 + X.shape[0] / 8.0);
-  row_span::for_each_member<row_span::Products>(call, call, Q.shape[0], work);
+  row_span::for_each_member<row_span::Products>(call, call, work);
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

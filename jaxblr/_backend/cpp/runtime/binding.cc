@@ -93,7 +93,7 @@ Type type_of(XLA_FFI_DataType type) {
 
 // Sizes come from the buffers, which hold one device's share of a sharded batch. An operand whose
 // batch axis has another length than the results' is shared along that axis.
-Field field_of(const XLA_FFI_Buffer& buffer, std::span<const int64_t> batch) {
+Field field_of(const XLA_FFI_Buffer& buffer, const std::span<const int64_t>& batch) {
   const std::span<const int64_t> shape(buffer.dims + batch.size(), buffer.rank - batch.size());
   long size = 1;
   for (long length : shape) size *= length;
@@ -111,8 +111,7 @@ Field field_of(const XLA_FFI_Buffer& buffer, std::span<const int64_t> batch) {
           .stride = none  ? 0
                     : all ? size
                           : -1,
-          .own_batch = buffer.dims,
-          .batch = batch};
+          .batch = &batch};
 }
 
 // The operands and then the results, in order. XLA's checked access takes longer than a small step.
@@ -143,9 +142,8 @@ class Buffers : ffi::RemainingArgs, ffi::RemainingRets {
 constexpr int kEnd = -1, kIgnored = -2, kView = -3;
 
 // `fields` and `ends` must each have room for an entry for each of the layout's.
-Call call_of(Buffers buffers, int depth, ffi::Span<const int64_t> layout, Field* fields,
-             size_t* ends) {
-  const std::span<const int64_t> batch(buffers.first_result().dims, depth);
+Call call_of(Buffers buffers, const std::span<const int64_t>& batch,
+             ffi::Span<const int64_t> layout, Field* fields, size_t* ends) {
   long members = 1;
   for (long length : batch) members *= length;
   size_t count = 0, arguments = 0;
@@ -209,7 +207,9 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   Stack stack;
   try {
     const Memory fields(layout.size() * sizeof(Field)), ends(layout.size() * sizeof(size_t));
-    Call call = call_of({args, results}, depth, layout, fields.as<Field>(), ends.as<size_t>());
+    const Buffers buffers(args, results);
+    const std::span<const int64_t> batch(buffers.first_result().dims, depth);
+    Call call = call_of(buffers, batch, layout, fields.as<Field>(), ends.as<size_t>());
     current.threads = &call.threads;
     call.names = {names.begin(), names.size()};
     call.constants = constants.begin();

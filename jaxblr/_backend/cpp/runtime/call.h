@@ -28,8 +28,7 @@ struct Field {
   long size = 0;                   // the number of entries of one member
   std::span<const int64_t> shape;  // of one member
   long stride = 0;                 // between members: 0 if they share it, and -1 if only some do
-  const int64_t* own_batch = nullptr;
-  std::span<const int64_t> batch;
+  const std::span<const int64_t>* batch = nullptr;  // the call's. The field's own precedes `shape`
 
   explicit operator bool() const { return present; }
   bool shared() const { return stride == 0; }
@@ -38,9 +37,10 @@ struct Field {
   long start(long member) const {
     if (stride >= 0) return member * stride;
     long index = 0, step = size;
-    for (size_t axis = batch.size(); axis-- > 0; member /= batch[axis]) {
-      if (own_batch[axis] == batch[axis]) index += member % batch[axis] * step;
-      step *= own_batch[axis];
+    const int64_t* own = shape.data();
+    for (size_t axis = batch->size(); axis-- > 0; member /= (*batch)[axis]) {
+      if (*--own == (*batch)[axis]) index += member % *own * step;
+      step *= *own;
     }
     return index;
   }

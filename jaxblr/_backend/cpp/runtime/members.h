@@ -69,6 +69,9 @@ struct BrainFloat {
   with_entry_type(field, as);
 }
 
+// The most entries of a member that are fetched while the members before it are worked on.
+constexpr long kMostFetched = 4096;
+
 // The members in the lanes of V. Lanes beyond `count` repeat the first.
 template <class V>
 struct Members {
@@ -94,16 +97,16 @@ struct Members {
 
   // A View would be passed through memory, which costs more than reading a few numbers does.
   [[gnu::noinline]] void read(const Field& field, long from, long rows, long columns, V* corner,
-                              long stride) const {
+                              long stride, Prefetch* fetch = nullptr) const {
     const View<V> to(corner, stride);
     if constexpr (kCount > 1) {
       if (!field.shared()) {
         if (field.type == Type::f32)
-          return gather<float>(field, from, rows * columns, {to, columns});
+          return gather<float>(field, from, rows * columns, {to, columns}, fetch);
         if (field.type == Type::f64)
-          return gather<double>(field, from, rows * columns, {to, columns});
+          return gather<double>(field, from, rows * columns, {to, columns}, fetch);
         if (field.type == Type::u8)
-          return gather<uint8_t>(field, from, rows * columns, {to, columns});
+          return gather<uint8_t>(field, from, rows * columns, {to, columns}, fetch);
       }
     }
     const long step = columns == 1 ? to.stride : 1;
@@ -296,22 +299,29 @@ struct Members {
   }
 
   template <class T>
-  [[gnu::always_inline]] void gather(const Field& field, long from, long n, Cursor to) const {
+  [[gnu::always_inline]] void gather(const Field& field, long from, long n, Cursor to,
+                                     Prefetch* fetch) const {
     const T* high = static_cast<const T*>(field.high);
     long starts[kWidth], i = 0;
     for (int l = 0; l < kWidth; l++)
       starts[l] = from + (field.stride > 0 ? index[l] * field.stride : field.start(index[l]));
-    // Meanwhile fetch as much of the next vector of members, unless they are too long for the
-    // cache.
-    const long ahead = field.size <= 4096 ? kWidth * field.size + (kWidth - 1) * from : 0;
+    // Unless the caller has a plan, meanwhile fetch as much of the next vector of members, if they
+    // fit the cache.
+    const long ahead = field.size <= kMostFetched ? kWidth * field.size + (kWidth - 1) * from : 0;
     uintptr_t next = reinterpret_cast<uintptr_t>(high) + (starts[0] + ahead) * sizeof(T);
-    for (; i + kWidth <= n; i += kWidth, next += ahead ? kWidth * kWidth * sizeof(T) : 0) {
+    long step = ahead ? std::min<long>(64, kWidth * kWidth * sizeof(T)) : 0;
+    if (fetch) {
+      next = fetch->address;
+      step = fetch->step;
+    }
+    for (; i + kWidth <= n; i += kWidth) {
       Vec v[kWidth];
 #pragma GCC unroll 8
       for (int l = 0; l < kWidth; l++) {
         v[l] = widen(high + starts[l] + i);
-        if (l * kWidth * sizeof(T) % 64 == 0)
-          __builtin_prefetch(reinterpret_cast<const void*>(next + l * kWidth * sizeof(T)), 0, 2);
+        if (l * kWidth * sizeof(T) % 64) continue;
+        __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+        next += step;
       }
       if (field.low)
 #pragma GCC unroll 8
@@ -320,6 +330,7 @@ struct Members {
 #pragma GCC unroll 8
       for (int l = 0; l < kWidth; l++) to.next() = v[l];
     }
+    if (fetch) fetch->address = next;
     auto across = [&](const auto* data) {
       Vec x{};
 #pragma GCC unroll 8
@@ -427,6 +438,9 @@ class Packed {
 
 // Beyond this many features, the matrices of a whole vector of members no longer fit the cache.
 constexpr long kMaxLaneFeatures = 64;
+
+// Up to this many, the fit of a batch is compiled for each number.
+constexpr int kMaxFixedFeatures = 4;
 
 inline bool suits_lanes(long members, long d) {
   return members > kWidth / 2 && d <= kMaxLaneFeatures;
