@@ -1,7 +1,7 @@
-"""Let an eager call's kernels read a large NumPy array where it lies.
+"""How an eager call runs its program: Ctrl-C stops it, and it reads NumPy's arrays in place.
 
-JAX copies an array unless it begins on a 64-byte boundary, which NumPy's large ones seldom do. For
-many outputs that copy costs several times as much as the fit. So JAX gets a flat view that begins
+JAX copies an array unless it begins on a 64-byte boundary, which NumPy's large ones seldom do. That
+copy costs several times as much as a fit. So JAX gets a flat view that begins
 at the boundary before the array, and an operation skips the few entries in between.
 """
 
@@ -19,13 +19,14 @@ from numpy.lib.stride_tricks import as_strided
 
 from .._base.pytree import PyTree
 from .._base.rows import Rows
-from .library import backend
+from .library import backend, interrupt
 from .program import Layout, group
 
 Function = TypeVar("Function", bound=Callable[..., PyTree])
+T = TypeVar("T")
 
 _ALIGNMENT = 64
-_LEAST_BYTES = 2**22  # a smaller copy stays in the cache
+_LEAST_BYTES = 2**20  # a smaller copy stays in the cache
 
 
 @jax.tree_util.register_dataclass
@@ -37,45 +38,67 @@ class _View:
     skip: int = dataclasses.field(metadata={"static": True})
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
+    def array(self) -> Array:
+        return lax.slice_in_dim(self.flat, self.skip, None).reshape(self.shape)
 
-# While a function is traced: the array that it was given, and the view behind it.
-_viewed: ContextVar[tuple[Array, _View] | None] = ContextVar("viewed", default=None)
+
+# While a function is traced: the arrays that it was given, and the view behind each.
+_viewed: ContextVar[tuple[tuple[Array, _View], ...]] = ContextVar("viewed", default=())
 
 
 def jit(function: Function, **options: Any) -> Function:
-    """`jax.jit` for a function of data, which passes the y of `Rows` without a copy if it can."""
+    """`jax.jit` for work that may be long. An eager call waits for its result.
+
+    If the first argument is `Rows`, their X and y are passed without a copy where that is possible.
+    """
     plain = jax.jit(function, **options)
 
     @wraps(function)
     def opening(rows: Rows, *args: PyTree, **named: PyTree) -> PyTree:
-        view = cast(_View, rows.y)
-        y = lax.slice_in_dim(view.flat, view.skip, None).reshape(view.shape)
-        token = _viewed.set((y, view))
+        views = {name: a for name, a in rows._asdict().items() if isinstance(a, _View)}
+        arrays = {name: view.array() for name, view in views.items()}
+        token = _viewed.set(tuple(zip(arrays.values(), views.values())))
         try:
-            return function(rows._replace(y=y), *args, **named)
+            return function(rows._replace(**arrays), *args, **named)
         finally:
             _viewed.reset(token)
 
-    of_view = jax.jit(opening, **options)
+    of_views = jax.jit(opening, **options)
 
     @wraps(function)
     def call(data: PyTree, *args: PyTree, **named: PyTree) -> PyTree:
-        if not (isinstance(data, Rows) and _would_be_copied(data.y, (data, args, named))):
-            return plain(data, *args, **named)
-        # The caller may change its array as soon as this returns.
-        viewed = data._replace(y=cast(Array, _view(np.asarray(data.y))))
-        return jax.block_until_ready(of_view(viewed, *args, **named))
+        large = [n for n in "Xy" if spares_a_copy(getattr(data, n))] if type(data) is Rows else []
+        if not large or any(map(_is_traced, jax.tree.leaves((data, args, named)))):
+            return awaited(plain(data, *args, **named))
+        viewed = data._replace(**{name: _view(getattr(data, name)) for name in large})
+        # The caller may change its arrays as soon as this returns.
+        return jax.block_until_ready(awaited(of_views(viewed, *args, **named)))
 
     return cast(Function, call)
 
 
-def _would_be_copied(a: Any, arguments: PyTree) -> bool:
+def awaited(result: T) -> T:
+    """Wait for a program's result. Unlike a conversion to NumPy, this wait hears Ctrl-C."""
+    if not _is_traced(first := jax.tree.leaves(result)[0]):
+        try:
+            first.block_until_ready()
+        except KeyboardInterrupt:
+            interrupt()  # or every later call would queue behind the abandoned one
+            raise
+    return result
+
+
+def _is_traced(a: object) -> bool:
+    return isinstance(a, jax.core.Tracer)
+
+
+def spares_a_copy(a: Any) -> bool:
+    """Whether JAX would copy an array of which the kernels can read a view."""
     if type(a) is not np.ndarray or a.nbytes < _LEAST_BYTES or a.ctypes.data % _ALIGNMENT == 0:
         return False
     as_it_is = a.flags.c_contiguous and a.flags.aligned
     as_it_is &= jax.dtypes.canonicalize_dtype(a.dtype) == a.dtype
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
-    return as_it_is and not traced and jax.default_backend() == "cpu" and backend() == "native"
+    return as_it_is and jax.default_backend() == "cpu" and backend() == "native"
 
 
 def _view(a: np.ndarray) -> _View:
@@ -88,11 +111,9 @@ def _view(a: np.ndarray) -> _View:
 
 def with_views(arguments: Layout, arrays: list[Array]) -> tuple[Layout, list[Array]]:
     """An operation's arguments, with the view in place of an array that was cut from one."""
-    if (viewed := _viewed.get()) is None:
-        return arguments, arrays
-    y, view = viewed
-    values = zip(arguments.types, group(arrays, arguments.types))
-    types = tuple(t._replace(skip=view.skip) if parts[0] is y else t for t, parts in values)
-    return arguments._replace(types=types), [
-        cast(Array, view.flat) if a is y else a for a in arrays
-    ]
+    for array, view in _viewed.get():
+        values = zip(arguments.types, group(arrays, arguments.types))
+        types = tuple(t._replace(skip=view.skip) if parts[0] is array else t for t, parts in values)
+        arguments = arguments._replace(types=types)
+        arrays = [cast(Array, view.flat) if a is array else a for a in arrays]
+    return arguments, arrays

@@ -5,6 +5,7 @@ to one of a few lengths, and the padding is masked out.
 """
 
 import math
+from collections import Counter
 from typing import Any
 
 import jax
@@ -20,6 +21,21 @@ from .library import backend
 _MAX_NATIVE_COPY = 2**17
 # Anywhere, a copy of more numbers than this of many outputs would take too much memory.
 _MAX_OUTPUTS_COPY = 2**24
+_HOST_TYPES = np.ndarray, float
+# Cutting off the padding is faster in a program of its own, which so many calls of one length
+# repay. Only a few lengths get one, since JAX keeps them all.
+_CALLS_TO_REPAY, _MOST_LENGTHS = 100, 16
+_calls: Counter[int] = Counter()
+_frequent: set[int] = set()
+
+
+def is_frequent(n: int) -> bool:
+    """Count a call on n rows, and say whether that length deserves a program."""
+    if n not in _frequent and len(_frequent) < _MOST_LENGTHS:
+        _calls[n] += 1
+        if _calls[n] > _CALLS_TO_REPAY:
+            _frequent.add(n)
+    return n in _frequent
 
 
 def bucket(n: int) -> int:
@@ -32,9 +48,13 @@ def bucket(n: int) -> int:
 
 def length(X: Array, *others: PyTree) -> int | None:
     """The length for a call on the rows of X and these arguments, or None to leave them alone."""
-    arrays = [a for a in jax.tree.leaves((X, others)) if isinstance(a, jax.Array)]
-    if any(isinstance(a, jax.core.Tracer) or len(a.sharding.device_set) > 1 for a in arrays):
-        return None
+    for a in jax.tree.leaves((X, others)):
+        if type(a) in _HOST_TYPES:
+            continue
+        if isinstance(a, jax.core.Tracer) or (
+            hasattr(a, "sharding") and a.sharding.num_devices > 1
+        ):
+            return None
     like_y = len(X) * max(map(_outputs, others), default=1)
     if like_y > max(_MAX_OUTPUTS_COPY, X.size):
         return None
@@ -59,6 +79,10 @@ def resized(a: Any, length: int | None, axis: int = 0, fill: int = 0) -> Any:
     """`a` cut short along an axis, or followed by copies of `fill`."""
     if a is None or length is None or length == a.shape[axis]:
         return a
+    if type(a) is np.ndarray and axis == 0 and length > len(a):
+        longer = np.full((length, *a.shape[1:]), fill, a.dtype)
+        longer[: len(a)] = a
+        return longer
     shape = list(a.shape)
     shape[axis] = length
     common = tuple(map(slice, map(min, shape, a.shape)))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from .._backend import devices
+from .._backend import devices, host
 from .._backend.padding import bucket
 from .._backend.program import Static
 from .._base import inputs
@@ -82,7 +82,7 @@ def over_batch(
             start, chunk = running
             if done + length < size:  # the next chunk runs while this one is stored
                 running = launch(done + length)
-            chunk = devices.gather(chunk)
+            chunk = devices.gather(host.awaited(chunk))
             results = results or allocate(chunk, size)
             for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(chunk)):
                 whole[start : start + length] = part[:size]

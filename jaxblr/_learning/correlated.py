@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _backend
-from .._backend import Operation, cast
+from .._backend import Operation, cast, host
 from .._base import inputs
 from .._base.pair import Precise, array_type, pair_type
 from .._base.rows import Rows
@@ -91,7 +91,7 @@ def learn(
     return learned
 
 
-@partial(jax.jit, static_argnames=("task", "integrate"))
+@partial(host.jit, static_argnames=("task", "integrate"))
 def _learn(summary: CorrelatedSummary, given: Settings, task: Task, integrate: bool) -> Learned:
     given = fit._rounded((summary,), given)
     (prior, sigma, noise_dof), dtype = given, given.sigma.dtype

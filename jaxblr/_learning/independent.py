@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .. import _backend
-from .._backend import Kernel, Operation
+from .._backend import Kernel, Operation, host
 from .._base.pair import Pair, joined, leading
 from .._base.status import Status, worst
 from .._linalg import triangular
@@ -179,7 +179,7 @@ def _alternate(fit: _Fit, groups: Groups, sigma: Array | None) -> Population:
     return population._replace(learned=learned)
 
 
-@partial(jax.jit, static_argnames="request")
+@partial(host.jit, static_argnames="request")
 def run(groups: Groups, sigma: Array | None, request: Request) -> Population:
     """With a learned population. The groups must have whole triangles, and no shared rows."""
     dtype = leading(groups.count).dtype

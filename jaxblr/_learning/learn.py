@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._backend import host
 from .._base import inputs
 from .._base.inputs import Input
 from .._base.pair import Pair, leading
@@ -260,7 +261,7 @@ def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
     return (summarize.in_blocks(data, outputs, inputs.result_dtype(data, given)),)
 
 
-@partial(jax.jit, static_argnames=("task", "plan", "integrate"))
+@partial(host.jit, static_argnames=("task", "plan", "integrate"))
 def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool) -> Learned:
     given, outputs, (_, d, k) = fit._rounded(data, given), plan.outputs, sizes(data)
     data = data if has_gaps(data) else resolved(data, given.sigma.dtype)

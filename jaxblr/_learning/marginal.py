@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import multigammaln
 
+from .._backend import host
 from .._base.pair import leading
 from .._linalg.factors import Blocked, Dense
 from .._model import conditioning
@@ -33,7 +34,7 @@ from .single import Task
 _SEARCH = options(None, None, None)
 
 
-@partial(jax.jit, static_argnames=("scale_mode", "learn_noise"))
+@partial(host.jit, static_argnames=("scale_mode", "learn_noise"))
 def each(
     summaries: Summary, prior: Prior, sigma: jax.Array, scale_mode: str | None, learn_noise: bool
 ) -> Posterior:
@@ -60,7 +61,7 @@ def each(
     return jax.vmap(one)(summaries, sigma)
 
 
-@partial(jax.jit, static_argnames=("scale_mode", "learn_noise"))
+@partial(host.jit, static_argnames=("scale_mode", "learn_noise"))
 def each_at_maximum(
     summaries: Summary, prior: Prior, sigma: jax.Array, scale_mode: str, learn_noise: bool
 ) -> Posterior:

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from .. import _backend
-from .._backend import Kernel, Operation
+from .._backend import Kernel, Operation, host
 from .._base.pair import Precise, array_type, joined, leading, pair_type
 from .._base.status import Status, nan_unless, worst
 from .._linalg import factors, householder
@@ -65,7 +65,7 @@ class _Saved(NamedTuple):
     proposal: Proposal
 
 
-@partial(jax.jit, static_argnames="request")
+@partial(host.jit, static_argnames="request")
 def run(groups: Groups, sigma: Array | None, request: Request) -> Population:
     dtype = leading(groups.count).dtype
     return _backend.run(_OPERATION, groups, sigma, request=request, dtype=dtype)

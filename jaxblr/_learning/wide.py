@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from .._backend import Operation, cast, run
+from .._backend import Operation, cast, host, run
 from .._base import digits
 from .._base.pair import array_type
 from .._base.rows import Rows
@@ -32,7 +32,7 @@ def suits(data: Data, given: Settings, task: Task) -> bool:
     return task.one_scale and wide.suits(given, data, spectral.proportional(given.prior))
 
 
-@partial(jax.jit, static_argnames=("inner", "task", "plan", "integrate"))
+@partial(host.jit, static_argnames=("inner", "task", "plan", "integrate"))
 def learned(
     rows: Rows, given: Settings, inner: Learn, task: Task, plan: Plan, integrate: bool
 ) -> Learned:

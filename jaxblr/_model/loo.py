@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from .._backend import in_float64, padding
+from .._backend import host, in_float64, padding
 from .._base import inputs
 from .._base.inputs import Input
 from .._base.pair import joined
@@ -95,7 +95,7 @@ def _without_a_copy(rows: Rows) -> Bool[Array, " N"]:
     return rows.live() & ~((rows.counts >= 1) & jnp.isfinite(rows.counts))
 
 
-@partial(jax.jit, static_argnames="surely_a_fit")
+@partial(host.jit, static_argnames="surely_a_fit")
 def _compiled(post: Posterior, rows: Rows, surely_a_fit: bool) -> Predictive:
     dtype = inputs.result_dtype(post, rows)
     return in_float64(_loo, dtype, post, rows, stored=post._dtype, surely_a_fit=surely_a_fit)

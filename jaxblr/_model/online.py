@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._backend import padding
+from .._backend import host, padding
 from .._base import inputs
 from .._base.inputs import Input
 from .._base.pytree import require_one
@@ -181,5 +181,5 @@ def _discount_posterior(post: Posterior, factor: jax.Array) -> Posterior:
     return by_covariance.changed(dense(post), lambda marginals: discounted(marginals, factor))
 
 
-_update = jax.jit(forms.updated)
+_update = host.jit(forms.updated)
 _discount_summary = jax.jit(reduction.discounted)

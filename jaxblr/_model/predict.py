@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
 from .. import _backend
-from .._backend import Kernel, Operation, in_float64, padding
+from .._backend import Kernel, Operation, host, in_float64, padding
 from .._base import inputs
 from .._base.inputs import Input
 from .._base.pair import array_type
@@ -41,7 +41,9 @@ def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> P
     X = inputs.design("X_new", X, post._n_features)
     weights = inputs.per_row("weights", weights, len(X))
     n = padding.length(X, post, weights)
-    pred = compiled(post._marginals, padding.resized(X, n), padding.resized(weights, n))
+    arguments = post._marginals, padding.resized(X, n), padding.resized(weights, n)
+    cut = len(X) if n not in (None, len(X)) and padding.is_frequent(len(X)) else None
+    pred = _predicted(*arguments, cut)
     report_rows(pred.status, X, weights)
     pred = reshaped(pred, ()) if single else first_rows(pred, len(X))
     return correlated_predictive.joint(post, pred)
@@ -49,7 +51,7 @@ def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> P
 
 def first_rows(pred: Predictive, n: int) -> Predictive:
     """The predictions without those for padding."""
-    return _with_rows(pred, lambda a: padding.resized(a, n))
+    return pred if len(pred.mean) == n else _with_rows(pred, lambda a: padding.resized(a, n))
 
 
 def reshaped(pred: Predictive, shape: tuple[int, ...]) -> Predictive:
@@ -156,6 +158,12 @@ def compiled(post: Posterior, X: Array, weights: Array | None) -> Predictive:
     return _backend.run(_PREDICT, post, X, weights, dtype=dtype)
 
 
-@partial(jax.jit, static_argnames="latent")
+@partial(host.jit, static_argnums=3)
+def _predicted(post: Posterior, X: Array, weights: Array | None, rows: int | None) -> Predictive:
+    pred = compiled(post, X, weights)
+    return pred if rows is None else _with_rows(pred, lambda a: a[:rows])
+
+
+@partial(host.jit, static_argnames="latent")
 def _predict_cov(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
     return in_float64(_joint, inputs.result_dtype(post, X), post, X, latent=latent)

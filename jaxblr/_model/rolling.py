@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._backend import padding
+from .._backend import host, padding
 from .._base import display, inputs
 from .._base.inputs import Input
 from .._base.pytree import Batchable, pytree
@@ -130,7 +130,7 @@ def _report(status: np.ndarray, rows: Rows, settings: Settings, step: Prior | No
         report(np.int32(Status.ILL_CONDITIONED), lambda: None)  # type: ignore[arg-type]
 
 
-@partial(jax.jit, static_argnames="window")
+@partial(host.jit, static_argnames="window")
 def _rolling(
     rows: Rows, settings: Settings, discount: Array | None, step: Prior | None, window: int | None
 ) -> RollingFit:

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .. import _backend
-from .._backend import Operation, padding
+from .._backend import Operation, host, padding
 from .._backend.library import backend
 from .._base import inputs
 from .._base.inputs import Input, first_bad
@@ -150,7 +150,7 @@ def _arranged(rows: Rows, candidates: Any, *others: object) -> tuple[Rows, Candi
     return rows, Candidates(padding.resized(candidates, len(rows.X)))
 
 
-@jax.jit
+@host.jit
 def _screening(rows: Rows, candidates: Candidates, settings: Settings, scale: Array) -> Screening:
     dtype = inputs.result_dtype(rows, candidates, settings, scale)
     m, outputs = candidates.shape[1], rows.y.shape[1:]

@@ -70,12 +70,14 @@ def reduced_jointly(
 def in_blocks(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None) -> Summary:
     """`of_data`, but an eager call takes a tall NumPy X in blocks that fit the CPU's cache.
 
-    JAX copies a NumPy array, and a copy into new memory can cost ten times as much as its summary.
+    That is for an X which JAX must copy, as one in Fortran order. A copy into new memory can cost
+    ten times as much as its summary.
     """
     n, d, _ = sizes(data)
     length = max(_BLOCK // d, MERGE_COST * d)
     worthwhile = n >= 8 * length and jax.default_backend() == "cpu"
-    if not (worthwhile and isinstance(data, Rows) and isinstance(data.X, np.ndarray)):
+    copied = isinstance(data, Rows) and isinstance(data.X, np.ndarray)
+    if not (worthwhile and copied) or host.spares_a_copy(data.X):
         return of_data(data, outputs, dtype)
 
     def block(start: int) -> Summary:
@@ -232,11 +234,11 @@ def of_data(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = None
     return reduction.summary(data, outputs, dtype)
 
 
-@partial(jax.jit, static_argnames="dtype")
+@partial(host.jit, static_argnames="dtype")
 def _correlated(rows: Rows, dtype: DTypeLike | None) -> Summary:
     return correlated_summary.of_rows(rows, dtype or inputs.result_dtype(rows))
 
 
-@partial(jax.jit, static_argnames=("groups", "outputs"))
+@partial(host.jit, static_argnames=("groups", "outputs"))
 def by_group(rows: Rows, ids: Any, groups: int, outputs: tuple[int, ...]) -> Summary:
     return reduction.summaries(rows, ids, groups, outputs, inputs.result_dtype(rows))

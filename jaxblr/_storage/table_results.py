@@ -15,6 +15,7 @@ from .._tables.estimates import (
     Estimates,
     Forecast,
     Linked,
+    Marginals,
     Means,
     OpenDirections,
     Separate,
@@ -210,13 +211,34 @@ FORECAST = Schema(
     {"": _forecast, "observed": Student, "latent": lambda scale: scale},
 )
 
+MARGINALS = Schema(
+    "Marginals",
+    Marginals,
+    {
+        "mean": Array("M D"),
+        "scale": Array("M D"),
+        "dof": Array("M"),
+        "status": Array("M", "i", among=Status),
+        "open": Array("M D", "b"),
+    },
+)
+
+
+class RollingFits(Part):
+    """A record may hold whole estimates, of which a rolling fit shows only the marginals."""
+
+    def read(self, stored: Any, label: str, reading: Reading) -> Marginals:
+        fits = super().read(stored, label, reading)
+        return fits if isinstance(fits, Marginals) else fits.kept_marginals()
+
+
 ROLLING_TABLE_FIT = Schema(
     "RollingTableFit",
     RollingTableFit,
     {
         "terms": Several(TEXT, "D", list, held="_terms"),
         "keys": Table("N", whole=True, held="_keys"),
-        "fits": Part([ESTIMATES], held="_fits"),
+        "fits": RollingFits([MARGINALS, ESTIMATES], held="_fits"),
         "fit_of": Array("N", "i", below="M", held="_fit_of"),
         "predicted": Array("N", "b", held="_predicted"),
         "forecast": Part([FORECAST], held="_forecast"),

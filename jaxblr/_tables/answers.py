@@ -11,7 +11,7 @@ from .._base import inputs
 from .._base.status import Status, warn
 from . import key_order
 from . import table as tables
-from .estimates import Estimates, Means, Members, Student
+from .estimates import Estimates, Marginals, Means, Members, Student
 from .table import Frame, NativeTable
 
 Answer = dict[str, Any]
@@ -33,7 +33,9 @@ def population(terms: Sequence[str], means: Means, groups: int, level: float) ->
     return {"term": list(terms), "mean": mean, "std": std, **ends, "between_std": between}
 
 
-def coefficients(terms: Sequence[str], fits: Estimates, members: Members, level: float) -> Answer:
+def coefficients(
+    terms: Sequence[str], fits: Estimates | Marginals, members: Members, level: float
+) -> Answer:
     """A row for each of these members and each term."""
     weights, status = fits.marginals(members)
     w = Student(*(a.ravel() for a in weights))

@@ -58,6 +58,12 @@ class Forecast(NamedTuple):
     latent: Student
     status: Int[np.ndarray, " P"]
 
+    def of_rows(self, rows: Members, offset: Values) -> "Forecast":
+        """Some of the forecasts, each with its offset added."""
+        (mean, scale, dof), latent = self.observed, self.latent.scale
+        new = Student((mean + offset)[rows], scale[rows], dof[rows])
+        return Forecast(new, new._replace(scale=latent[rows]), self.status[rows])
+
     def columns(self, level: float) -> dict[str, Values]:
         new = self.observed
         return {"mean": new.mean, "std": new.std, "latent_std": self.latent.std, **new.ends(level)}
@@ -191,6 +197,28 @@ def open_directions(
     return OpenDirections(pattern, np.vstack([np.zeros((1, d, d)), directions]), units)
 
 
+class Marginals(NamedTuple):
+    """The Student-t of each weight of each member, for results that need no correlations."""
+
+    mean: Float[np.ndarray, "M D"]
+    scale: Float[np.ndarray, "M D"]
+    dof: Float[np.ndarray, " M"]
+    status: Int[np.ndarray, " M"]
+    open: Bool[np.ndarray, "M D"]  # which weights the rows leave open
+
+    def marginals(self, members: Members) -> tuple[Student, Int[np.ndarray, "P D"]]:
+        """As those of `Estimates`."""
+        weights = Student(self.mean[members], self.scale[members], self.dof[members, None])
+        return _unless_open(weights, self.status[members, None], self.open[members])
+
+
+def _unless_open(
+    values: Student, status: np.ndarray, open: np.ndarray
+) -> tuple[Student, np.ndarray]:
+    status = np.where(open, np.maximum(status, np.int32(Status.IMPROPER)), status)
+    return Student(*(np.where(open, np.nan, a) for a in values)), status
+
+
 class Estimates(NamedTuple):
     """A member that failed is NaN. One without degrees of freedom has an infinite scale."""
 
@@ -215,8 +243,12 @@ class Estimates(NamedTuple):
     ) -> tuple[Student, np.ndarray]:
         dof, status = self.dof[members], self.status[members]
         scale = np.where((dof == 0) & (squares > 0), np.inf, np.sqrt(squares))
-        status = np.where(unknown, np.maximum(status, np.int32(Status.IMPROPER)), status)
-        return Student(*(np.where(unknown, np.nan, a) for a in (mean, scale, dof))), status
+        return _unless_open(Student(mean, scale, dof), status, unknown)
+
+    def kept_marginals(self) -> Marginals:
+        members = np.arange(len(self.status))
+        (mean, scale, _), open = self.marginals(members)[0], self.open.of_weights(members)
+        return Marginals(mean, scale, self.dof, self.status, open)
 
     def forecast(
         self, members: Members, X: Values, weights: Values | None, offset: Values | float

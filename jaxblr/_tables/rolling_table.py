@@ -2,27 +2,23 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
-import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Int
 
-from .._backend.padding import bucket, resized
 from .._base.rows import Rows
 from .._base.status import Status, report, warn
-from .._model import filtering
 from .._model.conditioning import Settings
-from .._model.posterior import Posterior
-from . import answers, estimates, expressions, key_order, memory, table_fit, table_priors
+from . import answers, expressions, key_order, memory, rolling_fits, table_fit, table_priors
 from . import formula as formulas
 from . import table as tables
 from .design import Design
-from .estimates import Estimates, Forecast
+from .estimates import Forecast, Marginals
 from .expressions import BOUNDS, Call
 from .fit_table import noise_sd
 from .memory import Span
+from .rolling_fits import Series
 from .table import Frame, NativeTable
 
 
@@ -32,7 +28,7 @@ class RollingTableFit:
 
     _terms: list[str]
     _keys: Frame  # the columns `by` and `order`
-    _fits: Estimates  # one for each group and time
+    _fits: Marginals  # one for each group and time
     _fit_of: Int[np.ndarray, " N"]  # for each row, or -1 if it lacks a key
     _forecast: Forecast  # for the rows that are `_predicted`
     _predicted: Bool[np.ndarray, " N"]
@@ -143,24 +139,11 @@ def rolling_table(
     memory.require_one_zone(times[order], window, halflife)
     factors, starts = memory.remembered(keys[order], series, time, window, halflife)
 
-    longest = None if starts is None else bucket(int((np.arange(n) - starts).max()) + 1)
-    rows = Rows(*(resized(a, bucket(n)) for a in (X, y, w, mask)))
-    starts = None if starts is None else np.append(starts, np.arange(n, bucket(n)))
     dof: Any = np.float64(0) if sigma is None else None
     settings = Settings(given.whole(), np.float64(sigma or 1), dof)  # type: ignore[arg-type]
-    with jax.enable_x64(True):
-        post = _filtered(settings, rows, resized(factors, bucket(n)), starts, longest)
-    # After the fit at the end of each time comes one without rows, for the first forecasts.
-    ends = np.append(np.flatnonzero(np.diff(time)), n - 1)
-    with jax.enable_x64(True):
-        none = _filtered(
-            settings, jax.tree.map(lambda a: np.zeros_like(a[:1]), rows), None, None, None
-        )
-    post = jax.tree.map(lambda a, b: np.concatenate([np.asarray(a)[ends], b]), post, none)
-    fits = estimates.of_posteriors(post, partial=True)
-    before = np.where(np.diff(series, prepend=-1) == 0, np.arange(len(keys)) - 1, -1)
-    places = place[predicted]
-    forecast = fits.forecast(before[time[places]], X[places], w[places], offset[places])
+    rows, ends = Rows._make([X, y, w, mask, None]), np.append(np.flatnonzero(np.diff(time)), n - 1)
+    fits, forecast = rolling_fits.run(settings, Series(rows, factors, starts, ends, series))
+    forecast = forecast.of_rows(place[predicted], offset)
     if (fits.status == Status.INVALID_INPUT).any():
         raise ValueError("The table has numbers whose squares overflow. Rescale its columns.")
     if (fits.status == Status.ILL_CONDITIONED).any():
@@ -174,17 +157,6 @@ def rolling_table(
     return RollingTableFit(
         design.terms, times, fits, np.where(placed, time[place], -1), forecast, predicted
     )
-
-
-@partial(jax.jit, static_argnames="longest")
-def _filtered(
-    settings: Settings,
-    rows: Rows,
-    factors: Float[Array, " N"] | None,
-    starts: Int[Array, " N"] | None,
-    longest: int | None,
-) -> Posterior:
-    return filtering.run(settings, rows, factors, starts, None, longest)[0]
 
 
 def _require_causal(formula: formulas.Formula, prior: str, sigma: float | None) -> None:

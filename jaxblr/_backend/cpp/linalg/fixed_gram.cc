@@ -1,22 +1,25 @@
-// The Gram matrices of a vector of members, for each small number of features. The rows go from
-// memory through a transposition into the sums, and all of that stays in registers.
+// The Gram matrices of a vector of ranges of rows, for each small number of features. The rows go
+// from memory through a transposition into the sums, and all of that stays in registers.
 #include "linalg/gram.h"
 
 namespace jaxblr::INSTRUCTION_SET {
 namespace {
 
-// One stored array, in each member's lane.
+// One stored array, in each range's lane.
 template <class T>
 class Lanes {
  public:
-  Lanes(const Field& field, const Members<Vec>& members) {
+  // `width` is the number of entries in a row.
+  Lanes(const Field& field, const RowRanges& ranges, long width) {
     for (int l = 0; l < kWidth; l++)
-      data_[l] = static_cast<const T*>(field.high) + field.start(members.index[l]);
-    const long ahead = field.size <= kMostFetched ? kWidth * field.size * sizeof(T) : 0;
-    next_ = reinterpret_cast<uintptr_t>(data_[0]) + ahead;
+      data_[l] = static_cast<const T*>(field.high) + field.start(ranges.member[l]) +
+                 l * ranges.step * width + ranges.first * width;
+    const long size = ranges.count * width;
+    next_ = reinterpret_cast<uintptr_t>(data_[0]) +
+            (size <= kMostFetched ? kWidth * size * sizeof(T) : 0);
   }
 
-  // The square of entries from one on. Meanwhile it fetches as much of the next members.
+  // The square of entries from one on. Meanwhile it fetches as much of the next ranges.
   [[gnu::always_inline]] void read(long from, Vec (&square)[kWidth]) {
 #pragma GCC unroll 8
     for (int l = 0; l < kWidth; l++) {
@@ -34,12 +37,12 @@ class Lanes {
 };
 
 template <int D, class T>
-void sum_rows(const Data& data, const Members<Vec>& members, View<Vec> upper, Vec& square,
+void sum_rows(const Data& data, const RowRanges& ranges, View<Vec> upper, Vec& square,
               Tally<Vec>& tally) {
-  const long n = data.total_rows();
+  const long n = ranges.count;
   const bool masked = bool(data.rows.mask);
-  Lanes<T> X(data.rows.X, members), y(data.rows.y, members);
-  Lanes<uint8_t> mask(data.rows.mask, members);
+  Lanes<T> X(data.rows.X, ranges, D), y(data.rows.y, ranges, 1);
+  Lanes<uint8_t> mask(masked ? data.rows.mask : data.rows.y, ranges, 1);
   Vec sums[D + 1][D + 1] = {}, count{};
   // The last square of rows ends with the data, and leaves out those that are counted already.
   for (long done = 0; done < n; done += kWidth) {
@@ -84,9 +87,7 @@ void sum_rows(const Data& data, const Members<Vec>& members, View<Vec> upper, Ve
 FixedGram fixed_gram(const Data& data) {
   const auto& [X, y, weights, mask, counts] = data.rows;
   const bool plain = X && !data.order && !weights && !X.low && !y.low && X.type == y.type;
-  const long n = data.total_rows();
-  // A longer sum would have to be made in blocks, or its error would grow.
-  if (!plain || data.k != 1 || data.d > kMaxFixedFeatures || n < kWidth || n > 1024) return nullptr;
+  if (!plain || data.k != 1 || data.d > kMaxFixedFeatures) return nullptr;
   FixedGram found = nullptr;
   with_size<kMaxFixedFeatures>(data.d, [&](auto D) {
     if (X.type == Type::f32) found = sum_rows<D(), float>;

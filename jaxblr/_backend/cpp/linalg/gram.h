@@ -5,6 +5,21 @@
 
 namespace jaxblr::INSTRUCTION_SET {
 
+// Lane l has `count` rows of a member, from the row first + l * step on.
+struct RowRanges {
+  // A longer sum must be made in parts, or its error would grow.
+  static constexpr long kShortest = kWidth, kLongest = 512;
+  const long* member;
+  long first, step, count;
+};
+
+// Sets the upper triangle of [X'X X'y], and y'y, for each range.
+using FixedGram = void (*)(const Data&, const RowRanges&, View<Vec>, Vec&, Tally<Vec>&);
+
+// From `fixed_gram.cc`: the function for so few features that all the sums fit the registers. It
+// is null for other data.
+FixedGram fixed_gram(const Data& data);
+
 // Sums a range of rows, a block at a time, vectorised along the rows.
 class GramAccumulator {
  public:
@@ -17,6 +32,7 @@ class GramAccumulator {
         squares(lower.rows),
         data_(data),
         shared_(shared),
+        fixed_(shared ? nullptr : fixed_gram(data)),
         block_(block_rows(data, lower.rows), lower.rows) {}
 
   // Without `with_X`, it keeps X'X from the last call.
@@ -26,6 +42,7 @@ class GramAccumulator {
       for_vectors<double>(0, std::min(i, d) + 1, [&](long c) { store(lower[i] + c, Vec{}); });
     if (!one_output()) squares.clear();
     tally = {};
+    if (fixed_) first = add_in_lanes(member, first, last);
     for (; first < last; first += block_.rows) {
       stop_if_interrupted();
       const long end = std::min(last, first + block_.rows);
@@ -47,6 +64,8 @@ class GramAccumulator {
   }
 
  private:
+  static constexpr long kRowsInLane = 136;  // no power of two, or the lanes compete for cache sets
+
   static long block_rows(const Data& data, long columns) {
     const long fitting = std::clamp<long>(2560 / Matrix<double>::padded(columns), 64, 256);
     return std::clamp<long>(data.total_rows(), 1, data.d >= kLargeSize ? 512 : fitting);
@@ -54,6 +73,25 @@ class GramAccumulator {
 
   // Whether a single output is summed as one more feature.
   bool one_output() const { return lower.rows == data_.d + 1 && !shared_; }
+
+  // Few features would leave most of a vector empty, so each lane takes some of the rows. It
+  // returns the first row that is left.
+  long add_in_lanes(long member, long first, long last) {
+    const Members<Vec> same(member, member + 1);
+    const long d = data_.d;
+    Vec sums[kMaxFixedFeatures + 1][kMaxFixedFeatures + 1];
+    Tally<Vec> counted;
+    for (long count;
+         (count = std::min(kRowsInLane, (last - first) / kWidth)) >= RowRanges::kShortest;
+         first += count * kWidth) {
+      fixed_(data_, {same.index, first, count, count}, {sums[0], kMaxFixedFeatures + 1}, sums[d][d],
+             counted);
+      for (long i = 0; i <= d; i++)
+        for (long j = 0; j <= i; j++) lower[i][j] += sum(sums[j][i]);
+      tally.count += sum(counted.count);
+    }
+    return first;
+  }
 
   void add(long rows, Prefetch next, long length, bool with_X) {
     if (!rows) return;
@@ -74,16 +112,10 @@ class GramAccumulator {
 
   const Data& data_;
   bool shared_;
+  FixedGram fixed_;
   Matrix<double> block_;
   long tiles_ = 0;
 };
-
-// Sets the upper triangle of [X'X X'y], and y'y, for a vector of members.
-using FixedGram = void (*)(const Data&, const Members<Vec>&, View<Vec>, Vec&, Tally<Vec>&);
-
-// From `fixed_gram.cc`: the function for so few features that all the sums fit the registers. It
-// is null for other data.
-FixedGram fixed_gram(const Data& data);
 
 // The sums of some members, each in its lane.
 template <class V>
@@ -109,8 +141,10 @@ class Gram {
       // With few features or rows, the work on each member is too little to vectorise alone.
       const long d = data_.d, n = data_.total_rows();
       const bool little = d <= 12 || (d <= 16 && n * d <= kMostFetched) || n <= 32 || shared_;
-      if (fixed_) return fixed_(data_, members, upper, squares[d], tally);
-      if (little && !data_.order) return across_members(members, with_X);
+      if (fixed_ && n >= RowRanges::kShortest && n <= RowRanges::kLongest)
+        return fixed_(data_, {members.index, 0, 0, n}, upper, squares[d], tally);
+      const bool in_parts = fixed_ && n > RowRanges::kLongest;
+      if (little && !data_.order && !in_parts) return across_members(members, with_X);
     }
     if (parts_.empty()) parts_.emplace_back(data_, shared_);
     for (int l = 0; l < kLanes<V>; l++) {
