@@ -21,7 +21,6 @@ from .library import backend
 _MAX_NATIVE_COPY = 2**17
 # Anywhere, a copy of more numbers than this of many outputs would take too much memory.
 _MAX_OUTPUTS_COPY = 2**24
-_HOST_TYPES = np.ndarray, float
 # Cutting off the padding is faster in a program of its own, which so many calls of one length
 # repay. Only a few lengths get one, since JAX keeps them all.
 _CALLS_TO_REPAY, _MOST_LENGTHS = 100, 16
@@ -48,13 +47,8 @@ def bucket(n: int) -> int:
 
 def length(X: Array, *others: PyTree) -> int | None:
     """The length for a call on the rows of X and these arguments, or None to leave them alone."""
-    for a in jax.tree.leaves((X, others)):
-        if type(a) in _HOST_TYPES:
-            continue
-        if isinstance(a, jax.core.Tracer) or (
-            hasattr(a, "sharding") and a.sharding.num_devices > 1
-        ):
-            return None
+    if any(map(_is_spread, jax.tree.leaves((X, others)))):
+        return None
     like_y = len(X) * max(map(_outputs, others), default=1)
     if like_y > max(_MAX_OUTPUTS_COPY, X.size):
         return None
@@ -68,19 +62,25 @@ def length(X: Array, *others: PyTree) -> int | None:
     return -(-n // 16) * 16 if X.ndim == 2 and 16 < n < X.shape[1] // 2 else bucket(n)
 
 
+def _is_spread(a: object) -> bool:
+    """Whether it is traced, or lies on several devices."""
+    if isinstance(a, jax.core.Tracer):
+        return True
+    return (sharding := getattr(a, "sharding", None)) is not None and sharding.num_devices > 1
+
+
 def _outputs(argument: PyTree) -> int:
     """The number of outputs of some rows or of a result. Each added row gets as many entries."""
-    if isinstance(argument, Rows):
-        return argument.sizes.k
-    return math.prod(getattr(argument, "_outputs", ()))
+    is_rows = isinstance(argument, Rows)
+    return math.prod(argument.y.shape[1:] if is_rows else getattr(argument, "_outputs", ()))
 
 
 def resized(a: Any, length: int | None, axis: int = 0, fill: int = 0) -> Any:
     """`a` cut short along an axis, or followed by copies of `fill`."""
     if a is None or length is None or length == a.shape[axis]:
         return a
-    if type(a) is np.ndarray and axis == 0 and length > len(a):
-        longer = np.full((length, *a.shape[1:]), fill, a.dtype)
+    if type(a) is np.ndarray and axis == fill == 0 and length > len(a):
+        longer = np.zeros((length, *a.shape[1:]), a.dtype)
         longer[: len(a)] = a
         return longer
     shape = list(a.shape)
@@ -107,5 +107,6 @@ def padded(rows: Rows, *others: PyTree) -> Rows:
     n = length(rows.X, rows, others)
     if n is None or rows.sizes.wide:  # a factor of low rank would keep the padding
         return rows
-    mask: Any = np.ones(len(rows.X), bool) if rows.mask is None else rows.mask
-    return Rows._make(resized(a, n) for a in rows._replace(mask=mask))
+    X, y, weights, mask, counts = rows
+    live: Any = np.arange(n) < len(X) if mask is None else resized(mask, n)
+    return Rows(resized(X, n), resized(y, n), resized(weights, n), live, resized(counts, n))

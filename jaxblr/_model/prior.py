@@ -200,8 +200,11 @@ class Prior(Batchable):
         mean, scale = map(display.number, (self.mean, self.scale))
         return f"Prior(mean={mean}, scale={scale}{', with correlations' if self._root else ''})"
 
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], int]:
+        return (self.mean, self._scale, self._root), self._ndim
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], int]:
-        return [(key, vars(self)[name]) for key, name in zip(_KEYS, _LEAVES)], self._ndim
+        return list(zip(_KEYS, self.tree_flatten()[0])), self._ndim
 
     @classmethod
     def tree_unflatten(cls, ndim: int, leaves: Iterable[PyTree]) -> "Prior":

@@ -23,7 +23,7 @@ def is_c(factor: Expression) -> bool:
 def is_category(factor: Expression, df: Frame, row: int) -> bool:
     """A column of Python objects is judged by the given row."""
     return is_c(factor) or (
-        isinstance(factor, str) and not cells.counts_as_numbers(df[factor], row)
+        isinstance(factor, str) and not cells.counts_as_numbers(df.get_column(factor), row)
     )
 
 
@@ -41,13 +41,13 @@ def levels(factor: Expression, column: Column, missing: str) -> Frame:
     """In order, with the reference first."""
     name = column.name
     if given := listed(factor):
-        return _limited(nw.new_series(name, given, backend="pandas").to_frame())
+        return _limited(nw.new_series(name, given, backend="pandas")).to_frame()
     if column.dtype == nw.Categorical and column.implementation.is_pandas_like():
         # The order of pandas' categories is how users choose the reference level.
         native = column.to_native()
         if hasattr(native, "cat"):
             column = nw.from_native(native.cat.as_ordered(), series_only=True)
-    distinct = _limited(tables.groups(column.to_frame(), [name])[1])[name]
+    distinct = _limited(tables.distinct(column)[1])
     values, insist = distinct.to_list(), f"write C({quoted(name)})"
     # Someone who has said that this is a category may well have a level called NA. But if gaps
     # are being dropped, another reader of the same file would drop that level without an error.
@@ -67,11 +67,11 @@ def levels(factor: Expression, column: Column, missing: str) -> Frame:
     return distinct.to_frame()
 
 
-def _limited(levels: Frame) -> Frame:
+def _limited(levels: Column) -> Column:
     if len(levels) > MAX_LEVELS:
         raise ValueError(
-            f"Column {levels.columns[0]!r} has {len(levels):,} levels, such as "
-            f"{levels[:1, 0].to_list()[0]!r}, and a formula takes at most {MAX_LEVELS:,}. "
+            f"Column {levels.name!r} has {len(levels):,} levels, such as "
+            f"{levels[:1].to_list()[0]!r}, and a formula takes at most {MAX_LEVELS:,}. "
             "If it names groups, pass it as by=."
         )
     return levels
@@ -81,17 +81,18 @@ def codes(
     factor: Expression, column: Column, levels: Frame, rows: Int[np.ndarray, " M"]
 ) -> Int[np.ndarray, " M"]:
     """The number of each cell's level. `rows` are the cells' positions in their table."""
-    ids, distinct = tables.groups(column.to_frame(), [column.name])
-    numbers = key_order.match(distinct, levels)
+    ids, distinct = tables.distinct(column)
+    known = levels.get_column(levels.columns[0])
+    numbers = key_order.match_columns([distinct], [known])
     if (numbers < 0).any() and not is_c(factor):
-        tidy = cells.tidied(distinct[column.name]).to_frame()
-        numbers = np.where(numbers < 0, key_order.match(tidy, levels), numbers)
+        tidy = cells.tidied(distinct)
+        numbers = np.where(numbers < 0, key_order.match_columns([tidy], [known]), numbers)
     if (numbers < 0).any():
-        new, known = distinct[np.flatnonzero(numbers < 0)[:5], 0], levels[:10, 0]
+        new = distinct[np.flatnonzero(numbers < 0)[:5]]
         raise ValueError(
             f"Column {column.name!r} has the new levels {new.to_list()}, first at position "
             f"{rows[(numbers < 0)[ids].argmax()]}. The model knows {len(levels):,}, beginning "
-            f"{known.to_list()}. Drop or recode those rows, or fit again with "
+            f"{known[:10].to_list()}. Drop or recode those rows, or fit again with "
             f"C({quoted(column.name)}, levels=[...])."
         )
     return numbers.astype(np.int16)[ids]
@@ -115,9 +116,10 @@ def coding(
 
 def equal(column: Column, text: str) -> np.ndarray:
     """Which cells hold this text."""
-    ids, distinct = tables.groups(column.to_frame(), [name := column.name])
+    ids, distinct = tables.distinct(column)
+    name = column.name
     values, wanted = (
-        [cells.tidy(str(value)) for value in distinct[name].to_list()],
+        [cells.tidy(str(value)) for value in distinct.to_list()],
         cells.tidy(text),
     )
     remedy = "Or compute the comparison as a new column."

@@ -94,7 +94,7 @@ def read(
     for name in (name for name, dtype in df.schema.items() if not dtype.is_numeric()):
         if name in exact:
             continue
-        column = df[name]
+        column = df.get_column(name)
         if not (text := is_text(column)) and column.dtype not in (nw.Categorical, nw.Enum):
             continue
         cells = distinct(column)

@@ -120,7 +120,7 @@ class Design:
     def _category(self, factor: Expression, df: Frame, rows: np.ndarray) -> key_order.Column:
         source = factor.arguments[0] if isinstance(factor, Call) else factor
         if isinstance(source, str):
-            return _taken(df[source], rows)
+            return _taken(df.get_column(source), rows)
         values = self._finite(source, df, rows)
         whole = (values == values.round()).all() and abs(values).max() < 2**53
         return nw.new_series(
@@ -135,7 +135,8 @@ class Design:
         """The names of a factor's columns, and for a category their values at each level."""
         factor = self.formula.factors[i]
         if i in self.levels:
-            return categories.coding(factor, self.levels[i][:, 0].to_list(), reduced)
+            levels = self.levels[i].get_column(self.levels[i].columns[0])
+            return categories.coding(factor, levels.to_list(), reduced)
         if not isinstance(factor, Call) or factor.function not in BASES:
             return [label(factor)], None
         state = self.constants[factor.text]
@@ -248,7 +249,7 @@ class Design:
         if isinstance(node, float):
             return np.full(len(rows), node)
         if isinstance(node, str):
-            values = self._numbers(_taken(df[node], rows))
+            values = self._numbers(_taken(df.get_column(node), rows))
         elif "with" in node.options:
             values = self._compared(node, _taken(df[node.arguments[0]], rows)).astype(float)
         else:

@@ -2,6 +2,7 @@
 
 import datetime
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -51,24 +52,28 @@ def ranks(column: Column) -> np.ndarray:
 
 def match(keys: nw.DataFrame[Any], known: nw.DataFrame[Any]) -> np.ndarray:
     """The row of `known` that equals each row of `keys`, or -1."""
-    if not len(keys):
+    return match_columns(list(keys.iter_columns()), [known[name] for name in keys.columns])
+
+
+def match_columns(keys: Sequence[Column], known: Sequence[Column]) -> np.ndarray:
+    if not len(keys[0]):
         return np.zeros(0, int)
     new, old = [], []
-    for name in keys.columns:
-        pair = keys[name], known[name]
+    for pair in zip(keys, known):
         values, others = map(_matchable, pair, [_narrowest(*pair)] * 2)
         if {kind for kind, _ in values}.isdisjoint(kind for kind, _ in others):
             raise TypeError(
-                f"Column {name!r} has keys like {pair[0][0]!r}, but those of the fit are like "
-                f"{pair[1][0]!r}. Convert it to the same type."
+                f"Column {pair[0].name!r} has keys like {pair[0][0]!r}, but those of the fit "
+                f"are like {pair[1][0]!r}. Convert it to the same type."
             )
         new.append(values)
         old.append(others)
     position = {key: i for i, key in enumerate(zip(*old))}
-    if len(position) < len(known):
+    if len(position) < len(known[0]):
+        names, types = [key.name for key in keys], [key.dtype for key in known]
         raise TypeError(
-            f"The keys in {keys.columns} have a type too coarse to tell the fit's groups apart. "
-            f"Convert them to the types of the fit, {list(known.schema.values())}."
+            f"The keys in {names} have a type too coarse to tell the fit's groups apart. "
+            f"Convert them to the types of the fit, {types}."
         )
     return np.array([position.get(key, -1) for key in zip(*new)], int)
 

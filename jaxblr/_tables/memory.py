@@ -48,8 +48,10 @@ def remembered(
     `times` and `series` are those of each distinct time, and `time` numbers each row's. Rows that
     tie are treated alike, so their order in the table does not matter.
     """
-    rows, first = np.arange(len(time)), np.searchsorted(series[time], series[time])
-    last = np.searchsorted(time, time, "right") - 1  # of the rows that tie with each
+    counts = np.bincount(time)
+    rows, begins = np.arange(len(time)), counts.cumsum() - counts  # the first row of each time
+    first = np.maximum.accumulate(np.where(np.diff(series, prepend=-1), begins, 0))[time]
+    last = (begins + counts - 1)[time]  # of the rows that tie with each
     if _is_duration(window):
         span, ticks = _duration("window", window), _ticks("window", times)
         distinct, ranks = np.unique(ticks.counts, return_inverse=True)
@@ -63,7 +65,7 @@ def remembered(
         return None, np.maximum.accumulate(starts)[time]
     if window is not None:
         oldest = np.maximum(last + 1 - min(inputs.integer("window", window, 1), len(time)), first)
-        return None, np.searchsorted(time, time[oldest])
+        return None, begins[time[oldest]]
 
     if halflife is None:
         return np.where(rows > first, 1.0, 0.0), None

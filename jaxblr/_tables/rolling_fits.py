@@ -65,7 +65,7 @@ def run(settings: Settings, data: Series) -> tuple[Marginals, Forecast]:
 
     def forecast(source: estimates.Estimates, members: Numbers, times: Numbers) -> None:
         rows, places = data.rows_at(times)
-        X, weights = data.rows.X[rows], data.rows.weights[rows]  # type: ignore[index]
+        X, weights = jax.tree.map(lambda a: a[rows], (data.rows.X, data.rows.weights))
         mended.append((rows, source.forecast(members[places], X, weights, 0)))
 
     for start, (post, scale, dof, ahead) in _stretches(settings, data):
@@ -132,7 +132,7 @@ def _pieces(a: np.ndarray, first: int, last: int, overlap: int, count: int) -> n
     widths = [(max(-first, 0), max(last - len(a), 0))] + [(0, 0)] * (a.ndim - 1)
     step = (last - first - overlap) // count
     windows = sliding_window_view(np.pad(a[max(first, 0) : last], widths), overlap + step, axis=0)
-    return np.moveaxis(windows[::step], -1, 1)
+    return np.moveaxis(windows[::step], -1, 1).copy()
 
 
 Filtered = tuple[Posterior, Float[Array, "B N D"], Float[Array, "B N"], Predictive]

@@ -141,7 +141,8 @@ def rolling_table(
 
     dof: Any = np.float64(0) if sigma is None else None
     settings = Settings(given.whole(), np.float64(sigma or 1), dof)  # type: ignore[arg-type]
-    rows, ends = Rows._make([X, y, w, mask, None]), np.append(np.flatnonzero(np.diff(time)), n - 1)
+    rows = Rows._make([X, y, None if weights is None else w, mask, None])
+    ends = np.append(np.flatnonzero(np.diff(time)), n - 1)
     fits, forecast = rolling_fits.run(settings, Series(rows, factors, starts, ends, series))
     forecast = forecast.of_rows(place[predicted], offset)
     if (fits.status == Status.INVALID_INPUT).any():

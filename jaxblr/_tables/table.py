@@ -109,9 +109,9 @@ def _plain(table: Any) -> Any:
 
 def gaps(df: Frame, name: str) -> np.ndarray:
     """Which rows of a column are null or NaN."""
-    column = df[name]
-    if isinstance(getattr(column.to_native(), "dtype", None), np.dtype):
-        return column.to_native().isna().to_numpy()  # in these types of pandas, NaN is the null
+    column = df.get_column(name)
+    if isinstance(getattr(native := column.to_native(), "dtype", None), np.dtype):
+        return native.array.isna()  # in these types of pandas, NaN is the null
     gap = column.is_null()
     if column.dtype.is_float():
         gap = gap | column.is_nan().fill_null(False)
@@ -170,6 +170,9 @@ def numbers(column: key_order.Column) -> np.ndarray:
     """A column of numbers in float64, with NaN for its gaps."""
     array, name = key_order.arrow(column), column.name
     if column.dtype.is_numeric() or column.dtype == nw.Boolean:
+        native = column.to_native()
+        if isinstance(getattr(native, "dtype", None), np.dtype):  # a plain column of pandas
+            return native.to_numpy(float)
         # Arrow's safe cast refuses to round integers beyond 2^53.
         wide = column.cast(nw.Float64) if array is None else array.cast("float64", safe=False)
         return wide.to_numpy()
@@ -187,7 +190,7 @@ def numbers(column: key_order.Column) -> np.ndarray:
 
 def floats(df: Frame, name: str, live: np.ndarray) -> np.ndarray:
     """`numbers`, which must be finite in the live rows."""
-    column = df[name]
+    column = df.get_column(name)
     if not len(column) or (not live.any() and column.is_null().all()):
         return np.full(len(column), np.nan)  # a column without values may have any type
     values = numbers(column)
@@ -208,10 +211,21 @@ def groups(
         df = df[np.flatnonzero(live), :]
     if not len(df):
         return np.zeros(0, int), df
-    ids = key_order.ranks(df[by[0]])
+    ids = key_order.ranks(df.get_column(by[0]))
     for name in by[1:]:
-        ranks = key_order.ranks(df[name])
+        ranks = key_order.ranks(df.get_column(name))
         ids = np.unique(ids * (ranks.max() + 1) + ranks, return_inverse=True)[1]
-    example = np.empty(ids.max() + 1, int)
-    example[ids] = np.arange(len(ids))
-    return ids, nw.maybe_reset_index(df[example])
+    return ids, nw.maybe_reset_index(df[_examples(ids)])
+
+
+def distinct(column: key_order.Column) -> tuple[np.ndarray, key_order.Column]:
+    """`groups` of one column that has no gaps."""
+    ids = key_order.ranks(column)
+    return ids, nw.maybe_reset_index(column[_examples(ids)])
+
+
+def _examples(ids: np.ndarray) -> np.ndarray:
+    """A row of each group."""
+    rows = np.empty(ids.max() + 1, int)
+    rows[ids] = np.arange(len(ids))
+    return rows
