@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._base.pytree import PyTree
 from .._linalg.tiny import batch_last, inverse, spread, total
+from . import secants
 
 T = TypeVar("T")
 Point = Float[Array, " P"]
@@ -30,6 +31,13 @@ class Local(NamedTuple):
     gradient: Point
     curvature: Matrix  # minus the Hessian
     information: Matrix  # a positive semi-definite stand-in for it, better far from the maximum
+
+
+class Slope(NamedTuple):
+    """The same without the curvature. Such an objective must have no bounds."""
+
+    value: Float[Array, ""]
+    gradient: Point
 
 
 class Objective(NamedTuple):
@@ -58,8 +66,10 @@ class Summit(NamedTuple):
 
 
 # The best point so far and its Newton step, and then what each way of climbing remembers.
-_Newton = tuple[Summit, Point, Array, Array | float]  # the step's gain, and the share of it to try
+_Newton = tuple[Summit, Point, Array, Array | float, PyTree]  # the gain, the share to try, secants
 _Optax = tuple[Summit, Point, Point, PyTree]  # θ, and the optimiser's state
+# At a point: the value, the step from there, what that gains, and the secants if there are any.
+_Plan = tuple[Array, Point, Array, PyTree]
 
 
 def unvisited(x: Point) -> Summit:
@@ -74,39 +84,65 @@ def choose(condition: Bool[Array, ""], a: T, b: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), a, b)
 
 
+def by_secants(
+    evaluate: Callable[[Point], Slope], start: Point, options: Options, rounding: Array
+) -> Summit:
+    """Climb with no bounds, where the curvature would cost too much."""
+
+    def plan(x: Point, known: secants.Secants) -> _Plan:
+        value, gradient = evaluate(x)
+        step = secants.step(known := secants.added(known, x, gradient))
+        return value, step, gradient @ step / 2, known
+
+    return _climb(plan, secants.none(start), start, -jnp.inf, rounding, options)
+
+
 def _newton(objective: Objective, start: Point, options: Options) -> Summit:
+    def plan(x: Point, _: None) -> _Plan:
+        local = objective.evaluate(x)
+        return local.value, *_step(objective, x, local), None
+
+    return _climb(plan, None, start, objective.lower, objective.rounding, options)
+
+
+def _climb(
+    plan: Callable[[Point, Any], _Plan],
+    memory: PyTree,
+    start: Point,
+    lower: Point | float,
+    rounding: Float[Array, ""] | float,
+    options: Options,
+) -> Summit:
     """Each pass of the loop tries one point, so a batch never waits for a line search."""
 
     def attempt(state: _Newton) -> _Newton:
-        best, step, gain, length = state
-        x = jnp.maximum(objective.lower, best.x + length * step)
-        local = objective.evaluate(x)
-        new_step, new_gain = _step(objective, x, local)
+        best, step, gain, length, memory = state
+        x = jnp.maximum(lower, best.x + length * step)
+        value, new_step, new_gain, new_memory = plan(x, memory)
         # Near the top the gradient is still accurate, while changes of the value are noise.
-        noise = objective.rounding + 1e-13 * abs(local.value) + jnp.where(gain < 1e-5, 1e-6, 0)
-        rise = local.value - best.value
+        noise = rounding + 1e-13 * abs(value) + jnp.where(gain < 1e-5, 1e-6, 0)
+        rise = value - best.value
         better = (rise >= 0.1 * length * gain - noise) & jnp.isfinite(new_gain)
         # If the objective rose as if it had no curvature, the next step is twice as long.
         straight = (best.steps >= 0) & (rise > 1.6 * length * gain + noise) & (new_gain > gain / 2)
-        here = Summit(x, local.value, new_gain <= options.tol, best.steps + 1)
-        onward = here, new_step, new_gain, jnp.where(straight, 2 * length, 1.0)
-        return choose(better, onward, (best._replace(steps=here.steps), step, gain, length / 3))
+        here = Summit(x, value, new_gain <= options.tol, best.steps + 1)
+        onward = here, new_step, new_gain, jnp.where(straight, 2 * length, 1.0), new_memory
+        back = best._replace(steps=here.steps), step, gain, length / 3, memory
+        return choose(better, onward, back)
 
     def unfinished(state: _Newton) -> Bool[Array, ""]:
-        best, _, _, length = state
+        best, _, _, length, _ = state
         alive = (best.steps < 0) | (jnp.isfinite(best.value) & (length > 1e-12))
         return alive & ~best.converged & (best.steps < options.max_steps)
 
-    first: _Newton = unvisited(start), 0 * start, jnp.float64(0), 1.0
-    best, step, _, _ = lax.while_loop(unfinished, attempt, first)
-    return _finished(objective, best, step)
+    first: _Newton = unvisited(start), 0 * start, jnp.float64(0), 1.0, memory
+    best, step, *_ = lax.while_loop(unfinished, attempt, first)
+    return _finished(lower, best, step)
 
 
-def _finished(objective: Objective, best: Summit, step: Point) -> Summit:
+def _finished(lower: Point | float, best: Summit, step: Point) -> Summit:
     """Take the last Newton step too. It doubles the correct digits of x, and lands on bounds."""
-    return best._replace(
-        x=jnp.maximum(objective.lower, best.x + jnp.where(best.converged, step, 0))
-    )
+    return best._replace(x=jnp.maximum(lower, best.x + jnp.where(best.converged, step, 0)))
 
 
 def _step(objective: Objective, x: Point, local: Local) -> tuple[Point, Float[Array, ""]]:
@@ -192,4 +228,4 @@ def _with_optax(objective: Objective, start: Point, options: Options) -> Summit:
     # The gradient in θ vanishes on the bound, so start a little off it.
     theta = jnp.maximum(jnp.arcsinh(jnp.sqrt(abs(start - objective.lower) / unit)), 0.5)
     first = unvisited(start), 0 * start, theta, optimizer.init(theta)
-    return _finished(objective, *lax.while_loop(unfinished, advance, first)[:2])
+    return _finished(objective.lower, *lax.while_loop(unfinished, advance, first)[:2])

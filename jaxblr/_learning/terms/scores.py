@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..._linalg import factors
 from ..._model import student
-from ..ascent import Matrix, Point
+from ..ascent import Matrix, Point, Slope
 from .model import (
     Fit,
     Model,
@@ -114,6 +114,16 @@ def _rest_pairs(structure: Structure, model: Model, s: _Scores, changes: Array) 
     fits = jnp.tensordot(s.t, s.E, (0, 0)) @ pull.T
     between = jnp.tensordot(changes[:, :q, :q], traces - 2 * fits)
     return (among + among.T) / 2 + between + between.T
+
+
+def slope(structure: Structure, model: Model, x: Point) -> Slope:
+    """The first two of `derivatives`, at a small part of their cost."""
+    root, (i, j) = structure.root(x), structure.entries
+    s = _scores(structure, model, root)
+    fits, traces = _first_order(structure, model, s)
+    pull = root @ (fits - traces)
+    gradient = jnp.where(i == j, 0.5, 1) * (pull + pull.T)[i, j]
+    return Slope(log_evidence(structure, model, s.fitted), gradient)
 
 
 def derivatives(structure: Structure, model: Model, x: Point) -> tuple[Array, Point, Matrix]:

@@ -27,6 +27,11 @@ class Schedule(NamedTuple):
     max_restarts: int = 4  # the climbs from peaks of the scan
     huge_root: float = 1e5  # the weights are nearly free, and Gram matrices still have digits
     least_noise: float = 1e-13  # of the first guess
+    # Newton's method costs the cube of the root's entries. Beyond this many, a model with a leading
+    # term climbs by secants, whose steps are more, and whose estimate of the gain is rougher.
+    many_entries: int = 100
+    secant_steps: int = 10  # times `max_steps`
+    secant_tol: float = 0.01  # times `tol`
 
 
 SCHEDULE = Schedule()
@@ -77,12 +82,8 @@ def maximum(structure: Structure, model: Model, options: Options) -> Maximum:
 
     def climb(spread: Root) -> Summit:
         scaled, rounding = rescaled(structure, model, spread), 1e-15 * model.n
-        evaluate = lambda x: _local(*scores.derivatives(structure, scaled, x))
-        # Only the roots of blocks meet an optax optimiser, which needs a bound.
-        lower = jnp.full_like(start, -jnp.inf if options.optimizer is None else 0)
         error = rounding * (1 / noise + (spread * spread).sum())
-        objective = Objective(evaluate, lower, jnp.ones(len(start), bool), error)
-        top = ascent.maximise(objective, start, options)
+        top = _climb(structure, scaled, options, error)
         # A climb that did not converge must not win by a rounding error.
         return top._replace(value=top.value + jnp.where(top.converged, rounding / noise, 0))
 
@@ -111,6 +112,20 @@ def maximum(structure: Structure, model: Model, options: Options) -> Maximum:
     top, spread = lax.while_loop(unfinished, advance, first)[1]
     x = jnp.where(abs(top.x) < 1e-8, 0, top.x)  # a variance that is 0 should read as 0
     return Maximum(x, spread, top.converged, jnp.maximum(top.steps, 0))
+
+
+def _climb(structure: Structure, model: Model, options: Options, error: Array) -> Summit:
+    """From the identity. `error` is that of the evidence."""
+    start = structure.identity()
+    if structure.leading and len(start) > SCHEDULE.many_entries:
+        steps = min(options.max_steps * SCHEDULE.secant_steps, 2**31 - 1)
+        patient = options._replace(max_steps=steps, tol=options.tol * SCHEDULE.secant_tol)
+        return ascent.by_secants(partial(scores.slope, structure, model), start, patient, error)
+    evaluate = lambda x: _local(*scores.derivatives(structure, model, x))
+    # Only the roots of blocks meet an optax optimiser, which needs a bound.
+    lower = jnp.full_like(start, -jnp.inf if options.optimizer is None else 0)
+    objective = Objective(evaluate, lower, jnp.ones(len(start), bool), error)
+    return ascent.maximise(objective, start, options)
 
 
 def followed(structure: Structure, model: Model, top: Maximum) -> Maximum:

@@ -1,18 +1,22 @@
 // Climb to a maximum above lower bounds by Newton's method. `_learning/ascent.py` defines it.
 #pragma once
 
-#include "runtime/matrix.h"
+#include <optional>
+
+#include "learning/secants.h"
 
 namespace jaxblr::INSTRUCTION_SET {
 
 // The objective around a point. Both matrices are symmetric, and both triangles are filled.
+// They are empty if the objective gives only its gradient.
 struct Local {
   double value = 0;
   Vector<double> gradient;
   Matrix<double> curvature;    // minus the Hessian
   Matrix<double> information;  // a positive semi-definite stand-in, better far from the maximum
 
-  explicit Local(long size) : gradient(size), curvature(size, size), information(size, size) {}
+  Local(long size, bool curved)
+      : gradient(size), curvature(curved ? size : 0, size), information(curvature.rows, size) {}
 };
 
 struct Summit {
@@ -29,11 +33,12 @@ struct Summit {
 
 class Ascent {
  public:
-  explicit Ascent(long size)
+  // An objective that is not `curved` must have no bounds.
+  explicit Ascent(long size, bool curved = true)
       : size_(size),
-        local_(size),
-        factor_(size, size),
-        pulls_(size, size),
+        local_(size, curved),
+        factor_(local_.curvature.rows, size),
+        pulls_(factor_.rows, size),
         lower_(size),
         x_(size),
         trial_(size),
@@ -59,6 +64,7 @@ class Ascent {
       x_[i] = x[i];
       step_[i] = 0;
     }
+    secants_.reset();
     Summit best;
     double gain = 0, length = 1;
     do {
@@ -98,6 +104,11 @@ class Ascent {
 
   // `ascent._step` from the trial point, in the free variables alone. It returns the gain.
   double plan_step() {
+    if (!factor_.rows) {
+      auto point = [&](const double* first) { return Secants::Point(first, first + size_); };
+      if (!secants_) secants_.emplace();
+      return secants_->plan(point(trial_.data()), point(local_.gradient.data()), next_step_.data());
+    }
     bool near = true;
     count_ = 0;
     for (long i = 0; i < size_; i++) {
@@ -189,6 +200,7 @@ class Ascent {
 
   long size_, count_ = 0;  // of all variables, and of the free ones
   Local local_;
+  std::optional<Secants> secants_;
   Matrix<double> factor_, pulls_;
   Vector<double> lower_, x_, trial_, step_, next_step_;
   Vector<double> unit_, gradient_, room_, position_, target_, reciprocals_,

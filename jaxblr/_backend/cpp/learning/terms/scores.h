@@ -90,6 +90,17 @@ class Derivatives {
     return spread_ * transposed(cholesky_factor(std::move(second)));
   }
 
+  // The evidence and its gradient alone, for a model with a leading term.
+  double operator()(const double* x, double* gradient) const {
+    const Sums total = sums(structure_.root(x), false);
+    const Dense pull = structure_.root(x) * structure_.root(total.slope.data());
+    for (long e = 0; e < p_; e++) {
+      const auto [i, j] = entries_[e];
+      gradient[e] = share(e) * (pull[i][j] + pull[j][i]);
+    }
+    return total.log_evidence;
+  }
+
   // It returns the evidence.
   double operator()(const double* x, double* gradient, Dense& hessian) const {
     Sums total = sums(structure_.root(x), true);
@@ -119,7 +130,8 @@ class Derivatives {
   Sums sums(Dense root, bool second_order) const {
     for (long i = 0; i < root.rows; i++) root[i][i] += root[i][i] == 0 ? least_root_ : 0;
     const Fit fit(model_, spread_ * root, structure_.reml);
-    Sums total{fit.log_evidence, Vector<double>(p_), Vector<double>(p_), Dense(p_, p_)};
+    Sums total{fit.log_evidence, Vector<double>(p_), Vector<double>(p_),
+               Dense(second_order ? p_ : 0, p_)};
     if (structure_.leading)
       add_leading(fit, root, second_order, total);
     else if (second_order)

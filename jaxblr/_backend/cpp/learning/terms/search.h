@@ -12,7 +12,8 @@ struct Schedule {
   const Call& call;
   double CONSTANT(em_steps), CONSTANT(many_levels), CONSTANT(many_columns), CONSTANT(many_effects),
       CONSTANT(scan_sizes), CONSTANT(max_restarts), CONSTANT(huge_root), CONSTANT(least_noise),
-      CONSTANT(least_root), CONSTANT(ridge), CONSTANT(max_steps), CONSTANT(tol);
+      CONSTANT(least_root), CONSTANT(ridge), CONSTANT(max_steps), CONSTANT(tol),
+      CONSTANT(many_entries), CONSTANT(secant_steps), CONSTANT(secant_tol);
 };
 
 class Maximum {
@@ -27,7 +28,8 @@ class Maximum {
         schedule_(schedule),
         k_(structure_.size),
         noise_(noise_guess()),
-        ascent_(structure_.parameters()) {
+        curved_(!structure_.leading || structure_.parameters() <= schedule.many_entries),
+        ascent_(structure_.parameters(), curved_) {
     const long q = structure_.leading;
     const bool thorough = q || model.m <= schedule.many_columns,
                diagonal = structure_.cells[0].width < q;
@@ -88,13 +90,18 @@ class Maximum {
     const double error = rounding * (1 / noise_ + trace(start * transposed(start)));
     const Derivatives derivatives(model_, start, schedule_.least_root);
     auto evaluate = [&](const double* trial, Local& local) {
+      if (!curved_) {
+        local.value = derivatives(trial, local.gradient.data());
+        return;
+      }
       Dense hessian;
       local.value = derivatives(trial, local.gradient.data(), hessian);
       complete(local, hessian);
     };
-    Summit summit =
-        ascent_.maximise(evaluate, std::vector<double>(size, -kInf), std::vector<char>(size, true),
-                         point, schedule_.max_steps, schedule_.tol, error);
+    const double steps = schedule_.max_steps * (curved_ ? 1 : schedule_.secant_steps);
+    const double tol = schedule_.tol * (curved_ ? 1 : schedule_.secant_tol);
+    Summit summit = ascent_.maximise(evaluate, std::vector<double>(size, -kInf),
+                                     std::vector<char>(size, true), point, steps, tol, error);
     if (summit.converged) summit.value += rounding / noise_;
     if (!x.empty() && !summit.beats(top)) return false;
     top = summit;
@@ -160,6 +167,7 @@ class Maximum {
   const Schedule& schedule_;
   const long k_;
   const double noise_;
+  const bool curved_;
   Ascent ascent_;
 };
 
