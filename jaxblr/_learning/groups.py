@@ -19,6 +19,17 @@ from .integrated import HALF_CAUCHY
 from .terms.frame import Frame, frame, whitened
 from .terms.model import Model, Structure
 
+MAX_CORRELATED = 64
+
+
+def require_few_correlated(varying: int, diagonal: bool) -> None:
+    """A full covariance has thousands of entries by then, and the time grows faster still."""
+    if varying > MAX_CORRELATED and not diagonal:
+        raise ValueError(
+            f"{varying:,} weights vary between the groups, and a full covariance takes at most "
+            f'{MAX_CORRELATED}. Name fewer in `varying`, or pass cov="diagonal".'
+        )
+
 
 class Pooling(NamedTuple):
     diagonal: bool
@@ -31,6 +42,7 @@ class Pooling(NamedTuple):
     def structure(self) -> Structure:
         """With nothing varying, one effect whose column is 0 keeps the shapes from being empty."""
         q = len(self.varying) or 1
+        require_few_correlated(q, self.diagonal)
         return Structure((1,) * q if self.diagonal else (q,), q, reml=self.reml)
 
 

@@ -13,13 +13,13 @@ from .ascent import RIDGE, Point
 
 
 def follow(
-    objective: Callable[[Point, PyTree, PyTree], Float[Array, ""]],
+    score: Callable[[Point, PyTree, PyTree], Point],
     x: Point,
     free: Bool[Array, " P"],
     data: PyTree,
     constants: PyTree,
 ) -> Point:
-    """Return `x`, a maximum of `objective(x, data, constants)`, moving with `data` as it should.
+    """Return `x`, a maximum whose gradient is `score(x, data, constants)`, moving with `data`.
 
     Entries that are not `free` stay where they are.
     """
@@ -34,20 +34,19 @@ def follow(
     ) -> tuple[Point, Point]:
         data, (_, free, constants) = primals
         x = position(*primals)  # not the x outside, so that higher derivatives are right too
-        gradient = jax.jit(jax.grad(objective))
+        gradient = jax.jit(score)
         push = jax.jvp(lambda data: gradient(x, data, constants), (data,), tangents[:1])[1]
-        curvature = -hessian(lambda x: gradient(x, data, constants), x)[1]
+        curvature = -_jacobian(lambda x: gradient(x, data, constants), x)
         free &= curvature.diagonal() > 0
         curvature = jnp.where(free & free[:, None], curvature, jnp.eye(len(x)))
         R = triangular.cholesky(curvature + RIDGE * jnp.diag(curvature.diagonal()))
-        return x, triangular.solve(R, triangular.solve(R, jnp.where(free, push, 0)[:, None], True))[
-            :, 0
-        ]
+        whitened = triangular.solve(R, jnp.where(free, push, 0)[:, None], transposed=True)
+        return x, triangular.solve(R, whitened)[:, 0]
 
     return position(data, lax.stop_gradient((x, free, constants)))
 
 
-def hessian(gradient: Callable[[Point], Point], x: Point) -> tuple[Point, Float[Array, "P P"]]:
-    """The gradient and its Jacobian, a column at a time to bound the memory."""
-    value, change = jax.linearize(gradient, x)
-    return value, lax.map(change, jnp.eye(len(x)))
+def _jacobian(gradient: Callable[[Point], Point], x: Point) -> Float[Array, "P P"]:
+    """A row at a time to bound the memory, and in reverse mode, for which fits have kernels."""
+    pullback = jax.vjp(gradient, x)[1]
+    return lax.map(pullback, jnp.eye(len(x)))[0]

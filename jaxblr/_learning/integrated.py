@@ -1,5 +1,6 @@
 """What the integrals over hyperparameters share: the hyperprior, and the form of the result."""
 
+import dataclasses
 from functools import partial
 from typing import NamedTuple
 
@@ -10,14 +11,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.pair import array_type, pair_type
+from .._base.rows import Rows
 from .._base.status import Status, nan_unless, worst
 from .._linalg import householder, triangular
 from .._model import accuracy, formulas, student
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.conditioning import Settings
 from .._model.posterior import Origin, Posterior, State
+from .._model.prior import Prior
 from .._model.problem import Basis
-from .._model.summary import Data, observations
+from .._model.summary import Data, observations, sizes
 from .spectrum import or_one
 
 # The power of 1 + r² in the hyperprior's density: see `hyperprior`.
@@ -62,6 +65,29 @@ def regression(data: Data, given: Settings) -> Regression:
     size = lax.stop_gradient(jnp.maximum(y @ y, z @ z) + rss)
     A, n = basis.adjoint(X.T).T, seen.n - basis.flat(d).sum()
     return Regression(jnp.eye(d), A, z, rss, basis.adjoint(seen.cross)[:, 0], n, size)
+
+
+def in_basis(data: Data, prior: Prior) -> Data:
+    """The same data for the u of w = m + T u, whose prior is standard normal or flat."""
+    T, mean = prior._basis, prior._mean_columns(sizes(data).d)
+    if isinstance(data, Rows):
+        X = jnp.where((data.live() | data.dormant())[:, None], data.X.astype(float), 0)
+        return data._replace(X=T.adjoint(X.T).T, y=data.y - (X @ mean).reshape(data.y.shape))
+    return tuple(
+        dataclasses.replace(
+            s,
+            _R=T.adjoint(s._R.T).T,
+            _z=s._z - s._R @ mean,
+            _cross=T.adjoint(s._cross),
+            _rss=s._rss - 2 * (mean * s._cross).sum(0),
+        )
+        for s in data
+    )
+
+
+def centred(scale: Float[Array, " D"], sigma: Float[Array, ""]) -> Settings:
+    """A known noise, and a prior for data that are `in_basis`."""
+    return Settings(Prior.tree_unflatten(1, (jnp.zeros_like(scale), scale, None)), sigma, None)
 
 
 def apart_from_flat(A: Float[Array, "R D"], flat: Bool[Array, " D"]) -> tuple[Array, Array]:

@@ -40,7 +40,6 @@ from .terms.search import Maximum
 
 # With more weights than this, the time goes into large matrix products, which XLA does faster.
 _MAX_NATIVE_SIZE = 300
-MAX_CORRELATED = 128  # weights that vary with a full covariance. The time grows with their cube
 _LEAST_EXCESS = 1e-8  # of a variance over the Gaussian's. Less is rounding error
 # A kernel takes the same fields whatever is wanted, so what is not has None for each of its arrays.
 _NO_PROPOSAL = Proposal._make([None, lattice.Logistic._make([None] * 4)])
@@ -219,11 +218,6 @@ def _posteriors(data: GroupTerms, solved: _Solved, request: Request) -> Posterio
 
 def declare(groups: Groups, sigma: Array | None, request: Request, dtype: DTypeLike) -> Population:
     (g, _, d), pooling = leading(groups.R).shape, request.pooling
-    if (width := max(pooling.structure.cells)) > MAX_CORRELATED:
-        raise ValueError(
-            f"{width:,} weights vary between the groups, and a full covariance takes at most "
-            f'{MAX_CORRELATED}. Name fewer in `varying`, or pass cov="diagonal".'
-        )
     array = lambda *shape, dtype=dtype: array_type(shape, dtype)
     root = None if pooling.diagonal else pair_type((d, d), dtype)
     outputs, each = request.outputs, _NO_POSTERIOR

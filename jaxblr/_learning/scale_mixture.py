@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from .. import _backend
 from .._backend import Kernel, Operation
-from .._base.pair import Precise, pair_type
+from .._base.pair import Precise, joined, pair_type
 from .._base.pytree import PyTree
 from .._base.rows import Rows
 from .._linalg import householder, triangular
@@ -276,9 +276,13 @@ def _resume(
     held = given.sigma, _prior_dof(given.noise_dof), jnp.ones(())
     m = Model(regression.n - plain.repeats, saved.rank, signal, *held)
 
+    standard, ones = integrated.in_basis(data, given.prior), jnp.where(flat, jnp.inf, 1.0)
+
     def fit(x: Float[Array, ""]) -> tuple[Array, ...]:
         sigma = jnp.exp(-x / 2)
-        R, u, rss = conditioning.solution(Settings(given.prior, sigma, None), data)
+        post = conditioning.posterior(integrated.centred(ones, sigma), standard, (), jnp.float64)
+        factor, u, rss, *_ = joined(post._state)
+        R = triangular.unpack(factor)
         log_det = 2 * jnp.log(R.diagonal()).sum() - flat.sum() * x
         root = triangular.solve(R, jnp.eye(len(R)), transposed=True) / sigma
         return u[:, 0], root, log_det, rss[0] * sigma**2 + jnp.exp(saved.log_floor)

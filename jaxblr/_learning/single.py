@@ -17,7 +17,7 @@ from .. import _backend
 from .._backend import Kernel, Operation
 from .._base.pair import joined, leading, pair_type
 from .._base.status import Status, nan_unless
-from .._model import conditioning, student
+from .._model import conditioning, predict, student
 from .._model.conditioning import Settings
 from .._model.summary import Data, observations, sizes
 from . import ascent, blocks, components, implicit, integrated, one_scale, relevance, spectrum
@@ -110,21 +110,33 @@ def _resume(
 ) -> tuple[Found, _Maximum]:
     given, top = _backend.cast(given, jnp.float64), jax.lax.stop_gradient(top)
 
-    def evidence(logs: Point, moving: tuple[Data, Settings], top: _Maximum) -> Float[Array, ""]:
-        data, settings = moving[0], _scaled(moving[1], top.factors * jnp.exp(logs), task)
-        # The search left the repeats out, so what they add is taken off again.
-        without_repeats = top.repeats * jnp.log(settings.sigma)
-        if settings.noise_dof is None:
-            return conditioning.evidence(settings, data, jnp.float64).log_evidence + without_repeats
-        post = joined(conditioning.posterior(settings, data, (), jnp.float64))
-        n = post._state.count - post._basis.flat(post._n_features).sum()
-        density = partial(student.log_density, post._state.rss[0], dof=settings.noise_dof)
-        return post.log_evidence + without_repeats + density(n - top.repeats) - density(n)
-
-    moving = data, _searched(given, task)
-    logs = implicit.follow(evidence, jnp.zeros_like(top.factors), top.free, moving, top)
+    moving = integrated.in_basis(data, given.prior), _searched(given, task)
+    still = jnp.zeros_like(top.factors)
+    logs = implicit.follow(partial(_score, task), still, top.free, moving, top)
     top = top._replace(factors=top.factors * jnp.exp(logs))
     return _found(given, top, task, dtype, jnp.bool(True), jnp.int32(0)), top
+
+
+def _score(task: Task, logs: Point, moving: tuple[Data, Settings], top: _Maximum) -> Point:
+    """The gradient of the log evidence in the logarithms of the factors, as MacKay gives it.
+
+    That in a weight's log scale is its posterior mean square, in units of the scale, less 1. Those
+    of all the scales and the noise add up to rss less the rows. So only a fit is differentiated.
+    """
+    (data, (prior, sigma, dof)), factors = moving, top.factors * jnp.exp(logs)
+    d = sizes(data).d
+    owners = np.arange(d) if task.scale_mode == "ard" else np.array(task.blocks or [0] * d)
+    flat, scale = prior._basis.flat(d), factors[owners]
+    settings = integrated.centred(jnp.where(flat, jnp.inf, scale), sigma * factors[-1])
+    post = conditioning.posterior(settings, data, (), jnp.float64)
+    u, state = predict.compiled(post, jnp.eye(d), None), joined(post._state)
+
+    # The search left the repeats out.
+    n, rss, live = state.count - flat.sum() - top.repeats, state.rss[0], ~flat & (scale > 0)
+    weight = 1 / student.noise_ratio(rss, n, dof)
+    squares = (weight * u.mean**2 + u.latent_scale**2) / jnp.where(live, scale, 1) ** 2
+    each = jnp.where(live, squares - 1, 0)
+    return jnp.append(jnp.zeros(len(logs) - 1).at[owners].add(each), weight * rss - n - each.sum())
 
 
 def _found(

@@ -12,7 +12,7 @@ from .._backend.padding import resized
 from .._base.pair import Pair
 from .._base.status import Status
 from .._learning import marginal
-from .._learning.groups import Groups, Pooling
+from .._learning.groups import Groups, Pooling, require_few_correlated
 from .._learning.learned import Pooled
 from .._learning.population import Population
 from .._model.accuracy import EPS, ORIGIN_ROUNDING, RANK_TOLERANCE
@@ -178,6 +178,7 @@ def _pooled(
 ) -> TableSolution:
     groups, rows = data.groups, float(data.groups.count.sum())
     count, learn_noise = np.count_nonzero(groups.count), options.sigma_y is None
+    require_few_correlated(varying.sum(), options.cov == "diagonal")
     unknown = variances.left_open(
         groups.R, data.shared[:, :-1], rows, varying, options.cov == "diagonal", learn_noise
     )

@@ -144,11 +144,12 @@ def _uncertainty(
         summed = lambda a, b: a.transpose(1, 2, 0) @ b.transpose(1, 0, 2)
         paired = lambda a, b: (a * b).sum(0)
     else:
-        T, entries = _whitening(R[..., marks]), np.eye(q * q).reshape(-1, q, q)
-        E = (entries + entries.mT).reshape(q, q, q, q)[np.triu_indices(q)]
-        each = np.einsum("ia,kab,ib->ik", unit(T), E, unit(T), optimize=True)
-        summed = lambda a, b: np.tensordot(E, np.tensordot(a, b, (0, 0)), ((1, 2), (0, 2)))
-        paired = lambda a, b: np.tensordot(summed(a, b), E, ((1, 2), (1, 2)))
+        T, (i, j) = _whitening(R[..., marks]), np.triu_indices(q)
+        # Each E has a 1 at (i, j) and another at (j, i), so a product with it picks two entries.
+        picked = lambda A: A[i, j] + A[j, i]
+        each = 2 * unit(T)[:, i] * unit(T)[:, j]
+        summed = lambda a, b: picked(np.tensordot(a, b, (0, 0)).swapaxes(1, 2))
+        paired = lambda a, b: picked(summed(a, b).transpose(1, 2, 0)).T
 
     Z, U = R[..., marks] @ T * np.sqrt(rows), _whitening(np.vstack([R.reshape(-1, d), shared]))
     G, M = Z.mT @ Z, Z.mT @ (R @ U)

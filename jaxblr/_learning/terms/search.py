@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -135,7 +136,7 @@ def followed(structure: Structure, model: Model, top: Maximum) -> Maximum:
         return evidence(structure, model, spread @ structure.root(x))
 
     free = jnp.ones(len(top.x), bool)
-    return top._replace(x=implicit.follow(height, top.x, free, model, top.spread))
+    return top._replace(x=implicit.follow(jax.grad(height), top.x, free, model, top.spread))
 
 
 def _noise_guess(structure: Structure, model: Model) -> Float[Array, ""]:
