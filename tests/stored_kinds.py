@@ -51,6 +51,11 @@ def shared_designs():
     ]
 
 
+def marginals():
+    options = {"order": "day", "by": "g", "window": 5, "missing": "drop"}
+    return [("rolling_gaps", lambda: blr.rolling_table(stored_options.GAPS, "y ~ x", **options))]
+
+
 def of_large_problems():
     """Their shapes are those of no other fixture, since programs are cached by their shapes."""
     tall, wide = form_rows(4, 12), form_rows(9, 5)
@@ -77,5 +82,5 @@ def as_if_large(make):
 
 
 if __name__ == "__main__":
-    makers = {"kinds": kinds, "shared": shared_designs}[sys.argv[1]]
+    makers = {"kinds": kinds, "shared": shared_designs, "marginals": marginals}[sys.argv[1]]
     stored_options.write(stored_options.HERE / "version3" / sys.argv[1], makers(), ())

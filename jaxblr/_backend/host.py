@@ -1,8 +1,8 @@
 """How an eager call runs its program: Ctrl-C stops it, and it reads NumPy's arrays in place.
 
 JAX copies an array unless it begins on a 64-byte boundary, which NumPy's large ones seldom do. That
-copy costs several times as much as a fit. So JAX gets a flat view that begins
-at the boundary before the array, and an operation skips the few entries in between.
+copy costs several times as much as a fit. So JAX gets a flat view that begins at the boundary
+before the array, and an operation skips the few entries in between.
 """
 
 import dataclasses
@@ -26,7 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., PyTree])
 T = TypeVar("T")
 
 _ALIGNMENT = 64
-_LEAST_BYTES = 2**20  # a smaller copy stays in the cache
+# A smaller copy stays in the cache, and costs less than a program for each distance to a boundary.
+_LEAST_BYTES = 2**22
 
 
 @jax.tree_util.register_dataclass

@@ -77,6 +77,7 @@ def learn(
         summary = summarize.reduced_jointly(data, outputs, dtype=inputs.result_dtype(data, given))
     else:
         (summary,) = data
+    assert isinstance(summary, CorrelatedSummary)
     learned = _learn(summary, given, task, integrate)
 
     def culprit() -> str | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from .. import _backend
@@ -180,7 +180,7 @@ def _alternate(fit: _Fit, groups: Groups, sigma: Array | None) -> Population:
 
 
 @partial(host.jit, static_argnames="request")
-def run(groups: Groups, sigma: Array | None, request: Request) -> Population:
+def run(groups: Groups, sigma: ArrayLike | None, request: Request) -> Population:
     """With a learned population. The groups must have whole triangles, and no shared rows."""
     dtype = leading(groups.count).dtype
     return _backend.run(_POOLED, groups, sigma, request=request, dtype=dtype)

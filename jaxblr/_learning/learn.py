@@ -158,7 +158,7 @@ def _run(
         learned = by_covariance.learn(data, outputs, given, task, bool(integrate))
     else:
         plan = fit._plan(data, outputs, given, False)
-        if wide.suits(data, given, task):
+        if isinstance(data, Rows) and wide.suits(data, given, task):
             learned = wide.learned(data, given, _learn, task, plan, bool(integrate))
         else:
             inputs.limit_features("X", sizes(data).d)

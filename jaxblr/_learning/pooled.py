@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from .. import _backend
@@ -65,7 +65,7 @@ class _Saved(NamedTuple):
 
 
 @partial(host.jit, static_argnames="request")
-def run(groups: Groups, sigma: Array | None, request: Request) -> Population:
+def run(groups: Groups, sigma: ArrayLike | None, request: Request) -> Population:
     dtype = leading(groups.count).dtype
     return _backend.run(_OPERATION, groups, sigma, request=request, dtype=dtype)
 

@@ -94,13 +94,6 @@ def evidence(start: Settings, data: Data, dtype: DTypeLike) -> Evidence:
     return _backend.run(_operation(start, data), start, data, outputs=None, dtype=dtype)
 
 
-def solution(settings: Settings, data: Data) -> tuple[Array, Array, Array]:
-    """R, u and rss, with their derivatives, for use inside an operation."""
-    problem = _pose(settings, data, jnp.float64)[0]
-    solved = _by_householder(jax.lax.stop_gradient(problem))
-    return derivatives.solution(problem, solved.R, solved.u, solved.rss)
-
-
 def _per_output(start: Start) -> bool:
     return (start.prior if isinstance(start, Settings) else start)._per_output
 

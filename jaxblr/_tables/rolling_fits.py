@@ -3,6 +3,7 @@
 A factor for every row would take D² numbers each, so only what the two tables show is kept.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ _ROOM = 2**21  # the least number of a stretch's numbers, and the most that NumP
 _PIECES = 8  # a stretch is cut into a batch, which fills the threads and the lanes
 
 Numbers = Int[np.ndarray, " M"]
+# For each row: the fit, its scales and degrees of freedom, and the forecast from the row before.
+Filtered = tuple[Posterior, Float[Array, "*B N D"], Float[Array, "*B N"], Predictive]
 
 
 class Series(NamedTuple):
@@ -55,9 +58,8 @@ class Series(NamedTuple):
 def run(settings: Settings, data: Series) -> tuple[Marginals, Forecast]:
     """The weights at the end of each time, and each row's forecast from the time before its own."""
     (n, d, _), count = data.rows.sizes, len(data.ends)
-    fits = Marginals(
-        *np.empty((2, count, d)), np.empty(count), np.empty(count, "i4"), np.zeros((count, d), bool)
-    )
+    (means, scales), closed = np.empty((2, count, d)), np.zeros((count, d), bool)
+    fits = Marginals(means, scales, np.empty(count), np.empty(count, "i4"), closed)
     forecasts = [*np.empty((4, n)), np.empty(n, "i4")]  # the fields of a `Predictive`
     followed = np.append(np.diff(data.series) == 0, False)
     tied = np.append(np.diff(data.ends) > 1, False) & followed
@@ -93,15 +95,19 @@ def run(settings: Settings, data: Series) -> tuple[Marginals, Forecast]:
     prior = estimates.of_posteriors(_filtered(settings, no_rows, None, None, 0, None)[0], True)
     first = np.flatnonzero(np.append(True, ~followed[:-1]))
     forecast(prior, np.zeros_like(first), first)
-    for rows, (observed, latent, status) in mended:
-        parts = observed.mean, observed.scale, latent.scale, observed.dof, status
+    for rows, (observed, latent, codes) in mended:
+        parts = observed.mean, observed.scale, latent.scale, observed.dof, codes
         for whole, part in zip(forecasts, parts):
             whole[rows] = part
-    mean, scale, latent_scale, dof, status = forecasts
-    return fits, Forecast(Student(mean, scale, dof), Student(mean, latent_scale, dof), status)
+    return fits, _as_forecast(*forecasts)
 
 
-def _stretches(settings: Settings, data: Series) -> Any:
+def _as_forecast(*fields: np.ndarray) -> Forecast:
+    mean, scale, latent_scale, dof, status = fields
+    return Forecast(Student(mean, scale, dof), Student(mean, latent_scale, dof), status)
+
+
+def _stretches(settings: Settings, data: Series) -> Iterator[tuple[int, Filtered]]:
     """The first row of each stretch, and the filter's results for its rows.
 
     Each is filtered afresh from the oldest row that it remembers. There are at most D stretches, so
@@ -135,10 +141,7 @@ def _pieces(a: np.ndarray, first: int, last: int, overlap: int, count: int) -> n
     return np.moveaxis(windows[::step], -1, 1).copy()
 
 
-Filtered = tuple[Posterior, Float[Array, "B N D"], Float[Array, "B N"], Predictive]
-
-
-def _filtered(settings: Settings, *batch: Any) -> Any:
+def _filtered(settings: Settings, *batch: Any) -> Filtered:
     """In NumPy, with the pieces end to end again."""
     with jax.enable_x64(True):
         results = _each_piece(settings, *batch)

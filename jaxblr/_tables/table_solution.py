@@ -124,11 +124,11 @@ def _alone(
 
     proper = ((prior.scale > 0) & ~prior.flat).any()
     mode = "shared" if options.prior == "learned" else "fixed"
-    fit = marginal.each if options.integrate or not proper else marginal.each_at_maximum
-    held = mode if proper else None, options.sigma_y is None
-    post = fit(
-        summaries, prior.restricted(kept), resized(sigma, len(summaries.status), fill=1), *held
-    )
+    given = summaries, prior.restricted(kept), resized(sigma, len(summaries.status), fill=1)
+    if options.integrate or not proper:
+        post = marginal.each(*given, mode if proper else None, options.sigma_y is None)
+    else:
+        post = marginal.each_at_maximum(*given, mode, options.sigma_y is None)
     post = table_data.first(post, members)
 
     # With no row to spare, least squares still has its means, but nothing is known of the noise.

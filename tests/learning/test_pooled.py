@@ -17,6 +17,7 @@ from jaxblr._learning.learn import options
 from jaxblr._learning.learn_pooled import design
 
 from .. import exact
+from ..compilations import compiled
 from ..problems import HARD, hard
 
 ROWS, GROUPS = 1200, 201  # one shape for all, so that they share compiled code
@@ -347,6 +348,7 @@ def test_similar_numbers_of_groups_share_a_program(x64):
     X, y, ids, *_ = simulated(0)
     found = summaries(X, y, ids)
     blr.learn_pooled(found)
-    programs = pooled.run._cache_size()
-    assert blr.learn_pooled(found[:150]).status.shape == (150,)
-    assert pooled.run._cache_size() == programs
+    fewer = found[:150]
+    with compiled() as names:
+        assert blr.learn_pooled(fewer).status.shape == (150,)
+    assert "jit(run)" not in names

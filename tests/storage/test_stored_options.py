@@ -10,7 +10,10 @@ import jaxblr as blr
 
 from ..stored_options import HERE, answers
 
-FOLDERS = "version2/options", "version2/extended", "version3/kinds", "version3/shared"
+FOLDERS = (
+    *("version2/options", "version2/extended"),
+    *("version3/kinds", "version3/shared", "version3/marginals"),
+)
 FILES = [
     f"{folder}/{path.name}" for folder in FOLDERS for path in sorted((HERE / folder).iterdir())
 ]
