@@ -5,12 +5,13 @@ that ask for a `namespace` also answer tables, in NumPy.
 """
 
 import math
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import digamma, gammaln, ndtr, ndtri
+from jax.scipy.special import digamma, ndtr, ndtri
 from jaxtyping import Array, Float
 
 from .._linalg.factors import namespace
@@ -24,6 +25,10 @@ _NODES = np.exp(np.pi / 2 * np.sinh(_GRID))
 _WEIGHTS = _STEP * np.pi / 2 * np.cosh(_GRID) * _NODES
 _AT_ONCE = 1024  # how many such integrals are in memory
 
+# Stirling's series for log Γ(x), in powers of 1 / x². From x = 8 on it is right to rounding error.
+_STIRLING = 1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12
+_SHIFT = 8
+
 
 def finite(dof: Number) -> Number:
     """Replace infinity by a number at which every formula has reached its Gaussian limit."""
@@ -31,13 +36,15 @@ def finite(dof: Number) -> Number:
 
 
 def _log_gamma_ratio(a: Number, h: Number | float) -> Number:
-    """log(Γ(a + h) / (Γ(a) a^h)), by Stirling's series where the difference would cancel."""
-    large = (a > 1e3) & (a + h > 1e3)
-    harmless = 1 + jnp.abs(h)
-    big, small = jnp.where(large, a, harmless), jnp.where(large, harmless, a)
-    series = (big + h - 0.5) * jnp.log1p(h / big) - h + (1 / (big + h) - 1 / big) / 12
-    series -= (1 / (big + h) ** 3 - 1 / big**3) / 360
-    return jnp.where(large, series, gammaln(small + h) - gammaln(small) - h * jnp.log(small))
+    """log(Γ(a + h) / (Γ(a) a^h)), by Stirling's series after a few steps of Γ(x + 1) = x Γ(x).
+
+    A difference of two log-gammas would cancel, and XLA splits each into dozens of small kernels.
+    """
+    h, x = jnp.asarray(h), a + _SHIFT
+    steps = jnp.log1p(h[..., None] / (a[..., None] + np.arange(_SHIFT))).sum(-1)
+    series = lambda x: reduce(lambda total, c: total * x**-2 + c, _STIRLING) / x
+    stirling = (x + h - 0.5) * jnp.log1p(h / x) - h + series(x + h) - series(x)
+    return stirling + h * jnp.log1p(_SHIFT / a) - steps
 
 
 def log_density(squares: Number, n: Number | float, dof: Number | None) -> Number:
@@ -49,11 +56,12 @@ def log_density(squares: Number, n: Number | float, dof: Number | None) -> Numbe
     if dof is None:
         return constant - squares / 2
     zero = dof == 0
-    nu = jnp.where(zero, 1.0, finite(dof))
-    proper = _log_gamma_ratio(nu / 2, n / 2) - (nu + n) / 2 * jnp.log1p(squares / nu)
+    nu = jnp.where(zero, 2.0, finite(dof))
+    gammas = _log_gamma_ratio(nu / 2, n / 2)  # at dof=0, that is log Γ(1 + n / 2)
+    proper = gammas - (nu + n) / 2 * jnp.log1p(squares / nu)
     half, total = jnp.where(zero, n / 2, 1.0), jnp.where(zero, squares / 2, 1.0)
     proper = jnp.where(dof == jnp.inf, -squares / 2, proper)
-    return constant + jnp.where(zero, gammaln(half) - half * jnp.log(total), proper)
+    return constant + jnp.where(zero, gammas - jnp.log(half) - half * jnp.log(total), proper)
 
 
 def entropy(n: Number, dof: Number) -> Number:
