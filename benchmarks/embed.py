@@ -108,7 +108,7 @@ def bandit_step(rounds: int, steps: int = 10_000, d: int = 8) -> list[Row]:
     work, figure = f"sample and update under scan, D = {d}, float64", f"{us['ours']:.3g} µs"
     return [
         row(work, ours, figure, f"{name}, {us[name]:.3g} µs", ratio, verdict(ratio, target))
-        for name, target in zip(loops, (20, None))
+        for name, target in zip(loops, (25, None))
         for ratio in [us[name] / us["ours"]]
     ]
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxblr._backend import library
+
 
 class Compiled(NamedTuple):
     call: Callable[[], object]
@@ -80,7 +82,16 @@ def row(work: str, ms: float, name: str = "", theirs: float = 0, target=0) -> di
     }
 
 
-def begin() -> None:
+def command_line(rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--instructions", choices=library.instruction_sets(), help="of our kernels")
+    return parser
+
+
+def begin(instructions: str | None = None) -> None:
+    if instructions:
+        library.forced(instructions).__enter__()  # for the rest of the process
     jax.config.update("jax_enable_x64", True)
     jax.numpy.linalg.cholesky(np.eye(2)).block_until_ready()  # starting up is no compile time
     device = jax.devices()[0].device_kind
@@ -88,11 +99,9 @@ def begin() -> None:
 
 
 def main(rows: Callable[[int], Iterable[dict[str, str]]]) -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=7)
-    rounds, done = parser.parse_args().rounds, []
-    begin()
-    for found in rows(rounds):
+    options, done = command_line(rounds=7).parse_args(), []
+    begin(options.instructions)
+    for found in rows(options.rounds):
         print(*found.values(), file=sys.stderr, flush=True)
         done.append(found)
     print(table(done))

@@ -12,7 +12,7 @@ import jaxblr as blr
 
 from .. import baselines
 from ..model.fit import SCALE, SIGMA, Case, data
-from ..timing import compiled, contest, first_call, main
+from ..timing import compiled, contest, first_call, main, row
 
 # A loop's time is in proportion to its length, so scikit-learn's is timed on this many data sets.
 SAMPLE = 200
@@ -66,9 +66,21 @@ def gradient(shape, dtype, rounds):
     return contest(work, a, "textbook", b.call, 4, rounds)
 
 
+def first_gradient(work, read, **options):
+    X, y = (a[0] for a in data(Case((1, 50, 4)), "float64")[:2])
+    seconds = compiled(jax.grad(lambda X: read(blr.learn(X, y, **options))), X).seconds
+    verdict = f"2 s {'met' if seconds < 2 else 'MISSED'}"
+    return row(f"first grad of {work}", 1e3 * seconds) | {"target": verdict}
+
+
 def rows(rounds):
+    mean = lambda learned: learned.posterior.mean.sum()
+    yield first_gradient("the evidence", lambda learned: learned.log_evidence)
+    yield first_gradient("the mean", mean)
+    yield first_gradient("the mean, not integrated", mean, integrate=False)
+    yield first_gradient("the mean, ARD", mean, scale_mode="ard")
     for dtype in "float32", "float64":
-        yield each_its_own((20_000, 32, 4), "shared", dtype, 800, rounds)
+        yield each_its_own((20_000, 32, 4), "shared", dtype, 1500, rounds)
     yield each_its_own((20_000, 32, 8), "ard", "float64", 150, min(rounds, 3))
     yield one_large(1_000_000, 32, 8, rounds)
     yield one_large(20_000, 512, 1, rounds)

@@ -3,7 +3,6 @@
 python -m benchmarks.model.fit [speed | large | limits]
 """
 
-import argparse
 import sys
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +14,7 @@ import numpy as np
 import jaxblr as blr
 
 from .. import baselines, reference
-from ..timing import begin, compiled, race, table
+from ..timing import begin, command_line, compiled, race, table
 
 SCALE, SIGMA = 2.0, 0.5
 DTYPES = "float32", "float64"
@@ -34,10 +33,10 @@ class Case(NamedTuple):
 SPEED = [
     Case((100_000, 32, 2), (8, 8)),
     Case((100_000, 32, 4), (8, 8)),
-    Case((20_000, 100, 8), (4, 4)),
-    Case((8_000, 128, 16), (2.5, 3)),
-    Case((2_000, 256, 32), (1.7, 3)),
-    Case((500, 512, 64), (1.2, 1.5)),
+    Case((20_000, 100, 8), (5, 5)),
+    Case((8_000, 128, 16), (4, 6)),
+    Case((2_000, 256, 32), (3, 5)),
+    Case((500, 512, 64), (2.5, 4)),
     Case((1, 1_000_000, 32), (1.2, 1.5)),
     Case((100_000, 32, 4), (1.2, 1.5), shared=True),
 ]
@@ -168,12 +167,11 @@ def limits(rounds: int) -> list[dict[str, str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(rounds=11)
     parser.add_argument("part", nargs="?", default="speed", choices=["speed", "large", "limits"])
-    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--torch", action="store_true", help="race PyTorch too")
     options = parser.parse_args()
-    begin()
+    begin(options.instructions)
     if options.part == "limits":
         print(table(limits(options.rounds)))
         return

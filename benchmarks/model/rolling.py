@@ -51,7 +51,7 @@ def windows(rounds, shape=(200, 2500, 4), window=250):
         yield row(f"{Case(shape)}, window {other}", ms)
 
 
-def kalman(d, rounds, steps=10_000, q=0.05):
+def kalman(d, targets, rounds, steps=10_000, q=0.05):
     args = [a[0] for a in data(Case((1, steps, d)), "float64")[:2]]
     prior, step = blr.Prior(0.0, SCALE), blr.Prior(0.0, q)
 
@@ -77,7 +77,8 @@ def kalman(d, rounds, steps=10_000, q=0.05):
 
         return jax.lax.scan(advance, (jnp.zeros(d), SCALE**2 * jnp.eye(d), 0.0), (X, y))[0][::2]
 
-    for name, function, target in ("drift and update in a scan", scanned, 1), ("rolling", whole, 0):
+    jobs = {"drift and update in a scan": scanned, "rolling": whole}
+    for (name, function), target in zip(jobs.items(), targets):
         yield against(
             f"{name}, {steps:,} steps, D = {d}", function, textbook, args, target, rounds, 1e-8
         )
@@ -85,8 +86,8 @@ def kalman(d, rounds, steps=10_000, q=0.05):
 
 def rows(rounds):
     yield from windows(rounds)
-    for d in 4, 16:
-        yield from kalman(d, rounds)
+    for d, targets in (4, (0.7, 2)), (16, (0.5, 1)):
+        yield from kalman(d, targets, rounds)
 
 
 if __name__ == "__main__":

@@ -143,14 +143,13 @@ def few_rows(n, d, targets, rounds):
 
 
 def rows(rounds):
-    for tasks, d, target in [(128, 8, 1), (128, 32, 1), (63, 8, 0), (5, 8, 0), (1000, 17, 0)]:
+    for tasks, d, target in (128, 8, 2), (128, 32, 1.5), (63, 8, 0), (5, 8, 0), (1000, 17, 0):
         yield meta_learning(tasks, d, target, rounds)
     for shape, target in [((20_000, 32, 4), 4), ((500, 256, 32), 1.5), ((1, 4096, 128), 1)]:
         yield evidence_gradient(shape, target, rounds)
-    wide = [(1, 4096, d) for d in (400, 512, 513, 768, 1024)]  # LAPACK takes over beyond 512
-    for shape in (63, 32, 4), (5000, 50, 9), (1000, 100, 17), (1, 4000, 65), *wide:
+    for shape in (63, 32, 4), (5000, 50, 9), (1000, 100, 17), (1, 4000, 65):
         yield evidence_gradient(shape, 0, rounds)
-    for count, d, target in [(100, 8, 2), (7, 8, 0), (100, 17, 0)]:
+    for count, d, target in [(100, 8, 2), (7, 8, 1), (100, 17, 0)]:
         yield arms(count, d, target, rounds)
     yield from few_rows(100, 2000, (0.7, 0.8), rounds)
     yield from few_rows(30, 300, (0, 0), rounds)

@@ -6,6 +6,7 @@ before the array, and an operation skips the few entries in between.
 """
 
 import dataclasses
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
@@ -25,6 +26,7 @@ from .program import Layout, group
 Function = TypeVar("Function", bound=Callable[..., PyTree])
 T = TypeVar("T")
 
+_PATIENCE = 0.5  # seconds
 _ALIGNMENT = 64
 # A smaller copy stays in the cache, and costs less than a program for each distance to a boundary.
 _LEAST_BYTES = 2**22
@@ -78,15 +80,29 @@ def jit(function: Function, **options: Any) -> Function:
     return cast(Function, call)
 
 
-def awaited(result: T) -> T:
-    """Wait for a program's result. Unlike a conversion to NumPy, this wait hears Ctrl-C."""
+def awaited(result: T, *queued: PyTree) -> T:
+    """Wait for a program's result. Unlike a conversion to NumPy, this wait hears Ctrl-C.
+
+    That stops the program, and those that were launched after it for the `queued` results.
+    """
     if not _is_traced(first := jax.tree.leaves(result)[0]):
         try:
             first.block_until_ready()
         except KeyboardInterrupt:
-            interrupt()  # or every later call would queue behind the abandoned one
+            _stop([jax.tree.leaves(one)[0] for one in (result, *queued)])
             raise
     return result
+
+
+def _stop(results: list[Array]) -> None:
+    """Only the kernels that are running hear an interrupt, so it is repeated for those that follow.
+
+    XLA's own work cannot be stopped, and is left to finish in the background.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline and not all(a.is_ready() for a in results):
+        interrupt()
+        time.sleep(0.005)
 
 
 def _is_traced(a: object) -> bool:

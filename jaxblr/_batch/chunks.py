@@ -82,7 +82,7 @@ def over_batch(
             start, chunk = running
             if done + length < size:  # the next chunk runs while this one is stored
                 running = launch(done + length)
-            chunk = devices.gather(host.awaited(chunk))
+            chunk = devices.gather(host.awaited(chunk, running[1]))
             results = results or allocate(chunk, size)
             for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(chunk)):
                 whole[start : start + length] = part[:size]

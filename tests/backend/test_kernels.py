@@ -66,8 +66,11 @@ def fit_all(route, X, Y, weights):
         (5, 200, 64, 1),
         (5, 200, 65, 2),
         (2, 300, 130, 1),
-        (2, 600, 512, 1),
-        (2, 1300, 513, 2),  # by LAPACK
+        (2, 600, 448, 1),
+        (2, 600, 449, 1),  # in panels, with packed products
+        (2, 1300, 577, 2),
+        *((19, n, d, 1) for n, d in [(1, 2), (7, 1), (33, 3), (131, 4)]),  # of a fixed size
+        *((1, 70_003, d, 1) for d in (1, 4)),  # its rows fill the lanes
         (2, TALL - 1, WIDE, 1),
         on_both((2, TALL, WIDE, 1)),  # the careful route starts with LAPACK
         (1, 5 * TALL, WIDE, 2),
@@ -87,6 +90,23 @@ def test_chunks_blocks_and_groups_that_do_not_divide(monkeypatch, route, shape):
     monkeypatch.setattr(gram, "_BLOCK", 2**10)
     X, Y, weights = awkward_batch(*shape)
     check_members(fit_all(route, X, Y, weights), X, Y, weights, range(len(X)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "b, n, d", [(19, 1, 1), (19, 7, 2), (19, 32, 3), (9, 131, 4), (1, 70_003, 2)]
+)
+def test_fits_of_a_fixed_size_without_weights(b, n, d, dtype):
+    X, y = ordinary(n, d, batch=(b,), dtype=dtype)
+    fit = jax.jit(jax.vmap(lambda X, y, mask: blr.fit(X, y, blr.Prior(0.1, 2), 0.5, mask=mask)))
+    live = np.random.default_rng(0).random((b, n)) < 0.8
+    plain, masked = fit(X, y, None), fit(np.where(live[..., None], X, np.nan), y, live)
+    tolerance = 1e-9 if dtype == "float64" else 1e-4
+    for i in {0, b // 2, b - 1}:
+        assert_matches(plain[i], reference.fit(X[i], y[i], 0.1, 2, 0.5), tolerance)
+        assert_matches(
+            masked[i], reference.fit(X[i, live[i]], y[i, live[i]], 0.1, 2, 0.5), tolerance
+        )
 
 
 @pytest.mark.parametrize("d", [3, D + 1, 65])
@@ -145,7 +165,7 @@ def test_the_products_with_x_are_shared_by_outputs_with_their_own_noise():
         assert products_over_rows(sigma) == sorted([projection, gram, residuals])
 
 
-@pytest.mark.parametrize("n, d", [(3000, 5), (40, 33), (6, 130), (600, 522)])
+@pytest.mark.parametrize("n, d", [(3000, 5), (40, 33), (6, 130), (500, 448), (600, 522)])
 def test_everything_from_a_wide_or_long_fit_with_a_full_prior(n, d):
     (X, y), root = ordinary(n, d), np.eye(d) + ordinary(d, d, seed=1)[0] / d
 

@@ -15,6 +15,7 @@ from jaxblr._learning import independent, pooled
 from jaxblr._learning.groups import groups_of
 from jaxblr._learning.learn import options
 from jaxblr._learning.learn_pooled import design
+from jaxblr._learning.terms import search
 
 from .. import exact
 from ..compilations import compiled
@@ -352,3 +353,29 @@ def test_similar_numbers_of_groups_share_a_program(x64):
     with compiled() as names:
         assert blr.learn_pooled(fewer).status.shape == (150,)
     assert "jit(run)" not in names
+
+
+def many_varying(d, groups=40, rows=25):
+    rng = np.random.default_rng(0)
+    X, ids = rng.normal(size=(groups * rows, d)), np.arange(groups).repeat(rows)
+    y = (X * rng.normal(size=(groups, d))[ids]).sum(1) + rng.normal(size=len(X))
+    return blr.summarize_groups(X, y, ids, groups)
+
+
+@pytest.mark.parametrize("path", ["jax", pytest.param(None, marks=pytest.mark.native)])
+@pytest.mark.slow
+def test_secants_reach_the_maximum_of_newtons_method(x64, path, monkeypatch):
+    found = many_varying(14)  # the root has 105 entries
+    with library.forced(path):
+        by_secants = blr.learn_pooled(found, integrate=False)
+    monkeypatch.setattr(search, "SCHEDULE", search.SCHEDULE._replace(many_entries=200))
+    with library.forced("jax"):
+        by_newton = blr.learn_pooled(found, integrate=False, max_steps=150)
+    assert by_secants.converged and by_newton.converged and by_newton.steps < by_secants.steps
+    np.testing.assert_allclose(by_secants.log_evidence, by_newton.log_evidence, 0, 1e-6)
+    np.testing.assert_allclose(by_secants.posterior.mean, by_newton.posterior.mean, 0, 1e-4)
+
+
+def test_too_many_correlated_weights_are_refused():
+    with pytest.raises(ValueError, match=r'at most 64.*cov="diagonal"'):
+        blr.learn_pooled(many_varying(65, groups=4))

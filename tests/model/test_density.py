@@ -13,7 +13,7 @@ from scipy import stats
 
 import jaxblr as blr
 from jaxblr._linalg import triangular
-from jaxblr._model import divergence
+from jaxblr._model import divergence, student
 from jaxblr._model.factor import Triangles
 
 from .. import exact
@@ -295,3 +295,15 @@ def test_refusals(monkeypatch):
         monkeypatch.setattr(divergence, limit, 8)
         with pytest.raises(ValueError, match="9 covariances, but takes at most 8"):
             blr.kl(post, post)
+
+
+@pytest.mark.parametrize("n", [1, 6, 1000])
+@pytest.mark.parametrize("dof", [0, 2e-8, 0.9, 2, 15, 16, 2e3, 2e15, 1e40])
+def test_the_constant_of_a_student_t_has_all_its_digits(x64, dof, n):
+    with mp.workdps(60):
+        a, h = mp.mpf(dof) / 2, mp.mpf(n) / 2
+        normaliser = a * mp.log(a) - mp.loggamma(a) if dof else 0
+        truth = normaliser + mp.loggamma(a + h) - (a + h) * mp.log(a + 1)
+        truth -= h * mp.log(2 * mp.pi)
+    found = student.log_density(jnp.float64(2), n, jnp.float64(dof))
+    assert_allclose(found, float(truth), 2e-14)

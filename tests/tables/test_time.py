@@ -12,9 +12,10 @@ from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 
 import jaxblr as blr
 import jaxblr.plot
+from benchmarks import reference
 from jaxblr._backend import library
 
-from ..problems import ordinary
+from ..problems import assert_matches, ordinary
 
 FLAT, ROOT = blr.Prior(0.0, np.inf), np.array([[0.25, 0], [0.125, 0.25], [0, -0.5]])
 
@@ -136,6 +137,30 @@ def test_each_posterior_is_the_fit_of_its_rows(x64, mode):
     densities = np.where(mask[1:], pred.log_prob(Y[1:, None]).sum((1, 2)), 0)
     assert_allclose(path.log_evidence_per_row[1:], densities, 1e-9)
     assert_allclose(path.log_evidence, np.nansum(densities))
+
+
+@pytest.mark.parametrize("d, window", [(3, 37), (20, 101), (70, 900)])
+def test_long_windows_are_the_fits_of_their_rows(x64, d, window):
+    X, y = ordinary(2 * window + 11, d)
+    path = blr.rolling(X, y, blr.Prior(0.1, 2.0), 0.5, window=window)
+    for now in {*range(0, len(X), window // 9), window - 1, window, 2 * window, len(X) - 1}:
+        rows = slice(max(0, now + 1 - window), now + 1)
+        post = jax.tree.map(lambda a: np.asarray(a)[now], path.posterior)  # noqa: B023
+        assert_matches(post, reference.fit(X[rows], y[rows], 0.1, 2.0, 0.5))
+
+
+@pytest.mark.parametrize("d", [4, 17])
+@pytest.mark.parametrize("q", [1e-4, 0.3, 300])
+def test_small_and_large_steps_are_statsmodels(x64, d, q):
+    (X, y), prior, step = ordinary(60, d), blr.Prior(0.0, 2.0), blr.Prior(0.0, q)
+    peer = kalman(X, y, 4 * np.eye(d), q**2 * np.eye(d), 0, 0.5)
+    sd = np.sqrt(peer.filtered_state_cov.diagonal())
+    for post in (
+        by_scan(X, y, prior, step, 0.5),
+        blr.rolling(X, y, prior, 0.5, drift=step).posterior,
+    ):
+        assert_allclose((post.mean - peer.filtered_state.T) / sd, 0, atol=1e-9)
+        assert_allclose(post.std, sd, 1e-9)
 
 
 @pytest.mark.accuracy

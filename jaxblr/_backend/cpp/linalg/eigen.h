@@ -15,6 +15,7 @@ class Eigen {
     tridiagonalize(A);
     // The limit on the sweeps matters only if A is not finite.
     for (long last = n_ - 1, sweeps = 0; last > 0 && sweeps < 30 * n_;) {
+      stop_if_interrupted();
       long first = last;
       while (first > 0 && !negligible(first - 1)) first--;
       if (first == last) {
@@ -32,6 +33,7 @@ class Eigen {
     Dense work(3, n_);
     double *v = work[0], *w = work[1], *along = work[2];
     for (long k = 0; k < n_; k++) {
+      stop_if_interrupted();
       work.clear();
       std::copy(A[k] + k + 1, A[k] + n_, v + k + 1);
       const double norm = sqrt(sum_over(n_, [&](long i) { return v[i] * v[i]; }));

@@ -50,6 +50,7 @@ class BidiagonalSvd {
     work_.clear();
     for (long i = 0; i < count; i++) std::copy_n(rows[i], d_, work_[i]);
     for (long i = 0; i < count; i++) {
+      stop_if_interrupted();
       normal_.clear();
       std::copy(work_[i] + i, work_[i] + d_, &normal_[i]);
       diagonal[i] = reflect(i, d_);
@@ -77,6 +78,7 @@ class BidiagonalSvd {
     for (long i = 0; i < count; i++)
       small = std::max(small, 0x1p-53 * (abs(s[i]) + (i ? abs(e[i - 1]) : 0)));
     for (long last = count - 1, steps = 0; last > 0;) {
+      stop_if_interrupted();
       long first = last;
       while (first > 0 && abs(e[first - 1]) > small && abs(s[first - 1]) > small) first--;
       if (first > 0) {

@@ -313,7 +313,7 @@ class Screener {
       }
   }
 
-  // C += A'B, in pieces too small for LAPACK, whose threads would compete with ours.
+  // C += A'B, in pieces too small for a product to use the threads, which are busy.
   static void multiply(long rows, long columns, long depth, View<double> A, View<double> B,
                        View<double> C) {
     for (long i = 0; i < rows; i += 256)
