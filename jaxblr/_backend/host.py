@@ -27,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., PyTree])
 T = TypeVar("T")
 
 _PATIENCE = 0.5  # seconds
+_MOST_BRIEF = 2**14  # a call on so few numbers is over before a person would stop it
 _ALIGNMENT = 64
 # A smaller copy stays in the cache, and costs less than a program for each distance to a boundary.
 _LEAST_BYTES = 2**22
@@ -54,7 +55,11 @@ def jit(function: Function, **options: Any) -> Function:
 
     If the first argument is `Rows`, their X and y are passed without a copy where that is possible.
     """
-    plain = jax.jit(function, **options)
+
+    @wraps(function)
+    def weighed(*args: PyTree, **named: PyTree) -> tuple[PyTree, Array | None]:
+        result = function(*args, **named)
+        return result, ballast((args, result))
 
     @wraps(function)
     def opening(rows: Rows, *args: PyTree, **named: PyTree) -> PyTree:
@@ -62,22 +67,31 @@ def jit(function: Function, **options: Any) -> Function:
         arrays = {name: view.array() for name, view in views.items()}
         token = _viewed.set(tuple(zip(arrays.values(), views.values())))
         try:
-            return function(rows._replace(**arrays), *args, **named)
+            return weighed(rows._replace(**arrays), *args, **named)
         finally:
             _viewed.reset(token)
 
-    of_views = jax.jit(opening, **options)
+    plain, of_views = jax.jit(weighed, **options), jax.jit(opening, **options)
 
     @wraps(function)
     def call(data: PyTree, *args: PyTree, **named: PyTree) -> PyTree:
         large = [n for n in "Xy" if spares_a_copy(getattr(data, n))] if type(data) is Rows else []
         if not large or any(map(_is_traced, jax.tree.leaves((data, args, named)))):
-            return awaited(plain(data, *args, **named))
+            return awaited(plain(data, *args, **named)[0])
         viewed = data._replace(**{name: _view(getattr(data, name)) for name in large})
         # The caller may change its arrays as soon as this returns.
-        return jax.block_until_ready(awaited(of_views(viewed, *args, **named)))
+        return jax.block_until_ready(awaited(of_views(viewed, *args, **named)[0]))
 
     return cast(Function, call)
+
+
+def ballast(values: PyTree) -> Array | None:
+    """Some arithmetic for a large program, so that XLA runs it while Python listens for Ctrl-C.
+
+    XLA runs a program of under 1,000 operations on the caller's thread, and counts none in kernels.
+    """
+    size = sum(a.size for a in jax.tree.leaves(values) if _is_traced(a))
+    return lax.iota(np.float32, 4096) ** 2 if size > _MOST_BRIEF else None
 
 
 def awaited(result: T, *queued: PyTree) -> T:
@@ -94,7 +108,7 @@ def awaited(result: T, *queued: PyTree) -> T:
     return result
 
 
-def _stop(results: list[Array]) -> None:
+def _stop(results: list[Any]) -> None:
     """Only the kernels that are running hear an interrupt, so it is repeated for those that follow.
 
     XLA's own work cannot be stopped, and is left to finish in the background.

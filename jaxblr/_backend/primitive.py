@@ -69,7 +69,7 @@ def _widened(function: Callable[..., PyTree]) -> Operation:
     return Operation(compute, declare)
 
 
-@partial(jax.jit, static_argnames=("function", "depth", "static"))
+@partial(host.jit, static_argnames=("function", "depth", "static"))
 def _per_member(
     function: Operation | Callable[..., PyTree],
     depth: int,

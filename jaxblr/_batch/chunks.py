@@ -60,7 +60,7 @@ def over_batch(
     size = len(jax.tree.leaves(each)[0])
     call = partial(_mapped, function, tuple(static.items()))
     if not size:
-        return call(None, each, same)
+        return call(None, each, same)[0]
     # Predictions at shared rows are far larger than what is sent for them.
     made = 24 * len(same.get("X_new", ()))
     # A small batch is padded, so that batches of similar sizes share a program.
@@ -74,7 +74,7 @@ def over_batch(
             slice(start, start + length) if length <= size else np.arange(length).clip(0, size - 1)
         )
         chunk = devices.scatter(jax.tree.map(lambda a: a[members], each), plan.mesh)
-        return start, call(plan.mesh, chunk, same)
+        return start, call(plan.mesh, chunk, same)[0]
 
     with plan.bar(size, "data sets") as bar:
         running = launch(0)
@@ -108,9 +108,10 @@ def allocate(like: T, size: int) -> T:
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _mapped(
     function: Callable[..., T], static: Static, mesh: Mesh | None, each: dict, same: dict
-) -> T:
+) -> tuple[T, jax.Array | None]:
     mapped = jax.vmap(lambda each, same: function(**each, **same, **dict(static)), (0, None))
     if mesh is not None:
         specs = devices.spec(mesh), devices.spec(mesh, split=False)
         mapped = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs[0])
-    return mapped(each, same)
+    # A chunk of small members is brief, and is faster on the caller's thread, whose cache holds it.
+    return mapped(each, same), host.ballast((jax.tree.map(lambda a: a[:1], each), same))

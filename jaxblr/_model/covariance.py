@@ -1,5 +1,7 @@
 """The operation behind `Prior.from_cov`: the basis of a covariance that may be singular."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
 from .. import _backend
-from .._backend import Kernel, Operation
+from .._backend import Kernel, Operation, host
 from .._base.pair import Precise, array_type, pair_type
 from .._linalg import semidefinite
 from . import accuracy
@@ -16,7 +18,7 @@ from .problem import Basis
 Kept = Bool[Array, " D"]  # variables that are independent, and determine the others
 
 
-@jax.jit(static_argnames="dtype")
+@partial(host.jit, static_argnames="dtype")
 def basis(cov: Shaped[Array, "D D"], dtype: DTypeLike) -> Basis:
     """The SDs, and T with T T' = cov. The SDs are NaN unless `cov` is a covariance."""
     return _backend.run(_OPERATION, cov, dtype=dtype)

@@ -162,7 +162,7 @@ def _reported(post: Posterior, culprit: Callable[[], str | None]) -> Posterior:
     return post
 
 
-@partial(jax.jit, static_argnames=("dtype", "correlated"))
+@partial(host.jit, static_argnames=("dtype", "correlated"))
 def _init(rows: Rows, settings: Settings, dtype: DTypeLike, correlated: bool) -> Posterior:
     settings = in_dtype(settings, dtype)
     if correlated:
@@ -170,13 +170,13 @@ def _init(rows: Rows, settings: Settings, dtype: DTypeLike, correlated: bool) ->
     return conditioning.posterior(settings, rows, rows.y.shape[1:], dtype)
 
 
-@jax.jit
+@host.jit
 def _drift(post: Posterior, step: Prior) -> Posterior:
     post = by_covariance.changed(dense(post), lambda marginals: moved(marginals, step))
     return by_covariance.after_step(post, step)
 
 
-@jax.jit
+@host.jit
 def _discount_posterior(post: Posterior, factor: jax.Array) -> Posterior:
     return by_covariance.changed(dense(post), lambda marginals: discounted(marginals, factor))
 

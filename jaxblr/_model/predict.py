@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
@@ -150,7 +149,7 @@ def _joint(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
     return covariance(post, b.factor.covariance(X) + noise), status
 
 
-@jax.jit
+@host.jit
 def compiled(post: Posterior, X: Array, weights: Array | None) -> Predictive:
     dtype = inputs.result_dtype(post, X, weights)
     if isinstance(post._form, wide.LowRank):

@@ -1,5 +1,7 @@
 """The operations behind `Prior.from_root` and `Prior.from_precision`: each gives a basis."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
 from .. import _backend
-from .._backend import Operation
+from .._backend import Operation, host
 from .._base.pair import array_type, pair_type
 from .._base.status import nan_unless
 from .._linalg import semidefinite, triangular
@@ -17,12 +19,12 @@ from .posterior import safe_sqrt
 from .problem import Basis
 
 
-@jax.jit(static_argnames="dtype")
+@partial(host.jit, static_argnames="dtype")
 def of_root(root: Shaped[Array, "D R"], dtype: DTypeLike) -> Basis:
     return _backend.run(_OF_ROOT, root, dtype=dtype)
 
 
-@jax.jit(static_argnames="dtype")
+@partial(host.jit, static_argnames="dtype")
 def of_precision(precision: Shaped[Array, "D D"], dtype: DTypeLike) -> Basis:
     """The scales are NaN unless the matrix is positive semi-definite."""
     return _backend.run(_OF_PRECISION, precision, dtype=dtype)

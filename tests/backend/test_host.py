@@ -76,6 +76,7 @@ threading.Thread(target=press, daemon=True).start()
 try:
     call()
 except KeyboardInterrupt:
+    print("heard" if time.process_time() < start + 10 else "late")
     time.sleep(2)
     before = time.process_time()
     time.sleep(0.5)
@@ -88,4 +89,4 @@ print("then", blr.fit([[1.0]], [2.0], blr.Prior(), 1.0).mean)
 @pytest.mark.parametrize("job", ["ard", "batch", "rotation"])
 def test_ctrl_c_ends_the_work_and_spares_the_next_call(job):
     printed = python(INTERRUPTED, job)
-    assert "idle" in printed and "then [1.]" in printed, printed
+    assert "heard\nidle\nthen [1.]" in printed, printed
