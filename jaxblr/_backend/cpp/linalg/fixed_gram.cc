@@ -88,10 +88,11 @@ FixedGram fixed_gram(const Data& data) {
   const auto& [X, y, weights, mask, counts] = data.rows;
   const bool plain = X && !data.order && !weights && !X.low && !y.low && X.type == y.type;
   if (!plain || data.k != 1 || data.d > kMaxFixedFeatures) return nullptr;
+  const Type type = X.type;
   FixedGram found = nullptr;
   with_size<kMaxFixedFeatures>(data.d, [&](auto D) {
-    if (X.type == Type::f32) found = sum_rows<D(), float>;
-    if (X.type == Type::f64) found = sum_rows<D(), double>;
+    if (type == Type::f32) found = sum_rows<D(), float>;
+    if (type == Type::f64) found = sum_rows<D(), double>;
   });
   return found;
 }

@@ -52,7 +52,7 @@ struct Stretch {
   // Copy another, which if it has one lane goes into the lane l.
   template <class Other>
   void assign(const Stretch<Other>& other, int l = 0) {
-    auto copy = [l](const Other& from, V& to) {
+    auto copy = [&](const Other& from, V& to) {
       if constexpr (std::is_same_v<Other, V>)
         to = from;
       else
