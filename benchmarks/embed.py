@@ -3,7 +3,6 @@
 python -m benchmarks.embed
 """
 
-import argparse
 import math
 import sys
 from functools import partial
@@ -205,7 +204,7 @@ def nuts(rounds: int, groups: int = 200, draws: int = 1000) -> list[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(rounds=7)
     parser.add_argument("--rounds", type=int, default=11)
     rounds = parser.parse_args().rounds
     begin()

@@ -265,6 +265,9 @@ def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
 def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool) -> Learned:
     given, outputs, (_, d, k) = fit._rounded(data, given), plan.outputs, sizes(data)
     data = data if has_gaps(data) else resolved(data, given.sigma.dtype)
+    if task.scale_mode == "ard":  # the given scales say only which weights are flat or pinned
+        prior = given.prior
+        given = given._replace(prior=prior._with(prior.mean, *jax.lax.stop_gradient(prior._basis)))
     integrate &= task.learn_noise or task.scale_mode != "fixed"
     if not outputs:
         return _one_output(data, given, task, integrate)

@@ -100,6 +100,10 @@ def _widened(
 
     A step far larger than a posterior SD makes terms of the size of U cancel. They join the
     state's magnitude, so that later updates still count their rounding.
+
+    While weights are undetermined, that size counts twice. Such steps leave the earlier rows tiny
+    beside the next, whose new part can then pass for rounding error and be dropped. The step after
+    it makes what was dropped large again.
     """
     state = post._state
     R = triangular.unpack(state.factor.reshape(-1, *state.factor.shape[-2:]))
@@ -107,6 +111,7 @@ def _widened(
     factor = triangular.pack(jax.vmap(triangular.solve)(U, R)).reshape(state.factor.shape)
     offset = state.offset - jnp.log(jnp.linalg.diagonal(U)).sum(1)
     cancelled = margin * jnp.linalg.norm(lax.stop_gradient(U), axis=(1, 2))
+    cancelled = jnp.where(jax.vmap(triangular.determined)(R).all(1), cancelled, cancelled**2)
     magnitude = jnp.hypot(lax.stop_gradient(state.magnitude), cancelled)
     state = state._replace(
         factor=factor, mean=state.mean + shift, offset=offset, magnitude=magnitude

@@ -316,3 +316,11 @@ def test_under_a_flat_prior_the_shared_noise_gives_least_squares():
     fit = blr.fit_groups(table, y="y", x=[], by="g", prior=blr.Prior(0.0, np.inf), integrate=True)
     half = stats.t.ppf(0.975, 4) * np.sqrt(table.groupby("g").y.var().mean() / 3)
     assert_allclose(fit.coefficients().upper, table.groupby("g").y.mean() + half, 1e-6)
+
+
+@pytest.mark.slow
+def test_ard_has_no_gradient_in_the_scales_that_it_replaces(x64):
+    X, y = ordinary(20, 3)
+    mean = lambda s: blr.learn(X, y, blr.Prior(0.0, s), scale_mode="ard").posterior.mean[0]
+    np.testing.assert_allclose(mean(np.array([3, 0.2, 1])), mean(np.ones(3)), 1e-9)
+    assert not jax.grad(mean)(np.ones(3)).any()

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import mpmath as mp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -62,6 +63,27 @@ def test_the_filter_is_statsmodels(x64, cov):
         assert_allclose(post.log_evidence[-1], peer.llf + constant, atol=1e-10)
     assert_allclose(path.forecast.mean[3:], peer.forecasts[0, 3:], atol=1e-10)
     assert_allclose(path.log_evidence, peer.llf_obs[3 * (cov is None) :].sum(), atol=1e-10)
+
+
+@pytest.mark.accuracy
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("sigma", [1e-1, 2e-2, 8e-3, 4e-3, 2e-3])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_that_a_huge_drift_hides_is_not_lost_in_silence(x64, seed, sigma):
+    X, y = ordinary(12, 3, seed=seed)
+    X[:, 0], X[:, 2] = 1, X[:, 2] + 1e5
+    step = blr.Prior(0.0, [0.0, 0.01, 1.0])
+    with mp.workdps(160):
+        cov, sds = mp.eye(3) * mp.mpf(10) ** 90, []
+        for x in map(mp.matrix, X.tolist()):
+            along = cov * x
+            cov -= along * along.T / ((x.T * along)[0] + sigma**2)
+            sds.append([float(mp.sqrt(cov[j, j])) for j in range(3)])
+            cov += mp.diag([0, 1e-4, 1])
+    whole = blr.rolling(X, y, FLAT, sigma, drift=step).posterior
+    for post in by_scan(X, y, FLAT, step, sigma), whole:
+        right = np.isclose(post.std, sds, rtol=0.01).all(1)
+        assert (right | (post.status != blr.Status.OK)).all()
 
 
 def test_float32_does_not_drift_in_100_000_steps():

@@ -86,11 +86,14 @@ class Step {
     norms_.clear();
     add_squares<V>(d_, 0, d_, rows_, norms_.data());
     V squares = splat<V>(d_), largest{};
+    Mask<V> determined = yes<V>();
     for (long i = 0; i < d_; i++) {
       squares += norms_[i];
       largest = larger(largest, norms_[i]);
+      determined &= R[i][i] != 0;
     }
     cancelled = constants_.margin * sqrt(squares);
+    cancelled = determined ? cancelled : cancelled * cancelled;
     U_.top.clear();
     for (long i = 0; i < d_; i++) U_.top[i][i] = splat<V>(1);
     // Squaring loses nothing beside the identity, unless the step is far larger than the SDs.
