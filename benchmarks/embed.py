@@ -21,7 +21,7 @@ import jaxblr as blr
 from jaxblr.numpyro import CollapsedLinear
 
 from . import reference
-from .timing import Compiled, begin, compiled, race, table
+from .timing import Compiled, begin, command_line, compiled, race, table
 
 SCALE, SIGMA = 2.0, 0.5
 Row = dict[str, str]
@@ -204,10 +204,9 @@ def nuts(rounds: int, groups: int = 200, draws: int = 1000) -> list[Row]:
 
 
 def main() -> None:
-    parser = command_line(rounds=7)
-    parser.add_argument("--rounds", type=int, default=11)
-    rounds = parser.parse_args().rounds
-    begin()
+    options = command_line(rounds=11).parse_args()
+    rounds = options.rounds
+    begin(options.instructions)
     parts = {
         "a bandit's step": bandit_step,
         "updates at several widths": growth,
