@@ -85,13 +85,13 @@ def jit(function: Function, **options: Any) -> Function:
     return cast(Function, call)
 
 
-def ballast(values: PyTree) -> Array | None:
+def ballast(values: PyTree, members: int = 1) -> Array | None:
     """Some arithmetic for a large program, so that XLA runs it while Python listens for Ctrl-C.
 
     XLA runs a program of under 1,000 operations on the caller's thread, and counts none in kernels.
     """
     size = sum(a.size for a in jax.tree.leaves(values) if _is_traced(a))
-    return lax.iota(np.float32, 4096) ** 2 if size > _MOST_BRIEF else None
+    return lax.iota(np.float32, 4096) ** 2 if size > members * _MOST_BRIEF else None
 
 
 def awaited(result: T, *queued: PyTree) -> T:

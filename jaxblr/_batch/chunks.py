@@ -114,4 +114,4 @@ def _mapped(
         specs = devices.spec(mesh), devices.spec(mesh, split=False)
         mapped = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs[0])
     # A chunk of small members is brief, and is faster on the caller's thread, whose cache holds it.
-    return mapped(each, same), host.ballast((jax.tree.map(lambda a: a[:1], each), same))
+    return mapped(each, same), host.ballast((each, same), len(jax.tree.leaves(each)[0]))
