@@ -199,7 +199,7 @@ def _resume_search(
         fitted = whole_fit(r, flat, held, x[0])[0]
         return log_evidence_at(task, r.n - held.repeats, r.dof, jnp.exp(x[0]), fitted)[0]
 
-    x = implicit.follow(evidence, top.x[None], top.free[None], r, (flat, top.held))[0]
+    x = implicit.follow(jax.grad(evidence), top.x[None], top.free[None], r, (flat, top.held))[0]
     top, fitted = top._replace(x=x), whole_fit(r, flat, top.held, x)[0]
     return _best(r, given, top, fitted, task, jnp.bool(True), jnp.int32(0)), top
 
