@@ -6,6 +6,7 @@ It has the search of `single` and the grid of `scale_mixture`, but in O(D) for e
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -128,7 +129,7 @@ def _resume(
         x = single.as_given(reduced, moving[1].sigma) * (held.factors * jnp.exp(logs)) ** 2
         return components.value(reduced, components.parts(one_scale.form, reduced, x))
 
-    logs = implicit.follow(evidence, jnp.zeros(2), held.free, (shared, output), held)
+    logs = implicit.follow(jax.grad(evidence), jnp.zeros(2), held.free, (shared, output), held)
     held = held._replace(factors=held.factors * jnp.exp(logs))
     top = _top(shared, output, held, jnp.bool(True), jnp.int32(0))
     if not integrate:

@@ -282,3 +282,17 @@ def test_matrices_that_are_too_large_are_refused():
         blr.discount(post, 1.0)
     with pytest.raises(ValueError, match=r"cov would have the shape \(40000, 40000\).*Use std"):
         _ = post.cov
+
+
+@pytest.mark.slow
+def test_learning_many_outputs_has_a_gradient(x64):
+    X, Y = ordinary(60, 20, (400,))
+
+    @jax.jit
+    def loss(X):
+        learned = blr.learn(X, Y, integrate=False)
+        assert learned.posterior._form is not None
+        return learned.sigma_y.sum() + learned.posterior.mean[0].sum()
+
+    step = 1e-5 * ordinary(60, 20, seed=1)[0]
+    assert_allclose((jax.grad(loss)(X) * step).sum(), (loss(X + step) - loss(X - step)) / 2, 1e-5)

@@ -76,7 +76,7 @@ def test_a_bad_output_spoils_no_gradient(x64, route, sigma):
         return others(each).sum()
 
     slopes = jax.jit(jax.grad(loss, (0, 1, 2, 3)))
-    expected = slopes(X, Y, 2.0, sigma)
+    expected = jax.block_until_ready(slopes(X, Y, 2.0, sigma))  # JAX may be reading Y in place
     Y[2, BAD] = np.nan
     for a, b in zip(slopes(X, Y, 2.0, sigma), expected):
         assert_allclose(a, b, rtol=1e-8, atol=1e-11, equal_nan=False)
