@@ -26,7 +26,7 @@ from .program import Layout, group
 Function = TypeVar("Function", bound=Callable[..., PyTree])
 T = TypeVar("T")
 
-_PATIENCE = 0.5  # seconds
+_PATIENCE = 0.5  # how many seconds Ctrl-C waits for the work to end
 _MOST_BRIEF = 2**14  # a call on so few numbers is over before a person would stop it
 _ALIGNMENT = 64
 # A smaller copy stays in the cache, and costs less than a program for each distance to a boundary.

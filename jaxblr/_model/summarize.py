@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,12 +76,13 @@ def in_blocks(data: Data, outputs: tuple[int, ...], dtype: DTypeLike | None = No
     n, d, _ = sizes(data)
     length = max(_BLOCK // d, MERGE_COST * d)
     worthwhile = n >= 8 * length and jax.default_backend() == "cpu"
-    in_numpy = isinstance(data, Rows) and isinstance(data.X, np.ndarray)
-    if not (worthwhile and in_numpy) or host.spares_a_copy((rows := cast(Rows, data)).X):
+    if not (worthwhile and isinstance(data, Rows)):
+        return of_data(data, outputs, dtype)
+    if not isinstance(data.X, np.ndarray) or host.spares_a_copy(data.X):
         return of_data(data, outputs, dtype)
 
     def block(start: int) -> Summary:
-        return of_data(rows.part(start, start + length), outputs, dtype)
+        return of_data(data.part(start, start + length), outputs, dtype)
 
     total = block(0)
     if isinstance(total.status, jax.core.Tracer):  # a traced loop would be compiled block by block
