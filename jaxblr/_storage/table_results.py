@@ -28,6 +28,7 @@ from .._tables.table_data import TableData, Triangles
 from .._tables.table_fit import TableFit
 from .._tables.table_priors import TablePrior
 from .._tables.table_solution import TableOptions, TableSolution
+from . import mixed_results
 from .keys import Table
 from .schema import Array, Axes, Pairs, Part, Plain, Reading, Record, Schema, Several
 
@@ -171,6 +172,7 @@ def _table_fit(**parts: Any) -> TableFit:
         g, h, d = model._data.groups.R.shape
         if not g or h not in (d, max(sum(model._options.varying), 1)):
             raise ValueError("its groups do not have a row for each term that varies")
+    mixed_results.require_consistent(model._design, model._options, model._mixed)
     return model
 
 
@@ -188,6 +190,7 @@ TABLE_FIT = Schema(
         "data": Part([DATA], held="_data", optional=True),
         "prior": Part([TABLE_PRIOR], held="_prior"),
         "solution": Part([SOLUTION], held="_solution"),
+        "mixed": Part([mixed_results.MIXED], held="_mixed", optional=True),
     },
     {"": _table_fit, "_design": _design},
     _table_axes,

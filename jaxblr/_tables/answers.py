@@ -1,20 +1,59 @@
 """The tables that fits answer with, in the library of the table that they were given."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
+from scipy import special
 
 from .._base import inputs
 from .._base.status import Status, warn
 from . import key_order
 from . import table as tables
-from .estimates import Estimates, Marginals, Means, Members, Student
+from .estimates import Estimates, Marginals, Means, Members, Student, checked_level
 from .table import Frame, NativeTable
 
 Answer = dict[str, Any]
+
+_BLOCK = 2**22  # the numbers that are drawn at a time
+
+
+class Draws(NamedTuple):
+    """Joint draws of some rows."""
+
+    draw: Callable[[int, np.random.Generator], Float[np.ndarray, "S M"]]
+    size: int  # the numbers that one draw takes
+
+    def parts(self, count: int, seed: int) -> Iterator[Float[np.ndarray, "S M"]]:
+        rng, step = np.random.default_rng(seed), 1 + _BLOCK // self.size
+        return (self.draw(min(step, count - start), rng) for start in range(0, count, step))
+
+
+def of_sums(sums: Student, std: np.ndarray, level: float, signed: bool) -> Answer:
+    sign = {"prob_positive": sums.prob_positive()} if signed else {}
+    return {"mean": sums.mean, "std": std, **sums.ends(level), **sign}
+
+
+def of_noise(sigma: float, dof: float, level: float) -> Answer:
+    """The variances of a model that has no other."""
+    tails = (1 + checked_level(level) * np.array([[-1], [1]])) / 2
+    ends = sigma * (np.sqrt(dof / special.chdtri(dof, tails)) if dof < np.inf else tails**0)
+    names = {"group": ["noise"], "term": [None], "other": [None], "estimate": np.array([sigma])}
+    return names | {"lower": ends[0], "upper": ends[1], "edf": [None]}
+
+
+def with_nulls(values: Answer, backend: nw.Implementation) -> NativeTable:
+    """A table of `variances`. A column that is all null still has its type."""
+    if backend.is_pandas_like():
+        return nw.from_dict(
+            values | {"edf": np.array(values["edf"], float)}, backend=backend
+        ).to_native()
+    types = {
+        name: nw.String() if name in ("group", "term", "other") else nw.Float64() for name in values
+    }
+    return nw.from_dict(values, types, backend=backend).to_native()
 
 
 def population(terms: Sequence[str], means: Means, groups: int, level: float) -> Answer:
@@ -79,10 +118,12 @@ def per_row(
     return _beside(df, whole | {mark: live}).with_columns(shown)[names].to_native()
 
 
-def needing_weights(df: Frame, weights: str | None) -> tuple[str, ...]:
+def needing_weights(df: Frame, weights: str | None, latent: bool = False) -> Sequence[str]:
     """The columns that cannot be predicted, since the table lacks the fit's weights. It warns."""
     if weights is None or weights in df.columns:
         return ()
+    if latent:
+        return ("std",)
     message = (
         f"The fit was weighted, and this table has no column {weights!r}, so the noise of its rows "
         f"is unknown: std, lower and upper are null. Add {weights!r} to get them."
@@ -98,6 +139,12 @@ def _beside(df: Frame, values: Answer) -> Frame:
     return df.with_columns(*series)
 
 
+def refuse_unseen(name: str, live: Bool[np.ndarray, " N"], ids: Int[np.ndarray, " M"]) -> None:
+    new = live.copy()
+    new[live] = ids < 0
+    tables.refuse(name, new, "a group that was not fitted", 'unseen="population" predicts those.')
+
+
 def fitted_groups(
     df: Frame, live: Bool[np.ndarray, " N"], keys: Frame, fits: Estimates, unseen: str
 ) -> Int[np.ndarray, " M"]:
@@ -107,11 +154,9 @@ def fitted_groups(
         return np.zeros(live.sum(), int)
     groups, present = tables.groups(df, keys.columns, live)
     ids = key_order.match(present, keys)[groups]
-    new = live.copy()
-    new[live] = ids < 0
     if unseen == "raise":
-        problem, remedy = "a group that was not fitted", 'unseen="population" predicts those.'
-        tables.refuse(", ".join(keys.columns), new, problem, remedy)
+        refuse_unseen(", ".join(keys.columns), live, ids)
+    new = ids < 0
     if new.any() and fits.status[-1] == Status.IMPROPER:
         message = (
             f"IMPROPER: {new.sum():,} rows are in groups that were not fitted, so their "

@@ -72,7 +72,7 @@ def _limited(levels: Column) -> Column:
         raise ValueError(
             f"Column {levels.name!r} has {len(levels):,} levels, such as "
             f"{levels[:1].to_list()[0]!r}, and a formula takes at most {MAX_LEVELS:,}. "
-            "If it names groups, pass it as by=."
+            f"If it names groups, write (1 | {quoted(levels.name)}), or pass it as by=."
         )
     return levels
 

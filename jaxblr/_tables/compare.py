@@ -12,6 +12,7 @@ from . import dependence, table_priors
 from .dependence import triangle
 from .evidence import WeakEvidence
 from .expressions import columns, label
+from .group_answers import needing
 from .table import NativeTable
 from .table_data import TableData
 from .table_fit import TableFit, fitted
@@ -71,7 +72,8 @@ def _with_evidence(name: str, model: TableFit) -> TableFit:
     if model._solution.evidence:
         return model
     options = options._replace(integrate=True, maximised=False)
-    return fitted(model._design, options, model._keys, data, model._next_prior)
+    mixed = model._mixed and model._mixed.data
+    return fitted(model._design, options, model._keys, data, model._next_prior, mixed)
 
 
 def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:
@@ -89,7 +91,7 @@ def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:
         return np.nan
     fractional = one.fractional(spent).sum() - other.fractional(spent).sum()
     more = one.weak.sum() - other.weak.sum()
-    if not more or (a._options.by == b._options.by and _is_learned(a) == _is_learned(b)):
+    if not more or (_variances(a) == _variances(b) and _is_learned(a) == _is_learned(b)):
         return fractional
     # With many weak columns the fractional prior takes many rows, and so fits the data too well
     # for a learned prior to rival it. Those columns therefore pay the larger of the two charges.
@@ -102,18 +104,30 @@ def _shrinks_weak_columns(a: TableFit, b: TableFit) -> bool:
     The weak prior's height is taken at the best weights, and ignores how large they are. So with a
     strong signal b wins even on data that a made. A win of a is still sound.
     """
-    if a._options.pool:
-        categories = columns(*(b._design.formula.factors[i] for i in b._design.levels))
-        return a._options.by != b._options.by and set(a._options.by) <= set(categories)
+    formula = b._design.formula
+    fixed = set().union(*formula.terms) & b._design.levels.keys()
+    categories = set(columns(*(formula.factors[i] for i in fixed)))
+    if any(by <= categories for by in _groupings(a) - _groupings(b)):
+        return True
     return a._options.prior == "learned" and any(_weak(b)) and set(a.terms) <= set(b.terms)
 
 
 def _data(model: TableFit) -> TableData:
-    return model._needing_data("compare")
+    return needing(model._data, "compare")
+
+
+def _groupings(model: TableFit) -> set[frozenset[str]]:
+    """The columns of each grouping that is pooled."""
+    bars = {frozenset(bar.by) for bar in model._design.formula.bars}
+    return {frozenset(model._options.by)} if model._options.pool else bars
+
+
+def _variances(model: TableFit) -> tuple[set[frozenset[str]], set[str]]:
+    return _groupings(model), {smooth.text for smooth in model._design.formula.smooths}
 
 
 def _is_learned(model: TableFit) -> bool:
-    return model._options.pool or model._options.prior == "learned"
+    return any(_variances(model)) or model._options.prior == "learned"
 
 
 def _fitted(model: TableFit) -> Bool[np.ndarray, " G"]:
@@ -179,7 +193,7 @@ def _difference(a: TableFit, b: TableFit, flat: _Span) -> str:
 
 def _span(model: TableFit, columns: Bool[np.ndarray, " D"]) -> _Span:
     data, options = _data(model), model._options
-    names = str([term for term, marked in zip(model.terms, columns) if marked])
+    names = str([term for term, marked in zip(model._design.terms, columns) if marked])
     if not columns.any():
         return _Span(names, 0, 0, 0)
     if options.by and not options.pool:
@@ -203,7 +217,7 @@ def _noises(model: TableFit) -> int:
     """How many noises have an improper prior."""
     options, data, prior = model._options, _data(model), model._prior
     unknown = np.isfinite(model._solution.log_evidence) & (options.sigma_y is None)
-    if not options.pool and options.prior != "learned" and (~prior.flat & (prior.scale > 0)).any():
+    if not _is_learned(model) and (~prior.flat & (prior.scale > 0)).any():
         # Where the weights can fit every row, the noise gets a proper prior.
         unknown &= data.groups.count > (np.linalg.diagonal(data.groups.R) != 0)[
             :, prior.scale > 0

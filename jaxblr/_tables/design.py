@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property, reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -11,16 +11,21 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._base import inputs
-from . import ambiguities, categories, cells, expressions, key_order
+from . import ambiguities, categories, cells, expressions, key_order, smooths
 from . import table as tables
 from .categories import is_c
 from .expressions import BASES, Call, Expression, formulaic, label, matches_text, options_of
-from .formula import Formula, factors_of
+from .formula import Formula, Terms, factors_of
+from .smooths import Inputs, Smooth
 from .table import Frame
 from .terms import Product, full_rank
 
 CHUNK = 2**21  # the most numbers of X that exist at a time
 _MAX_SAMPLE = 2**18  # the most values from which a basis takes its constants
+
+
+# A factor's number, whether it drops a column, the names of the others, and their value by level.
+Coding = tuple[int, bool, list[str], Any]
 
 
 class Chunk(NamedTuple):
@@ -34,6 +39,11 @@ class Chunk(NamedTuple):
         """What the columns must explain."""
         assert self.y is not None
         return self.y - origin - self.offset
+
+    def noises(self) -> Float[np.ndarray, " M"]:
+        """The variance of each row's noise, relative to that of the weight 1."""
+        with np.errstate(divide="ignore"):
+            return np.ones(len(self.X)) if self.weights is None else 1 / self.weights
 
 
 class Design:
@@ -50,6 +60,7 @@ class Design:
         self.kinds: dict[str, str] = {}
         self.levels: dict[int, Frame] = {}
         self.constants: dict[str, dict[str, Any]] = {}
+        self._coded: dict[Terms, list[list[Coding]]] = {}
 
     @classmethod
     def learned(
@@ -70,6 +81,9 @@ class Design:
             if categories.is_category(factor, df, rows[0]):
                 column = self._category(factor, df, np.flatnonzero(live | also))
                 self.levels[i] = categories.levels(factor, column, missing)
+        for call in formula.smooths:
+            axes = [self._finite(axis, df, rows) for axis in call.arguments]
+            self.constants[call.text] = smooths.learned(call, axes)
         terms = self.terms
         if len(set(terms)) < len(terms):
             twice = next(name for name in terms if terms.count(name) > 1)
@@ -143,8 +157,7 @@ class Design:
         basis = _transformed(factor, np.array([state.get("lower_bound", 0.0)]), dict(state))
         return [f"{factor.text}[{key}]" for key in basis][reduced:], None
 
-    @cached_property
-    def _sized(self) -> list[tuple[int, Product, int]]:
+    def _sized(self, terms: Terms) -> list[tuple[int, Product, int]]:
         """The products that have columns: each one's term, its factors and its size."""
         factors = enumerate(self.formula.factors)
         spanning = {i for i, factor in factors if options_of(factor).get("include_intercept")}
@@ -154,30 +167,57 @@ class Design:
             len(self.levels[i]) if i in self.levels else len(self._coding(i, False)[0])
             for i in range(len(self.formula.factors))
         ]
-        for t, product in full_rank(self.formula.terms, frozenset({*self.levels, *spanning})):
+        for t, product in full_rank(terms, frozenset({*self.levels, *spanning})):
             if size := math.prod(widths[i] - reduced for i, reduced in product):
                 sized.append((t, product, size))
         inputs.limit_features("The formula", sum(size for *_, size in sized))
         return sized
 
-    @cached_property
-    def _products(self) -> list[list[tuple[int, bool, list[str], Any]]]:
+    def _products(self, terms: Terms) -> list[list[Coding]]:
         """Each product's factors, with their codings."""
-        coding = cache(self._coding)
-        return [[(*part, *coding(*part)) for part in product] for _, product, _ in self._sized]
+        if terms not in self._coded:
+            products = [product for _, product, _ in self._sized(terms)]
+            codings = {part: (*part, *self._coding(*part)) for part in set().union(*products)}
+            self._coded[terms] = [[codings[part] for part in product] for product in products]
+        return self._coded[terms]
+
+    @cached_property
+    def smooths(self) -> list[Smooth]:
+        def levels(call: Call) -> list[Any] | None:
+            known = self.levels.get(self._by(call))
+            return None if known is None else known[:, 0].to_list()
+
+        return [Smooth(c, self.constants[c.text], levels(c)) for c in self.formula.smooths]
+
+    def _by(self, smooth: Call) -> int:
+        """The number of the factor that multiplies a smooth, or -1."""
+        return self.formula.factors.index(smooth.options["by"]) if "by" in smooth.options else -1
+
+    def inputs(self, smooth: Smooth, df: Frame, rows: Int[np.ndarray, " M"]) -> Inputs:
+        axes, i = [self._finite(x, df, rows) for x in smooth.call.arguments], self._by(smooth.call)
+        if i in self.levels:
+            return Inputs(axes, self._codes(i, df, rows))
+        return Inputs(
+            axes, None if i < 0 else self._finite(self.formula.factors[i], df, rows)
+        )
 
     @cached_property
     def term_of(self) -> Int[np.ndarray, " D"]:
-        """For each column of X, the number of its term in the formula."""
-        terms, _, sizes = zip(*self._sized)
-        return np.repeat(terms, sizes)
+        """For each column of X, the number of its term in the formula, or for a smooth's -1."""
+        terms, _, sizes = zip(*self._sized(self.formula.terms))
+        return np.repeat([*terms, -1], [*sizes, sum(len(s.free_names) for s in self.smooths)])
 
     @cached_property
     def terms(self) -> list[str]:
-        """The names of the columns of X. Within a product, the first factor changes fastest."""
+        """The names of the columns of X. The last are the smooths' columns without a penalty."""
+        free = [name for smooth in self.smooths for name in smooth.free_names]
+        return self.names(self.formula.terms) + free
+
+    def names(self, terms: Terms) -> list[str]:
+        """Of the columns of some terms. Within a product, the first factor changes fastest."""
         return [
             ":".join(names[::-1]) if names else "intercept"
-            for product in self._products
+            for product in self._products(terms)
             for names in itertools.product(*(factor[2] for factor in product[::-1]))
         ]
 
@@ -185,9 +225,9 @@ class Design:
     def intercept(self) -> bool:
         return () in self.formula.terms
 
-    @property
-    def chunk_length(self) -> int:
-        return 1 << max(CHUNK // len(self.terms), 1024).bit_length() - 1
+    def chunk_length(self, more: int = 0) -> int:
+        """For X, and so many more columns."""
+        return 1 << max(CHUNK // (len(self.terms) + more), 1024).bit_length() - 1
 
     def select(self, argument: str, name: Any) -> Bool[np.ndarray, " D"]:
         """The column of this name, or all the columns of the formula's term of this name."""
@@ -212,13 +252,24 @@ class Design:
         )
 
     def chunks(
-        self, df: Frame, rows: Int[np.ndarray, " M"], response: bool, weights: str | None
+        self,
+        df: Frame,
+        rows: Int[np.ndarray, " M"],
+        response: bool,
+        weights: str | None,
+        more: int = 0,
     ) -> Iterator[Chunk]:
-        """The model's numbers for some rows without gaps, in the order given."""
-        codes = {i: self._codes(i, df, rows) for i in self.levels} if len(rows) else {}
-        for start in range(0, len(rows), self.chunk_length):
-            part = slice(start, start + self.chunk_length)
-            X = self._matrix(df, rows[part], {i: c[part] for i, c in codes.items()})
+        """The model's numbers for some rows without gaps, in the order given.
+
+        The chunks leave room for `more` columns.
+        """
+        terms, length = self.formula.terms, self.chunk_length(more)
+        codes = self._all_codes(terms, df, rows) if len(rows) else {}
+        for start in range(0, len(rows), length):
+            part = slice(start, start + length)
+            blocks = self._blocks(terms, df, rows[part], {i: c[part] for i, c in codes.items()})
+            blocks += [s.free(self.inputs(s, df, rows[part])) for s in self.smooths]
+            X = np.concatenate(blocks).T
             y = self._finite(self.formula.response, df, rows[part]) if response else None
             w = self._finite(weights, df, rows[part]) if weights in df.columns else None
             if w is not None and (w < 0).any():
@@ -229,20 +280,26 @@ class Design:
             offset = sum(self._finite(node, df, rows[part]) for node in self.formula.offsets)
             yield Chunk(rows[part], X, y, w, offset)
 
-    def _matrix(self, df: Frame, rows: np.ndarray, codes: dict[int, np.ndarray]) -> np.ndarray:
-        factors = enumerate(self.formula.factors)
-        numbers = {
-            i: np.atleast_2d(self._finite(f, df, rows)) for i, f in factors if i not in codes
-        }
-        outer = lambda a, b: (b[:, None] * a).reshape(-1, len(rows))
+    def matrix(self, terms: Terms, df: Frame, rows: np.ndarray) -> Float[np.ndarray, "M Q"]:
+        """The columns of some terms."""
+        return np.concatenate(self._blocks(terms, df, rows, self._all_codes(terms, df, rows))).T
+
+    def _all_codes(self, terms: Terms, df: Frame, rows: np.ndarray) -> dict[int, np.ndarray]:
+        return {i: self._codes(i, df, rows) for i in self.levels if i in set().union(*terms)}
+
+    def _blocks(
+        self, terms: Terms, df: Frame, rows: np.ndarray, codes: dict[int, np.ndarray]
+    ) -> list[Float[np.ndarray, "C M"]]:
+        factors, used = self.formula.factors, sorted(set().union(*terms) - codes.keys())
+        numbers = {i: np.atleast_2d(self._finite(factors[i], df, rows)) for i in used}
         blocks = []
-        for product in self._products:
+        for product in self._products(terms):
             parts = [
                 numbers[i][reduced:] if coding is None else coding[:, codes[i]]
                 for i, reduced, _, coding in product
             ]
-            blocks.append(reduce(outer, parts) if parts else np.ones((1, len(rows))))
-        return np.concatenate(blocks).T
+            blocks.append(reduce(smooths.outer, parts) if parts else np.ones((1, len(rows))))
+        return blocks
 
     def _finite(self, node: Expression, df: Frame, rows: np.ndarray) -> np.ndarray:
         """An expression's values, `(M,)` or for a basis `(C, M)`. Any that is not finite raises."""

@@ -24,6 +24,14 @@ _BLOCK = 2**19  # the numbers that are gathered at a time
 NO_UNIT = 1e-100  # the size of a column of zeros, beside which any value in it counts
 
 
+def checked_level(level: float) -> float:
+    if not isinstance(level, float):
+        level = float(inputs.shaped("level", level, "a scalar", ()))
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie strictly between 0 and 1, such as 0.95, got {level}.")
+    return level
+
+
 class Student(NamedTuple):
     """Student-t distributions, which are Gaussian where `dof` is infinite."""
 
@@ -38,11 +46,7 @@ class Student(NamedTuple):
 
     def ends(self, level: float) -> dict[str, Values]:
         """Of the central intervals."""
-        if not isinstance(level, float):
-            level = float(inputs.shaped("level", level, "a scalar", ()))
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie strictly between 0 and 1, such as 0.95, got {level}.")
-        distinct, inverse = np.unique(self.dof, return_inverse=True)
+        level, (distinct, inverse) = checked_level(level), np.unique(self.dof, return_inverse=True)
         quantiles = -special.stdtrit(np.minimum(distinct, 1e30), (1 - level) / 2)
         quantiles[distinct == 0] = np.inf
         half = np.where(self.scale == 0, 0, quantiles[inverse]) * self.scale
@@ -51,6 +55,19 @@ class Student(NamedTuple):
     def prob_positive(self) -> Values:
         with np.errstate(all="ignore"):
             return special.stdtr(np.minimum(self.dof, 1e30), self.mean / self.scale)
+
+
+class Prediction(NamedTuple):
+    """Of new observations and of their mean. A mixture's SD need not be that of its Student-t."""
+
+    observed: Student
+    latent: Student
+    std: Values
+    latent_std: Values
+
+    def columns(self, level: float, latent: bool = False) -> dict[str, Values]:
+        ends = (self.latent if latent else self.observed).ends(level)
+        return {"mean": self.observed.mean, "std": self.std, "latent_std": self.latent_std, **ends}
 
 
 class Forecast(NamedTuple):
@@ -65,8 +82,8 @@ class Forecast(NamedTuple):
         return Forecast(new, new._replace(scale=latent[rows]), self.status[rows])
 
     def columns(self, level: float) -> dict[str, Values]:
-        new = self.observed
-        return {"mean": new.mean, "std": new.std, "latent_std": self.latent.std, **new.ends(level)}
+        new, latent, _ = self
+        return Prediction(new, latent, new.std, latent.std).columns(level)
 
 
 class Separate(NamedTuple):
@@ -90,6 +107,11 @@ class Separate(NamedTuple):
     def marginals(self, members: Members) -> tuple[Values, Values]:
         """The same of each weight, `(P, D)`."""
         return self.mean[members], np.vecdot(self.root, self.root)[members]
+
+    def deviations_drawn(self, members: Members, count: int, rng: np.random.Generator) -> Values:
+        """Of the weights from their means, `(count, P, D)`, for a normal t."""
+        t = rng.normal(size=(len(members), self.mean.shape[1], count))
+        return np.moveaxis(self.root[members] @ t, 2, 0)
 
     def widened(self, kept: Bool[np.ndarray, " W"], shift: Float[np.ndarray, " W"]) -> "Separate":
         """As some of more weights, with 0 for the others, and then shifted."""
@@ -126,6 +148,16 @@ class Linked(NamedTuple):
             X = np.broadcast_to(np.eye(len(self.mean))[j], mean.shape)
             mean[:, j], squares[:, j] = _prediction(self, members, X)
         return mean, squares
+
+    def deviations_drawn(self, members: Members, count: int, rng: np.random.Generator) -> Values:
+        factor = Blocked(
+            Dense(self.level_root[members]), self.through[members], Dense(self.shared_root)
+        )
+        alone = rng.normal(size=(len(members), len(self.varying), count))
+        own, shared = factor.colour(alone, rng.normal(size=(len(self.mean), count)))
+        weights = np.tile(shared, (len(members), 1, 1))
+        weights[:, self.varying] += own
+        return np.moveaxis(weights, 2, 0)
 
     def widened(self, kept: Bool[np.ndarray, " W"], shift: Float[np.ndarray, " W"]) -> "Linked":
         return self._replace(
@@ -259,16 +291,14 @@ class Estimates(NamedTuple):
             noise = self.noise[members] / (1 if weights is None else np.sqrt(weights))
         return Forecast(latent._replace(scale=np.hypot(latent.scale, noise)), latent, status)
 
-    def left_out(
-        self, members: Members, X: Values, y: Values, weights: Values | float
-    ) -> list[Values]:
-        """For fitted rows and a known noise: the prediction from the others, z and the leverage."""
-        fit, noise = self.latent(members, X)[0], self.noise[members] / np.sqrt(weights)
-        leverage = (fit.scale / noise) ** 2
-        usable = np.where(leverage < accuracy.FULL_LEVERAGE, leverage, np.nan)
-        mean, variance = formulas.left_out(fit.mean, y - fit.mean, usable)
-        std = noise * np.sqrt(1 + variance)
-        return [mean, std, (y - mean) / std, leverage]
+
+def left_out(y: Values, fitted: Values, scale: Values, noise: Values) -> list[Values]:
+    """For fitted rows and a known noise: the prediction from the others, z and the leverage."""
+    leverage = (scale / noise) ** 2
+    usable = np.where(leverage < accuracy.FULL_LEVERAGE, leverage, np.nan)
+    mean, variance = formulas.left_out(fitted, y - fitted, usable)
+    std = noise * np.sqrt(1 + variance)
+    return [mean, std, (y - mean) / std, leverage]
 
 
 def of_roots(

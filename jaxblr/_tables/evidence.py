@@ -46,3 +46,18 @@ def peak(root: Float[np.ndarray, "G K D"], k: Each, dof: Each) -> Each:
         half = np.minimum(dof, 1e7) / 2  # more would lose the difference of the two gammas
         shape = gammaln(half + k / 2) - gammaln(half) - k / 2 * np.log(2 * np.pi * half)
         return shape - np.log(abs(pivots)).sum(1)
+
+
+def of_mixture(
+    flat: Each, cov: Float[np.ndarray, "K K"], spare: float, noisy: bool
+) -> WeakEvidence:
+    """The weak weights are taken to have the Student-t of least squares, with this covariance.
+
+    `spare` is the number of rows less the flat columns, and `noisy` whether the noise is unknown.
+    """
+    dof, k = np.array([spare if noisy else np.inf]), np.array([len(cov)])
+    try:
+        root = np.linalg.cholesky(cov) * np.sqrt(1 - 2 / np.where(dof > 2, dof, np.inf))
+    except np.linalg.LinAlgError:  # the fit failed
+        root = np.full(cov.shape, np.nan)
+    return WeakEvidence(flat, peak(root[None], k, dof), k, spare + k)

@@ -39,6 +39,7 @@ TRANSFORMS = {
     "factor": ("contrasts", "levels"),
     "offset": (),
 }
+SMOOTHS = {"s": 1, "te": 2}  # with the number of their columns
 BASES = "poly", "bs", "cr", "cc"  # these give several columns
 _CONTRASTS = "treatment", "sum", "helmert", "diff", "poly"
 _MAX_DEGREE = 1000
@@ -157,6 +158,10 @@ class Reader:
                 if not columns(argument := self._read(first)):
                     raise ValueError(f"{text} must have a column in its first argument.")
                 return Call(name, (argument,), self._options(name, node, text), text)
+            case ast.Call(func=ast.Name(id=name)) if name in SMOOTHS:
+                if not whole:
+                    raise ValueError(f"{text} is a term of its own, so it must stand alone.")
+                return self._smooth(name, node, text)
             case ast.Call(keywords=[]):
                 name = re.sub(r"^(np|numpy)\.", "", ast.unparse(node.func))
                 function, count = ELEMENTWISE.get(name, (None, -1))
@@ -164,9 +169,31 @@ class Reader:
                     return call(function, *node.args)
         raise ValueError(
             f"{text} is not allowed in a formula, which may hold only columns, numbers, arithmetic "
-            f"and the functions {', '.join([*ELEMENTWISE, *TRANSFORMS])}. Compute anything else "
-            "as a new column, and put odd column names in `backticks`."
+            f"and the functions {', '.join([*ELEMENTWISE, *TRANSFORMS, *SMOOTHS])}. Compute "
+            "anything else as a new column, and put odd column names in `backticks`."
         )
+
+    def _smooth(self, name: str, node: ast.Call, text: str) -> Call:
+        given, axes = {k.arg: k.value for k in node.keywords}, tuple(map(self._read, node.args))
+        usable = len({label(axis) for axis in axes if columns(axis)}) == len(axes) == SMOOTHS[name]
+        if not usable or not set(given) <= {"k", "by", "period"}:
+            raise ValueError(
+                f"{text} is not allowed. Write s(x) for one column and te(a, b) for two, with the "
+                "options k, by and period. For effects of groups, write (1 | g)."
+            )
+        by = {"by": self._read(given.pop("by"), whole=True)} if "by" in given else {}
+        for factor in by.values():
+            if not columns(factor) or getattr(factor, "function", "") in (
+                *BASES,
+                *SMOOTHS,
+                "offset",
+            ):
+                raise ValueError(f"In {text}, by must be one column of categories or of numbers.")
+        try:
+            options = {str(key): ast.literal_eval(value) for key, value in given.items()}
+        except (ValueError, TypeError):
+            raise ValueError(f"In {text}, k and period must be written out as numbers.") from None
+        return Call(name, axes, options | by, text)
 
     def _against(self, node: ast.expr, test: type, value: str, text: str) -> Call:
         if not isinstance(column := self._read(node), str) or test not in COMPARISONS:

@@ -12,6 +12,7 @@ from . import formula as formulas
 from . import table as tables
 from . import table_fit, table_priors
 from .design import Design
+from .mixed import data as mixed_data
 from .table import NativeTable
 from .table_fit import TableFit
 from .table_solution import TableOptions
@@ -33,15 +34,17 @@ def fit_table(
     noise: Noise = "shared",
     cov: Cov = "full",
     reml: bool = True,
+    integrate: bool = True,
 ) -> TableFit:
-    """Fit a formula such as `"np.log(wage) ~ education + gender * union"` to a table.
+    """Fit a formula such as `"np.log(wage) ~ gender * union + s(age) + (1 | firm)"` to a table.
 
     Whatever is learned is integrated out. It computes in float64, whatever JAX's settings are.
 
     Args:
         table: A pandas, Polars or Arrow table. Results come as the same kind.
         formula: The response and the terms. It is checked, and never run as code.
-        by: The column, or columns, whose values say which group a row is in.
+        by: The column, or columns, whose values say which group a row is in. It is for formulas
+            without bars or smooths, and its answers have a row for each group.
         pool: Whether the groups share a learned population, or each is fitted alone.
         varying: The terms that differ between pooled groups. By default all do, except those
             that fewer than two groups can tell from the others.
@@ -53,30 +56,44 @@ def fit_table(
         missing: `"drop"` leaves out the rows with a missing value or key, and warns.
         noise: For pooled groups, as in `fit_groups`.
         cov: For pooled groups, as in `fit_groups`.
-        reml: For pooled groups, as in `fit_groups`. The intervals and the evidence integrate the
-            population's mean either way.
+        reml: `False` finds the variances by maximum likelihood. Unless `integrate` is off, the
+            intervals and the evidence integrate the fixed weights either way.
+        integrate: `False` takes the learned variances as known, as lme4 and mgcv do.
     """
     keys = () if by is None else tables.names("by", by)
     inputs.switch("pool", pool)
     inputs.switch("reml", reml)
+    inputs.switch("integrate", integrate)
     pool, kind = bool(pool and keys), table_priors.kind(prior)
-    if pool and kind != "weak":
-        raise ValueError("Pooled groups learn their prior. Drop `prior`, or pass pool=False.")
-    if not pool and (varying is not None or (noise, cov, reml) != ("shared", "full", True)):
+    parsed = formulas.written_for(formula, tables.column_names(table), [*keys, weights])
+    if parsed.mixed and (keys or varying is not None or (noise, cov) != ("shared", "full")):
+        raise ValueError(
+            f"A formula with {(parsed.bars or parsed.smooths)[0].text} takes no by, varying, noise "
+            "or cov. Write the groups in it, as in (x | g) or (x || g)."
+        )
+    if not reml and kind not in ("weak", "flat"):
+        raise ValueError("reml=False maximises over flat weights. Drop it, or drop `prior`.")
+    if pool and kind not in ("weak", "flat"):
+        raise ValueError(
+            "Pooled groups learn their prior. Drop `prior`, or pass pool=False. For priors on the "
+            "population's means, write the groups in the formula, as in y ~ x + (x | g)."
+        )
+    if not (pool or parsed.mixed) and (
+        varying is not None or (noise, cov, reml) != ("shared", "full", True)
+    ):
         raise ValueError(
             "varying, noise, cov and reml describe pooled groups. Drop them, or pass `by` and "
             "leave pool=True."
         )
     table_fit.require_pooling(cov, noise)
     table_fit.require_free(keys)
-    parsed = formulas.written_for(formula, tables.column_names(table), [*keys, weights])
-    df = table_fit.frame(table, Design(parsed), dict.fromkeys(keys, ()), weights)
-    live = tables.weighted(df, table_fit.complete(df, keys, missing), weights)
+    df = table_fit.frame(table, Design(parsed), dict.fromkeys(keys or parsed.keys, ()), weights)
+    live = tables.weighted(df, table_fit.complete(df, keys or parsed.keys, missing), weights)
     design = Design.learned(parsed, df, live, missing)
     if not any(marks := table_fit.marks(design, varying)):
         raise ValueError("varying names no term, so the groups do not differ. Drop `by` instead.")
     rest = noise_sd(sigma_y), weights, missing, noise, cov, bool(reml), varying is None
-    options = TableOptions(keys, pool, marks, kind, *rest)
+    options = TableOptions(keys, pool, marks, kind, *rest, bool(integrate), pool and not integrate)
 
     built = table_priors.given(prior, design)
     labels, data = table_fit.first_data(design, options, df, live)
@@ -87,7 +104,8 @@ def fit_table(
         )
     if kind == "learned":
         built = table_priors.standardised(design, data.triangle(), data.groups.count.sum())
-    return table_fit.fitted(design, options, labels, data, built)
+    mixed = mixed_data.read(design, options, df, live, data) if parsed.mixed else None
+    return table_fit.fitted(design, options, labels, data, built, mixed)
 
 
 def noise_sd(sigma_y: Any) -> float | None:

@@ -1,4 +1,4 @@
-"""A formula as data: its response, its terms and its offsets. formulaic parses the text."""
+"""A formula as data: its response and its terms of each kind. formulaic parses the text."""
 
 import re
 import unicodedata
@@ -8,7 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .expressions import QUOTED, Call, Expression, Reader, columns, formulaic, is_plain, label
+from . import bars
+from .expressions import (
+    QUOTED,
+    SMOOTHS,
+    Call,
+    Expression,
+    Reader,
+    columns,
+    formulaic,
+    is_plain,
+    label,
+    options_of,
+)
 from .terms import Expansion
 
 MAX_FACTORS = 8  # in one term of a new fit
@@ -28,17 +40,41 @@ class Columns(NamedTuple):
     intercept: bool
 
 
+Terms = tuple[tuple[int, ...], ...]  # the factors that each multiplies: none for the intercept
+
+
+class Bar(NamedTuple):
+    """Terms whose weights differ between groups."""
+
+    terms: Terms
+    by: tuple[str, ...]
+    correlated: bool
+    text: str
+
+
 class Formula(NamedTuple):
     source: str | Columns
     response: Expression
     factors: tuple[Expression, ...]
-    terms: tuple[tuple[int, ...], ...]  # the factors that each multiplies: none for the intercept
+    terms: Terms
     offsets: tuple[Expression, ...]
     # A new fit checks these for unclear meanings. A stored model is not checked.
     repeated: tuple[int, ...]  # the factors that were multiplied by themselves
     parents: tuple[int, ...]  # the factors in which others were nested
     quotients: tuple[tuple[int, ...], ...]  # the factors on both sides of each /
     absent: tuple[str, ...]  # the terms that were subtracted without being there
+    bars: tuple[Bar, ...] = ()
+    smooths: tuple[Call, ...] = ()
+
+    @property
+    def mixed(self) -> bool:
+        """Whether some of its terms have a variance to learn."""
+        return bool(self.bars or self.smooths)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The columns that name groups."""
+        return tuple(dict.fromkeys(name for bar in self.bars for name in bar.by))
 
     @property
     def text(self) -> str:
@@ -53,7 +89,7 @@ class Formula(NamedTuple):
 
     @property
     def predictors(self) -> tuple[Expression, ...]:
-        return *self.factors, *self.offsets
+        return *self.factors, *self.offsets, *self.smooths
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -109,7 +145,7 @@ def _masked(text: str) -> str:
     if len(text) > _MAX_LENGTH:
         raise ValueError(
             f"The formula has {len(text):,} characters, and may have {_MAX_LENGTH:,}. List fewer "
-            "terms, levels or knots. A column with very many levels belongs in by=."
+            "terms, levels or knots. A column with very many levels belongs in (1 | g)."
         )
     return QUOTED.sub(_letters, text)
 
@@ -154,7 +190,7 @@ def _without_dots(text: str, present: Sequence[Any], reserved: Sequence[str | No
     if not dots:
         return text
     rest = parse(_replaced(text, dots, ["(1 + dot)"] * len(dots)))
-    taken = {*reserved, *columns(rest.response, *rest.offsets)}
+    taken = {*reserved, *rest.keys, *columns(rest.response, *rest.offsets, *rest.smooths)}
     if not all(isinstance(name, str) for name in present):
         raise TypeError("For '.', names must be text. Rename them with table.rename(columns=str).")
     if not (
@@ -206,40 +242,91 @@ def _parse(text: str) -> Formula:
     masked = _masked(text)
     if masked.count("~") != 1 or not masked.partition("~")[0].strip():
         raise ValueError(f"The formula {text!r} needs one '~' after the response, as in 'y ~ x'.")
-    if "|" in masked:
-        raise ValueError(f"The formula {text!r} has a '|'. For groups, pass by= and varying=.")
-    reader, tilde = Reader(text), masked.index("~")
-    tree = formulaic(".parser").DefaultFormulaParser().get_ast(reader.plain(text[tilde + 1 :]))
-    expansion = Expansion(tree)
+    reader, tilde, written = Reader(text), masked.index("~"), bars.find(masked)
+    expand = lambda part: Expansion(
+        formulaic(".parser").DefaultFormulaParser().get_ast(reader.plain(part))
+    )
+    # A name stands in for each term with a bar, and its two sides are read as formulas.
+    stand_ins = {f"{reader.prefix}bar{i}": bar for i, bar in enumerate(written)}
+    main = expand(_replaced(text, [bar.span for bar in written], list(stand_ins))[tilde + 1 :])
+    used = {code: bar for code, bar in stand_ins.items() if any(code in t for t in main.terms)}
+    sides = {code: expand(text[bar.effects]) for code, bar in used.items()}
+    expansions = [main, *sides.values()]
 
-    codes = dict.fromkeys(code for term in expansion.terms for code in term)
-    read = {code: reader.factor(code, code in expansion.names) for code in codes}
-    offsets = {
-        code: f for code, f in read.items() if isinstance(f, Call) and f.function == "offset"
+    read = {
+        code: reader.factor(code, code in expansion.names)
+        for expansion in expansions
+        for code in dict.fromkeys(code for term in expansion.terms for code in term)
+        if code not in used
     }
-    number = {code: i for i, code in enumerate(code for code in codes if code not in offsets)}
-    terms = []
-    for term in expansion.terms:
-        if offsets.keys().isdisjoint(term):
-            terms.append(tuple(number[code] for code in term))
-        elif len(term) > 1:
-            raise ValueError("An offset has no weight, so it cannot be in a product. Add it alone.")
-    if not terms:
+    calls = lambda *names: {c: f for c, f in read.items() if getattr(f, "function", "") in names}
+    offsets, smooths = calls("offset"), calls(*SMOOTHS)
+    shown = {code: label(f) for code, f in read.items()}
+    shown |= {code: text[slice(*bar.span)] for code, bar in used.items()}
+    number = {code: i for i, code in enumerate(c for c in read if c not in offsets | smooths)}
+
+    def numbered(expansion: Expansion) -> Terms:
+        for term in expansion.terms:
+            odd = [code for code in term if code not in number]
+            if odd and (len(term) > 1 or expansion is not main):
+                raise ValueError(
+                    f"{shown[odd[0]]} cannot be in a product, or before a '|'. Add it alone. For a "
+                    "smooth in each level, write s(x, by=f)."
+                )
+        plain = (term for term in expansion.terms if all(code in number for code in term))
+        return tuple(tuple(number[code] for code in term) for term in plain)
+
+    if not (terms := numbered(main)):
         raise ValueError(f"The formula {text!r} has no terms. It needs an intercept or a column.")
+    grouped = [
+        Bar(numbered(sides[code]), by, bar.correlated, shown[code])
+        for code, bar in used.items()
+        for by in _groupings(expand(text[bar.grouping]), reader, shown[code])
+    ]
+    if empty := [bar.text for bar in grouped if not bar.terms]:
+        raise ValueError(f"{empty[0]} has no terms. Write (1 | g) for an intercept.")
+    factors = [read[code] for code in number]
+    for call in smooths.values():
+        if "by" in options_of(call) and options_of(call)["by"] not in factors:
+            factors.append(options_of(call)["by"])
 
     # On the left, + and - are arithmetic, as they are in R.
     left = reader.plain(text[:tilde]).strip().removeprefix("{").removesuffix("}")
     return Formula(
         text,
         reader.factor(left, bool(re.fullmatch(r"[\w.]+", left)), whole=False),
-        tuple(read[code] for code in number),
-        tuple(terms),
+        tuple(factors),
+        terms,
         tuple(offset.arguments[0] for offset in offsets.values()),
-        tuple(i for code, i in number.items() if code in expansion.repeated),
-        tuple(i for code, i in number.items() if code in expansion.parents),
-        tuple(tuple(number[code] for code in q if code in number) for q in expansion.quotients),
-        tuple(reader.restored(":".join(term), "") for term in expansion.absent if term),
+        tuple(i for code, i in number.items() if any(code in e.repeated for e in expansions)),
+        tuple(i for code, i in number.items() if any(code in e.parents for e in expansions)),
+        tuple(tuple(number[c] for c in q if c in number) for e in expansions for q in e.quotients),
+        tuple(
+            text[slice(*stand_ins[term[0]].span)]
+            if term[0] in stand_ins
+            else reader.restored(":".join(term), "")
+            for expansion in expansions
+            for term in expansion.absent
+            if term
+        ),
+        tuple(grouped),
+        tuple(smooths.values()),
     )
+
+
+def _groupings(expansion: Expansion, reader: Reader, text: str) -> list[tuple[str, ...]]:
+    """The columns of each grouping after a bar. a/b has two: a, and a with b."""
+    groupings = []
+    for term in filter(None, expansion.terms):
+        factors = [reader.factor(code, code in expansion.names) for code in term]
+        names = [f.arguments[0] if getattr(f, "function", "") == "C" else f for f in factors]
+        groupings.append(tuple(name for name in names if isinstance(name, str)))
+        if len(groupings[-1]) < len(names):
+            break
+    else:
+        if groupings and not expansion.absent:
+            return groupings
+    raise ValueError(f"In {text}, the groups must be named by columns, as in g, a:b or a/b.")
 
 
 def factors_of(name: str) -> set[str] | None:
@@ -248,4 +335,6 @@ def factors_of(name: str) -> set[str] | None:
         formula = written_for(f"y ~ 0 + {name}", (), ())
     except ValueError:
         return None
-    return set(map(label, formula.factors)) if len(formula.terms) == 1 else None
+    return (
+        set(map(label, formula.factors)) if len(formula.terms) == 1 and not formula.mixed else None
+    )

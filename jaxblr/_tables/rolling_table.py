@@ -161,6 +161,11 @@ def rolling_table(
 
 
 def _require_causal(formula: formulas.Formula, prior: str, sigma: float | None) -> None:
+    if formula.mixed:
+        raise ValueError(
+            f"{(formula.bars or formula.smooths)[0].text} learns a variance from the whole table, "
+            "so forecasts would look ahead. Use fit_table, or pass groups as by=."
+        )
     if prior == "learned":
         raise ValueError(
             'prior="learned" comes from the whole table, so forecasts would look ahead. Use '

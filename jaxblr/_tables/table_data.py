@@ -132,7 +132,7 @@ def read(
     """The keys of the groups, and their data."""
     group, keys = tables.groups(df, by, live)
     rows, d = np.flatnonzero(live), len(design.terms)
-    if by and len(rows) > design.chunk_length:  # in this order, few groups span two chunks
+    if by and len(rows) > design.chunk_length():  # in this order, few groups span two chunks
         order = np.argsort(group, kind="stable")
         rows, group = rows[order], group[order]
     total, shared = _empty(group.max() + 1, len(varying), d), np.zeros((0, d + 1))
@@ -165,11 +165,7 @@ def combined(
     """The data of both, with the new groups among the old in the order of their keys."""
     places, ids = np.zeros(1, int), np.zeros(1, int)
     if keys.columns:
-        ids, count = key_order.match(new_keys, keys), len(keys)
-        if (fresh := np.flatnonzero(ids < 0)).size:
-            keys, ids[fresh] = _stacked(keys, new_keys[fresh]), count + np.arange(len(fresh))
-        places, keys = tables.groups(keys, keys.columns)
-        places, ids = places[:count], places[ids]
+        keys, places, ids = united(keys, new_keys)
     total = _empty(max(places.max(), ids.max()) + 1, *old.groups.R.shape[1:])
     total.put(places, old.groups)
     shared = np.vstack([old.shared, new.shared])
@@ -177,6 +173,15 @@ def combined(
         more = _add(total, ids[block], new.groups.members(block), varying)
         shared = triangle(np.vstack([shared, more]))
     return keys, TableData(total, shared, (old.checksum + new.checksum) % 2**64, old.origin)
+
+
+def united(old: Frame, new: Frame) -> tuple[Frame, Ids, Ids]:
+    """The keys of both in order, and the places of the old and of the new ones among them."""
+    ids, keys = key_order.match(new, old), old
+    if (fresh := np.flatnonzero(ids < 0)).size:
+        keys, ids[fresh] = _stacked(old, new[fresh]), len(old) + np.arange(len(fresh))
+    places, keys = tables.groups(keys, keys.columns)
+    return keys, places[: len(old)], places[ids]
 
 
 def _stacked(old: Frame, new: Frame) -> Frame:

@@ -1,9 +1,7 @@
 """What `fit_table` and `fit_groups` return."""
 
 import dataclasses
-import html
 import numbers
-import textwrap
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -11,26 +9,33 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy import sparse
 
 from .._base import display, inputs
 from .._base.status import Status, failures, warn
-from .._learning.population import Population
 from .._model.accuracy import LOO_EXCESS_LEVERAGE
 from .._model.prior import Prior
 from . import (
     answers,
     cells,
     estimates,
+    explained,
     expressions,
+    marginal_means,
+    report,
     table_data,
     table_priors,
-    table_solution,
-    totals,
     variances,
 )
 from . import table as tables
+from . import untransform as untransforms
 from .design import Design
-from .estimates import Estimates, Forecast, Members, Student
+from .estimates import Members, Student
+from .group_answers import GroupAnswers, needing
+from .mixed import data as mixed_data
+from .mixed.answers import MixedAnswers
+from .mixed.data import MixedData
+from .mixed.model import Mixed, MixedModel
 from .table import Frame, NativeTable
 from .table_data import TableData
 from .table_priors import TablePrior
@@ -39,7 +44,6 @@ from .table_solution import TableOptions, TableSolution, solve
 # The names of the answers' columns. A key of `fit_groups` displaces one that is not essential.
 ESSENTIAL = {"term", "mean", "std", "lower", "upper", "status"}
 RESERVED = ESSENTIAL | {"scale", "dof", "prob_positive"}
-_MAX_SHOWN, _MAX_NAME, _WIDTH = 40, 30, 80
 
 Unseen = Literal["population", "raise"]
 
@@ -54,13 +58,14 @@ class TableFit:
     _data: TableData | None  # a stored model may lack them
     _prior: TablePrior
     _solution: TableSolution
+    _mixed: Mixed | None = None  # only a formula with bars or smooths has it
 
     _advice: ClassVar[str] = " A TableFit has its own .predict, .coefficients and .update."
 
     @property
     def terms(self) -> list[str]:
-        """The names of the weights."""
-        return list(self._design.terms)
+        """The names of the weights, without those of bars and smooths."""
+        return self._design.terms[: (self._design.term_of >= 0).sum()]
 
     @property
     def labels(self) -> list[Any]:
@@ -97,7 +102,8 @@ class TableFit:
         """The log marginal likelihood, with all that was learned integrated out.
 
         With `pool=False` it is the sum over the groups that have one. Use `compare` to weigh it.
-        After `fit_groups` it is that of the maximum: the REML or the ML log likelihood.
+        For pooled groups or smooths with `integrate=False`, and after `fit_groups`, it is that of
+        the maximum: the REML or the ML log likelihood.
         """
         each = self._solution.log_evidence
         return np.nan if np.isnan(each).all() else float(np.nansum(each))
@@ -113,9 +119,49 @@ class TableFit:
         """Whether the search for the population reached a maximum. It is True without one."""
         return self._solution.converged
 
+    @property
+    def r_squared(self) -> float | Float[np.ndarray, " G"]:
+        """The share of y's weighted variance that the fitted values explain, groups' effects and all.
+
+        Without an intercept it is of y's squares. With `pool=False` there is one for each group.
+        """
+        data, each = needing(self._data, "r_squared"), bool(self._options.by) > self._options.pool
+        fits, total = self._solution.estimates, explained.total(data, self._design.intercept, each)
+        left = self._mixed.learned.residual if self._mixed else explained.residual(data, fits, each)
+        with np.errstate(all="ignore"):
+            return 1 - left / total if each else float(1 - left / total)
+
     def coefficients(self, level: float = 0.95) -> NativeTable:
-        """A table with a row for each group and term. `scale` is the classical standard error."""
+        """A table of the terms that do not vary, or with `by` a row for each group and term.
+
+        `scale` is the classical standard error.
+        """
         return answers.per_group(self._keys, self._coefficients(level))
+
+    def effects(self, group: str, level: float = 0.95) -> NativeTable:
+        """A table of how each level of a grouping differs from the population, for each term.
+
+        For a smooth's text, such as `"s(x)"`, it is that smooth on a grid.
+        """
+        if self._terms is None:
+            raise ValueError("Only pooled groups and smooths have effects. Use coefficients().")
+        keys, values = self._terms.effects(group, level, self._keys.implementation)
+        require_free(keys.columns, ESSENTIAL - {"status"})
+        return answers.per_group(keys, values)
+
+    def variances(self, level: float = 0.95) -> NativeTable:
+        """A table with a row for each SD, in which `other` is null, and for each correlation.
+
+        `estimate` is the maximum, and the interval is the posterior's. `edf` is a smooth's
+        effective number of weights.
+        """
+        if self._terms:
+            values = self._terms.variances(level)
+        elif self._options.by:
+            raise ValueError("These groups have no learned population. Their noise is sigma_y.")
+        else:
+            values = answers.of_noise(float(self.sigma_y), self._solution.estimates.dof[0], level)
+        return answers.with_nulls(values, self._keys.implementation)
 
     def population(self, level: float = 0.95) -> NativeTable:
         """A table of each term's population mean, with its SD and interval, and `between_std`."""
@@ -125,7 +171,11 @@ class TableFit:
         """A table of a weighted sum of the terms in each group, and its chance to be positive."""
         if not isinstance(weights, Mapping) or not weights:
             raise TypeError("contrast takes a dict from term to weight, such as {'a': 1, 'b': -1}.")
-        x, fits, members = np.zeros(len(self.terms)), self._solution.estimates, self._members
+        x, fits, members = (
+            np.zeros(len(self._design.terms)),
+            self._solution.estimates,
+            self._members,
+        )
         for term, weight in weights.items():
             columns = np.flatnonzero(self._design.select("contrast", term))
             if len(columns) != 1:
@@ -136,14 +186,55 @@ class TableFit:
             x[columns] += float(weight)
         sums, status = fits.latent(members, np.broadcast_to(x, (len(members), len(x))))
         estimates.warn_if_open(status, fits.status[members])
-        values = {"mean": sums.mean, "std": sums.std, **sums.ends(level)}
-        return answers.per_group(self._keys, values | {"prob_positive": sums.prob_positive()})
+        std = sums.std
+        if isinstance(self._answers, MixedAnswers):
+            mean, std, scale, dof = self._answers.fixed(x[None])
+            sums = Student(mean, scale, dof)
+        return answers.per_group(self._keys, answers.of_sums(sums, std, level, signed=True))
+
+    def means(
+        self,
+        table: NativeTable,
+        column: str | Sequence[str] | Mapping[str, Any],
+        pairs: bool = False,
+        *,
+        level: float = 0.95,
+    ) -> NativeTable:
+        """A table of the mean response over a table's rows, with a column set to each value in turn.
+
+        The means are the population's: pooled groups' effects count only if their column is set.
+
+        Args:
+            table: The rows to average over.
+            column: A category, several, or a dict that gives each column its values.
+            pairs: Whether to give the difference of each `first` and `second` instead.
+            level: The probability inside each interval.
+        """
+        inputs.switch("pairs", pairs)
+        keys = self._known_keys
+        values = marginal_means.settings(self._design, keys, column)
+        require_free(values, ESSENTIAL - {"term", "status"})
+        source = self._terms or self._answers
+        if self._terms:
+            whole = [g.by for g in self._terms.model.groupings if set(g.by) <= set(values)]
+            keys = {name: keys[name] for by in whole for name in by}
+        used = [*expressions.columns(*self._design.formula.predictors), *keys]
+        grid, copies = marginal_means.stacked(table, used, values)
+        df = self._design.cleaned(copies, keys, None)
+        live = tables.present(df, df.columns, "Fill them in, or drop those rows.")
+        rows, whole_keys = len(df) // len(grid), {"known": list(keys)} if self._terms else {}
+        names, mix = marginal_means.averages(grid, rows, pairs)
+        total = np.arange(len(grid)).repeat(rows)
+        sums = source.sums(df, live, "population", total, mix, **whole_keys)
+        return answers.per_group(names, answers.of_sums(sums.latent, sums.latent_std, level, pairs))
 
     def predict(
         self,
         new_table: NativeTable,
         level: float | Unseen = 0.95,
         *,
+        latent: bool = False,
+        untransform: bool = False,
         total_by: str | Sequence[str] | None = None,
         missing: Literal["raise", "keep"] = "raise",
         unseen: Unseen = "population",
@@ -151,9 +242,12 @@ class TableFit:
         """A table of predictions of the formula's left side, with intervals for new observations.
 
         Args:
-            new_table: It needs the predictors and the `by` columns. After a weighted fit, a table
+            new_table: It needs the predictors and the groupings. After a weighted fit, a table
                 without the weights gets only `mean` and `latent_std`.
             level: The probability inside each interval. `unseen` may stand in its place.
+            latent: Whether the interval is for the mean response, without the noise.
+            untransform: Whether to undo a monotone left side, such as `np.log(y)`. The columns are
+                then `median`, `lower` and `upper`.
             total_by: Columns, for each value of which to predict the sum of its rows. With `[]`
                 there is one sum of all. By default the result is row for row.
             missing: With `"keep"`, a row with a gap gets nulls, or in pandas NaN, and so does its
@@ -162,16 +256,66 @@ class TableFit:
         """
         if isinstance(level, str):
             unseen, level = level, 0.95
+        inputs.switch("latent", latent)
+        inputs.switch("untransform", untransform)
+        undo = untransforms.inverse(self._design) if untransform else None
         over = () if total_by is None else tables.names("total_by", total_by)
         df = self._frame(new_table, *over)
-        live, fits = tables.answerable(df, missing), self._solution.estimates
-        ids = answers.fitted_groups(df, live, self._keys, fits, unseen)
-        nulls = answers.needing_weights(df, self._options.weights)
-        if total_by is not None:
-            return self._totals(df, live, ids, over, level, nulls)
-        forecast = self._forecast(df, live, ids)
-        estimates.warn_if_open(forecast.status, fits.status[ids])
-        return answers.per_row(df, live, forecast.columns(level), nulls)
+        live = tables.answerable(df, missing)
+        nulls = answers.needing_weights(df, self._options.weights, latent)
+        if total_by is None:
+            rows = self._answers.rows(df, live, unseen)
+            if undo:
+                values = untransforms.of_rows(undo, rows.latent if latent else rows.observed, level)
+            else:
+                values = rows.columns(level, latent)
+            return answers.per_row(df, live, values, [name for name in nulls if name in values])
+
+        response = self._design.formula.response
+        require_free(over, RESERVED | {"median" if undo else "latent_std"})
+        if not (undo or untransforms.is_linear(response)):
+            raise ValueError(
+                f"A sum of {expressions.label(response)} is no total of the column itself. Pass "
+                "untransform=True for that, or add up the draws of sample()."
+            )
+        if not live.any():
+            raise ValueError("The table has no complete row to take a total of.")
+        tables.present(df, over, "A total needs a key in every row. Fill them in, or drop them.")
+        total, keys = tables.groups(df, over)
+        answered, numbers = np.unique(total[live], return_inverse=True)
+        if undo:
+            draws = self._answers.draws(df, live, unseen, latent)
+            values = untransforms.of_totals(undo, draws, numbers, level)
+            nulls = [] if latent or not nulls else list(values)
+        else:
+            if not isinstance(response, str):
+                message = f"These are totals of {expressions.label(response)}, not of a raw column."
+                warn(message, UserWarning)
+            each = sparse.eye_array(len(answered), format="csr")
+            values = self._answers.sums(df, live, unseen, numbers, each).columns(level, latent)
+        whole = np.bincount(total, ~live) == 0
+        values = {name: a[whole[answered]] for name, a in values.items()}
+        return answers.per_row(keys, whole, values, nulls, keep=True)
+
+    def sample(
+        self, table: NativeTable, draws: int, seed: int = 0, latent: bool = False
+    ) -> Float[np.ndarray, "draws rows"]:
+        """Joint draws of the formula's left side for a table's rows, or with `latent` of its mean.
+
+        Rows of one group that was not fitted share one draw from the population.
+        """
+        inputs.switch("latent", latent)
+        count, seed = inputs.integer("draws", draws, 1), inputs.integer("seed", seed, 0)
+        df, weights = self._frame(table), self._options.weights
+        if weights and weights not in df.columns and not latent:
+            raise ValueError(
+                f"The fit was weighted, so new observations need the column {weights!r}. Add it, "
+                "or pass latent=True."
+            )
+        live = tables.present(df, df.columns, "Fill them in, or drop those rows.")
+        if not len(df):
+            return np.zeros((count, 0))
+        return np.vstack([*self._answers.draws(df, live, "population", latent).parts(count, seed)])
 
     def residuals(self, table: NativeTable) -> NativeTable:
         """A table that predicts each of the fitted rows from all the others, row for row.
@@ -179,19 +323,17 @@ class TableFit:
         `mean` and `std` are that prediction, `z` is `(y - mean) / std`, and `leverage` is the share
         of its own y in a row's fitted value. What was learned is held at its maximum.
         """
-        data = self._needing_data("residuals")
-        df = frame(table, self._design, self._keys.to_dict(), self._options.weights)
+        data = needing(self._data, "residuals")
+        df = frame(table, self._design, self._known_keys, self._options.weights)
         live = tables.answerable(df, "raise" if self._options.missing == "raise" else "keep")
-        live, fits = tables.weighted(df, live, self._options.weights), self._at_maximum
-        ids = answers.fitted_groups(df, live, self._keys, fits, "raise")
-        values, cross, start, checksum = np.zeros((4, len(ids))), np.zeros(len(self.terms)), 0, 0
-        for chunk in self._design.chunks(df, np.flatnonzero(live), True, self._options.weights):
-            rows, start = slice(start, start + len(chunk.X)), start + len(chunk.X)
-            weights = 1 if chunk.weights is None else chunk.weights
-            values[:, rows] = fits.left_out(ids[rows], chunk.X, chunk.target(), weights)
-            values[0, rows] += chunk.offset
+        live = tables.weighted(df, live, self._options.weights)
+        values, cross, checksum = np.zeros((4, len(df))), np.zeros(len(self._design.terms)), 0
+        for chunk, mean, scale, noise in self._answers.at_maximum(df, live):
+            noise = noise * np.sqrt(chunk.noises())
+            values[:, chunk.rows] = estimates.left_out(chunk.target(), mean, scale, noise)
+            values[0, chunk.rows] += chunk.offset
             checksum += table_data.checksum_of(chunk)
-            cross += weights * chunk.target(data.origin) @ chunk.X
+            cross += chunk.target(data.origin) / chunk.noises() @ chunk.X
         if (values[3] > 1 + LOO_EXCESS_LEVERAGE).any():
             raise ValueError("These rows cannot have been in the fit. For new rows use predict.")
         if not data.agrees(checksum, cross):
@@ -200,29 +342,28 @@ class TableFit:
                 "that were in the fit: for any others, use predict."
             )
             warn(message, UserWarning)
-        return answers.per_row(df, live, dict(zip(("mean", "std", "z", "leverage"), values)))
+        return answers.per_row(
+            df, live, dict(zip(("mean", "std", "z", "leverage"), values[:, live]))
+        )
 
     def update(self, table: NativeTable) -> "TableFit":
         """A new model with these rows too. It keeps the levels and the knots."""
-        design, options, old = self._design, self._options, self._needing_data("update")
-        df = frame(table, design, self._keys.to_dict(), options.weights)
+        design, options, old = self._design, self._options, needing(self._data, "update")
+        df = frame(table, design, self._known_keys, options.weights)
         if not len(df):
             return self
-        read_keys = options.by if isinstance(design.formula.source, str) else ()
+        read_keys = (
+            (*options.by, *design.formula.keys) if isinstance(design.formula.source, str) else ()
+        )
         live = tables.weighted(df, complete(df, read_keys, options.missing), options.weights)
         varying = _by_group(options, old.groups.whole)
         new = table_data.read(design, df, live, options.by, options.weights, varying, old.origin)
         keys, data = table_data.combined(self._keys, old, *new, varying)
         del new  # it may be as large as the model
-        return fitted(design, options, keys, data, self._next_prior)
-
-    def _needing_data(self, caller: str) -> TableData:
-        if self._data is None:
-            raise ValueError(
-                f"{caller} needs a summary of the rows, which this model lacks, since an earlier "
-                "release of jaxblr stored it. Call fit_groups on the table again."
-            )
-        return self._data
+        mixed = self._mixed and self._mixed.data
+        if mixed:
+            mixed = mixed.plus(mixed_data.read(design, options, df, live, data, mixed))
+        return fitted(design, options, keys, data, self._next_prior, mixed)
 
     @property
     def _next_prior(self) -> TablePrior:
@@ -236,16 +377,40 @@ class TableFit:
         return np.arange(len(self._keys) if self._options.by else 1)
 
     @cached_property
-    def _at_maximum(self) -> Estimates:
-        options, data = self._options._replace(integrate=False), self._needing_data("residuals")
-        return solve(self._design, options, self._keys, data, self._prior).estimates
+    def _known_keys(self) -> dict[str, Any]:
+        """The keys that each column of a grouping had."""
+        frames = self._mixed.data.keys if self._mixed else [self._keys]
+        return {name: keys[name] for keys in frames for name in keys.columns}
 
     @cached_property
-    def _joint(self) -> tuple[Bool[np.ndarray, " D"], Population]:
-        """Only totals need it, so a model does not carry it until then."""
-        return table_solution.joint(self._options, self._needing_data("total_by"))
+    def _answers(self) -> GroupAnswers | MixedAnswers:
+        design, options, fits = self._design, self._options, self._solution.estimates
+        if not self._mixed:
+            return GroupAnswers(design, options, self._keys, self._data, self._prior, fits)
+        model = MixedModel(
+            design, options, needing(self._data, "It"), self._prior, self._mixed.data
+        )
+        return MixedAnswers(model, self._mixed.learned, fits)
+
+    @cached_property
+    def _terms(self) -> MixedAnswers | None:
+        """What knows the variances and the effects. For pooled groups it is made when needed."""
+        options = self._options
+        if isinstance(self._answers, MixedAnswers):
+            return self._answers
+        if not options.pool or options.prior == "population" or not any(options.varying):
+            return None
+        data, noises = needing(self._data, "That"), np.ones(len(self._keys))
+        if options.noise != "shared":
+            noises = self._solution.estimates.noise[:-1] / self.sigma_y
+        mixed, data = mixed_data.of_groups(self._design, options, self._keys, data, noises)
+        model = MixedModel(self._design, options, data, self._next_prior, mixed)
+        learned, mixture, solution = model.learn()
+        return MixedAnswers(model, learned, solution.estimates, mixture)
 
     def _coefficients(self, level: float) -> answers.Answer:
+        if isinstance(self._answers, MixedAnswers):
+            return self._answers.coefficients(level)
         return answers.coefficients(self.terms, self._solution.estimates, self._members, level)
 
     def _population(self, level: float) -> answers.Answer:
@@ -255,63 +420,9 @@ class TableFit:
 
     def _frame(self, table: NativeTable, *others: str) -> Frame:
         options, used = self._options, expressions.columns(*self._design.formula.predictors)
-        df = tables.frame(table, [*used, *options.by, *others], optional=options.weights)
-        keys = {name: () for name in others if name not in used} | self._keys.to_dict()
+        df = tables.frame(table, [*used, *self._known_keys, *others], optional=options.weights)
+        keys = {name: () for name in others if name not in used} | self._known_keys
         return self._design.cleaned(df, keys, options.weights)
-
-    def _forecast(self, df: Frame, live: np.ndarray, ids: np.ndarray) -> Forecast:
-        values, status, start = np.zeros((4, len(ids))), np.zeros(len(ids), np.int32), 0
-        for chunk in self._design.chunks(df, np.flatnonzero(live), False, self._options.weights):
-            rows, start = slice(start, start + len(chunk.X)), start + len(chunk.X)
-            new, latent, status[rows] = self._solution.estimates.forecast(
-                ids[rows], chunk.X, chunk.weights, chunk.offset
-            )
-            values[:, rows] = *new, latent.scale
-        new = Student(*values[:3])
-        return Forecast(new, new._replace(scale=values[3]), status)
-
-    def _totals(
-        self,
-        df: Frame,
-        live: np.ndarray,
-        ids: np.ndarray,
-        over: tuple[str, ...],
-        level: float,
-        nulls: Sequence[str],
-    ) -> NativeTable:
-        options, fits = self._options, self._solution.estimates
-        require_free(over, RESERVED | {"latent_std"})
-        if not live.any():
-            raise ValueError("The table has no complete row to take a total of.")
-        if not isinstance(response := self._design.formula.response, str):
-            message = f"These are totals of {expressions.label(response)}, not of the raw column."
-            warn(message, UserWarning)
-        tables.present(df, over, "A total needs a key in every row. Fill them in, or drop them.")
-        total, keys = tables.groups(df, over)
-        group = tables.groups(df, options.by, live)[0]
-        pairs = total[live] * (group.max() + 1) + group
-        _, example, share = np.unique(pairs, return_index=True, return_inverse=True)
-        x, start = np.zeros((len(example), len(self.terms))), 0
-        noise, offset = np.zeros((2, len(example)))
-        for chunk in self._design.chunks(df, np.flatnonzero(live), False, options.weights):
-            part, start = share[start:][: len(chunk.X)], start + len(chunk.X)
-            np.add.at(x, part, chunk.X)
-            np.add.at(offset, part, chunk.offset)
-            with np.errstate(divide="ignore"):
-                np.add.at(noise, part, 1 if chunk.weights is None else 1 / chunk.weights)
-        answered, numbers = np.unique(total[live][example], return_inverse=True)
-        shares, factor = totals.Shares(numbers, ids[example], x, noise, offset), np.ones(())
-        linked = options.pool and options.prior != "population" and len(numbers) > len(answered)
-        if linked and fits.status.max() < Status.IMPROPER:
-            kept, joint = self._joint
-            factor = joint.dependence(numbers, shares.member, x[:, kept])
-        noises = options.noise if options.pool or not options.by else "separate"
-        forecast, deviations = totals.forecast(shares, fits, factor, noises)
-        estimates.warn_if_open(forecast.status, fits.status[ids].max())
-        values = forecast.columns(level) | deviations
-        whole = np.bincount(total, ~live) == 0
-        values = {name: a[whole[answered]] for name, a in values.items()}
-        return answers.per_row(keys, whole, values, nulls, keep=True)
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -321,9 +432,10 @@ class TableFit:
     def _cause(self) -> str:
         return self._solution.cause
 
-    def _summary(self) -> tuple[list[str], dict[str, Any], list[str]]:
-        """The lines above a table of the terms, that table, and the lines below it."""
+    def _report(self) -> report.Report:
         options, facts = self._options, [f"{self._solution.rows:,.0f} rows"]
+        for keys in self._mixed.data.keys if self._mixed else ():
+            facts += [f"{len(keys):,} groups by {':'.join(keys.columns)}"]
         if options.by:
             how = "pooled" if options.pool else "each alone"
             facts += [f"{len(self._keys):,} groups by {', '.join(options.by)}", how]
@@ -344,36 +456,28 @@ class TableFit:
                 table = {name: table[name] for name in ("term", "mean", "std", "lower", "upper")}
         if "lower" in table:
             note += ", with 95% intervals"
-        dof = "" if self.noise_dof is None else f", noise_dof {self.noise_dof:.3g}"
-        last = f"sigma_y {sigma:.5g}{dof}, log evidence {self.log_evidence:.2f}"
-        below = [f"{note}.", last if self.converged else f"{last}, NOT converged", self._cause]
-        return (
-            [display.title(self, *facts), self._design.formula.text],
+        parts: list[Any] = [
+            display.title(self, *facts),
+            self._design.formula.text,
             table,
-            list(filter(None, below)),
-        )
+            f"{note}.",
+        ]
+        if isinstance(self._answers, MixedAnswers):
+            parts += report.of_variances(self._answers.variances(0.95))
+        dof = "" if self.noise_dof is None else f", noise_dof {self.noise_dof:.3g}"
+        share = "" if options.by else f", R² {self.r_squared:.3f}"
+        last = f"sigma_y {sigma:.5g}{dof}{share}, log evidence {self.log_evidence:.2f}"
+        return [
+            *parts,
+            last if self.converged else f"{last}, NOT converged",
+            *filter(None, [self._cause]),
+        ]
 
     def __repr__(self) -> str:
-        above, table, below = self._summary()
-        half = _MAX_NAME // 2
-        names = [
-            n if len(n) <= _MAX_NAME else f"{n[: half - 1]}…{n[-half:]}" for n in table.pop("term")
-        ]
-        wrap = lambda text, indent="  ": textwrap.fill(
-            text, _WIDTH, initial_indent=indent, subsequent_indent="  "
-        )
-        rows = display.table("term", names, table, _MAX_SHOWN)
-        return "\n".join([wrap(above[0], ""), wrap(above[1]), rows, *map(wrap, below)])
+        return report.text(self._report())
 
     def _repr_html_(self) -> str:
-        above, table, below = self._summary()
-        cell = lambda tag, v: (
-            f"<{tag}>{html.escape(v if isinstance(v, str) else f'{v:.5g}')}</{tag}>"
-        )
-        lines = lambda texts: f"<p>{'<br>'.join(map(html.escape, texts))}</p>"
-        rows = ["".join(cell("th", name) for name in table)]
-        rows += ["".join(cell("td", v) for v in row) for row in zip(*table.values())]
-        return f"{lines(above)}<table><tr>{'</tr><tr>'.join(rows)}</tr></table>{lines(below)}"
+        return report.as_html(self._report())
 
 
 def require_free(names: Collection[str], taken: set[str] = RESERVED) -> None:
@@ -437,13 +541,27 @@ def first_data(
 
 
 def fitted(
-    design: Design, options: TableOptions, keys: Frame, data: TableData, prior: TablePrior
+    design: Design,
+    options: TableOptions,
+    keys: Frame,
+    data: TableData,
+    prior: TablePrior,
+    mixed: MixedData | None = None,
 ) -> TableFit:
     """Solve, and warn of whatever went wrong."""
     if options.pool and options.default_varying:
         marked = variances.varying(data.groups.R, design.intercept)
         options = options._replace(varying=tuple(marked.tolist()))
-    model = TableFit(design, options, keys, data, prior, solve(design, options, keys, data, prior))
+    if mixed:
+        terms = MixedModel(design, options, data, prior, mixed)
+        learned, mixture, solution = terms.learn()
+        model = TableFit(design, options, keys, data, prior, solution, Mixed(mixed, learned))
+        # The factor is at hand, and would be slow to make again.
+        vars(model)["_answers"] = MixedAnswers(terms, learned, solution.estimates, mixture)
+    else:
+        model = TableFit(
+            design, options, keys, data, prior, solve(design, options, keys, data, prior)
+        )
     if lines := failures(model):
         warn("\n".join(lines))
     elif model._cause:

@@ -77,7 +77,7 @@ def standardised(design: Design, top: Float[np.ndarray, "D+1 D+1"], rows: float)
     whole, spread = np.linalg.norm(top, axis=0), np.linalg.norm(top[first:], axis=0)
     spread = np.where(spread > 1e-12 * whole, spread, np.where(whole > 0, whole, rows**0.5))
     scale = spread[-1] / spread[:-1]
-    scale[:first] = np.inf
+    scale[:first] = scale[design.term_of < 0] = np.inf
     return TablePrior(np.zeros(len(scale)), scale)
 
 

@@ -65,21 +65,9 @@ def solve(
     if options.prior == "population":
         return _given(design, options, keys, data, prior)
 
-    # Flat columns that depend on each other are left out, and become open directions.
     top = data.triangle()[:, :-1]
-    columns = dependence.find(top)
-    cause = dependence.sentences(top, columns, design.terms)
-    if cause and not prior.flat.all():
-        columns = _among(prior.flat, top)
-    if not (kept := columns.kept).any():
-        raise ValueError("Every column of the model is 0 in every row. Give it an intercept.")
-    if cause:
-        fate = "depend on the prior" if kept.all() else "are NaN"
-        cause += (
-            f" So those weights {fate}. Predictions for rows like these hold. If a column only "
-            "looks dependent because of a huge offset, as powers of dates do, centre it."
-        )
-
+    columns, cause = determined(top, prior, design.terms)
+    kept = columns.kept
     intercept = np.eye(1, len(kept))
     origin, data = intercept[0] * data.origin, data.with_columns(kept)
     weak = table_priors.weak(prior, options.prior, design)[kept]
@@ -101,6 +89,25 @@ def solve(
         worse = np.maximum(fits.status, np.int32(Status.ILL_CONDITIONED))
         fits = fits._replace(status=np.where(rounded, worse, fits.status))
     return solution._replace(estimates=fits, cause=f"{cause} {solution.cause}".strip())
+
+
+def determined(
+    top: Float[np.ndarray, "M D"], prior: TablePrior, terms: Sequence[str]
+) -> tuple[Dependence, str]:
+    """Flat columns that depend on each other are left out, and become open directions."""
+    columns = dependence.find(top)
+    cause = dependence.sentences(top, columns, terms)
+    if cause and not prior.flat.all():
+        columns = _among(prior.flat, top)
+    if not columns.kept.any():
+        raise ValueError("Every column of the model is 0 in every row. Give it an intercept.")
+    if cause:
+        fate = "depend on the prior" if columns.kept.all() else "are NaN"
+        cause += (
+            f" So those weights {fate}. Predictions for rows like these hold. If a column only "
+            "looks dependent because of a huge offset, as powers of dates do, centre it."
+        )
+    return columns, cause
 
 
 def _alone(
@@ -202,15 +209,9 @@ def _pooled(
     if options.maximised:
         return solution
 
-    # The means are taken to have the Student-t of least squares, with their integrated covariance.
-    dof = np.array([rows - len(weak) if learn_noise else np.inf])
-    root = _root(np.asarray(learned.mean_cov)[np.ix_(weak, weak)])
-    root *= np.sqrt(1 - 2 / np.where(dof > 2, dof, np.inf))
-    k = np.array([weak.sum()])
-    peak = evidence.peak(root[None], k, dof)
-    return solution._replace(
-        evidence=WeakEvidence(solution.log_evidence, peak, k, rows - len(weak) + k)
-    )
+    cov = np.asarray(learned.mean_cov)[np.ix_(weak, weak)]
+    parts = evidence.of_mixture(solution.log_evidence, cov, rows - len(weak), learn_noise)
+    return solution._replace(evidence=parts)
 
 
 def _learned(options: TableOptions, data: TableData, varying: Bool[np.ndarray, " D"]) -> Population:
@@ -261,14 +262,6 @@ def of_learned(learned: Pooled, fits: Estimates, rows: float, cause: str) -> Tab
         population=table_priors.of_prior(learned.prior, len(learned.mean_cov)),
         noise_dof=None if learned.noise_dof is None else float(learned.noise_dof),
     )
-
-
-def _root(cov: Float[np.ndarray, "K K"]) -> Float[np.ndarray, "K K"]:
-    """NaN if the fit failed."""
-    try:
-        return np.linalg.cholesky(cov)
-    except np.linalg.LinAlgError:
-        return np.full(cov.shape, np.nan)
 
 
 def _among(flat: Bool[np.ndarray, " D"], R: Float[np.ndarray, "*batch M D"]) -> Dependence:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .estimates import Estimates, Forecast, Student, Values
+from .estimates import Estimates, Prediction, Student, Values
 
 
 class Shares(NamedTuple):
@@ -23,8 +23,8 @@ class Shares(NamedTuple):
 
 def forecast(
     shares: Shares, fits: Estimates, factor: Float[np.ndarray, " T"] | float, noises: str
-) -> tuple[Forecast, dict[str, Float[np.ndarray, " T"]]]:
-    """The totals, and their SDs. A total's latent variance is `factor` times that of its shares.
+) -> tuple[Prediction, Int[np.ndarray, " T"]]:
+    """The totals and their statuses. A latent variance is `factor` times that of its shares.
 
     The groups' `noises` are "shared", "independent", or "separate" if each was fitted alone.
     """
@@ -44,8 +44,7 @@ def forecast(
         dof, latent_square, square = _of_independent(shares, each, noise, factor)
     mean = shares.summed(each.mean + shares.offset)
     observed, latent = (Student(mean, np.sqrt(a), dof) for a in (square, latent_square))
-    deviations = {"std": np.sqrt(variance), "latent_std": np.sqrt(latent_variance)}
-    return Forecast(observed, latent, worst), deviations
+    return Prediction(observed, latent, np.sqrt(variance), np.sqrt(latent_variance)), worst
 
 
 def _welch(total: Int[np.ndarray, " P"], squares: Values, dof: Values) -> Values:

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -36,6 +37,12 @@ class Logistic(NamedTuple):
     slope: Float[Array, " P"] | None
 
 
+def points(size: int, which: int = 0) -> Float[np.ndarray, "M P"]:
+    """A lattice in the unit cube of so many dimensions. The first is the finest."""
+    m, steps = _SIZES[which], [pow(_GENERATORS[which], j, _SIZES[which]) for j in range(size)]
+    return ((np.outer(np.arange(m), steps) + m // 2) % m + 0.5) / m
+
+
 def weighted(
     height: Height, proposal: Logistic, coarseness: Int[Array, ""]
 ) -> tuple[Float[Array, "M P"], Float[Array, " M"], Float[Array, ""]]:
@@ -45,10 +52,9 @@ def weighted(
     """
     size, index = len(proposal.centre), jnp.arange(MAX_NODES)
     which = jnp.minimum(coarseness, sum(m >= _NODES_PER_ENTRY * size for m in _SIZES[1:]))
-    powers = [[pow(a, j, m) for j in range(size)] for m, a in zip(_SIZES, _GENERATORS)]
-    m, steps = jnp.array(_SIZES)[which], jnp.array(powers)[which, proposal.order]
-    points = ((index[:, None] * steps + m // 2) % m + 0.5) / m
-    offsets = proposal.width * jax.scipy.special.logit(points)
+    lattices = [np.resize(points(size, k), (MAX_NODES, size)) for k in range(len(_SIZES))]
+    m, cube = jnp.array(_SIZES)[which], jnp.array(np.stack(lattices))[which][:, proposal.order]
+    offsets = proposal.width * jax.scipy.special.logit(cube)
     nodes = proposal.centre + offsets
     if proposal.slope is not None:
         nodes += jnp.outer(offsets[:, proposal.order.argmin()], proposal.slope)
@@ -57,7 +63,7 @@ def weighted(
     def if_used(step: tuple[Array, Array]) -> Array:
         return lax.cond(step[0] < m, height, lambda _: -jnp.inf, step[1])
 
-    heights = lax.map(if_used, (index, nodes)) - jnp.log(points * (1 - points)).sum(1)
+    heights = lax.map(if_used, (index, nodes)) - jnp.log(cube * (1 - cube)).sum(1)
     usable = heights > -jnp.inf
     heights = jnp.where(usable, heights, 0)
 

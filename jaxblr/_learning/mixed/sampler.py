@@ -1,0 +1,84 @@
+"""Importance sampling on a lattice, from a proposal that follows the density along each axis."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+from ..terms import lattice
+
+Nodes = Float[np.ndarray, "N P"]
+Each = Float[np.ndarray, " N"]
+Height = Callable[[Nodes], Each]  # a log density, up to a constant
+
+_OFFSETS = np.sinh(np.linspace(-3.6, 3.6, 17))  # of a scan, in widths
+_FINE = np.sinh(np.linspace(-5.5, 5.5, 1101))
+_NORMALS = np.linspace(-6, 6, 241)
+_LEAST_DECAY = 0.1  # of the log density for each width, beyond the scan
+_MAX_SCANS, _MAX_ROUNDS = 5, 4
+_GOOD_SHARE, _LEAST_SHARE = 0.5, 0.1  # effective shares of the nodes
+
+
+class Sample(NamedTuple):
+    nodes: Nodes
+    weights: Each
+    log_terms: Each  # their exponentials add up to the integral
+
+
+def sample(
+    height: Height, centre: Float[np.ndarray, " P"], width: Float[np.ndarray, " P"]
+) -> Sample:
+    """The last call of `height` is on the nodes that are returned.
+
+    The scans give each entry a map under which it is about standard normal. A normal proposal in
+    those coordinates then adapts to how the entries depend on each other.
+    """
+    p, quantiles = len(centre), _scanned(height, centre, width)
+    slopes = np.diff(quantiles) / np.diff(_NORMALS)
+    normals = special.ndtri(lattice.points(p + 1)[:, 1:])
+    mean, root, room = np.zeros(p), np.eye(p), 1 + 0.4 / np.sqrt(p)
+    for _ in range(_MAX_ROUNDS):
+        z = np.clip(mean + room * normals @ root.T, _NORMALS[0], _NORMALS[-1])
+        nodes = np.transpose([np.interp(a, _NORMALS, b) for a, b in zip(z.T, quantiles)])
+        piece = np.searchsorted(_NORMALS[1:-1], z)
+        log_terms = np.log(room * root.diagonal() * slopes[np.arange(p), piece]).sum(1)
+        log_terms += (normals**2 + np.log(2 * np.pi)).sum(1) / 2 - np.log(len(z))
+        log_terms = np.fmax(log_terms + height(nodes), -np.inf)
+        weights, power = special.softmax(log_terms), 1.0
+        # If a few nodes would take all the weight, move the target toward the proposal.
+        while (effective := 1 / (weights @ weights)) < _LEAST_SHARE * len(z) and power > 0.01:
+            weights = special.softmax((power := 0.8 * power) * log_terms)
+        if effective > _GOOD_SHARE * len(z):
+            break
+        # The old proposal counts as so many nodes, since few cannot tell many covariances.
+        trust, apart = effective / (effective + 2 * p), z - weights @ z
+        cov = trust * (apart.T * weights) @ apart + (1 - trust) * root @ root.T
+        mean, root = mean + trust * (weights @ z - mean), np.linalg.cholesky(cov)
+    return Sample(nodes, weights, log_terms)
+
+
+def _scanned(height: Height, centre: np.ndarray, width: np.ndarray) -> Float[np.ndarray, "P Z"]:
+    """The quantiles of each entry at `_NORMALS`, with the other entries at their medians."""
+    p, middle = len(centre), len(_NORMALS) // 2
+    for _ in range(_MAX_SCANS):
+        nodes = centre + (np.diag(width)[:, None] * _OFFSETS[:, None]).reshape(-1, p)
+        heights = np.fmax(height(nodes), -np.inf).reshape(p, -1)
+        offsets = np.array([_quantiles(np.maximum(h - h.max(), -500)) for h in heights])
+        quantiles = centre[:, None] + width[:, None] * offsets
+        shift, stretch = offsets[:, middle], (offsets[:, middle + 20] - offsets[:, middle - 20]) / 2
+        centre, width = quantiles[:, middle], width * np.clip(stretch, 0.1, 3)
+        if (abs(shift) < stretch).all() and (abs(np.log(stretch)) < 1).all():
+            break
+    return quantiles
+
+
+def _quantiles(heights: Float[np.ndarray, " S"]) -> Float[np.ndarray, " Z"]:
+    """Between the points of a scan the log density is straight, and beyond them it falls."""
+    decay = np.maximum((heights[[1, -2]] - heights[[0, -1]]) / np.diff(_OFFSETS)[0], _LEAST_DECAY)
+    middles = (_FINE[1:] + _FINE[:-1]) / 2
+    beyond = np.maximum(abs(middles) - _OFFSETS[-1], 0) * np.where(middles < 0, *decay)
+    mass = np.exp(np.interp(middles, _OFFSETS, heights) - beyond) * np.diff(_FINE)
+    cumulative = np.append(0, np.cumsum(mass))
+    return np.interp(special.ndtr(_NORMALS), cumulative / cumulative[-1], _FINE)

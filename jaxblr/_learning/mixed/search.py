@@ -1,0 +1,160 @@
+"""The root at which the evidence is highest, by steps of average information."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from .scores import LEAST_ROOT, Axes, Scores, gram, principal, scores
+from .system import Fit, Root, System
+
+# Each climb begins where the SD that each effect adds to the average row is so many noise SDs.
+_STARTS = 0.4, 0.02, 20.0
+_MANY_WEIGHTS = 1500  # beyond this many there is only the first climb
+_MAX_STEPS, _HALVINGS = 300, 12
+_RIDGE = 1e-9
+_UNKNOWN = 1e-9  # the share of a variance's information under which the rows say nothing of it
+
+
+class Maximum(NamedTuple):
+    last: Scores  # at the last point that was tried
+    root: Root  # one more step on
+    noise: float
+    residual: float  # the sum of squares that the fitted values leave
+    value: float
+    converged: bool
+
+    @property
+    def edf(self) -> Float[np.ndarray, " K"]:
+        """The effective number of weights along each axis."""
+        counts = self.last.fitted.system.counts
+        return (
+            counts * self.last.precision.diagonal() * self.last.axes.lengths**2 * self.root.any(0)
+        )
+
+
+class Unidentified(ValueError):
+    """The rows cannot tell the variances of some effects."""
+
+    def __init__(self, effects: Bool[np.ndarray, " K"], noise: bool) -> None:
+        self.effects, self.noise = effects, noise
+
+
+def maximum(system: System, tol: float, tick: Callable[[], object]) -> Maximum:
+    """A climb ends when its next step would gain less than `tol`."""
+    many, tops = sum(term.size for term in system.terms) > _MANY_WEIGHTS, list[Maximum]()
+    for size in _STARTS[: 1 if many else None]:
+        axes = Axes(np.eye(len(system.counts)), size * np.sqrt(system.fixed.rows / system.counts))
+        with suppress(np.linalg.LinAlgError):
+            start = scores(Fit(system, axes.root), axes)
+            if not tops:
+                _require_identified(start)
+            tops.append(_climb(start, tol, tick))
+    return max(tops, key=lambda top: top.value + 1e-6 * top.converged)
+
+
+def _climb(here: Scores, tol: float, tick: Callable[[], object]) -> Maximum:
+    system = here.fitted.system
+    for _ in range(_MAX_STEPS):
+        tick()
+        step, value = _step(here), here.fitted.value
+        gain = step @ here.gradient / 2
+        if gain < tol:
+            last = _moved(here, step)
+            lengths = np.where(last.lengths > 10 * LEAST_ROOT, last.lengths, 0)
+            return Maximum(
+                here, last.directions * lengths, *_squares(here, step), value + gain, True
+            )
+        # The evidence is a difference of sums as large as those of y alone.
+        rounding = 1e-15 * (abs(value) + system.gram[-1, -1] / here.fitted.noise)
+        for halving in range(_HALVINGS):
+            axes = _moved(here, step / 3**halving)
+            with suppress(np.linalg.LinAlgError):
+                if (fitted := Fit(system, axes.root)).value > value - rounding:
+                    break
+        else:
+            break
+        if fitted.value < value + rounding and gain < 1e-3 and halving:
+            break
+        here = scores(fitted, axes)
+    converged = bool(gain < max(1e-5, 100 * rounding))
+    return Maximum(here, here.axes.root, *_squares(here, 0 * step), here.fitted.value, converged)
+
+
+def _squares(here: Scores, step: Float[np.ndarray, " P"]) -> tuple[float, float]:
+    """The noise and the residual after a small step."""
+    fitted, fixed = here.fitted, here.fitted.system.fixed
+    u, ratio = fitted.mean[: len(fitted.mean) - fixed.flat], np.exp(-step @ here.explained)
+    return fitted.noise * (ratio if fixed.noise is None else 1), (fitted.rss - u @ u) * ratio
+
+
+def unfolded(system: System, x: Float[np.ndarray, "*batch P"]) -> Float[np.ndarray, "*batch K K"]:
+    (i, j), A = system.entries, np.zeros((*x.shape[:-1], *system.pattern.shape))
+    A[..., i, j] = A[..., j, i] = x
+    return A
+
+
+def by_cell(
+    system: System, A: np.ndarray, function: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """A function of each cell's eigenvalues, for any batch of symmetric matrices."""
+    diagonal, result = np.arange(A.shape[-1]), np.zeros(A.shape)
+    result[..., diagonal, diagonal] = function(A[..., diagonal, diagonal])
+    for cell in (cell for cell in system.cells if cell.stop - cell.start > 1):
+        sizes, turn = np.linalg.eigh(A[..., cell, cell])
+        result[..., cell, cell] = turn * function(sizes)[..., None, :] @ turn.mT
+    return result
+
+
+def _step(here: Scores) -> Float[np.ndarray, " P"]:
+    """Newton's step in the covariance, which stiffens toward a variance of 0 as a root's does."""
+    system, lengths = here.fitted.system, here.axes.lengths
+    moves = unfolded(system, np.eye(len(here.gradient))) / (lengths + lengths[:, None])
+    falling = by_cell(system, here.slope, lambda sizes: np.minimum(sizes, 0))
+    curvature = here.information - 2 * np.tensordot(falling @ moves, moves, ((1, 2), (1, 2)))
+    scale = np.sqrt(np.maximum(abs(curvature.diagonal()), np.finfo(float).tiny))
+    sizes, turn = np.linalg.eigh(curvature / scale / scale[:, None])
+    return turn @ (here.gradient / scale @ turn / np.maximum(abs(sizes), _RIDGE)) / scale
+
+
+def level_root(here: Scores) -> Root:
+    """The root of the average level's precision."""
+    return by_cell(here.fitted.system, here.precision, lambda a: np.sqrt(np.maximum(a, 1e-30)))
+
+
+def _moved(here: Scores, step: Float[np.ndarray, " P"]) -> Axes:
+    """The step is taken in the levels' precision, where for balanced ones it ends at the top."""
+    system, (directions, lengths), root = here.fitted.system, here.axes, level_root(here)
+    relative = root @ unfolded(system, step) @ root
+    relative = by_cell(system, relative, lambda d: np.minimum(d, 30) / np.maximum(1 - d, 0.1))
+    inverse = np.linalg.inv(root)
+    cov = np.diag(lengths**2) + inverse @ relative @ inverse
+    turned = principal(system, cov)
+    return turned._replace(directions=directions @ turned.directions)
+
+
+def _require_identified(start: Scores) -> None:
+    """For made-up y, the average information is singular just where the expected one is."""
+    fitted, system, (i, j) = start.fitted, start.fitted.system, start.fitted.system.entries
+    rng, information = np.random.default_rng(0), np.zeros((len(i), len(i)))
+    for _ in range(max(cell.stop - cell.start for cell in system.cells)):
+        information += gram(fitted, fitted.explained(rng.normal(size=len(fitted.mean))))
+    scale = np.sqrt(system.counts[i])
+    sizes, turn = np.linalg.eigh(information / scale / scale[:, None])
+    noise = sizes[0] > _UNKNOWN and system.fixed.noise is None
+    if noise:
+        # If the terms can stand in for the noise, it takes all the information of their sum.
+        shared = np.outer(start.explained, start.explained) * fitted.rss / (2 * fitted.noise)
+        scale = np.sqrt((start.information + shared).diagonal())
+        if scale.min() < 1e-6 * scale.max() or not scale.any():
+            return
+        whole = np.linalg.eigvalsh((start.information + shared) / scale / scale[:, None])
+        sizes, turn = np.linalg.eigh(start.information / scale / scale[:, None])
+        sizes /= max(whole[0], _UNKNOWN) if whole[0] > 1e-6 else np.nan
+    if sizes[0] < _UNKNOWN:
+        involved = (turn[:, sizes < _UNKNOWN] ** 2).sum(1) > 1e-6
+        raise Unidentified(
+            np.isin(np.arange(len(system.counts)), [i[involved], j[involved]]), noise
+        )

@@ -1,0 +1,117 @@
+"""The terms of a model, and the sums of products of their columns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+
+
+class Term(NamedTuple):
+    """It has a weight for each level and effect. The effects of one level lie side by side."""
+
+    name: str
+    levels: int
+    cells: tuple[int, ...]  # the widths of its root's diagonal blocks
+
+    @property
+    def effects(self) -> int:
+        return sum(self.cells)
+
+    @property
+    def size(self) -> int:
+        return self.levels * self.effects
+
+
+class GroupedRows(NamedTuple):
+    """A term's columns Z, in which each row has values at one level only."""
+
+    level: Int[np.ndarray, " N"]
+    values: Float[np.ndarray, "N Q"]
+    levels: int
+
+    def places(self) -> Int[np.ndarray, "N Q"]:
+        q = self.values.shape[1]
+        return self.level[:, None] * q + np.arange(q) if q > 1 else self.level[:, None]
+
+    def matrix(self) -> sparse.csr_array:
+        n, q = self.values.shape
+        parts = self.values.ravel(), self.places().ravel(), np.arange(0, q * n + 1, q)
+        return sparse.csr_array(parts, shape=(n, self.levels * q))
+
+    def squares(self) -> Float[np.ndarray, "Q Q G"]:
+        """The diagonal blocks of Z'Z."""
+        summed = lambda products: np.bincount(self.level, products, self.levels)
+        return np.array([[summed(a * b) for a in self.values.T] for b in self.values.T])
+
+    def products(self, other: "GroupedRows") -> sparse.csr_array:
+        """Z'Z with another term."""
+        (_, q), (_, r) = self.values.shape, other.values.shape
+        shape = self.levels * q, other.levels * r
+        if self.levels < other.levels:
+            return other.products(self).T.tocsr()
+        values = self.values[:, :, None] * other.values[:, None]
+        rows, columns = np.broadcast_arrays(self.places()[:, :, None], other.places()[:, None])
+        return sparse.csr_array((values.ravel(), (rows.ravel(), columns.ravel())), shape=shape)
+
+
+class Sums(NamedTuple):
+    """The Gram matrix of [Z X]: Z for each grouped term, and X for all the dense columns.
+
+    X has the columns of the other terms, then the fixed ones, and last y.
+    """
+
+    squares: Sequence[Float[np.ndarray, "Q Q G"]]
+    products: Sequence[sparse.csr_array]  # of the terms 1 and 0, 2 and 0, 2 and 1, and so on
+    ZX: Sequence[Float[np.ndarray, "G*Q B"]]
+    XX: Float[np.ndarray, "B B"]
+
+    def between(self, a: int, b: int) -> sparse.sparray:
+        """Z'Z of two terms, or of one with itself."""
+        if a == b:
+            return block_diagonal(self.squares[a].transpose(2, 0, 1))
+        return self.products[a * (a - 1) // 2 + b] if a > b else self.between(b, a).T
+
+    def with_columns(self, change: Float[np.ndarray, "D E"]) -> "Sums":
+        """With combinations of the last D dense columns in their place."""
+        d = len(change)
+        changed = lambda A: np.hstack([A[:, :-d], A[:, -d:] @ change])
+        return self._replace(ZX=list(map(changed, self.ZX)), XX=changed(changed(self.XX).T))
+
+    def placed(self, places: Sequence[Int[np.ndarray, " G"]], levels: Sequence[int]) -> "Sums":
+        """With each term's levels at these places among more."""
+        moves = [
+            GroupedRows(place, np.ones((len(place), 1)), count).matrix()
+            for place, count in zip(places, levels)
+        ]
+        wide = [
+            sparse.kron(m, sparse.eye_array(len(s)), "csr") for m, s in zip(moves, self.squares)
+        ]
+        return Sums(
+            [
+                (s.reshape(-1, s.shape[2]) @ m).reshape(len(s), len(s), -1)
+                for s, m in zip(self.squares, moves)
+            ],
+            [(wide[a].T @ self.between(a, b) @ wide[b]).tocsr() for a, b in pairs(len(moves))],
+            [move.T @ ZX for move, ZX in zip(wide, self.ZX)],
+            self.XX,
+        )
+
+    def plus(self, other: "Sums") -> "Sums":
+        parts = ([a + b for a, b in zip(*pair)] for pair in zip(self[:3], other[:3]))
+        return Sums._make([*parts, self.XX + other.XX])
+
+
+def pairs(count: int) -> list[tuple[int, int]]:
+    return [(a, b) for a in range(count) for b in range(a)]
+
+
+def block_diagonal(blocks: Float[np.ndarray, "G Q Q"]) -> sparse.csr_array:
+    count, q, _ = blocks.shape
+    return GroupedRows(np.arange(count).repeat(q), blocks.reshape(-1, q), count).matrix()
+
+
+def spans(sizes: Sequence[int]) -> list[slice]:
+    """Where parts of these sizes lie, side by side."""
+    return [slice(end - size, end) for end, size in zip(np.cumsum(sizes).tolist(), sizes)]

@@ -1,0 +1,105 @@
+"""The stored quantities of a model with bars or smooths. `docs/files.md` says what each means.
+
+These names are in users' files. The axes are V effects, B dense columns, and S and T nodes. Each
+grouping has axes of its own: L levels and Q effects.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._learning.mixed.integral import Nodes
+from .._learning.mixed.sums import Sums, pairs
+from .._tables.design import Design
+from .._tables.mixed import data as mixed_data
+from .._tables.mixed.data import MixedData
+from .._tables.mixed.model import Learned, Mixed
+from .._tables.table_solution import TableOptions
+from .keys import Table
+from .schema import Array, Field, Part, Plain, Reading, Schema, Several
+
+
+@dataclasses.dataclass(frozen=True)
+class Apart(Field):
+    """A quantity whose axes are its own."""
+
+    item: Field
+
+    def write(self, value: Any, pickling: bool) -> Any:
+        return self.item.write(value, pickling)
+
+    def read(self, stored: Any, label: str, reading: Reading) -> Any:
+        return self.item.read(stored, label, Reading())
+
+
+def _sparse(shape: tuple[int, int], **parts: np.ndarray) -> sparse.csr_array:
+    matrix = sparse.csr_array((parts["data"], parts["indices"], parts["indptr"]), shape=shape)
+    matrix.check_format()
+    return matrix
+
+
+SPARSE = Schema(
+    "Sparse",
+    sparse.csr_array,
+    {
+        "shape": Several(Plain(int)),
+        "data": Array("N"),
+        "indices": Array("N", "i"),
+        "indptr": Array("R", "i"),
+    },
+    {"": _sparse},
+)
+
+
+def _nodes(axis: str) -> Part:
+    fields = {"roots": Array(f"{axis} V V"), "noises": Array(axis), "weights": Array(axis)}
+    return Part([Schema("Nodes", Nodes, fields)], optional=True)
+
+
+def _each(item: Field, held: str) -> Several:
+    return Several(Apart(item), container=list, held=held)
+
+
+MIXED = Schema(
+    "Mixed",
+    Mixed,
+    {
+        "keys": _each(Table("L"), "data.keys"),
+        "bases": _each(Array("Q Q"), "data.bases"),
+        "basis": Array("D+1 D+1", held="data.basis"),
+        "squares": _each(Array("Q Q L"), "data.sums.squares"),
+        "products": _each(Part([SPARSE]), "data.sums.products"),
+        "ZX": _each(Array("L B"), "data.sums.ZX"),
+        "XX": Array("B B", held="data.sums.XX"),
+        "root": Array("V V", held="learned.root"),
+        "noise": Plain(float, held="learned.noise"),
+        "edf": Array("V", held="learned.edf"),
+        "residual": Plain(float, held="learned.residual"),
+        "nodes": dataclasses.replace(_nodes("S"), held="learned.nodes"),
+        "kept": dataclasses.replace(_nodes("T"), held="learned.kept"),
+        "doubts": Array("D", held="learned.doubts"),
+    },
+    {"data": MixedData, "data.sums": Sums, "learned": Learned},
+)
+
+
+def require_consistent(design: Design, options: TableOptions, mixed: Mixed | None) -> None:
+    if design.formula.mixed != (mixed is not None):
+        raise ValueError("its formula does not match its variances")
+    if mixed is None:
+        return
+    (keys, bases, _, sums), groupings = mixed.data, mixed_data.groupings(design, options)
+    terms, count = mixed_data.terms_of(design, groupings, keys), len(groupings)
+    width = sum(term.size for term in terms[count:]) + len(design.terms) + 1
+    expected = [
+        *((t.effects, t.effects) for t in terms[:count]),
+        *((t.effects, t.effects, t.levels) for t in terms[:count]),
+        *((terms[a].size, terms[b].size) for a, b in pairs(count)),
+        *((t.size, width) for t in terms[:count]),
+        (width, width),
+    ]
+    shapes = [a.shape for a in (*bases, *sums.squares, *sums.products, *sums.ZX, sums.XX)]
+    if shapes != expected or [k.columns for k in keys] != [list(g.by) for g in groupings]:
+        raise ValueError("its sums do not match its formula")

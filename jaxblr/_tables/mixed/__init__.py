@@ -1,0 +1,1 @@
+"""Formulas with bars or smooths: their rows, their fit and their answers."""
