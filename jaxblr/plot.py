@@ -1,8 +1,9 @@
 """Pictures of fits, with matplotlib.
 
-Each function draws on `ax`, by default the current one, and returns it.
+Each function but `smooths` draws on `ax`, by default the current one, and returns it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,12 +25,13 @@ from ._tables.table_fit import TableFit
 try:
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
+    from matplotlib.colors import CenteredNorm
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "jaxblr.plot needs matplotlib: pip install matplotlib", name=error.name
     ) from error
 
-__all__ = ["coefficients", "draws", "fit", "groups", "path", "residuals"]
+__all__ = ["coefficients", "draws", "fit", "groups", "path", "residuals", "smooth", "smooths"]
 
 Features = Callable[[Any], Input]
 
@@ -172,6 +174,55 @@ def residuals(model: TableFit, table: Any, *, level: float = 0.95, ax: Axes | No
     ax.scatter(mean, z, s=8 + 150 * leverage, alpha=0.6, linewidths=0)
     ax.set(xlabel="prediction from the other rows", ylabel="residual, in SDs")
     return ax
+
+
+def smooth(model: TableFit, term: str, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
+    """One smooth, such as `"s(x)"`, with its band, and with a curve for each level of its `by`.
+
+    A smooth of two columns is a map, hatched where its band holds 0.
+    """
+    if "".join(str(term).split()) not in ("".join(text.split()) for text in _smooths(model)):
+        raise ValueError(f"The model has no smooth {term!r}. It has {_smooths(model)}.")
+    table, ax = nw.from_native(model.effects(term, level)), ax or plt.gca()
+    keys, surface = table.columns[: table.columns.index("term")], term.strip().startswith("te")
+    by, axes = keys[: -1 - surface], keys[-1 - surface :]
+    levels = list(dict.fromkeys(table[by[0]].to_list())) if by else [None]
+    columns = np.array([table[name].to_numpy() for name in (*axes, *_PARTS)])
+    if not surface:
+        for name, (x, mean, lower, upper) in zip(levels, np.split(columns, len(levels), 1)):
+            color = ax.plot(x, mean, label=name)[0].get_color()
+            ax.fill_between(x, lower, upper, color=color, alpha=0.25, linewidth=0)
+        ax.set(xlabel=axes[0], ylabel=f"{term}, with its {100 * level:g}% band")
+        if by:
+            ax.legend(title=by[0])
+        return ax
+    # With levels, each has a strip of the axes.
+    for i, (name, part) in enumerate(zip(levels, np.split(columns, len(levels), 1))):
+        a, b, mean, lower, upper = part.reshape(5, round(part.shape[1] ** 0.5), -1)
+        own = ax.inset_axes((i / len(levels), 0, 0.9 / len(levels), 1)) if by else ax
+        own.clabel(own.contour(a, b, mean, colors="k", linewidths=0.8))
+        own.contourf(a, b, mean, cmap="RdBu_r", norm=CenteredNorm(), alpha=0.7)
+        own.contourf(a, b, 1.0 * (lower * upper < 0), [0.5, 1.5], colors="none", hatches=["//"])
+        own.set(xlabel=axes[0], ylabel=axes[1], title=str(name) if by else term)
+    ax.axis(not by)
+    return ax
+
+
+def smooths(model: TableFit, *, level: float = 0.95) -> list[Axes]:
+    """A new figure with each of a model's smooths."""
+    if not (terms := _smooths(model)):
+        raise ValueError("The model has no smooth. Write one like y ~ s(x).")
+    columns = min(len(terms), 3)
+    rows = math.ceil(len(terms) / columns)
+    figure = plt.figure(figsize=(4.2 * columns, 3.4 * rows), layout="constrained")
+    axes = (figure.add_subplot(rows, columns, i + 1) for i in range(len(terms)))
+    return [smooth(model, term, level=level, ax=ax) for term, ax in zip(terms, axes)]
+
+
+def _smooths(model: TableFit) -> list[str]:
+    if not isinstance(model, TableFit):
+        raise TypeError(f"model must be a TableFit, got {type(model).__name__}.")
+    return [call.text for call in model._design.formula.smooths]
 
 
 def path(

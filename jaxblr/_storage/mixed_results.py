@@ -1,7 +1,7 @@
 """The stored quantities of a model with bars or smooths. `docs/files.md` says what each means.
 
-These names are in users' files. The axes are V effects, B dense columns, and S and T nodes. Each
-grouping has axes of its own: L levels and Q effects.
+These names are in users' files. The axes are V effects, B dense columns and S nodes. Each grouping
+has axes of its own: L levels and Q effects.
 """
 
 import dataclasses
@@ -53,9 +53,9 @@ SPARSE = Schema(
 )
 
 
-def _nodes(axis: str) -> Part:
-    fields = {"roots": Array(f"{axis} V V"), "noises": Array(axis), "weights": Array(axis)}
-    return Part([Schema("Nodes", Nodes, fields)], optional=True)
+NODES = Schema(
+    "Nodes", Nodes, {"roots": Array("S V V"), "noises": Array("S"), "weights": Array("S")}
+)
 
 
 def _each(item: Field, held: str) -> Several:
@@ -77,8 +77,8 @@ MIXED = Schema(
         "noise": Plain(float, held="learned.noise"),
         "edf": Array("V", held="learned.edf"),
         "residual": Plain(float, held="learned.residual"),
-        "nodes": dataclasses.replace(_nodes("S"), held="learned.nodes"),
-        "kept": dataclasses.replace(_nodes("T"), held="learned.kept"),
+        "nodes": Apart(Part([NODES]), held="learned.nodes", optional=True),
+        "kept": Apart(Part([NODES]), held="learned.kept", optional=True),
         "doubts": Array("D", held="learned.doubts"),
     },
     {"data": MixedData, "data.sums": Sums, "learned": Learned},
@@ -101,5 +101,7 @@ def require_consistent(design: Design, options: TableOptions, mixed: Mixed | Non
         (width, width),
     ]
     shapes = [a.shape for a in (*bases, *sums.squares, *sums.products, *sums.ZX, sums.XX)]
+    for nodes in filter(None, (mixed.learned.nodes, mixed.learned.kept)):
+        shapes, expected = [*shapes, nodes.roots.shape[1:]], [*expected, mixed.learned.root.shape]
     if shapes != expected or [k.columns for k in keys] != [list(g.by) for g in groupings]:
         raise ValueError("its sums do not match its formula")

@@ -197,9 +197,7 @@ class Design:
         axes, i = [self._finite(x, df, rows) for x in smooth.call.arguments], self._by(smooth.call)
         if i in self.levels:
             return Inputs(axes, self._codes(i, df, rows))
-        return Inputs(
-            axes, None if i < 0 else self._finite(self.formula.factors[i], df, rows)
-        )
+        return Inputs(axes, None if i < 0 else self._finite(self.formula.factors[i], df, rows))
 
     @cached_property
     def term_of(self) -> Int[np.ndarray, " D"]:

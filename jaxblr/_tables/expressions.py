@@ -105,7 +105,9 @@ class Reader:
     def plain(self, text: str) -> str:
         # formulaic counts the brackets inside a text too, so those are escaped.
         escaped = lambda text: re.sub(r"[][(){}`]", lambda sign: f"\\x{ord(sign[0]):x}", text)
-        return QUOTED.sub(lambda q: escaped(q[1]) if q[1] else f" {self._alias(q[2])} ", text)
+        quoted = lambda q: escaped(q[1]) if q[1] else f" {self._alias(q[2])} "
+        # As in R, ^ is a power.
+        return re.sub(rf"{QUOTED.pattern}|\^", lambda q: "**" if q[0] == "^" else quoted(q), text)
 
     def _alias(self, name: str) -> str:
         if is_plain(name):

@@ -46,7 +46,7 @@ class Expansion:
             node = node.args[0] if len(node.args) == 2 else None
         terms = {} if node is None else self._leaf(node)
         for symbol, right in reversed(steps):
-            if symbol in ("**", "^"):
+            if symbol == "**":
                 terms = self._power(terms, right)
             else:
                 terms = self._combined(terms, symbol, self._expanded(right))

@@ -1,20 +1,38 @@
-"""The model of terms, against one dense Gaussian, JAX's own derivatives and lme4."""
+"""The model of terms, against one dense Gaussian, JAX's own derivatives and its sparse form."""
 
 import itertools
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import linalg
 
 import jaxblr as blr
 from jaxblr._backend import library
 from jaxblr._learning import marginal
 from jaxblr._learning.groups import Pooling, groups_of
-from jaxblr._learning.terms import effects, model, scores
-from jaxblr._learning.terms.effects import Term
+from jaxblr._learning.mixed import limits
+from jaxblr._learning.mixed import sums as sparse_terms
+from jaxblr._learning.mixed.sums import GroupedRows, Sums, pairs
+from jaxblr._learning.mixed.system import Fit, Fixed, System
+from jaxblr._learning.terms import model, scores
+
+
+class Term(NamedTuple):
+    columns: np.ndarray
+    level: np.ndarray
+    diagonal: bool = False
+
+    @property
+    def levels(self):
+        return int(self.level.max()) + 1
+
+    @property
+    def cells(self):
+        return (1,) * self.columns.shape[1] if self.diagonal else (self.columns.shape[1],)
 
 
 def design(seed=0, n=90):
@@ -29,26 +47,38 @@ def design(seed=0, n=90):
     return X, y, terms
 
 
-def dense(X, y, terms, roots, sigma, reml=True):
-    """The log evidence, β's mean and covariance, and V⁻¹ times the residuals."""
-    V = sigma**2 * np.eye(len(y))
-    for term, root in zip(terms, roots):
-        V += (term.columns @ root @ root.T @ term.columns.T) * (term.level == term.level[:, None])
-    cov = np.linalg.inv(X.T @ np.linalg.solve(V, X))
-    mean = cov @ X.T @ np.linalg.solve(V, y)
-    pull = np.linalg.solve(V, y - X @ mean)
-    twice = (y - X @ mean) @ pull + np.linalg.slogdet(2 * np.pi * V)[1]
-    return (reml * np.linalg.slogdet(2 * np.pi * cov)[1] - twice) / 2, mean, cov, pull
+def defined(X, y, terms, reml):
+    """The model as `terms/model.py` takes it, with the first term leading."""
+    Zs = [GroupedRows(t.level, t.columns, t.levels).matrix().toarray() for t in terms]
+    widths, d = [t.columns.shape[1] for t in terms], X.shape[1]
+    shapes = [(t.levels, q) for t, q in zip(terms, widths)]
+    structure = model.Structure(sum((t.cells for t in terms), ()), widths[0], (*shapes[1:],), reml)
+    rest, lead = np.column_stack([*Zs[1:], X, y]), Zs[0].reshape(len(y), *shapes[0])
+    effect = [first + np.arange(n * q) % q for first, (n, q) in zip(np.cumsum(widths), shapes[1:])]
+    counts, m = np.repeat([float(t.levels) for t in terms], widths), rest.shape[1] - 1
+    fields = {
+        "ZZ": np.einsum("ngi,ngj->gij", lead, lead),
+        "ZX": np.einsum("ngi,nm->gim", lead, rest),
+        "gram": rest.T @ rest,
+        "effect": np.concatenate([*effect, np.zeros(d, int)]),
+        "flat": np.arange(m) >= m - d,
+        "n": np.float64(len(y)),
+        "spare": len(y) - counts.sum() - d,
+        "counts": counts,
+        "columns": np.eye(len(counts)),
+        "signal": np.diag(counts / len(y)),
+        "tail": np.ones(len(counts)),
+    }
+    return structure, model.Model(**jax.device_put(fields))
 
 
 @pytest.mark.parametrize("reml", [True, False])
 @pytest.mark.slow
 def test_the_gradient_and_the_hessian_are_those_of_the_evidence(x64, reml):
     X, y, terms = design()
-    Zs = [effects._indicators(term, np.eye(len(term.columns.T))) for term in terms]
     # Here the leading term has two effects, and so has one of the others.
     terms[1] = terms[1]._replace(diagonal=False)
-    structure, data = effects._model(terms, Zs, [5, 4, 10], np.column_stack([X, y]), reml)
+    structure, data = defined(X, y, terms, reml)
     if not reml:
         data = data._replace(noise=np.float64(0.3), noise_dof=np.float64(5))
     x = np.array([0.9, 0.3, 1.2, 0.7, -0.4, 1.1, 0.6])
@@ -58,52 +88,23 @@ def test_the_gradient_and_the_hessian_are_those_of_the_evidence(x64, reml):
         assert_allclose(a, b, 1e-8, 1e-9)
 
 
-@pytest.mark.slow
-def test_crossed_and_nested_terms_reach_the_maximum_of_a_dense_gaussian():
+def test_the_sparse_system_has_the_evidence_of_the_definition(x64, monkeypatch):
+    """With no term eliminated, with one that the others cross, and with all."""
     X, y, terms = design()
-    learned = effects.learn(X, y, terms, integrate=False)
-    evidence, mean, cov, pull = dense(X, y, terms, learned.roots, learned.sigma_y)
-    assert learned.converged
-    assert_allclose(learned.log_evidence, evidence, 1e-10)
-    assert_allclose(learned.mean, mean, 1e-8)
-    assert_allclose(learned.scale, cov, 1e-8)
-    for term, root, weights in zip(terms, learned.roots, learned.weights):
-        sums = np.eye(term.levels)[term.level].T @ (term.columns * pull[:, None])
-        assert_allclose(weights, sums @ root @ root.T, 1e-7, 1e-9)
+    roots = [np.array([[0.9, 0.3], [0.3, 1.2]]), np.diag([0.7, 1.1]), np.array([[0.6]])]
+    structure, data = defined(X, y, terms, True)
+    root = linalg.block_diag(*roots)
+    expected = jax.jit(model.evidence, static_argnums=0)(structure, data, root)
 
-    def loss(p):
-        roots = np.array([[p[0], 0], p[1:3]]), np.diag(p[3:5]), p[5:6, None]
-        return -dense(X, y, terms, roots, p[6])[0]
-
-    assert_allclose(learned.log_evidence, -optimize.minimize(loss, np.ones(7)).fun, atol=1e-6)
-
-
-def test_penicillin_is_lme4s():
-    """Davies and Goldsmith (1972). In a complete layout, REML needs only these sums of squares."""
-    plate, sample = np.divmod(np.arange(144), 6)
-    rng = np.random.default_rng(0)
-    e = rng.normal(size=(24, 6))
-    parts = e.mean(1, keepdims=True) - e.mean() + 0 * e, e.mean(0) - e.mean() + 0 * e
-    parts = *parts, e - e.mean() - sum(parts)
-    squares = 105.888889, 449.222222, 34.777778
-    y = sum(a * np.sqrt(size / (a * a).sum()) for a, size in zip(parts, squares)).ravel()
-    ones = np.ones((144, 1))
-    learned = effects.learn(ones, y, [Term(ones, plate), Term(ones, sample)], integrate=False)
-    assert_allclose(-2 * learned.log_evidence, 330.8606, atol=1e-4)
-    sds = *np.abs(learned.roots).ravel(), learned.sigma_y
-    assert_allclose(sds, [0.8467, 1.9316, 0.5499], atol=1e-4)
-
-
-@pytest.mark.slow
-def test_the_order_of_terms_and_of_their_columns_does_not_matter():
-    X, y, terms = design(1)
-    first = effects.learn(X, y, terms)
-    turned = [term._replace(columns=term.columns[:, ::-1]) for term in terms]
-    other = effects.learn(X[:, ::-1], y, [turned[i] for i in (2, 0, 1)])
-    assert_allclose(other.log_evidence, first.log_evidence, 1e-9)
-    assert_allclose(other.mean[::-1], first.mean, 1e-6)
-    assert_allclose(other.scale[::-1, ::-1], first.scale, 1e-5)
-    assert_allclose(other.weights[1][:, ::-1], first.weights[0], 1e-5, 1e-6)
+    rows, Zs = np.column_stack([X, y]), [GroupedRows(t.level, t.columns, t.levels) for t in terms]
+    products = [Zs[a].products(Zs[b]) for a, b in pairs(3)]
+    ZX = [Z.matrix().T @ rows for Z in Zs]
+    sums = Sums([Z.squares() for Z in Zs], products, ZX, rows.T @ rows)
+    shapes = [sparse_terms.Term(str(i), t.levels, t.cells) for i, t in enumerate(terms)]
+    for chosen in [], [0], [0, 2], [1, 2], [0, 1, 2]:
+        monkeypatch.setattr(limits, "eliminated", lambda _, chosen=chosen: chosen)
+        system = System(shapes, sums, Fixed(0, 2, len(y), None, True))
+        assert_allclose(Fit(system, np.linalg.solve(system.units, root)).value, expected, 1e-12)
 
 
 BLOCKS = np.repeat([0, 0, 1, 2], [1, 4, 3, 3])

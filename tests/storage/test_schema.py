@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import jaxblr as blr
-from jaxblr._storage import files, forms, results, table_results
+from jaxblr._storage import files, forms, mixed_results, results, table_results
 from jaxblr._storage.schema import Schema
 
 from ..stored_options import GAPS, HERE, ROWS, answers, models
@@ -49,7 +49,7 @@ def dicts(value):
 
 def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     headers = [Editable(HERE / name, tmp_path).header for name in CURRENT if "polars" not in name]
-    declared = vars(forms) | vars(results) | vars(table_results)
+    declared = vars(forms) | vars(results) | vars(table_results) | vars(mixed_results)
     schemas = [s for s in declared.values() if isinstance(s, Schema)]
     schemas += results.POSTERIOR.fields["factor"].schemas
     assert {s.kind for s in schemas} == {d["kind"] for d in dicts(headers) if "kind" in d}

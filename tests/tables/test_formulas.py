@@ -189,7 +189,9 @@ def test_a_damaged_model_is_refused(tmp_path):
     with np.load(tmp_path / "model.npz") as file:
         arrays = dict(file)
     header = json.loads(str(arrays["header"]))
-    for change in [{name: None} for name in header["result"]] + [{"formula": "wage ~ education"}]:
+    present = [name for name, value in header["result"].items() if value is not None]
+    formulas = "wage ~ education", f"{WAGE} + (1 | region)"
+    for change in [{name: None} for name in present] + [{"formula": text} for text in formulas]:
         text = json.dumps(header | {"result": header["result"] | change})
         np.savez(tmp_path / "other.npz", **arrays | {"header": text})
         with pytest.raises(ValueError, match="damaged"):
@@ -281,7 +283,7 @@ def test_a_stored_formula_runs_no_code(tmp_path):
             "'note' has 2,000 levels.*by=",
         ),
         ("wage ~ w**2", {}, r"Write I\(w\*\*2\)"),
-        ("wage ~ w + (1 | region)", {}, "by="),
+        ("wage ~ w | region", {}, "parentheses of its own"),
         ("wage ~ w +* (", {}, "cannot be read"),
         ("wage + w", {}, "needs one '~'"),
         ("wage ~ I(9**9**9**9 * w)", {}, "NaN or infinite"),

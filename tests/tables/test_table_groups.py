@@ -298,7 +298,7 @@ def test_pooled_dependent_columns():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"by": "store", "prior": "flat"}, "pool=False"),
+        ({"by": "store", "prior": "learned"}, "pool=False"),
         ({"by": "region"}, "three groups.*pool=False"),
         ({"by": "store", "varying": "prise"}, "Did you mean 'price'"),
         ({"varying": "price"}, "pooled groups"),

@@ -15,7 +15,8 @@ from scipy import linalg, sparse
 from .sums import Sums, Term, block_diagonal, spans
 
 _BLOCK = 2**22  # the numbers that are made dense at a time
-_SPARSE_COST = 400  # a product in a sparse matrix product, in those of a dense one
+# The cost of a multiplication if both factors are sparse, or one is, over that if both are dense.
+_SPARSE_PRODUCT, _SPARSE_SUM = 400, 50
 
 
 class Link(NamedTuple):
@@ -108,9 +109,8 @@ class Elimination:
         for s, link in enumerate(plan.links):
             q, w, levels = link.rows.shape
             front = np.zeros((w, w, levels)) if carried is None else carried
-            front[:q] += np.tensordot(
-                roots[s].T, linalg.block_diag(*roots[s:count]).T @ link.rows, 1
-            )
+            columns = np.einsum("qwg,wv->qvg", link.rows, linalg.block_diag(*roots[s:count]))
+            front[:q] += np.einsum("qp,qvg->pvg", roots[s], columns)
             for i in range(q):
                 if not (front[i, i] > -1).all():
                     raise np.linalg.LinAlgError
@@ -123,17 +123,18 @@ class Elimination:
                 add = lambda a, n=plan.terms[s + 1].levels, up=link.parent: np.bincount(up, a, n)
                 carried = np.array([[add(a) for a in row] for row in front[q:, q:]])
         self._fronts = _inverted(plan.links, factors)
-        self.chain = plan.rows_of(self._fronts)
+        self.chain = plan.rows_of(self._fronts) if count else plan.core
 
         self.coupling, self.R = plan.crossing, np.zeros((0, 0))
         if plan.core.shape[0]:
             inner, outer = self._root(slice(count)), self._root(slice(count, None))
             self.coupling = (inner @ self.chain).T.tocsr() @ plan.crossing @ outer
-            precision, own = _products(-self.coupling, self.coupling), outer.T @ plan.core @ outer
+            precision, own = _gram(self.coupling), outer.T @ plan.core @ outer
+            np.negative(precision, out=precision)
             own = own.tocoo()
             precision[own.row, own.col] += own.data
             precision[np.diag_indices_from(precision)] += 1
-            self.R = linalg.cholesky(precision.T, overwrite_a=True, check_finite=False)
+            self.R = linalg.cholesky(precision, overwrite_a=True, check_finite=False)
             self.log_det += 2 * np.log(self.R.diagonal()).sum()
 
     def _root(self, part: slice) -> sparse.csr_array:
@@ -146,21 +147,22 @@ class Elimination:
     @cached_property
     def root(self) -> sparse.csr_array:
         """Λ, for all the levels."""
-        return self._root(slice(None)) if self.roots else sparse.csr_array((0, 0))
+        return self._root(slice(None)) if self.roots else self.plan.core
 
     def _solve(self, x: Float[np.ndarray, "C M"], transposed: bool) -> Float[np.ndarray, "C M"]:
         return linalg.solve_triangular(self.R, x, int(transposed), check_finite=False)
 
     def whiten(self, x: Float[np.ndarray, "U M"]) -> Float[np.ndarray, "U M"]:
         """S'x."""
-        n = self.plan.chain_size
+        if not (n := self.plan.chain_size):
+            return x
         t = self.chain.T @ x[:n]
         return np.vstack([t, self._solve(x[n:] - self.coupling.T @ t, True)]) if len(self.R) else t
 
     def colour(self, t: Float[np.ndarray, "U M"]) -> Float[np.ndarray, "U M"]:
         """S t."""
         if not len(self.R):
-            return self.chain @ t
+            return self.chain @ t if len(t) else t
         n = self.plan.chain_size
         core = self._solve(t[n:], False)
         return np.vstack([self.chain @ (t[:n] - self.coupling @ core), core])
@@ -170,25 +172,23 @@ class Elimination:
         totals = [np.einsum("iwg,jwg->ij", front, front) for front in self._fronts]
         if not len(self.R):
             return totals
-        # The inverse comes as one triangle. Against a symmetric matrix it stands for half.
-        half = linalg.lapack.dpotri(self.R)[0].T
-        half[np.diag_indices_from(half)] /= 2
-        through, n = self.chain @ self.coupling, self.plan.chain_size
+        # These sums only steer the search, and nothing in them cancels, so float32 serves.
+        n, inverse = self.plan.chain_size, self._inverse.astype(np.float32)
+        through = (self.chain @ self.coupling).astype(np.float32)
         for t, (term, span) in enumerate(zip(self.plan.terms, self.plan.spans)):
             q = term.effects
-            if t < len(totals):
-                each = [through[span][i::q] for i in range(q)]
-                part = np.array([[np.vdot(half, _products(a, b)) for a in each] for b in each])
-                totals[t] += part + part.T
-            else:
-                places = np.arange(span.start - n, span.stop - n).reshape(-1, q)
-                part = half[places[:, :, None], places[:, None]].sum(0)
-                totals.append(part + part.T)
+            if t >= len(totals):
+                totals.append(_summed(self._inverse[span.start - n : span.stop - n], q))
+                continue
+            length = q * (1 + _BLOCK // (q * len(inverse)))
+            for start in range(span.start, span.stop, length):
+                rows = through[start : min(start + length, span.stop)]
+                totals[t] += _summed(_times_triangle(rows, inverse), q)
         return totals
 
     @cached_property
     def _inverse(self) -> Float[np.ndarray, "C C"]:
-        return np.ascontiguousarray(linalg.lapack.dtrtri(self.R)[0])
+        return linalg.lapack.dtrtri(self.R.T, lower=True)[0].T
 
     def variances(self, Z: sparse.csr_array) -> Float[np.ndarray, " P"]:
         """Of Z u."""
@@ -206,9 +206,9 @@ class Elimination:
             used = np.unique((part := alone[rows]).indices)
             shared = core[rows] @ self._inverse
             if len(used) < len(rows):
-                shared -= part[:, used] @ (self.coupling[used] @ self._inverse)
+                shared -= part[:, used] @ _times_triangle(self.coupling[used], self._inverse)
             else:
-                shared -= (part @ self.coupling) @ self._inverse
+                shared -= _times_triangle(part @ self.coupling, self._inverse)
             variances[rows] += np.einsum("pc,pc->p", shared, shared)
         return variances
 
@@ -228,13 +228,26 @@ def _inverted(links: Sequence[Link], factors: Sequence[np.ndarray]) -> list[np.n
     return fronts
 
 
-def _products(A: sparse.csr_array, B: sparse.csr_array) -> Float[np.ndarray, "C C"]:
-    """A'B, by whichever way is cheaper."""
+def _summed(root: Float[np.ndarray, "G*Q C"], q: int) -> Float[np.ndarray, "Q Q"]:
+    """The sum of the levels' covariances, from their rows of a root."""
+    root = root.reshape(-1, q, root.shape[1])
+    return np.einsum("gic,gjc->gij", root, root).sum(0, float)
+
+
+def _gram(A: sparse.csr_array) -> Float[np.ndarray, "C C"]:
+    """At least the upper triangle of A'A, by columns."""
     rows, columns = A.shape
-    if _SPARSE_COST * (np.diff(A.indptr) * 1.0) @ np.diff(B.indptr) < rows * columns**2:
-        return (A.T.tocsr() @ B).toarray()
-    total, length = np.zeros((columns, columns)), _BLOCK // columns
+    if _SPARSE_PRODUCT * (np.diff(A.indptr) ** 2.0).sum() < rows * columns**2:
+        return (A.T.tocsr() @ A).toarray().T
+    total, length = np.zeros((columns, columns), order="F"), _BLOCK // columns
     for start in range(0, rows, length):
-        a, b = (M[start : start + length].toarray().T for M in (A, B))
-        linalg.blas.dgemm(1, b, a, 1, total.T, trans_b=True, overwrite_c=True)
+        linalg.blas.dsyrk(1, A[start : start + length].toarray().T, 1, total, overwrite_c=True)
     return total
+
+
+def _times_triangle(A: sparse.csr_array, T: Float[np.ndarray, "C C"]) -> Float[np.ndarray, "P C"]:
+    """T is upper triangular, and lies by rows."""
+    if _SPARSE_SUM * A.nnz < A.shape[0] * len(T):
+        return A @ T
+    multiply = linalg.blas.get_blas_funcs("trmm", dtype=T.dtype)
+    return multiply(1, T.T, A.toarray().T, lower=True, overwrite_b=True).T

@@ -1,8 +1,9 @@
 """The posterior of the root and the noise, as weighted nodes.
 
 Along the principal axes of the maximum, the root is a lower triangular L, held as in
-`terms/quadrature.py`. A cell of q effects has the prior density det(I + L'L levels / rows)^(1/2 - q).
-So variances that stand well above the noise give the classical t intervals.
+`terms/quadrature.py`. A cell of q effects has the prior density det(I + L'L)^(1/2 - q), under
+which variances that the levels clearly show give the classical t intervals. That is improper, so
+the evidence takes the prior of pooled groups instead: det(I + L'L levels / rows)^-q.
 
 The border's evidence is exact at every node. That of the eliminated terms, which have many levels,
 is a quadratic in the inverse cube root of their levels' covariance, where it has no skew.
@@ -17,12 +18,15 @@ from scipy import optimize, special
 
 from ..terms import lattice
 from . import sampler
+from .blas import times
 from .scores import Scores, folded, principal, summed
 from .search import by_cell, level_root
 from .system import Each, Reduced, Roots
 
 _BLOCK = 2**17  # the numbers of the border's factors that exist at a time
-_MAX_KEPT, _KEPT_ERROR = 60, 1e-3  # the moments that the kept nodes match, and what may be left
+_CLOSE = 0.01  # in the variance of any combination of effects
+_MANY_DOF = 1000  # more hardly change an interval
+_MAX_KEPT, _KEPT_ERROR = 60, 5e-3  # the moments that the kept nodes match, and what may be left
 
 
 class Nodes(NamedTuple):
@@ -50,12 +54,15 @@ def integral(last: Scores, tick: Callable[[], object]) -> Integral:
     mean = principal(
         system, np.tensordot(weights * noises, roots @ roots.mT, 1) / (weights @ noises)
     )
+    # The search has factored them already, and that serves if it ended close enough.
+    apart = (mean.root @ mean.root.T - last.axes.root @ last.axes.root.T) @ last.axes.directions
+    apart = last.axes.directions.T @ apart / np.outer(last.axes.lengths, last.axes.lengths)
+    mean = last.axes if abs(apart[held]).max(initial=0) < _CLOSE else mean
     kept = Nodes(np.where(held, mean.root, roots[chosen]), noises[chosen], shares)
     if system.closed:
         noises = noises * np.exp(-density.changes @ last.explained) * system.dof
         noises /= special.chdtri(system.dof, lattice.points(1)[:, 0])
-    # An evidence needs a proper prior, which has the power -q.
-    evidence = special.logsumexp(found.log_terms - density.log_signal / 2) + density.constant()
+    evidence = special.logsumexp(found.log_terms + density.to_proper) + density.constant()
     return Integral(Nodes(roots, noises, weights), kept, density.changes, float(evidence))
 
 
@@ -65,7 +72,9 @@ def doubts(last: Scores, found: Integral, X: Float[np.ndarray, "D E"]) -> Float[
     whitened = (X @ fitted.border_root[len(fitted.R) - X.shape[1] :]).T
     variances, spreads = (whitened**2).sum(0), np.zeros(len(X))
     for j in np.flatnonzero(variances):
-        pull = summed(fitted, fitted.through @ whitened[:, j, None]) / np.outer(lengths, lengths)
+        pull = summed(fitted, times(fitted.through, whitened[:, j, None])) / np.outer(
+            lengths, lengths
+        )
         slope = folded(fitted.system, pull) / variances[j] - last.explained * fitted.system.closed
         moves, weights = found.changes @ slope, found.nodes.weights
         spreads[j] = weights @ (moves - weights @ moves) ** 2
@@ -105,16 +114,15 @@ class _Density:
         L = np.zeros((n, *system.pattern.shape))
         L[:, i, j] = np.where(i == j, np.exp(logs)[:, i], entries * stretch)
         jacobian = logs @ np.bincount(j) + np.log(stretch[:, i != j]).sum(1)
-        signal = np.linalg.diagonal(
-            by_cell(system, L @ L.mT * system.counts / system.fixed.rows, _log1p)
-        )
-        self.log_signal, self.roots = signal.sum(1), self.last.axes.directions @ L
+        covs, self.roots = L @ L.mT, self.last.axes.directions @ L
+        log_det = lambda A: np.linalg.diagonal(by_cell(system, A, _log1p))
+        prior = log_det(covs) @ (0.5 - self.widths)
+        self.to_proper = -log_det(covs * system.counts / system.fixed.rows) @ self.widths - prior
 
-        self.noises = (
-            np.exp(nodes[:, -1]) if self.free_noise else np.full(n, self.last.fitted.noise)
-        )
-        evidence = self._of_border(self.last.fitted.reduced) + self._of_eliminated(L @ L.mT)
-        return evidence + jacobian - signal @ (self.widths - 0.5)
+        noise = self.last.fitted.noise
+        self.noises = np.exp(nodes[:, -1]) if self.free_noise else np.full(n, noise)
+        evidence = self._of_border(self.last.fitted.reduced) + self._of_eliminated(covs)
+        return evidence + jacobian + prior
 
     def _of_border(self, reduced: Reduced) -> Each:
         n, m = len(self.roots), len(reduced.gram)
@@ -133,10 +141,14 @@ class _Density:
         self.changes = np.zeros((len(covs), len(i)))
         if not held.any():
             return np.zeros(len(covs))
-        root = level_root(last)
-        relative = root @ (covs - np.diag(last.axes.lengths**2)) @ root
+        # Levels that the rows tell well count for more, and make the evidence more skewed.
+        precision, variances = last.precision.diagonal(), last.axes.lengths**2
+        uneven = 2 * last.information.diagonal()[i == j] / (system.counts * precision**2)
+        uneven = np.maximum(np.minimum(uneven, 1 / (precision * variances)), 1)
+        root = level_root(last) * np.sqrt(np.where(system.is_eliminated, uneven, 1))
+        relative = root @ (covs - np.diag(variances)) @ root.T
         relative = by_cell(system, relative, lambda d: 3 - 3 / np.cbrt(np.maximum(1 + d, 1e-6)))
-        changes = (np.linalg.inv(root) @ relative @ np.linalg.inv(root))[:, i, j]
+        changes = (np.linalg.inv(root) @ relative @ np.linalg.inv(root).T)[:, i, j]
         self.changes = changes * held
         # The border's own curvature is already in its evidence.
         pull = (2 * changes - self.changes) @ last.information
@@ -168,9 +180,11 @@ class _Density:
         noises = np.where(weights > 0, self.noises, 0)[:, None]
         squares = np.hstack([noises * variances + apart**2, noises * new, noises])
         typical = (weights @ np.sqrt(squares)) ** 2
-        ratios = squares / typical
-        centred = apart / np.sqrt(typical[: apart.shape[1]])
-        return np.hstack([centred, ratios / (weights @ ratios) / 2, ratios**0.5, 2 * ratios**0.25])
+        centred, fourth = apart / np.sqrt(typical[: apart.shape[1]]), (squares / typical) ** 0.25
+        # The variance of the fourth root is about 1 / 8 dof, so it decides the degrees of freedom.
+        spread = (fourth - weights @ fourth) ** 2
+        spread /= weights @ spread + 1 / (8 * min(system.dof, _MANY_DOF))
+        return np.hstack([centred, squares / (weights @ squares) / 2, 2 * fourth, spread / 4])
 
 
 def _log1p(a: np.ndarray) -> np.ndarray:
@@ -183,9 +197,14 @@ def _recombined(moments: Float[np.ndarray, "N F"], weights: Each) -> tuple[np.nd
     By Carathéodory's theorem, one more node than there are moments is enough.
     """
     root = np.sqrt(weights)
-    directions, sizes, _ = np.linalg.svd(root[:, None] * (moments - weights @ moments), False)
-    left = np.sqrt(np.cumsum(sizes[::-1] ** 2)[::-1] / moments.shape[1])
-    matched = np.column_stack([root, directions[:, : min((left > _KEPT_ERROR).sum(), _MAX_KEPT)]])
-    shares = root * optimize.nnls(matched.T, np.eye(matched.shape[1])[0])[0]
+    left, matched = (moments - np.einsum("n,nf->f", weights, moments)).T * root, [root]
+    # Each turn takes the moment that those before it explain least.
+    while len(matched) <= _MAX_KEPT:
+        sizes = np.sqrt(np.einsum("fn,fn->f", left, left))
+        if sizes.max() < _KEPT_ERROR:
+            break
+        matched.append(left[sizes.argmax()] / sizes.max())
+        left -= np.outer(np.einsum("fn,n->f", left, matched[-1]), matched[-1])
+    shares = root * optimize.nnls(matched, np.eye(len(matched))[0])[0]
     chosen = np.flatnonzero(shares > 0)
     return chosen, shares[chosen] / shares.sum()

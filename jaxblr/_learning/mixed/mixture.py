@@ -35,10 +35,12 @@ class Marginal(NamedTuple):
 class Mixture:
     """All nodes share the root of the eliminated terms. Unless `integrated`, the noise is known."""
 
-    def __init__(self, system: System, nodes: Nodes, integrated: bool) -> None:
+    def __init__(
+        self, system: System, nodes: Nodes, integrated: bool, reduced: Reduced | None = None
+    ) -> None:
         self.system, self.weights = system, nodes.weights
         self.dof = system.dof if integrated and system.closed else np.inf
-        reduced = Reduced(system, nodes.roots[0])
+        reduced = reduced or Reduced(system, nodes.roots[0])
         self.levels, self.term_roots = reduced.levels, system.units @ nodes.roots
         self.regressions = self.levels.colour(reduced.coupling)
         self.means, self.roots = reduced.posteriors(nodes.roots, nodes.noises)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy import linalg
 
+from .blas import times
 from .system import Fit, Root, System
 
 # A root must have an inverse. With this much, 1 - C still has six digits, and nothing else moves.
@@ -60,8 +60,10 @@ def folded(system: System, A: Float[np.ndarray, "*batch K K"]) -> Float[np.ndarr
 
 def summed(fitted: Fit, x: Float[np.ndarray, "U+M P"]) -> Root:
     """The sum of x x' over each term's levels."""
-    blocks = [np.einsum("gip,gjp->ij", part, part) for part in fitted.by_level(x)]
-    return np.where(fitted.system.pattern, linalg.block_diag(*blocks), 0)
+    total = np.zeros(fitted.system.pattern.shape)
+    for effects, part in zip(fitted.system.effects, fitted.by_level(x)):
+        total[effects, effects] = np.einsum("gip,gjp->ij", part, part)
+    return np.where(fitted.system.pattern, total, 0)
 
 
 def scores(fitted: Fit, axes: Axes) -> Scores:
@@ -92,4 +94,4 @@ def gram(fitted: Fit, u: Float[np.ndarray, " U+M"]) -> Float[np.ndarray, "P P"]:
             if 0 <= i < weights.shape[1]:
                 part[:, i, p], part[:, j, p] = weights[:, j], weights[:, i]
     whitened = fitted.whiten(moved)
-    return moved.T @ moved - whitened.T @ whitened
+    return times(moved.T, moved) - times(whitened.T, whitened)

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from .scores import LEAST_ROOT, Axes, Scores, gram, principal, scores
 from .system import Fit, Root, System
 
-# Each climb begins where the SD that each effect adds to the average row is so many noise SDs.
-_STARTS = 0.4, 0.02, 20.0
+# The later climbs begin where each effect adds so many noise SDs to the average row.
+_LATER_STARTS = 0.02, 20.0
 _MANY_WEIGHTS = 1500  # beyond this many there is only the first climb
 _MAX_STEPS, _HALVINGS = 300, 12
 _RIDGE = 1e-9
@@ -45,8 +45,9 @@ class Unidentified(ValueError):
 def maximum(system: System, tol: float, tick: Callable[[], object]) -> Maximum:
     """A climb ends when its next step would gain less than `tol`."""
     many, tops = sum(term.size for term in system.terms) > _MANY_WEIGHTS, list[Maximum]()
-    for size in _STARTS[: 1 if many else None]:
-        axes = Axes(np.eye(len(system.counts)), size * np.sqrt(system.fixed.rows / system.counts))
+    later = [size * np.sqrt(system.fixed.rows / system.counts) for size in _LATER_STARTS]
+    for lengths in [system.guess(), *([] if many else later)]:
+        axes = Axes(np.eye(len(lengths)), lengths)
         with suppress(np.linalg.LinAlgError):
             start = scores(Fit(system, axes.root), axes)
             if not tops:
@@ -61,7 +62,9 @@ def _climb(here: Scores, tol: float, tick: Callable[[], object]) -> Maximum:
         tick()
         step, value = _step(here), here.fitted.value
         gain = step @ here.gradient / 2
-        if gain < tol:
+        # What a variance would gain by falling below the least does not count.
+        least = here.axes.lengths < 10 * LEAST_ROOT
+        if gain < tol + 2 * system.counts @ np.where(least, here.axes.lengths**2, 0):
             last = _moved(here, step)
             lengths = np.where(last.lengths > 10 * LEAST_ROOT, last.lengths, 0)
             return Maximum(
@@ -87,7 +90,9 @@ def _squares(here: Scores, step: Float[np.ndarray, " P"]) -> tuple[float, float]
     """The noise and the residual after a small step."""
     fitted, fixed = here.fitted, here.fitted.system.fixed
     u, ratio = fitted.mean[: len(fitted.mean) - fixed.flat], np.exp(-step @ here.explained)
-    return fitted.noise * (ratio if fixed.noise is None else 1), (fitted.rss - u @ u) * ratio
+    return fitted.noise * (ratio if fixed.noise is None else 1), (
+        fitted.rss - (u * u).sum()
+    ) * ratio
 
 
 def unfolded(system: System, x: Float[np.ndarray, "*batch P"]) -> Float[np.ndarray, "*batch K K"]:
@@ -132,29 +137,29 @@ def _moved(here: Scores, step: Float[np.ndarray, " P"]) -> Axes:
     inverse = np.linalg.inv(root)
     cov = np.diag(lengths**2) + inverse @ relative @ inverse
     turned = principal(system, cov)
-    return turned._replace(directions=directions @ turned.directions)
+    directions = directions @ turned.directions
+    # Rounding must not decide the signs, since the lattice of the integral turns with them.
+    signs = np.sign(directions[abs(directions).argmax(0), np.arange(len(lengths))])
+    return turned._replace(directions=directions * signs)
 
 
 def _require_identified(start: Scores) -> None:
     """For made-up y, the average information is singular just where the expected one is."""
     fitted, system, (i, j) = start.fitted, start.fitted.system, start.fitted.system.entries
-    rng, information = np.random.default_rng(0), np.zeros((len(i), len(i)))
-    for _ in range(max(cell.stop - cell.start for cell in system.cells)):
-        information += gram(fitted, fitted.explained(rng.normal(size=len(fitted.mean))))
-    scale = np.sqrt(system.counts[i])
-    sizes, turn = np.linalg.eigh(information / scale / scale[:, None])
-    noise = sizes[0] > _UNKNOWN and system.fixed.noise is None
-    if noise:
-        # If the terms can stand in for the noise, it takes all the information of their sum.
-        shared = np.outer(start.explained, start.explained) * fitted.rss / (2 * fitted.noise)
-        scale = np.sqrt((start.information + shared).diagonal())
-        if scale.min() < 1e-6 * scale.max() or not scale.any():
-            return
-        whole = np.linalg.eigvalsh((start.information + shared) / scale / scale[:, None])
-        sizes, turn = np.linalg.eigh(start.information / scale / scale[:, None])
-        sizes /= max(whole[0], _UNKNOWN) if whole[0] > 1e-6 else np.nan
-    if sizes[0] < _UNKNOWN:
-        involved = (turn[:, sizes < _UNKNOWN] ** 2).sum(1) > 1e-6
-        raise Unidentified(
-            np.isin(np.arange(len(system.counts)), [i[involved], j[involved]]), noise
-        )
+
+    def require_regular(information: np.ndarray, scale: np.ndarray, noise: bool) -> None:
+        sizes, turn = np.linalg.eigh(information / scale / scale[:, None])
+        if (involved := (turn[:, sizes < _UNKNOWN] ** 2).sum(1) > 1e-6).any():
+            effects = np.isin(np.arange(len(system.counts)), [i[involved], j[involved]])
+            raise Unidentified(effects, noise)
+
+    rng, widest = np.random.default_rng(0), system.pattern.sum(1).max()
+    made_up = (fitted.explained(rng.normal(size=len(fitted.mean))) for _ in range(widest))
+    require_regular(sum(gram(fitted, u) for u in made_up), np.sqrt(system.counts[i]), False)
+
+    # If the terms can stand in for the noise, it takes all the information of some sum of them.
+    if system.fixed.noise is None and system.fixed.rows <= len(fitted.mean):
+        taken = np.outer(start.explained, start.explained) * fitted.rss / (2 * fitted.noise)
+        scale = np.sqrt(abs(start.information + taken).diagonal()) + np.finfo(float).tiny ** 0.25
+        if np.linalg.eigvalsh((start.information + taken) / scale / scale[:, None])[0] > 1e-6:
+            require_regular(start.information, scale, True)

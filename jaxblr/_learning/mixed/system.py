@@ -14,6 +14,7 @@ from scipy import linalg, optimize
 
 from ..terms.model import Structure
 from . import limits
+from .blas import times
 from .elimination import Elimination, Plan
 from .sums import Sums, Term, spans
 
@@ -67,6 +68,24 @@ class System:
         mean = np.where(self.pattern, linalg.block_diag(*means), 0)
         self.units = np.linalg.inv(np.linalg.cholesky(mean, upper=True))
 
+        self._squares, self._Zy = sums.squares, [ZX[:, -1] for ZX in sums.ZX]
+
+    def guess(self) -> Float[np.ndarray, " K"]:
+        """The SD of each effect by the method of moments, as if no other were there."""
+        rows, total = self.fixed.rows, self.gram[-1, -1] / self.fixed.rows
+        shares = np.full(len(self.counts), 0.1 * total)  # of y's variance
+        for effects, squares, Zy in zip(self.effects, self._squares, self._Zy):
+            for i, k in enumerate(range(effects.start, effects.stop)):
+                sizes = squares[i, i] * rows / squares[i, i].sum()
+                sums = Zy[i :: len(squares)] ** 2 * rows / squares[i, i].sum()
+                for _ in range(3):
+                    rest = max(total - shares[k], 0.01 * total)
+                    weights = (rest + shares[k] * sizes) ** -2
+                    share = (weights * (sums - rest * sizes)).sum() / (weights * sizes**2).sum()
+                    shares[k] = max(share, 0)
+        noise = self.fixed.noise or max(total - shares.sum(), 0.1 * total)
+        return np.sqrt(np.maximum(shares / noise * rows / self.counts, 0.1))
+
     @property
     def dof(self) -> float:
         """Of the noise, given the root."""
@@ -110,7 +129,7 @@ class Reduced:
         blocks = [root[system.effects[t], system.effects[t]] for t in system.plan.order]
         self.levels = Elimination(system.plan, blocks)
         self.coupling = self.levels.whiten(self.levels.root.T @ system.cross)
-        self.gram = system.gram - self.coupling.T @ self.coupling
+        self.gram = system.gram - times(self.coupling.T, self.coupling)
 
     def factors(self, roots: Roots, noises: Each) -> Float[np.ndarray, "N M+1 M+1"]:
         """R for each root. Its last column is the whitened mean, and then the root of the rss.
@@ -133,7 +152,7 @@ class Reduced:
         R = self.factors(roots, noises)
         inverses = np.array([linalg.lapack.dtrtri(one[:-1, :-1])[0] for one in R])
         inverses = self.system.scaled(roots, noises, inverses, colour=True)
-        return (inverses @ R[:, :-1, -1:])[..., 0], inverses
+        return np.einsum("nij,nj->ni", inverses, R[:, :-1, -1]), inverses
 
     def log_evidence(self, R: np.ndarray, noises: Each | None, reml: bool) -> tuple[Each, Each]:
         """Also returns the noises, which are at their best unless they are given."""
@@ -183,7 +202,7 @@ class Fit:
 
     @cached_property
     def _coupling(self) -> Float[np.ndarray, "U M"]:
-        return self.reduced.coupling[:, :-1] @ self.border_root
+        return times(self.reduced.coupling[:, :-1], self.border_root)
 
     @cached_property
     def _regressions(self) -> Float[np.ndarray, "U M+1"]:
@@ -198,19 +217,21 @@ class Fit:
 
     @cached_property
     def mean(self) -> Float[np.ndarray, " U+M"]:
-        mean = self.through @ self.whitened_mean
+        mean = times(self.through, self.whitened_mean[:, None])[:, 0]
         mean[: len(self._regressions)] += self._regressions[:, -1]
         return mean
 
     def whiten(self, x: Float[np.ndarray, "U+M P"]) -> Float[np.ndarray, "U+M P"]:
-        return np.vstack([self.reduced.levels.whiten(x[: len(self._coupling)]), self.through.T @ x])
+        return np.vstack(
+            [self.reduced.levels.whiten(x[: len(self._coupling)]), times(self.through.T, x)]
+        )
 
     def explained(self, u: Float[np.ndarray, " U+M"]) -> Float[np.ndarray, " U+M"]:
         """(I - C) u, which is the mean of the terms' weights if y is what u makes without noise."""
         u, n = u.copy(), len(self._coupling)
         u[len(u) - self.system.fixed.flat :] = 0
         t = self.whiten(u[:, None])
-        mean = u - self.through @ t[n:, 0]
+        mean = u - times(self.through, t[n:])[:, 0]
         mean[:n] -= self.reduced.levels.colour(t[:n])[:, 0]
         return mean
 

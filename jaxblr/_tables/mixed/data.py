@@ -176,7 +176,7 @@ def _level_basis(grouping: Grouping, values: Float[np.ndarray, "N Q"]) -> Float[
         top = triangle(Z) if Z.shape[1] > 1 else np.array([[linalg.norm(Z[:, 0])]])
         if cause := dependence.sentences(top, dependence.find(top), grouping.effects[cell]):
             raise ValueError(f"{grouping.text} has an effect too many. {cause} Drop it there.")
-        blocks.append(np.linalg.inv(top))
+        blocks.append(np.linalg.inv(top * np.sign(top.diagonal())[:, None]))
     return linalg.block_diag(*blocks)
 
 

@@ -13,7 +13,7 @@ from ..._learning.mixed import integral, search
 from ..._learning.mixed.integral import Nodes
 from ..._learning.mixed.mixture import Mixture
 from ..._learning.mixed.sums import Term, spans
-from ..._learning.mixed.system import Fixed, Root, System
+from ..._learning.mixed.system import Fixed, Reduced, Root, System
 from ..._model.accuracy import POOLING
 from .. import dependence, estimates, evidence, table_priors
 from ..design import Design
@@ -27,7 +27,8 @@ from .data import Grouping, MixedData
 
 # The gain in log evidence under which a climb takes its last step. An integral corrects for that
 # step, so where steps are costly it needs fewer.
-_TOL, _COSTLY_TOL, _INTEGRATED_TOL = 1e-11, 1e-6, 0.05
+_TOL, _COSTLY_TOL, _INTEGRATED_TOL = 1e-10, 1e-6, 0.05
+_COSTLY = 100_000  # the numbers in the factor of the eliminated terms
 
 
 class Learned(NamedTuple):
@@ -114,7 +115,7 @@ class MixedModel:
 
     def learn(self) -> tuple[Learned, Mixture, TableSolution]:
         system, options = self.system, self.options
-        costly = len(system.plan.order) > 0
+        costly = system.plan.chain_size + system.plan.core.shape[0] ** 2 > _COSTLY
         tol = (_INTEGRATED_TOL if options.integrate else _COSTLY_TOL) if costly else _TOL
         with tqdm(
             desc="Learning the variances", unit=" steps", disable=None, delay=3, leave=False
@@ -125,19 +126,24 @@ class MixedModel:
                 raise ValueError(self._unidentified(error)) from None
             found = integral.integral(top.last, bar.update) if options.integrate else None
             doubts = np.zeros(len(self.top) - 1)
-            if found and costly:
+            if found and system.plan.order:
                 doubts = integral.doubts(top.last, found, self.coordinates.axes)
             nodes, kept = (found.nodes, found.kept) if found else (None, None)
             learned = Learned(top.root, top.noise, top.edf, top.residual, nodes, kept, doubts)
             value, converged = found.log_evidence if found else top.value, top.converged
-            del top  # its factor may be most of the memory
-            mixture = self.mixture(learned, options.integrate)
+            held, last = system.is_eliminated, top.last.fitted
+            same = kept and np.array_equal(kept.roots[0, held], last.root[held])
+            reduced = last.reduced if same else None
+            del top, last  # a factor may be most of the memory
+            mixture = self.mixture(learned, options.integrate, reduced)
         return learned, mixture, self._solution(learned, mixture, value, converged)
 
-    def mixture(self, learned: Learned, integrated: bool) -> Mixture:
+    def mixture(
+        self, learned: Learned, integrated: bool, reduced: Reduced | None = None
+    ) -> Mixture:
         best = Nodes(learned.root[None], np.array([learned.noise]), np.ones(1))
         return Mixture(
-            self.system, learned.kept if integrated and learned.kept else best, integrated
+            self.system, learned.kept if integrated and learned.kept else best, integrated, reduced
         )
 
     def _unidentified(self, error: search.Unidentified) -> str:
