@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -353,11 +353,11 @@ class Design:
         return ticks.days() if ticks else tables.numbers(column)
 
 
-def _taken(column: key_order.Column, rows: Sequence[int] | np.ndarray) -> key_order.Column:
+def _taken(column: key_order.Column, rows: np.ndarray) -> key_order.Column:
     first, last = int(rows[0]), int(rows[-1])
-    if last - first + 1 == len(rows) and (np.diff(rows) == 1).all():
+    if last - first + 1 == len(rows) and np.all(rows[1:] > rows[:-1]):
         return column if len(rows) == len(column) else column[first : last + 1]
-    return column[np.asarray(rows)]
+    return column[rows]
 
 
 def _transformed(node: Call, x: np.ndarray, state: dict[str, Any]) -> Any:

@@ -6,14 +6,15 @@ import numpy as np
 from jaxtyping import Float
 from scipy import linalg
 
-_SAMPLE = 2**13  # the most quantiles of x over which the columns are centred
+# The most quantiles of x over which the wiggles are centred, and for each knot made orthogonal.
+_CENTRED, _TURNED = 2**15, 32
 
 
 class Spline(NamedTuple):
     """A straight line, and *wiggles*, whose weights have the penalty of a sum of squares.
 
-    Over the fitted x, the wiggles are orthogonal to each other, to 1 and to the line. A periodic
-    spline has no line.
+    Over the fitted x, the wiggles sum to 0, and are about orthogonal to each other and to the
+    line. A periodic spline has no line.
     """
 
     knots: Float[np.ndarray, " K"]
@@ -54,20 +55,20 @@ def learned(text: str, x: Float[np.ndarray, " N"], k: int, period: float | None)
     With a knot at every distinct x it is the smoothing spline, to which more knots add nothing.
     """
     x = np.sort(x % period if period else x)
-    apart = np.diff(x) > 1e-10 * (x[-1] - x[0])  # closer values differ by rounding
-    distinct = x if apart.all() else x[np.append(True, apart)]
-    if len(distinct) < 3:
+    # Closer values differ by rounding. Each tie pushes the distinct values after it one place on.
+    ties = np.flatnonzero(x[1:] - x[:-1] <= 1e-10 * (x[-1] - x[0]))
+    count, before = len(x) - len(ties), ties - np.arange(len(ties))
+    if count < 3:
         raise ValueError(
-            f"{text} needs at least 3 distinct values of each column, and has {len(distinct)}. "
-            "Use that column as a plain term."
+            f"{text} needs at least 3 distinct values of each column, and has {count}. Use that "
+            "column as a plain term."
         )
-    if period:
-        distinct = np.append(distinct, distinct[0] + period)
-    places = np.linspace(0, len(distinct) - 1, min(k, len(distinct)))
-    below, above = (distinct[end(places).astype(int)] for end in (np.floor, np.ceil))
-    knots, mean = below + places % 1 * (above - below), float(x.mean())
-    if len(x) > _SAMPLE:
-        x = x[((np.arange(_SAMPLE) + 0.5) * len(x) / _SAMPLE).astype(int)]
+    places = np.linspace(0, count - (not period), min(k, count + bool(period)))
+    ends = np.array([np.floor(places), np.ceil(places)], int)
+    below, above = x[(ends + np.searchsorted(before, ends)) % len(x)] + (ends == count) * (
+        period or 0
+    )
+    knots = below + places % 1 * (above - below)
 
     span = knots[-1] - knots[0]
     units = np.append(
@@ -77,11 +78,21 @@ def learned(text: str, x: Float[np.ndarray, " N"], k: int, period: float | None)
     # As pieces, 1 is the last alone, and x has the slope 1 everywhere.
     free, ones = np.zeros((2, len(units))), len(knots) - 1
     free[0, -1], free[1, :ones], free[1, -3:-1] = 1, 1 / span, 1 / span
-    free, pieces = free[: 1 if period else 2], _pieces(knots, x)
+    free, pieces = free[: 1 if period else 2], _pieces(knots, _quantiles(x, _TURNED * len(knots)))
     coefficients -= np.linalg.lstsq((free @ pieces).T, (coefficients @ pieces).T)[0].T @ free
-    turn = np.linalg.svd(np.linalg.qr((coefficients @ pieces).T, mode="r"))[2]
-    parts = knots.tolist(), (turn @ coefficients).tolist(), mean, period
+    coefficients = (
+        np.linalg.svd(np.linalg.qr((coefficients @ pieces).T, mode="r"))[2] @ coefficients
+    )
+    sample = _quantiles(x, _CENTRED)
+    totals = sum(_pieces(knots, part).sum(1) for part in np.array_split(sample, 8))
+    coefficients[:, -1] -= coefficients @ totals / len(sample)
+    parts = knots.tolist(), coefficients.tolist(), float(x.mean()), period
     return dict(zip(Spline._fields, parts))
+
+
+def _quantiles(x: Float[np.ndarray, " N"], most: int) -> Float[np.ndarray, " M"]:
+    """x must be sorted."""
+    return x if len(x) <= most else x[((np.arange(most) + 0.5) * len(x) / most).astype(int)]
 
 
 def _white(widths: Float[np.ndarray, " K-1"], periodic: bool) -> Float[np.ndarray, "K-2 3*K"]:

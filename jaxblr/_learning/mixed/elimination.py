@@ -188,7 +188,7 @@ class Elimination:
 
     @cached_property
     def _inverse(self) -> Float[np.ndarray, "C C"]:
-        return linalg.lapack.dtrtri(self.R.T, lower=True)[0].T
+        return np.ascontiguousarray(linalg.lapack.dtrtri(self.R)[0])
 
     def variances(self, Z: sparse.csr_array) -> Float[np.ndarray, " P"]:
         """Of Z u."""

@@ -1,6 +1,9 @@
 """All that a mixed model keeps of its rows: the keys of each grouping, and sums of products."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +17,13 @@ from .. import table as tables
 from ..dependence import triangle
 from ..design import Chunk, Design
 from ..formula import Terms
+from ..smooths import Inputs
 from ..table import Frame
 from ..table_data import TableData
 from ..table_solution import TableOptions
 
-_CACHED = 2**16  # the numbers of the smooths' columns that are made at a time
+_PART, _RUN = 4096, 256  # the rows whose smooths stay in the cache, and those of one product
+_MAX_THREADS = 4
 
 
 class Grouping(NamedTuple):
@@ -111,40 +116,53 @@ def read(
         for (ids, known), a, b in zip(levels, values, bases)
     ]
     basis = first.basis if first else _fixed_basis(fixed.triangle())
-    sums, start = _without_dense(Zs, width + sum(term.size for term in terms[len(Zs) :])), 0
-    for chunk in design.chunks(df, rows, True, options.weights):
-        fixed_columns = basis.T @ np.vstack([chunk.X.T, chunk.target(fixed.origin)])
-        for part, columns in _dense(design, df, chunk, fixed_columns):
-            _add(sums, Zs, slice(start + part.start, start + part.stop), columns)
-        start += len(chunk.X)
-    return MixedData(keys, bases, basis, sums)
-
-
-def _dense(design: Design, df: Frame, chunk: Chunk, fixed: Float[np.ndarray, "D+1 N"]):  # type: ignore[no-untyped-def]
-    """The weighted dense columns, for so few rows at a time that smooths stay in the cache."""
-    inputs, n = [design.inputs(smooth, df, chunk.rows) for smooth in design.smooths], len(chunk.X)
-    widest = max((3 * len(s.knots) for smooth in design.smooths for s in smooth.splines), default=0)
-    length = max(_CACHED // widest, 1024) if widest else n
-    for part in (slice(start, min(start + length, n)) for start in range(0, n, length)):
-        each = [s.penalised(x.of_rows(part)) for s, x in zip(design.smooths, inputs)]
-        columns = np.concatenate([*each, fixed[:, part]]) if each else fixed
-        yield part, columns if chunk.weights is None else columns * np.sqrt(chunk.weights[part])
-
-
-def _without_dense(Zs: Sequence[GroupedRows], width: int) -> Sums:
+    width += sum(term.size for term in terms[len(Zs) :])
+    ZX, XX = [np.zeros((width, term.size)).T for term in terms[: len(Zs)]], np.zeros((width, width))
+    start, room = 0, width if Zs else 0
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+        for chunk in design.chunks(df, rows, True, options.weights, room):
+            inputs = [design.inputs(smooth, df, chunk.rows) for smooth in design.smooths]
+            dense = partial(_dense, design, chunk, inputs, basis, fixed.origin, bool(Zs))
+            parts = [slice(i, i + _PART) for i in range(0, len(chunk.X), _PART)]
+            for columns, gram in (threads.map if inputs else map)(dense, parts):
+                XX += gram
+                start += _add(ZX, Zs, start, columns)
     products = [Zs[a].products(Zs[b]) for a, b in pairs(len(Zs))]
-    ZX = [np.zeros((width, Z.levels * Z.values.shape[1])).T for Z in Zs]
-    return Sums([Z.squares() for Z in Zs], products, ZX, np.zeros((width, width)))
+    return MixedData(keys, bases, basis, Sums([Z.squares() for Z in Zs], products, ZX, XX))
+
+
+def _dense(
+    design: Design,
+    chunk: Chunk,
+    inputs: Sequence[Inputs],
+    basis: Float[np.ndarray, "D+1 D+1"],
+    origin: float,
+    keep: bool,
+    part: slice,
+) -> tuple[Float[np.ndarray, "B N"], Float[np.ndarray, "B B"]]:
+    """Some rows' weighted dense columns, if they are to be kept, and their Gram matrix."""
+    chunk = Chunk._make(a[part] if np.ndim(a) else a for a in chunk)
+    each = [smooth.penalised(x.of_rows(part)) for smooth, x in zip(design.smooths, inputs)]
+    columns = np.concatenate([*each, basis.T @ np.vstack([chunk.X.T, chunk.target(origin)])])
+    if chunk.weights is not None:
+        columns *= np.sqrt(chunk.weights)
+    # BLAS would start threads of its own for a longer product, and gain nothing by them.
+    runs = columns.shape[1] // _RUN if len(columns) < _RUN // 4 else 0
+    even, rest = np.split(columns, [runs * _RUN], 1)
+    even = even.reshape(len(columns), runs, _RUN).swapaxes(0, 1)
+    return columns if keep else np.zeros((0, 0)), (even @ even.mT).sum(0) + rest @ rest.T
 
 
 def _add(
-    sums: Sums, Zs: Sequence[GroupedRows], rows: slice, columns: Float[np.ndarray, "B N"]
-) -> None:
-    sums.XX[:] += columns @ columns.T
-    for (level, values, _), ZX in zip(Zs, sums.ZX):
+    ZX: Sequence[np.ndarray], Zs: Sequence[GroupedRows], start: int, columns: np.ndarray
+) -> int:
+    """Add the products of some rows, and return their number."""
+    rows = slice(start, start + columns.shape[1])
+    for (level, values, _), total in zip(Zs, ZX):
         for i, z in enumerate(values[rows].T):
-            for total, x in zip(ZX[i :: values.shape[1]].T, columns):
-                np.add.at(total, level[rows], z * x)
+            for own, products in zip(total[i :: values.shape[1]].T, z * columns):
+                np.add.at(own, level[rows], products)
+    return columns.shape[1]
 
 
 def of_groups(
