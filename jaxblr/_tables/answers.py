@@ -44,7 +44,7 @@ def of_noise(sigma: float, dof: float, level: float) -> Answer:
     return names | {"lower": ends[0], "upper": ends[1], "edf": [None]}
 
 
-def with_nulls(values: Answer, backend: nw.Implementation) -> NativeTable:
+def with_nulls(values: Answer, backend: Any) -> NativeTable:
     """A table of `variances`. A column that is all null still has its type."""
     if backend.is_pandas_like():
         return nw.from_dict(

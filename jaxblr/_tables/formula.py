@@ -259,8 +259,9 @@ def _parse(text: str) -> Formula:
         for code in dict.fromkeys(code for term in expansion.terms for code in term)
         if code not in used
     }
-    calls = lambda *names: {c: f for c, f in read.items() if getattr(f, "function", "") in names}
-    offsets, smooths = calls("offset"), calls(*SMOOTHS)
+    calls = {code: f for code, f in read.items() if isinstance(f, Call)}
+    offsets = {code: call for code, call in calls.items() if call.function == "offset"}
+    smooths = {code: call for code, call in calls.items() if call.function in SMOOTHS}
     shown = {code: label(f) for code, f in read.items()}
     shown |= {code: text[slice(*bar.span)] for code, bar in used.items()}
     number = {code: i for i, code in enumerate(c for c in read if c not in offsets | smooths)}
@@ -319,7 +320,9 @@ def _groupings(expansion: Expansion, reader: Reader, text: str) -> list[tuple[st
     groupings = []
     for term in filter(None, expansion.terms):
         factors = [reader.factor(code, code in expansion.names) for code in term]
-        names = [f.arguments[0] if getattr(f, "function", "") == "C" else f for f in factors]
+        names = [
+            f.arguments[0] if isinstance(f, Call) and f.function == "C" else f for f in factors
+        ]
         groupings.append(tuple(name for name in names if isinstance(name, str)))
         if len(groupings[-1]) < len(names):
             break

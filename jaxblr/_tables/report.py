@@ -32,7 +32,7 @@ def of_variances(variances: Answer) -> list[Answer]:
 
 
 def text(report: Report) -> str:
-    lines = []
+    lines = list[str]()
     for part in report:
         if isinstance(part, str):
             indent = "  " if lines else ""

@@ -1,7 +1,6 @@
 """The columns of s() and te(): some that are free, and blocks that each have a variance."""
 
 import itertools
-import numbers
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -39,7 +38,7 @@ def learned(call: Call, axes: Sequence[Float[np.ndarray, " N"]]) -> dict[str, An
     counts, periods = _each(call, "k", _KNOTS[call.function]), _each(call, "period", None)
     if not all(type(k) is int and 3 <= k <= _MAX_KNOTS for k in counts):
         raise ValueError(f"In {call.text}, k must be an integer from 3 to {_MAX_KNOTS}.")
-    if not all(p is None or (isinstance(p, numbers.Real) and 0 < p < np.inf) for p in periods):
+    if not all(p is None or (isinstance(p, int | float) and 0 < p < np.inf) for p in periods):
         raise ValueError(f"In {call.text}, period must be a positive number.")
     return {"splines": [splines.learned(call.text, *each) for each in zip(axes, counts, periods)]}
 

@@ -30,7 +30,7 @@ from . import (
 from . import table as tables
 from . import untransform as untransforms
 from .design import Design
-from .estimates import Members, Student
+from .estimates import Members
 from .group_answers import GroupAnswers, needing
 from .mixed import data as mixed_data
 from .mixed.answers import MixedAnswers
@@ -121,7 +121,7 @@ class TableFit:
 
     @property
     def r_squared(self) -> float | Float[np.ndarray, " G"]:
-        """The share of y's weighted variance that the fitted values explain, groups' effects and all.
+        """The share of y's weighted variance that the fitted values explain, with their effects.
 
         Without an intercept it is of y's squares. With `pool=False` there is one for each group.
         """
@@ -188,8 +188,7 @@ class TableFit:
         estimates.warn_if_open(status, fits.status[members])
         std = sums.std
         if isinstance(self._answers, MixedAnswers):
-            mean, std, scale, dof = self._answers.fixed(x[None])
-            sums = Student(mean, scale, dof)
+            sums, std = self._answers.fixed(x[None])
         return answers.per_group(self._keys, answers.of_sums(sums, std, level, signed=True))
 
     def means(
@@ -200,7 +199,7 @@ class TableFit:
         *,
         level: float = 0.95,
     ) -> NativeTable:
-        """A table of the mean response over a table's rows, with a column set to each value in turn.
+        """A table of the mean response over some rows, with a column set to each value in turn.
 
         The means are the population's: pooled groups' effects count only if their column is set.
 

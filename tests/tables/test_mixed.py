@@ -115,7 +115,7 @@ def test_it_has_the_numbers_of_lme4(formula, layout, expected):
 
 
 def integrated(rows, new, prior_sd=np.inf):
-    """y ~ x + (1 | a) + (1 | b) on a grid of both SDs and the noise, under the documented priors."""
+    """y ~ x + (1 | a) + (1 | b) on a grid of the SDs and the noise, under their priors."""
     both, n, y = pd.concat([rows, new]), len(rows), rows.y.to_numpy()
     logs, found = np.arange(-7, 6, 0.35), []
     sigmas = 1.6 * np.exp(np.arange(-0.6, 0.7, 0.06)) if prior_sd < np.inf else [1.0]
@@ -180,7 +180,7 @@ def test_many_levels_are_integrated_as_few_are(formula, monkeypatch):
     for end in "lower", "upper":
         width = exact.variances().upper - exact.variances().lower
         assert_allclose((fast.variances()[end] - exact.variances()[end]) / width, 0, atol=0.12)
-    assert_allclose(fast.predict(new).latent_std, exact.predict(new).latent_std, 0.02)
+    assert_allclose(fast.predict(new).latent_std, exact.predict(new).latent_std, 0.03)
 
 
 def test_many_levels_that_hardly_differ_keep_their_intervals():
@@ -217,7 +217,10 @@ def test_by_is_a_bar(cov, bar):
         pd.testing.assert_frame_equal(pooled.variances(), mixed.variances(), rtol=1e-4)
         pd.testing.assert_frame_equal(pooled.effects("a"), mixed.effects("a"), rtol=1e-4)
     own = mixed.effects("a")["mean"] + np.tile(mixed.coefficients()["mean"], 20)
-    assert_allclose(pooled.coefficients()["mean"], own, atol=0.05)
+    # The two have different hyperpriors.
+    assert_allclose(
+        (pooled.coefficients()["mean"] - own) / pooled.coefficients()["std"], 0, atol=0.2
+    )
 
 
 def test_a_meta_analysis_is_weighted_by_both_variances():

@@ -1,9 +1,9 @@
 """The posterior of the root and the noise, as weighted nodes.
 
 Along the principal axes of the maximum, the root is a lower triangular L, held as in
-`terms/quadrature.py`. A cell of q effects has the prior density det(I + L'L)^(1/2 - q), under
-which variances that the levels clearly show give the classical t intervals. That is improper, so
-the evidence takes the prior of pooled groups instead: det(I + L'L levels / rows)^-q.
+`terms/quadrature.py`. Under its prior, each eigenvalue of L L' is flat in its logarithm once it is
+above 1, where the levels show it. Such variances then give the classical t intervals. That prior is
+improper, so the evidence takes the one of pooled groups instead.
 
 The border's evidence is exact at every node. That of the eliminated terms, which have many levels,
 is a quadratic in the inverse cube root of their levels' covariance, where it has no skew.
@@ -21,7 +21,7 @@ from . import sampler
 from .blas import times
 from .scores import Scores, folded, principal, summed
 from .search import by_cell, level_root
-from .system import Each, Reduced, Roots
+from .system import Each, Reduced, Roots, System
 
 _BLOCK = 2**17  # the numbers of the border's factors that exist at a time
 _CLOSE = 0.01  # in the variance of any combination of effects
@@ -62,7 +62,10 @@ def integral(last: Scores, tick: Callable[[], object]) -> Integral:
     if system.closed:
         noises = noises * np.exp(-density.changes @ last.explained) * system.dof
         noises /= special.chdtri(system.dof, lattice.points(1)[:, 0])
-    evidence = special.logsumexp(found.log_terms + density.to_proper) + density.constant()
+    evidence = special.logsumexp(found.log_terms + density.to_proper)
+    if system.closed:  # the heights are at the best noise, and this integrates over it
+        half = system.dof / 2
+        evidence += special.gammaln(half) + half - half * np.log(half)
     return Integral(Nodes(roots, noises, weights), kept, density.changes, float(evidence))
 
 
@@ -86,17 +89,13 @@ class _Density:
 
     def __init__(self, last: Scores, tick: Callable[[], object]) -> None:
         self.last, self.tick, self.system = last, tick, last.fitted.system
-        self.widths = self.system.pattern.sum(1)
         # The noise is an entry of the nodes only if it has no closed form.
         self.free_noise = self.system.fixed.noise is None and not self.system.closed
 
     def start(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the widths that a balanced design would have."""
-        (j, i), counts, variances = (
-            self.system.entries,
-            self.system.counts,
-            self.last.axes.lengths**2,
-        )
+        (j, i), counts = self.system.entries, self.system.counts
+        variances = self.last.axes.lengths**2
         typical = variances + (1 + variances) * np.sqrt(2 / counts) / 2
         blur = (1 + 1 / typical)[j]
         centre = np.where(i == j, np.log(typical)[j] / 2, 0)
@@ -115,9 +114,8 @@ class _Density:
         L[:, i, j] = np.where(i == j, np.exp(logs)[:, i], entries * stretch)
         jacobian = logs @ np.bincount(j) + np.log(stretch[:, i != j]).sum(1)
         covs, self.roots = L @ L.mT, self.last.axes.directions @ L
-        log_det = lambda A: np.linalg.diagonal(by_cell(system, A, _log1p))
-        prior = log_det(covs) @ (0.5 - self.widths)
-        self.to_proper = -log_det(covs * system.counts / system.fixed.rows) @ self.widths - prior
+        prior, proper = _priors(system, covs)
+        self.to_proper = proper - prior
 
         noise = self.last.fitted.noise
         self.noises = np.exp(nodes[:, -1]) if self.free_noise else np.full(n, noise)
@@ -154,18 +152,8 @@ class _Density:
         pull = (2 * changes - self.changes) @ last.information
         return self.changes @ last.gradient - np.vecdot(self.changes, pull) / 2
 
-    def constant(self) -> float:
-        """What the heights leave out of the evidence."""
-        system, total = self.system, 0.0
-        for cell in system.cells:
-            q, ratio = cell.stop - cell.start, system.counts[cell.start] / system.fixed.rows
-            beta = 2 * special.multigammaln(q / 2, q) - special.multigammaln(q, q)
-            total += q * np.log(2) + q * q / 2 * np.log(ratio) - beta
-        half = system.dof / 2
-        return total + (special.gammaln(half) + half - half * np.log(half) if system.closed else 0)
-
     def moments(self, weights: Each) -> Float[np.ndarray, "N F"]:
-        """What the answers depend on: the means of the border's weights, and powers of variances."""
+        """What answers depend on: the means of the border's weights, and powers of variances."""
         system, used = self.system, np.flatnonzero(weights > 0)
         means, variances = np.zeros((2, len(weights), len(system.gram) - 1))
         length = 1 + _BLOCK // len(system.gram) ** 2
@@ -187,8 +175,18 @@ class _Density:
         return np.hstack([centred, squares / (weights @ squares) / 2, 2 * fourth, spread / 4])
 
 
-def _log1p(a: np.ndarray) -> np.ndarray:
-    return np.log1p(np.maximum(a, 0))
+def _priors(system: System, covs: Roots) -> tuple[Each, Each]:
+    """The log densities of L under the prior of the posterior, and under that of the evidence."""
+    flat, proper = np.zeros((2, len(covs)))
+    for cell in system.cells:
+        sizes = np.maximum(np.linalg.eigvalsh(covs[:, cell, cell]), 0)
+        q, ratio = sizes.shape[1], system.counts[cell.start] / system.fixed.rows
+        i, j = np.triu_indices(q, 1)
+        flat -= np.log1p(sizes).sum(1) / 2 + np.log1p(sizes[:, i] + sizes[:, j]).sum(1)
+        beta = 2 * special.multigammaln(q / 2, q) - special.multigammaln(q, q)
+        proper += q * np.log(2) + q * q / 2 * np.log(ratio) - beta
+        proper -= q * np.log1p(ratio * sizes).sum(1)
+    return flat, proper
 
 
 def _recombined(moments: Float[np.ndarray, "N F"], weights: Each) -> tuple[np.ndarray, np.ndarray]:

@@ -27,7 +27,7 @@ def eliminated(terms: Sequence[Term]) -> list[int]:
 def require_room(
     terms: Sequence[Term], grouped: int, fixed: int, rows: int, core: Sequence[int] = ()
 ) -> None:
-    """The first terms are grouped. `core` numbers those that cross the largest, once it is known."""
+    """The first terms are grouped. `core` numbers those that cross the largest, if it is known."""
     many = [terms[t] for t in eliminated(terms[:grouped])]
     weights, crossing = sum(t.size for t in many), sum(terms[t].size for t in core)
     border = sum(term.size for term in terms) - weights + fixed
@@ -40,15 +40,15 @@ def require_room(
     if entries > MAX_ENTRIES:
         widest = max(terms, key=lambda term: term.effects).name
         raise ValueError(
-            f"The model has {entries:,} variances and correlations, and may have {MAX_ENTRIES}. Let "
-            f"fewer terms vary by {widest}, write || for |, or give a smooth fewer levels."
+            f"The model has {entries:,} variances and correlations, and may have {MAX_ENTRIES}. "
+            f"Let fewer terms vary by {widest}, write || for |, or give a smooth fewer levels."
         )
     if 8 * numbers > MAX_BYTES:
         raise MemoryError(
-            f"The model needs about {8 * numbers / 1e9:,.0f} GB, and may take {MAX_BYTES / 1e9:.0f} GB. "
-            f"Of its weights, {sizes}. {crossing:,} of them cross the largest grouping, and "
-            f"{border:,} columns are dense. Drop a grouping, merge its rare levels, or keep fewer "
-            "columns. If one grouping lies within another, write (1 | a/b)."
+            f"The model needs about {8 * numbers / 1e9:,.0f} GB, and may take "
+            f"{MAX_BYTES / 1e9:.0f} GB. Of its weights, {sizes}. {crossing:,} of them cross the "
+            f"largest grouping, and {border:,} columns are dense. Drop a grouping, merge its rare "
+            "levels, or keep fewer columns. If one grouping lies within another, write (1 | a/b)."
         )
     if border > MAX_BORDER:
         raise ValueError(

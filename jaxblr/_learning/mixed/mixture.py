@@ -1,13 +1,13 @@
 """The posterior of the weights, as a mixture over a few nodes, and its answers for rows."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy import sparse, special
+from scipy import sparse
 
+from . import student_fit
 from .integral import Nodes
 from .system import Reduced, System
 
@@ -66,8 +66,8 @@ class Mixture:
         X = np.hstack([*(known[t].toarray() for t in system.bordering if t in new), rows.X])
         return Z, X, {t: part for t, part in new.items() if part.nnz}
 
-    def marginals(self, rows: Combinations, noise: Values) -> tuple[Marginal, Marginal]:
-        """Of each combination alone, and with so many noises' variance added."""
+    def marginals(self, rows: Combinations, noise: Values) -> Float[np.ndarray, "2 4 P"]:
+        """The `Marginal` of each combination alone, and with so many noises' variance added."""
         answers = np.zeros((2, 4, len(noise)))
         length = max(256, _BLOCK // max(self.means.shape))
         order = np.arange(len(noise))
@@ -79,7 +79,7 @@ class Mixture:
             means, variances = self._at_nodes(Combinations([Z[part] for Z in rows.Z], rows.X[part]))
             for answer, extra in zip(answers, (0, noise[part])):
                 answer[:, part] = self._summary(means, self.noises[:, None] * (variances + extra))
-        return Marginal(*answers[0]), Marginal(*answers[1])
+        return answers
 
     def _at_nodes(self, rows: Combinations) -> tuple[np.ndarray, np.ndarray]:
         """The means and the variances over the noise's, `(N, P)`."""
@@ -96,29 +96,12 @@ class Mixture:
         return self.means @ X.T + regressed[:, -1], variances
 
     def _summary(self, means: np.ndarray, variances: np.ndarray) -> Marginal:
-        """The Student-t has the mixture's absolute moments of order 1/2 and 1.
-
-        Those exist for all but the heaviest tails. If the mixture is a Student-t, it is found.
-        """
         mean = self.weights @ means
         squares = variances + (means - mean) ** 2
-        std = np.sqrt(
-            self.weights @ squares / (1 - 2 / self.dof) if self.dof > 2 else np.inf * (1 + 0 * mean)
-        )
-        sds = np.sqrt(squares)
-        first, half = self.weights @ sds, self.weights @ np.sqrt(sds)
-        usable = (first > 0) & np.isfinite(first) & (self.dof > 1)
-        first_, half_ = np.where(usable, first, 1), np.where(usable, half, 1)
-        own = _log_moments(max(self.dof, 1.001))
-        excess = np.log(first_ / half_**2) + own[0] - 2 * own[1]
-        dof = np.minimum(_dof(excess), self.dof)
-        scale = first_ * np.exp(own[0] - _log_moments(dof)[0])
-        return Marginal(
-            mean,
-            np.where(first == 0, 0, std),
-            np.where(usable, scale, first),
-            np.where(usable, dof, self.dof),
-        )
+        scale, dof = student_fit.fitted(self.weights, np.sqrt(squares), self.dof)
+        std = np.sqrt(self.weights @ squares)
+        std = std / np.sqrt(1 - 2 / self.dof) if self.dof > 2 else np.where(std > 0, np.inf, 0)
+        return Marginal(mean, std, scale, dof)
 
     def draws(
         self, rows: Combinations, noise: Values, count: int, rng: np.random.Generator
@@ -136,29 +119,7 @@ class Mixture:
         values = X @ border + Z @ (u + self.regressions[:, -1:] - self.regressions[:, :-1] @ border)
         for t, part in new.items():
             effects, q = self.system.effects[t], self.system.terms[t].effects
-            t = rng.normal(size=(part.shape[1] // q, q, count)) * sigma
-            values += part @ np.einsum(
-                "sij,gjs->gis", self.term_roots[node, effects, effects], t
-            ).reshape(-1, count)
+            normals = rng.normal(size=(part.shape[1] // q, q, count)) * sigma
+            weights = np.einsum("sij,gjs->gis", self.term_roots[node, effects, effects], normals)
+            values += part @ weights.reshape(-1, count)
         return values.T + np.sqrt(noise) * sigma[:, None] * rng.normal(size=(count, len(noise)))
-
-
-def _log_moments(dof: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
-    """log E s and log E s^(1/2), where s² is dof over a chi-squared."""
-    half = np.minimum(dof, 1e15) / 2
-    moment = lambda power: np.log(half**power / special.poch(half - power, power))
-    return moment(0.5), moment(0.25)
-
-
-@cache
-def _excesses() -> tuple[np.ndarray, np.ndarray]:
-    dof = 1 + np.geomspace(1e4, 1e-6, 4000)
-    first, half = _log_moments(dof)
-    return first - 2 * half, dof
-
-
-def _dof(excess: np.ndarray) -> np.ndarray:
-    """The degrees of freedom at which log E s - 2 log E s^(1/2) has this value, about 1/8 dof."""
-    excesses, dofs = _excesses()
-    with np.errstate(divide="ignore"):
-        return np.interp(excess, excesses, dofs * excesses) / np.where(excess > 1e-13, excess, 0)

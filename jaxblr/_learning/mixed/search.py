@@ -155,7 +155,7 @@ def _require_identified(start: Scores) -> None:
 
     rng, widest = np.random.default_rng(0), system.pattern.sum(1).max()
     made_up = (fitted.explained(rng.normal(size=len(fitted.mean))) for _ in range(widest))
-    require_regular(sum(gram(fitted, u) for u in made_up), np.sqrt(system.counts[i]), False)
+    require_regular(np.sum([gram(fitted, u) for u in made_up], 0), np.sqrt(system.counts[i]), False)
 
     # If the terms can stand in for the noise, it takes all the information of some sum of them.
     if system.fixed.noise is None and system.fixed.rows <= len(fitted.mean):

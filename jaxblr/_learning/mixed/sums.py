@@ -79,24 +79,20 @@ class Sums(NamedTuple):
         changed = lambda A: np.hstack([A[:, :-d], A[:, -d:] @ change])
         return self._replace(ZX=list(map(changed, self.ZX)), XX=changed(changed(self.XX).T))
 
-    def placed(self, places: Sequence[Int[np.ndarray, " G"]], levels: Sequence[int]) -> "Sums":
-        """With each term's levels at these places among more."""
-        moves = [
-            GroupedRows(place, np.ones((len(place), 1)), count).matrix()
-            for place, count in zip(places, levels)
+    def placed(self, places: Sequence[tuple[Int[np.ndarray, " G"], int]]) -> "Sums":
+        """With each term's levels at these places, among so many."""
+        squares, moves = [], []
+        for old, (place, levels) in zip(self.squares, places):
+            q = len(old)
+            squares.append(np.zeros((q, q, levels)))
+            squares[-1][..., place] = old
+            moves.append(
+                GroupedRows(place.repeat(q), np.tile(np.eye(q), (len(place), 1)), levels).matrix()
+            )
+        products = [
+            moves[a].T.tocsr() @ self.between(a, b) @ moves[b] for a, b in pairs(len(moves))
         ]
-        wide = [
-            sparse.kron(m, sparse.eye_array(len(s)), "csr") for m, s in zip(moves, self.squares)
-        ]
-        return Sums(
-            [
-                (s.reshape(-1, s.shape[2]) @ m).reshape(len(s), len(s), -1)
-                for s, m in zip(self.squares, moves)
-            ],
-            [(wide[a].T @ self.between(a, b) @ wide[b]).tocsr() for a, b in pairs(len(moves))],
-            [move.T @ ZX for move, ZX in zip(wide, self.ZX)],
-            self.XX,
-        )
+        return Sums(squares, products, [move.T @ ZX for move, ZX in zip(moves, self.ZX)], self.XX)
 
     def plus(self, other: "Sums") -> "Sums":
         parts = ([a + b for a, b in zip(*pair)] for pair in zip(self[:3], other[:3]))

@@ -79,10 +79,9 @@ class MixedData(NamedTuple):
     def plus(self, new: "MixedData") -> "MixedData":
         """Both must have the same bases."""
         each = list(map(table_data.united, self.keys, new.keys))
-        keys, places, ids = ([parts[i] for parts in each] for i in range(3))
-        levels = list(map(len, keys))
-        sums = self.sums.placed(places, levels).plus(new.sums.placed(ids, levels))
-        return self._replace(keys=keys, sums=sums)
+        old = self.sums.placed([(places, len(keys)) for keys, places, _ in each])
+        more = new.sums.placed([(places, len(keys)) for keys, _, places in each])
+        return self._replace(keys=[keys for keys, *_ in each], sums=old.plus(more))
 
 
 def terms_of(design: Design, grouped: Sequence[Grouping], keys: Sequence[Frame]) -> list[Term]:
@@ -141,7 +140,7 @@ def _dense(
     part: slice,
 ) -> tuple[Float[np.ndarray, "B N"], Float[np.ndarray, "B B"]]:
     """Some rows' weighted dense columns, if they are to be kept, and their Gram matrix."""
-    chunk = Chunk._make(a[part] if np.ndim(a) else a for a in chunk)
+    chunk = Chunk._make(a[part] if isinstance(a, np.ndarray) else a for a in chunk)
     each = [smooth.penalised(x.of_rows(part)) for smooth, x in zip(design.smooths, inputs)]
     columns = np.concatenate([*each, basis.T @ np.vstack([chunk.X.T, chunk.target(origin)])])
     if chunk.weights is not None:

@@ -97,8 +97,8 @@ class MixedModel:
                 )
             if len(keys) >= fixed.rows and fixed.noise is None:
                 raise ValueError(
-                    f"In {grouping.text}, {grouping.name} has a level for each row, so it cannot be "
-                    "told from the noise. Drop that term, or give sigma_y, as a meta-analysis does."
+                    f"In {grouping.text}, {grouping.name} has a level for each row, so it looks "
+                    "like the noise. Drop that term, or give sigma_y, as a meta-analysis does."
                 )
         least = (POOLING.rank_tolerance * np.linalg.norm(self.top[:, -1])) ** 2
         if fixed.rows <= fixed.flat or (XX[-1, -1] <= least and fixed.noise is None):

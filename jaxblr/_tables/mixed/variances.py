@@ -60,7 +60,7 @@ def _quantiles(values: np.ndarray, weights: np.ndarray, tails: np.ndarray) -> np
 def _edf(model: MixedModel, learned: Learned) -> Float[np.ndarray, " K"]:
     """That of each smooth, or of each level of one, stands at its first block."""
     design, edf = model.design, np.full(len(learned.edf), np.nan)
-    free = model.coordinates.axes[design.term_of < 0].any(1)
+    free = model.coordinates.flat[design.term_of < 0]
     start, smooths = sum(map(len, model.data.bases)), design.smooths
     for smooth, span in zip(smooths, spans([len(smooth.free_names) for smooth in smooths])):
         levels, end = len(smooth.levels or [None]), start + len(smooth.blocks)
