@@ -1,6 +1,6 @@
 """Passes over weighted rows, and the Gram matrix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -13,9 +13,10 @@ from jaxtyping import Array, Float
 from .._backend.schedule import pieces
 from .._base.rows import Rows
 
-_BLOCK = 2**21  # the most numbers of one data set that are widened to float64 at once
+# The most numbers of one data set that are widened to float64 at once. A GPU's products need more.
+_BLOCK, _GPU_BLOCK = 2**21, 2**27
 _MAX_FUSED_COLUMNS, _MAX_FUSED_ROWS = 9, 4096
-_MAX_GATHERED_COLUMNS = 40
+_MAX_SERIAL_ROWS, _PIECE_ROWS = 128, 4096  # on a GPU
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -65,34 +66,19 @@ def by_outputs(function: Callable[..., tuple[T, U]], rows: Rows, *others: Array)
 
 
 def _gram(rows: Rows) -> Gram:
-    _, d, k = rows.sizes
-    if is_tiny(*rows.sizes):
-        return _in_blocks(_fused, rows)
-    if d + k > _MAX_GATHERED_COLUMNS:
-        return _in_blocks(_products, rows)
-    return lax.platform_dependent(rows, cpu=partial(_in_blocks, _products), default=_gathered)
+    n, d, k = rows.sizes
 
+    def in_blocks(products: Callable[[Array, Array], Gram], most: int, rows: Rows) -> Gram:
+        add = lambda total, X, Y: jax.tree.map(jnp.add, total, products(X, Y))
+        return fold(add, (jnp.zeros((d, d)), jnp.zeros((d, k)), jnp.zeros(k)), rows, most)
 
-def _in_blocks(products: Callable[[Array, Array], Gram], rows: Rows) -> Gram:
-    _, d, k = rows.sizes
-    add = lambda total, X, Y: jax.tree.map(jnp.add, total, products(X, Y))
-    return fold(add, (jnp.zeros((d, d)), jnp.zeros((d, k)), jnp.zeros(k)), rows)
-
-
-def _gathered(rows: Rows) -> Gram:
-    """Each pair of columns as one sum. A GPU's matrix product needs a float64 copy of the rows."""
-    _, d, k = rows.sizes
-    sides = (rows._replace(X=rows.X[:, i]).weighted()[0] for i in np.triu_indices(d))
-    XX = _symmetric(jnp.multiply(*sides).sum(0), d)
-    i, j = np.divmod(np.arange(d * k), k)
-    XY = jnp.multiply(*rows._replace(X=rows.X[:, i], y=rows.Y[:, j]).weighted()).sum(0)
-    return XX, XY.reshape(d, k), (rows.weighted()[1] ** 2).sum(0)
-
-
-def _symmetric(upper: Float[Array, " P"], d: int) -> Float[Array, "D D"]:
-    place, (left, right) = np.zeros((d, d), int), np.triu_indices(d)
-    place[left, right] = place[right, left] = range(len(upper))
-    return upper[place]
+    cpu, gpu = _products, _side_by_side
+    if is_tiny(n, d, k):
+        cpu = partial(_fused, _sums)
+        gpu = partial(_fused, _sums_by_two_threads) if 1 < n <= _MAX_SERIAL_ROWS else cpu
+    return lax.platform_dependent(
+        rows, cpu=partial(in_blocks, cpu, _BLOCK), default=partial(in_blocks, gpu, _GPU_BLOCK)
+    )
 
 
 def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
@@ -100,20 +86,50 @@ def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
     return inner(X, X), inner(X, Y), (Y * Y).sum(0)
 
 
-def _fused(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
+def _side_by_side(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
+    """`_products` as a batch of pieces, which fills a GPU and keeps each sum short."""
+    n, d = X.shape
+    count, length = pieces(n, max(_PIECE_ROWS, 8 * d))
+    padded = (jnp.pad(a, ((0, count * length - n), (0, 0))) for a in (X, Y))
+    parts = jax.vmap(_products)(*(a.reshape(count, length, a.shape[1]) for a in padded))
+    return jax.tree.map(lambda a: a.sum(0), parts)
+
+
+def _fused(
+    sums: Callable[[list[Array]], list[Array]], X: Float[Array, "N D"], Y: Float[Array, "N K"]
+) -> Gram:
     """All the sums in one loop that reads each row once. Tiny matrix products are far slower."""
     d, columns = X.shape[1], [a[:, j] for a in (X, Y) for j in range(a.shape[1])]
     left, right = np.triu_indices(len(columns))
-    terms = [columns[i] * columns[j] for i, j in zip(left, right)]
-    sums = lax.reduce(terms, [0.0] * len(terms), lambda a, b: list(map(lax.add, a, b)), (0,))
-    G = _symmetric(jnp.stack(sums), len(columns))
+    place = np.zeros((len(columns), len(columns)), int)
+    place[left, right] = place[right, left] = range(len(left))
+    G = jnp.stack(sums([columns[i] * columns[j] for i, j in zip(left, right)]))[place]
     return G[:d, :d], G[:d, d:], G.diagonal()[d:]
 
 
-def fold(step: Callable[[T, Array, Array], T], state: T, rows: Rows) -> T:
+def _sums(terms: list[Array]) -> list[Array]:
+    return lax.reduce(terms, [0.0] * len(terms), _add, (0,))
+
+
+def _sums_by_two_threads(terms: list[Array]) -> list[Array]:
+    """The even and the odd rows as two windows, each of which XLA gives to one thread of a GPU.
+
+    It shares a reduction among 32 threads, which take longer to combine short sums than to do them.
+    """
+    half, odd = divmod(len(terms[0]), 2)
+    zeros, window = [0.0] * len(terms), [half + odd]
+    halves = lax.reduce_window(terms, zeros, _add, window, [1], [(0, odd)], window_dilation=[2])
+    return [a[0] + a[1] for a in halves]
+
+
+def _add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    return list(map(lax.add, left, right))
+
+
+def fold(step: Callable[[T, Array, Array], T], state: T, rows: Rows, most: int | None = None) -> T:
     """Thread `state` through `step(state, X, Y)` for blocks of the weighted rows."""
     n, d, k = rows.sizes
-    count, length = pieces(n, max(_BLOCK // (d + k), 4 * d))
+    count, length = pieces(n, max((most or _BLOCK) // (d + k), 4 * d))
     if count == 1:
         return step(state, *rows.weighted())
 

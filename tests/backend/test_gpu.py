@@ -28,10 +28,16 @@ from .test_paths import (
 )
 
 
-def test_the_gram_matrix_of_a_gpu(x64):
-    (X, Y), weights = ordinary(30, 11, (2,)), np.resize([0, 2, 0.5], 30)
+@pytest.mark.parametrize(
+    "n, d", [(2, 3), (3, 3), (31, 7), (128, 3), (129, 3), (30, 11), (1001, 11)]
+)
+def test_the_gram_matrix_of_a_gpu(x64, monkeypatch, n, d):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda rows, cpu, default: default(rows))
+    monkeypatch.setattr(gram, "_GPU_BLOCK", 2**12)
+    monkeypatch.setattr(gram, "_PIECE_ROWS", 100)
+    (X, Y), weights = ordinary(n, d, (2,)), np.resize([0, 2, 0.5], n)
     X[0] = np.nan
-    found = gram._gathered(Rows(*map(jax.numpy.asarray, (X, Y, weights))))
+    found = jax.jit(lambda rows: gram.gram(rows))(Rows(X, Y, weights))
     X, Y, weights = X[1:], Y[1:], weights[1:]
     for a, b in zip(found, (X.T * weights @ X, X.T * weights @ Y, weights @ Y**2), strict=True):
         assert_allclose(a, b, 1e-12)

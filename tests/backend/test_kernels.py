@@ -88,6 +88,7 @@ def test_sizes_where_the_kernel_changes(shape):
 def test_chunks_blocks_and_groups_that_do_not_divide(monkeypatch, route, shape):
     monkeypatch.setattr(schedule, "_room", lambda cpu: 2**15)
     monkeypatch.setattr(gram, "_BLOCK", 2**10)
+    monkeypatch.setattr(gram, "_GPU_BLOCK", 2**10)
     X, Y, weights = awkward_batch(*shape)
     check_members(fit_all(route, X, Y, weights), X, Y, weights, range(len(X)))
 
