@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.extend import core
 
 _MAX_AXIS = 9
@@ -179,4 +180,20 @@ def _entries(a: Any) -> Entries:
 def _whole(a: Any) -> Any:
     if not _is_entries(a):
         return a
-    return (np if _constant(*a.flat) else jnp).stack(list(a.flat)).reshape(a.shape)
+    stack = np.stack if _constant(*a.flat) else _stack
+    return stack(list(a.flat)).reshape(a.shape)
+
+
+@custom_vmap
+def _stack(entries: list[jax.Array]) -> jax.Array:
+    return jnp.stack(entries)
+
+
+@_stack.def_vmap
+def _stack_batch(size: int, _: object, entries: list[jax.Array]) -> tuple[jax.Array, bool]:
+    """Join whole batches and transpose, so that neighbouring threads take the same branch.
+
+    XLA would undo the transpose of a stack, but leaves that of a reshaped vector.
+    """
+    rows = jnp.concatenate([jnp.broadcast_to(entry, size) for entry in entries])
+    return rows.reshape(-1, size).T, True

@@ -17,6 +17,8 @@ Take = Callable[[Array], Array]  # picks some members of a batched argument
 
 # Doubtful members are redone in pieces of this share of the batch, but not in tiny ones.
 _REDO_PIECES, _LEAST_REDONE = 128, 32
+# With fewer numbers in a piece, a GPU takes longer to launch its kernels than to run them.
+_LEAST_GPU_NUMBERS = 2**21
 # A smaller batch would not repay the time that unrolled arithmetic takes to compile.
 _LEAST_UNROLLED = 1024
 
@@ -66,12 +68,16 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
 
     limit = program.source.operation.chunk
     chunk = program.source.ask(limit, _room(cpu)) if limit else size
-    at_once = size if _shares_work(program, batched) else chunk
+    # A first route needs far less memory than a derivative, and a GPU gains from larger chunks.
+    at_once = 4 * chunk if program.two_routes and not cpu else chunk
+    at_once = size if _shares_work(program, batched) else at_once
     results, trusted = _in_chunks(partial(route, program.two_routes), size, at_once)
     if program.two_routes:
         doubtful = jnp.logical_not(trusted)
-        most = _room(cpu) // (4 * sum(t.size for t in (*program.inputs, *program.outputs)))
-        results = _redo(lambda take: route(False, take)[0], results, doubtful, min(most, chunk))
+        numbers = sum(t.size for t in (*program.inputs, *program.outputs))
+        least = max(_LEAST_REDONE, 0 if cpu else _LEAST_GPU_NUMBERS // numbers)
+        most = min(max(size // _REDO_PIECES, least), chunk, _room(cpu) // (4 * numbers))
+        results = _redo(lambda take: route(False, take)[0], results, doubtful, most)
     return [r.reshape(batch + out.shape) for r, out in zip(results, outs)]
 
 
@@ -107,7 +113,7 @@ def _redo(
     if doubtful.ndim == 0:
         return lax.cond(doubtful, lambda: route(lambda a: a), lambda: results)
     size = len(doubtful)
-    _, length = pieces(size, min(most, max(size // _REDO_PIECES, _LEAST_REDONE)))
+    _, length = pieces(size, most)
     if length == size:
         # XLA would lift the work out of a loop over one piece, and so do it even if none is due.
         def mended() -> list[Array]:
@@ -116,12 +122,14 @@ def _redo(
 
         return lax.cond(doubtful.any(), mended, lambda: list(results))
     count = doubtful.sum(dtype=jnp.int32)
-    indices = lambda: jnp.where(doubtful, jnp.arange(size, dtype=jnp.int32), size)
-    order = lax.cond(count > 0, lambda: indices().sort(stable=False), indices)
+    indices = jnp.where(doubtful, jnp.arange(size, dtype=jnp.int32), size)
 
-    def step(i: Array, results: Sequence[Array]) -> list[Array]:
+    def step(i: Array, state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        # Sorting in here leaves a sound batch with one branch, and a GPU waits for each branch.
+        order, results = state
+        order = lax.cond(i == 0, lambda: order.sort(stable=False), lambda: order)
         members = lax.dynamic_slice_in_dim(order, i * length, length)
         redone = route(lambda a: a.at[members].get(mode="clip"))
-        return [r.at[members].set(new, mode="drop") for r, new in zip(results, redone)]
+        return order, [r.at[members].set(new, mode="drop") for r, new in zip(results, redone)]
 
-    return lax.fori_loop(0, (count + length - 1) // length, step, results)
+    return lax.fori_loop(0, (count + length - 1) // length, step, (indices, results))[1]
