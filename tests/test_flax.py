@@ -83,7 +83,9 @@ def test_leading_axes_weights_and_masks():
 
 
 def test_the_loss_trains_the_network_the_noise_and_the_scale():
-    body, mask = nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0)), np.arange(len(X)) % 4 > 0
+    # By default a GPU rounds the network's own products to 10 bits.
+    body = nnx.Linear(3, 3, use_bias=False, precision="highest", rngs=nnx.Rngs(0))
+    mask = np.arange(len(X)) % 4 > 0
     loss = lambda body, head: head.loss(jnp.tanh(body(X)), Y, mask=mask)
     value, (by_body, by_head) = nnx.jit(nnx.value_and_grad(loss, argnums=(0, 1)))(body, layer())
     assert set(by_head) == {"log_prior_scale", "log_sigma_y"}
