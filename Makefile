@@ -78,8 +78,9 @@ gpu-compile: build/cuda/ready
 # alone. With DEVICE=cpu they rehearse without a card.
 DEVICE ?= gpu
 GPU_PARTS = gpu-core gpu-derivatives gpu-learning gpu-tables gpu-speed gpu-large
-GPU_PYTEST = XLA_FLAGS=--xla_cpu_parallel_codegen_split_count=1 \
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 14 --dist worksteal -m "not slow"
+# The workers share the card, so XLA could not time its kernels to choose among them.
+GPU_PYTEST = XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1 --xla_gpu_autotune_level=0" \
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal -m "not slow"
 DERIVATIVE_TESTS = $(wildcard $(patsubst %,tests/model/test_%*.py,deriv gradient zero *transforms))
 LEARNING_TESTS = tests/learning tests/test_sklearn.py
 TABLE_TESTS = tests/tables tests/storage
@@ -107,7 +108,7 @@ gpu-tables:
 	$(GPU_PYTEST) $(TABLE_TESTS)
 
 gpu-speed:
-	$(BENCH) $(PYTHON) -m benchmarks.model.fit speed --rounds 5
+	$(BENCH) $(PYTHON) -m benchmarks.model.fit speed --torch
 
 gpu-large:
-	$(BENCH) $(PYTHON) -m benchmarks.model.fit large --torch --rounds 3
+	$(BENCH) $(PYTHON) -m benchmarks.model.fit large --torch

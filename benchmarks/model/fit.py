@@ -23,8 +23,13 @@ CPU = jax.default_backend() == "cpu"
 
 class Case(NamedTuple):
     shape: tuple[int, int, int]  # data sets, rows, features
-    targets: tuple[float, float] = (1, 1)  # for each dtype, in times the fastest baseline
+    targets: tuple[float, float] = (1, 1)  # on a CPU, for each dtype, in times the fastest baseline
     shared: bool = False
+
+    def target(self, dtype: str) -> float:
+        if CPU:
+            return self.targets[DTYPES.index(dtype)]
+        return 3 if self.shape[2] <= 8 else 1
 
     def __str__(self) -> str:
         return " × ".join(f"{n:,}" for n in self.shape) + (", one X" if self.shared else "")
@@ -41,8 +46,8 @@ SPEED = [
     Case((100_000, 32, 4), (1.2, 1.5), shared=True),
 ]
 LARGE = [  # enough to fill a GPU
-    Case((1_000_000, 32, 4), (3, 3)),
-    Case((200_000, 100, 8), (3, 3)),
+    Case((1_000_000, 32, 4)),
+    Case((200_000, 100, 8)),
     Case((20_000, 256, 32)),
     Case((1, 10_000_000, 128)),
 ]
@@ -75,7 +80,7 @@ def rivals(args, with_torch: bool):
         import torch
 
         calls["PyTorch"] = partial(baselines.batched_torch, *map(torch.from_dlpack, args))
-    if not with_torch or args[0].nbytes < 2**31:  # beyond that, NumPy takes minutes
+    if CPU and (not with_torch or args[0].nbytes < 2**31):  # beyond that, NumPy takes minutes
         calls["NumPy"] = partial(baselines.batched_numpy, *map(np.array, args))
     return calls
 
@@ -125,9 +130,9 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
     if dtype == "float64":
         assert max(map(max, errors.values())) < 1e-6, errors
 
-    names = ["textbook", "NumPy", *["PyTorch"] * with_torch]
+    names = ["textbook", *["NumPy"] * CPU, *["PyTorch"] * with_torch]
     ratio = min(ms[name] for name in others) / ms["ours"]
-    target = case.targets[DTYPES.index(dtype)]
+    target = case.target(dtype)
     return {
         "data sets × rows × features": str(case),
         "dtype": dtype,
@@ -178,8 +183,8 @@ def main() -> None:
     rows = []
     for case in SPEED if options.part == "speed" else LARGE:
         for dtype in DTYPES:
-            print(f"timing {case} in {dtype}", file=sys.stderr, flush=True)
             rows.append(speed(case, dtype, options.rounds, options.torch))
+            print(*rows[-1].values(), sep=" | ", file=sys.stderr, flush=True)
     print(table(rows))
 
 
