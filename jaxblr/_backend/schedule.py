@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxtyping import Array
 from .program import Program, Results, Source, evaluate
 from .scalars import unrolled
 
+T = TypeVar("T")
 Take = Callable[[Array], Array]  # picks some members of a batched argument
 
 # Doubtful members are redone in pieces of this share of the batch, but not in tiny ones.
@@ -71,7 +73,7 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
     # A first route needs far less memory than a derivative, and a GPU gains from larger chunks.
     at_once = 4 * chunk if program.two_routes and not cpu else chunk
     at_once = size if _shares_work(program, batched) else at_once
-    results, trusted = _in_chunks(partial(route, program.two_routes), size, at_once)
+    results, trusted = in_chunks(partial(route, program.two_routes), size, at_once)
     if program.two_routes:
         doubtful = jnp.logical_not(trusted)
         numbers = sum(t.size for t in (*program.inputs, *program.outputs))
@@ -87,17 +89,18 @@ def _shares_work(program: Program, batched: Sequence[bool]) -> bool:
     return program.ask(program.operation.shares, program.arguments.arrays.unflatten(batched))
 
 
-def _in_chunks(route: Callable[[Take], Results], size: int, most: int) -> Results:
+def in_chunks(route: Callable[[Take], T], size: int, most: int) -> T:
+    """The results of `route` for a batch, of which it gets at most `most` members at a time."""
     count, length = pieces(size, most)
     if count == 1:
         return route(lambda a: a)
 
     # The last chunk overlaps its neighbour, since dynamic slices stay in bounds.
     @jax.jit
-    def chunk(start: Array) -> Results:
+    def chunk(start: Array) -> T:
         return route(lambda a: lax.dynamic_slice_in_dim(a, start, length))
 
-    def step(i: Array, results: Results) -> Results:
+    def step(i: Array, results: T) -> T:
         put = partial(lax.dynamic_update_slice_in_dim, start_index=i * length, axis=0)
         return jax.tree.map(put, results, chunk(i * length))
 

@@ -1,5 +1,6 @@
 """Passes over weighted rows, and the Gram matrix."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -8,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from .._backend.schedule import pieces
+from .._backend.schedule import in_chunks, pieces
 from .._base.rows import Rows
 
 # The most numbers of one data set that are widened to float64 at once. A GPU's products need more.
 _BLOCK, _GPU_BLOCK = 2**21, 2**27
 _MAX_FUSED_COLUMNS, _MAX_FUSED_ROWS = 9, 4096
-_MAX_SERIAL_ROWS, _PIECE_ROWS = 128, 4096  # on a GPU
+_MAX_SERIAL_ROWS, _PIECE_ROWS, _SHARES = 128, 4096, 4  # on a GPU
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -72,13 +74,35 @@ def _gram(rows: Rows) -> Gram:
         add = lambda total, X, Y: jax.tree.map(jnp.add, total, products(X, Y))
         return fold(add, (jnp.zeros((d, d)), jnp.zeros((d, k)), jnp.zeros(k)), rows, most)
 
-    cpu, gpu = _products, _side_by_side
     if is_tiny(n, d, k):
-        cpu = partial(_fused, _sums)
-        gpu = partial(_fused, _sums_by_two_threads) if 1 < n <= _MAX_SERIAL_ROWS else cpu
-    return lax.platform_dependent(
-        rows, cpu=partial(in_blocks, cpu, _BLOCK), default=partial(in_blocks, gpu, _GPU_BLOCK)
-    )
+        cpu = partial(in_blocks, partial(_fused, _sums), _BLOCK)
+        sums = _sums_by_two_threads if 1 < n <= _MAX_SERIAL_ROWS else _sums
+        # The signs cancel. Without them, XLA reads all of a float64 X again for each column.
+        gpu = partial(in_blocks, lambda X, Y: _fused(sums, -X, -Y), _BLOCK)
+        return lax.platform_dependent(rows, cpu=cpu, default=gpu)
+
+    # A GPU's products want much work at once, but a float64 copy must not outweigh narrower data.
+    narrow = rows.X.dtype != jnp.float64
+    most = min(max(n * (d + k) // _SHARES, _BLOCK), _GPU_BLOCK) if narrow else _GPU_BLOCK
+    cpu, gpu = partial(in_blocks, _products, _BLOCK), partial(in_blocks, _side_by_side, most)
+    return lax.platform_dependent(rows, cpu=cpu, default=_by_shares(gpu) if narrow else gpu)
+
+
+def _by_shares(function: Callable[[Rows], Gram]) -> Callable[[Rows], Gram]:
+    """Under `vmap`, give `function` a share of the members at a time."""
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[Rows], rows: Rows) -> tuple[Gram, tuple[bool, ...]]:
+        mapped = batched[0]
+        differ = any(jax.tree.leaves(mapped._replace(y=False)))  # otherwise X'WX is shared
+        axes = jax.tree.map(lambda b: 0 if b else None, mapped)
+        batch = jax.vmap(function, [axes], (0 if differ else None, 0, 0))
+        route = lambda take: batch(jax.tree.map(lambda a, b: take(a) if b else a, rows, mapped))
+        count = min(_SHARES, 1 + rows.X.size // _BLOCK) if mapped.X else 1
+        return in_chunks(route, size, math.ceil(size / count)), (differ, True, True)
+
+    return wrapped
 
 
 def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:

@@ -43,6 +43,23 @@ def test_the_gram_matrix_of_a_gpu(x64, monkeypatch, n, d):
         assert_allclose(a, b, 1e-12)
 
 
+@pytest.mark.parametrize(
+    "axes", [(0, 0, 0), (0, None, None), (None, 0, None), (None, 0, 0)], ids=str
+)
+def test_a_gpu_widens_a_share_of_a_batch_at_a_time(x64, monkeypatch, axes):
+    monkeypatch.setattr(gram, "_BLOCK", 2**8)
+    X, Y = ordinary(51, 11, (2,), batch=(7,), dtype="float32")
+    rows = [a if axis == 0 else a[0] for a, axis in zip((X, Y, abs(Y[..., 0])), axes)]
+    shared = axes == (None, 0, None)
+    results = []
+    for platform in "cpu", "default":
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda a, p=platform, **f: f[p](a))
+        batch = jax.vmap(lambda *a: gram.gram(Rows(*a)), axes, (None if shared else 0, 0, 0))
+        results.append(jax.jit(batch)(*rows))
+    for a, b in zip(*results):
+        assert_allclose(a, b, 1e-12, 1e-12)
+
+
 def test_a_platform_without_float64_is_refused():
     work = jax.jit(lambda X, y: blr.fit(X, y, blr.Prior(), 1.0).mean)
     with pytest.raises(NotImplementedError, match=r"float64.*'tpu'"):
