@@ -95,7 +95,7 @@ def _by_shares(function: Callable[[Rows], Gram]) -> Callable[[Rows], Gram]:
     @wrapped.def_vmap
     def rule(size: int, batched: list[Rows], rows: Rows) -> tuple[Gram, tuple[bool, ...]]:
         mapped = batched[0]
-        differ = any(jax.tree.leaves(mapped._replace(y=False)))  # otherwise X'WX is shared
+        differ = any((mapped.X, mapped.weights, mapped.mask, mapped.counts))  # or X'WX is shared
         axes = jax.tree.map(lambda b: 0 if b else None, mapped)
         batch = jax.vmap(function, [axes], (0 if differ else None, 0, 0))
         route = lambda take: batch(jax.tree.map(lambda a, b: take(a) if b else a, rows, mapped))
