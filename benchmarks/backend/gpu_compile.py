@@ -4,6 +4,7 @@ make gpu-compile
 
 Traffic is the bytes of every kernel's operands and results, over those of the input. It ignores
 caches. It follows the way that well-conditioned data take, so it leaves out the Householder route.
+A kernel that reads a slice is charged for the whole array, which overstates the traffic of loops.
 """
 
 import math
