@@ -16,10 +16,10 @@ nav:
       - The core functions: guide.md
   - How-to guides:
       - Tables and formulas: tables.md
-      - Groups: groups.md
+      - Groups and mixed models: groups.md
       - The estimator and plots: everyday.md
       - Learning the noise and the prior: learning.md
-      - Structured priors: priors.md
+      - Smooths and structured priors: priors.md
       - Many outputs, candidates or features: shared.md
       - Regressions through time: time.md
       - Scaling up: scaling.md

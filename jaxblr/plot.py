@@ -132,16 +132,26 @@ def groups(
     result: TableFit | Posterior,
     term: str | int,
     *,
+    grouping: str | None = None,
     level: float = 0.95,
     output: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """One weight's mean and interval in every group.
 
-    `term` is its name in the fit of a table, or its index in a batch of posteriors.
+    `term` is its name in the fit of a table, or its index in a batch of posteriors. With a
+    `grouping`, or for the first of a formula's bars, it draws the groups' `effects`.
     """
     ax = ax or plt.gca()
-    if isinstance(result, TableFit) and result.labels:
+    if isinstance(result, TableFit) and (grouping or result._design.formula.bars):
+        name = grouping or ":".join(result._design.formula.bars[0].by)
+        table = nw.from_native(result.effects(name, level))
+        inputs.one_of("term", term, *dict.fromkeys(table["term"].to_list()))
+        table = table.filter(nw.col("term") == term)
+        names = table[:, : table.columns.index("term")].rows()
+        parts = [table[name].to_numpy() for name in _PARTS]
+        ax.axvline(0, color="0.4", linestyle="--", linewidth=1, label="population mean")
+    elif isinstance(result, TableFit) and result.labels:
         inputs.one_of("term", term, *result.terms)
         j, d = result.terms.index(str(term)), len(result.terms)
         table, names = nw.from_native(result.coefficients(level)), result.labels

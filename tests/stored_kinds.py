@@ -56,6 +56,14 @@ def marginals():
     return [("rolling_gaps", lambda: blr.rolling_table(stored_options.GAPS, "y ~ x", **options))]
 
 
+def mixed():
+    rows, formula = stored_options.ROWS, "y ~ x + s(z, k=5) + (x | g) + (1 | g:h)"
+    return [
+        ("table_mixed", lambda: blr.fit_table(rows, formula, weights="w")),
+        ("table_smooths", lambda: blr.fit_table(rows, "y ~ x + s(z, k=4, by=f)", integrate=False)),
+    ]
+
+
 def of_large_problems():
     """Their shapes are those of no other fixture, since programs are cached by their shapes."""
     tall, wide = form_rows(4, 12), form_rows(9, 5)
@@ -82,5 +90,5 @@ def as_if_large(make):
 
 
 if __name__ == "__main__":
-    makers = {"kinds": kinds, "shared": shared_designs, "marginals": marginals}[sys.argv[1]]
-    stored_options.write(stored_options.HERE / "version3" / sys.argv[1], makers(), ())
+    makers = {"kinds": kinds, "shared": shared_designs, "marginals": marginals, "mixed": mixed}
+    stored_options.write(stored_options.HERE / "version3" / sys.argv[1], makers[sys.argv[1]](), ())

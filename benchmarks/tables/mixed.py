@@ -96,7 +96,8 @@ def contest(job: Job, first: float, peak: float, rounds: int) -> dict[str, str]:
     with R(rows) as r:
         theirs = partial(r, f"m <- {job.rival.format(job.formula)}")
         ours = partial(fit, rows, job.formula)
-        ms = race({"theirs": theirs, "ours": ours}, rounds, settle=0)
+        # R is too slow to run twice in a round. Its threads spin on, so our first call is not used.
+        ms = race({"theirs": theirs, "warm-up": ours, "ours": ours}, rounds, settle=0)
         (sigma,), fitted = r("", "sigma(m)"), r("", "fitted(m)[1:1000]")
     # The bases of the smooths differ, and ten columns of either do not quite hold the third.
     apart = abs(model.predict(rows[:1000])["mean"] - fitted).max() / sigma

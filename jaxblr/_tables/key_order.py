@@ -12,6 +12,7 @@ Column = nw.Series[Any]
 
 _NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _TIMES = datetime.date, datetime.timedelta, np.datetime64, np.timedelta64
+_FEW_KEYS = 1000
 _MICROSECOND = datetime.timedelta(microseconds=1)
 
 
@@ -52,7 +53,15 @@ def ranks(column: Column) -> np.ndarray:
 
 def match(keys: nw.DataFrame[Any], known: nw.DataFrame[Any]) -> np.ndarray:
     """The row of `known` that equals each row of `keys`, or -1."""
-    return match_columns(list(keys.iter_columns()), [known[name] for name in keys.columns])
+    # Keys are compared in Python, so the library first picks those of very many that may match.
+    rows, name = np.arange(len(known)), keys.columns[0]
+    mine, theirs = keys[name], known[name]
+    plain = mine.dtype == theirs.dtype and (mine.dtype.is_integer() or mine.dtype == nw.String)
+    if plain and len(known) > max(10 * len(keys), _FEW_KEYS) and len(keys):
+        rows = np.union1d(np.flatnonzero(theirs.is_in(mine.to_list()).to_numpy()), [0])
+        known = known[rows]
+    found = match_columns(list(keys.iter_columns()), [known[name] for name in keys.columns])
+    return np.append(rows, -1)[found]
 
 
 def match_columns(keys: Sequence[Column], known: Sequence[Column]) -> np.ndarray:

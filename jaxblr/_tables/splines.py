@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy import linalg
 
+from .._learning.mixed.blas import tall_times
+
 # The most quantiles of x over which the wiggles are centred, and for each knot made orthogonal.
 _CENTRED, _TURNED = 2**15, 32
 
@@ -25,7 +27,7 @@ class Spline(NamedTuple):
     def wiggles(self, x: Float[np.ndarray, " N"]) -> Float[np.ndarray, "K-2 N"]:
         if self.period:
             x = self.knots[0] + (x - self.knots[0]) % self.period
-        return self.coefficients @ _pieces(self.knots, x)
+        return tall_times(_pieces(self.knots, x).T, self.coefficients.T).T
 
 
 def _pieces(

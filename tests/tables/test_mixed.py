@@ -3,6 +3,7 @@
 import itertools
 import pickle
 
+import matplotlib.pyplot as plt
 import narwhals as nw
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from scipy import optimize, special, stats
 
 import jaxblr as blr
 from benchmarks.tables import coverage
+from jaxblr import plot
 from jaxblr._learning.mixed import elimination, limits
 
 from ..optional import pl, with_polars
@@ -394,3 +396,23 @@ def test_the_report_has_the_terms_the_variances_and_the_smooths():
     assert model.terms == model.coefficients().term.tolist() == ["intercept", "x"]
     for text in repr(model), model._repr_html_():
         assert all(part in text for part in ("6 groups by a", "a: cor(intercept, x)", "f[q]", "R²"))
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pa.table, *with_polars(lambda: [pl.DataFrame])])
+@pytest.mark.parametrize("key", [int, "id {}".format])
+def test_a_few_keys_are_found_among_many(convert, key):
+    rows = trial(0, 4000, 2000)
+    whole = rows.assign(a=rows.a.map(key)).to_dict("list")
+    model = blr.fit_table(convert(whole), "y ~ (1 | a)")
+    few = np.asarray(model.predict(convert({"a": [key(1999), key(-5), key(7)]}))["mean"])
+    each = np.asarray(model.predict(convert(whole))["mean"])
+    assert_allclose(few, [each[1999], model.coefficients()["mean"].to_numpy()[0], each[7]])
+
+
+def test_the_effects_of_a_grouping_are_drawn():
+    model = blr.fit_table(trial(), FULL)
+    for term, grouping in ("x", None), ("intercept", "a:c"):
+        ax, effects = plt.subplots()[1], model.effects(grouping or "a")
+        plot.groups(model, term, grouping=grouping, ax=ax)
+        assert_allclose(ax.lines[-1].get_xdata(), effects["mean"][effects.term == term])
+    plt.close("all")

@@ -190,7 +190,10 @@ def test_only_the_names_in_use_must_be_unique():
     arrow = pa.Table.from_pandas(DATA, preserve_index=False)
     for table in DATA.set_axis(names, axis=1), arrow.rename_columns(names):
         groups = fit(table)
-        assert groups.log_evidence == fit().log_evidence and len(groups.predict(table)) == 220
+        assert len(groups.predict(table)) == 220
+        assert groups.log_evidence == pytest.approx(
+            fit().log_evidence, rel=1e-12
+        )  # a GPU's sums vary
         with pytest.raises(ValueError, match="3 columns named 'year'"):
             fit(table, x="year")
 
@@ -198,7 +201,8 @@ def test_only_the_names_in_use_must_be_unique():
 @pytest.mark.parametrize("kind", KINDS)
 def test_predictions_can_keep_rows_with_gaps(kind):
     new = DATA[["firm", "value", "capital"]][:5].copy()
-    groups, full = fit(), fit().predict(new).to_numpy()
+    groups = fit()
+    full = groups.predict(new).to_numpy()
     new.iloc[1, 0], new.iloc[3, 1] = None, np.nan
     with pytest.raises(ValueError, match='missing="keep"'):
         groups.predict(KINDS[kind](new))

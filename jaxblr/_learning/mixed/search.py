@@ -13,6 +13,7 @@ from .system import Fit, Root, System
 # The later climbs begin where each effect adds so many noise SDs to the average row.
 _LATER_STARTS = 0.02, 20.0
 _MANY_WEIGHTS = 1500  # beyond this many there is only the first climb
+_ROUGH_TOL = 1e-4  # enough to tell which climb is the best
 _MAX_STEPS, _HALVINGS = 300, 12
 _RIDGE = 1e-9
 _UNKNOWN = 1e-9  # the share of a variance's information under which the rows say nothing of it
@@ -52,8 +53,9 @@ def maximum(system: System, tol: float, tick: Callable[[], object]) -> Maximum:
             start = scores(Fit(system, axes.root), axes)
             if not tops:
                 _require_identified(start)
-            tops.append(_climb(start, tol, tick))
-    return max(tops, key=lambda top: top.value + 1e-6 * top.converged)
+            tops.append(_climb(start, max(tol, _ROUGH_TOL), tick))
+    best = max(tops, key=lambda top: top.value + 1e-6 * top.converged)
+    return _climb(best.last, tol, tick) if tol < _ROUGH_TOL else best
 
 
 def _climb(here: Scores, tol: float, tick: Callable[[], object]) -> Maximum:

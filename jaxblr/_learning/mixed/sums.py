@@ -45,6 +45,14 @@ class GroupedRows(NamedTuple):
         summed = lambda products: np.bincount(self.level, products, self.levels)
         return np.array([[summed(a * b) for a in self.values.T] for b in self.values.T])
 
+    def add_products(
+        self, rows: slice, X: Float[np.ndarray, "M B"], ZX: Float[np.ndarray, "G*Q B"]
+    ) -> None:
+        """Add Z'X of some rows in place, at a cost that does not grow with the levels."""
+        for i, z in enumerate(self.values[rows].T):
+            for total, x in zip(ZX[i :: self.values.shape[1]].T, X.T):
+                np.add.at(total, self.level[rows], z * x)
+
     def products(self, other: "GroupedRows") -> sparse.csr_array:
         """Z'Z with another term."""
         (_, q), (_, r) = self.values.shape, other.values.shape

@@ -1,29 +1,24 @@
 """All that a mixed model keeps of its rows: the keys of each grouping, and sums of products."""
 
-import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import linalg
 
-from ..._learning.mixed import limits
+from ..._learning.mixed import blas, limits
 from ..._learning.mixed.sums import GroupedRows, Sums, Term, pairs, spans
 from .. import dependence, table_data
 from .. import table as tables
 from ..dependence import triangle
 from ..design import Chunk, Design
 from ..formula import Terms
-from ..smooths import Inputs
 from ..table import Frame
 from ..table_data import TableData
 from ..table_solution import TableOptions
 
-_PART, _RUN = 4096, 256  # the rows whose smooths stay in the cache, and those of one product
-_MAX_THREADS = 4
+_PART = 8192  # rows
 
 
 class Grouping(NamedTuple):
@@ -117,51 +112,29 @@ def read(
     basis = first.basis if first else _fixed_basis(fixed.triangle())
     width += sum(term.size for term in terms[len(Zs) :])
     ZX, XX = [np.zeros((width, term.size)).T for term in terms[: len(Zs)]], np.zeros((width, width))
-    start, room = 0, width if Zs else 0
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
-        for chunk in design.chunks(df, rows, True, options.weights, room):
-            inputs = [design.inputs(smooth, df, chunk.rows) for smooth in design.smooths]
-            dense = partial(_dense, design, chunk, inputs, basis, fixed.origin, bool(Zs))
-            parts = [slice(i, i + _PART) for i in range(0, len(chunk.X), _PART)]
-            for columns, gram in (threads.map if inputs else map)(dense, parts):
-                XX += gram
-                start += _add(ZX, Zs, start, columns)
+    start = 0
+    for chunk in design.chunks(df, rows, True, options.weights):
+        for X in _dense(design, df, chunk, basis, fixed.origin):
+            part = slice(start, start := start + len(X))
+            XX += blas.tall_gram(X)
+            for Z, total in zip(Zs, ZX):
+                Z.add_products(part, X, total)
     products = [Zs[a].products(Zs[b]) for a, b in pairs(len(Zs))]
     return MixedData(keys, bases, basis, Sums([Z.squares() for Z in Zs], products, ZX, XX))
 
 
 def _dense(
-    design: Design,
-    chunk: Chunk,
-    inputs: Sequence[Inputs],
-    basis: Float[np.ndarray, "D+1 D+1"],
-    origin: float,
-    keep: bool,
-    part: slice,
-) -> tuple[Float[np.ndarray, "B N"], Float[np.ndarray, "B B"]]:
-    """Some rows' weighted dense columns, if they are to be kept, and their Gram matrix."""
-    chunk = Chunk._make(a[part] if isinstance(a, np.ndarray) else a for a in chunk)
-    each = [smooth.penalised(x.of_rows(part)) for smooth, x in zip(design.smooths, inputs)]
-    columns = np.concatenate([*each, basis.T @ np.vstack([chunk.X.T, chunk.target(origin)])])
-    if chunk.weights is not None:
-        columns *= np.sqrt(chunk.weights)
-    # BLAS would start threads of its own for a longer product, and gain nothing by them.
-    runs = columns.shape[1] // _RUN if len(columns) < _RUN // 4 else 0
-    even, rest = np.split(columns, [runs * _RUN], 1)
-    even = even.reshape(len(columns), runs, _RUN).swapaxes(0, 1)
-    return columns if keep else np.zeros((0, 0)), (even @ even.mT).sum(0) + rest @ rest.T
-
-
-def _add(
-    ZX: Sequence[np.ndarray], Zs: Sequence[GroupedRows], start: int, columns: np.ndarray
-) -> int:
-    """Add the products of some rows, and return their number."""
-    rows = slice(start, start + columns.shape[1])
-    for (level, values, _), total in zip(Zs, ZX):
-        for i, z in enumerate(values[rows].T):
-            for own, products in zip(total[i :: values.shape[1]].T, z * columns):
-                np.add.at(own, level[rows], products)
-    return columns.shape[1]
+    design: Design, df: Frame, chunk: Chunk, basis: Float[np.ndarray, "D+1 D+1"], origin: float
+) -> Iterator[Float[np.ndarray, "N B"]]:
+    """The weighted dense columns, for so few rows at a time that they stay in the cache."""
+    inputs = [design.inputs(smooth, df, chunk.rows) for smooth in design.smooths]
+    y = chunk.target(origin)
+    for part in (slice(start, start + _PART) for start in range(0, len(y), _PART)):
+        each = [smooth.penalised(x.of_rows(part)).T for smooth, x in zip(design.smooths, inputs)]
+        each.append(blas.tall_times(np.vstack([chunk.X[part].T, y[part]]).T, basis))
+        X = np.empty((len(each[-1]), sum(a.shape[1] for a in each)))  # by rows, as BLAS likes it
+        np.concatenate(each, 1, out=X)
+        yield X if chunk.weights is None else X * np.sqrt(chunk.weights[part, None])
 
 
 def of_groups(
