@@ -11,7 +11,7 @@ from .._learning.learn_pooled import Cov, Noise
 from .._learning.learned import Pooled
 from .._model.fit import require_prior
 from .._model.prior import Prior
-from . import estimates, formula, table_fit, table_priors, table_solution
+from . import estimates, formula, intake, table_fit, table_priors, table_solution
 from . import table as tables
 from .design import Design
 from .fit_table import noise_sd
@@ -72,13 +72,13 @@ def fit_groups(
     if prior is not None and (varying is not None or cov != "full"):
         raise ValueError("cov and varying shape a learned prior. Drop them, or drop `prior`.")
     inputs.switch("integrate", integrate)
-    table_fit.require_pooling(cov, noise)
-    table_fit.require_free(keys, table_fit.ESSENTIAL)
+    intake.require_pooling(cov, noise)
+    intake.require_free(keys, intake.ESSENTIAL)
     design = Design(formula.read(Columns(y, tables.names("x", x), bool(intercept))))
     options = TableOptions(
         by=keys,
         pool=True,
-        varying=table_fit.marks(design, varying),
+        varying=intake.marks(design, varying),
         prior="weak" if prior is None else "population",
         sigma_y=noise_sd(sigma_y),
         weights=weights,
@@ -93,10 +93,10 @@ def fit_groups(
     )
     given = table_priors.given("weak", design) if prior is None else _checked(prior, design)
 
-    df = table_fit.frame(table, design, dict.fromkeys(keys, ()), weights)
+    df = intake.frame(table, design, dict.fromkeys(keys, ()), weights)
     live = tables.complete(df, missing)
     tables.weighted(df, live, weights)  # a group whose weights are all 0 keeps its label
-    labels, data = table_fit.first_data(design, options, df, live)
+    labels, data = intake.first_data(design, options, df, live)
     if np.count_nonzero(data.groups.count) == 1 and prior is None and any(options.varying):
         raise ValueError("One group cannot show how groups differ. Pass `prior`, or varying=[].")
     return table_fit.fitted(design, options, labels, data, given)
@@ -132,7 +132,7 @@ def of_learned(
     options = TableOptions(
         by=tuple(keys.columns),
         pool=True,
-        varying=table_fit.marks(design, None),
+        varying=intake.marks(design, None),
         prior="weak",
         sigma_y=None,
         weights=weights,

@@ -9,8 +9,8 @@ import numpy as np
 from .._base import inputs
 from .._learning.learn_pooled import Cov, Noise
 from . import formula as formulas
+from . import intake, table_fit, table_priors
 from . import table as tables
-from . import table_fit, table_priors
 from .design import Design
 from .mixed import data as mixed_data
 from .table import NativeTable
@@ -85,18 +85,18 @@ def fit_table(
             "varying, noise, cov and reml describe pooled groups. Drop them, or pass `by` and "
             "leave pool=True."
         )
-    table_fit.require_pooling(cov, noise)
-    table_fit.require_free(keys)
-    df = table_fit.frame(table, Design(parsed), dict.fromkeys(keys or parsed.keys, ()), weights)
-    live = tables.weighted(df, table_fit.complete(df, keys or parsed.keys, missing), weights)
+    intake.require_pooling(cov, noise)
+    intake.require_free(keys)
+    df = intake.frame(table, Design(parsed), dict.fromkeys(keys or parsed.keys, ()), weights)
+    live = tables.weighted(df, intake.complete(df, keys or parsed.keys, missing), weights)
     design = Design.learned(parsed, df, live, missing)
-    if not any(marks := table_fit.marks(design, varying)):
+    if not any(marks := intake.marks(design, varying)):
         raise ValueError("varying names no term, so the groups do not differ. Drop `by` instead.")
     rest = noise_sd(sigma_y), weights, missing, noise, cov, bool(reml), varying is None
     options = TableOptions(keys, pool, marks, kind, *rest, bool(integrate), pool and not integrate)
 
     built = table_priors.given(prior, design)
-    labels, data = table_fit.first_data(design, options, df, live)
+    labels, data = intake.first_data(design, options, df, live)
     if pool and len(labels) < 3:
         raise ValueError(
             f"Pooling needs at least three groups to learn how they differ, got {len(labels)}. "

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 from .._base.rows import Rows
 from .._base.status import Status, report, warn
 from .._model.conditioning import Settings
-from . import answers, expressions, key_order, memory, rolling_fits, table_fit, table_priors
+from . import answers, expressions, intake, key_order, memory, rolling_fits, table_priors
 from . import formula as formulas
 from . import table as tables
 from .design import Design
@@ -101,9 +101,9 @@ def rolling_table(
     sigma = noise_sd(sigma_y)
     parsed = formulas.written_for(formula, tables.column_names(table), [*groups, order, weights])
     _require_causal(parsed, table_priors.kind(prior), sigma)
-    table_fit.require_free([*groups, order])
-    df = table_fit.frame(table, Design(parsed), dict.fromkeys(groups, ()), weights, order)
-    fitted = table_fit.complete(df, groups, missing)
+    intake.require_free([*groups, order])
+    df = intake.frame(table, Design(parsed), dict.fromkeys(groups, ()), weights, order)
+    fitted = intake.complete(df, groups, missing)
     placed = tables.present(df, [*groups, order], None)
     predicted = placed & tables.present(
         df, [*expressions.columns(*parsed.predictors), *filter(None, [weights])], None

@@ -3,12 +3,12 @@
 import dataclasses
 import numbers
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from scipy import sparse
 
 from .._base import display, inputs
@@ -17,10 +17,10 @@ from .._model.accuracy import LOO_EXCESS_LEVERAGE
 from .._model.prior import Prior
 from . import (
     answers,
-    cells,
     estimates,
     explained,
     expressions,
+    intake,
     marginal_means,
     report,
     table_data,
@@ -40,10 +40,6 @@ from .table import Frame, NativeTable
 from .table_data import TableData
 from .table_priors import TablePrior
 from .table_solution import TableOptions, TableSolution, solve
-
-# The names of the answers' columns. A key of `fit_groups` displaces one that is not essential.
-ESSENTIAL = {"term", "mean", "std", "lower", "upper", "status"}
-RESERVED = ESSENTIAL | {"scale", "dof", "prob_positive"}
 
 Unseen = Literal["population", "raise"]
 
@@ -146,7 +142,7 @@ class TableFit:
         if self._terms is None:
             raise ValueError("Only pooled groups and smooths have effects. Use coefficients().")
         keys, values = self._terms.effects(group, level, self._keys.implementation)
-        require_free(keys.columns, ESSENTIAL - {"status"})
+        intake.require_free(keys.columns, intake.ESSENTIAL - {"status"})
         return answers.per_group(keys, values)
 
     def variances(self, level: float = 0.95) -> NativeTable:
@@ -212,7 +208,7 @@ class TableFit:
         inputs.switch("pairs", pairs)
         keys = self._known_keys
         values = marginal_means.settings(self._design, keys, column)
-        require_free(values, ESSENTIAL - {"term", "status"})
+        intake.require_free(values, intake.ESSENTIAL - {"term", "status"})
         source = self._terms or self._answers
         if self._terms:
             whole = [g.by for g in self._terms.model.groupings if set(g.by) <= set(values)]
@@ -271,7 +267,7 @@ class TableFit:
             return answers.per_row(df, live, values, [name for name in nulls if name in values])
 
         response = self._design.formula.response
-        require_free(over, RESERVED | {"median" if undo else "latent_std"})
+        intake.require_free(over, intake.RESERVED | {"median" if undo else "latent_std"})
         if not (undo or untransforms.is_linear(response)):
             raise ValueError(
                 f"A sum of {expressions.label(response)} is no total of the column itself. Pass "
@@ -323,7 +319,7 @@ class TableFit:
         of its own y in a row's fitted value. What was learned is held at its maximum.
         """
         data = needing(self._data, "residuals")
-        df = frame(table, self._design, self._known_keys, self._options.weights)
+        df = intake.frame(table, self._design, self._known_keys, self._options.weights)
         live = tables.answerable(df, "raise" if self._options.missing == "raise" else "keep")
         live = tables.weighted(df, live, self._options.weights)
         values, cross, checksum = np.zeros((4, len(df))), np.zeros(len(self._design.terms)), 0
@@ -348,14 +344,14 @@ class TableFit:
     def update(self, table: NativeTable) -> "TableFit":
         """A new model with these rows too. It keeps the levels and the knots."""
         design, options, old = self._design, self._options, needing(self._data, "update")
-        df = frame(table, design, self._known_keys, options.weights)
+        df = intake.frame(table, design, self._known_keys, options.weights)
         if not len(df):
             return self
         read_keys = (
             (*options.by, *design.formula.keys) if isinstance(design.formula.source, str) else ()
         )
-        live = tables.weighted(df, complete(df, read_keys, options.missing), options.weights)
-        varying = _by_group(options, old.groups.whole)
+        live = tables.weighted(df, intake.complete(df, read_keys, options.missing), options.weights)
+        varying = intake.by_group(options, old.groups.whole)
         new = table_data.read(design, df, live, options.by, options.weights, varying, old.origin)
         keys, data = table_data.combined(self._keys, old, *new, varying)
         del new  # it may be as large as the model
@@ -477,66 +473,6 @@ class TableFit:
 
     def _repr_html_(self) -> str:
         return report.as_html(self._report())
-
-
-def require_free(names: Collection[str], taken: set[str] = RESERVED) -> None:
-    if clashes := taken.intersection(names):
-        raise ValueError(f"The results use the name {clashes.pop()!r}. Rename that column.")
-
-
-def require_pooling(cov: str, noise: str) -> None:
-    inputs.one_of("cov", cov, "full", "diagonal")
-    inputs.one_of("noise", noise, "shared", "independent")
-
-
-def marks(design: Design, varying: str | Sequence[str] | None) -> tuple[bool, ...]:
-    """Which columns `varying` names. None names all."""
-    named = np.full(len(design.terms), varying is None)
-    for term in () if varying is None else tables.names("varying", varying):
-        named |= design.select("varying", term)
-    return tuple(named.tolist())
-
-
-def frame(
-    table: NativeTable, design: Design, keys: Mapping[str, Any], weights: str | None, *others: str
-) -> Frame:
-    """The columns that a fit reads. `keys` has the known keys of each column in `by`."""
-    if not isinstance(weights, str | None):
-        raise TypeError(f"weights must be the name of a column, got {type(weights).__name__}.")
-    used = expressions.columns(*design.formula.expressions)
-    df = tables.frame(table, [*used, *keys, *others, *filter(None, [weights])])
-    return design.cleaned(df, keys, weights)
-
-
-def complete(df: Frame, by: Sequence[str], missing: str) -> Bool[np.ndarray, " N"]:
-    """Which rows a fit can use."""
-    for name in (name for name in by if cells.is_text(df[name])):
-        keys = cells.distinct(df[name])
-        cells.require_no_padded_twins(name, keys)
-        # Another reader of the same file would drop such a group's rows, and raise no error.
-        if missing == "drop":
-            remedy = 'If it is a key, drop the gaps before the fit, and not by missing="drop".'
-            cells.require_no_gap_marks(name, keys, remedy)
-    return tables.complete(df, missing)
-
-
-def _by_group(options: TableOptions, whole: bool) -> table_data.Varying:
-    """The columns for which each group keeps a row. Learning needs at least one."""
-    if whole:
-        return np.arange(len(options.varying))
-    return np.flatnonzero(options.varying) if any(options.varying) else np.zeros(1, int)
-
-
-def first_data(
-    design: Design, options: TableOptions, df: Frame, live: Bool[np.ndarray, " N"]
-) -> tuple[Frame, TableData]:
-    """The keys and the data of a new fit."""
-    # A group needs its whole triangle if it has its own noise, or if more rows may make more vary.
-    whole = not options.pool or options.noise != "shared" or options.default_varying
-    varying = _by_group(options, whole)
-    # A given population is of the weights themselves, and not of their distance from an origin.
-    origin = 0.0 if options.prior == "population" else design.origin(df, np.flatnonzero(live))
-    return table_data.read(design, df, live, options.by, options.weights, varying, origin)
 
 
 def fitted(

@@ -17,7 +17,7 @@ from scipy import optimize, special, stats
 import jaxblr as blr
 from benchmarks.tables import coverage
 from jaxblr import plot
-from jaxblr._learning.mixed import elimination, limits
+from jaxblr._learning.mixed import elimination, integral, limits
 
 from ..optional import pl, with_polars
 from .mixed_models import covariance, kriging, same, trial
@@ -183,6 +183,22 @@ def test_many_levels_are_integrated_as_few_are(formula, monkeypatch):
         width = exact.variances().upper - exact.variances().lower
         assert_allclose((fast.variances()[end] - exact.variances()[end]) / width, 0, atol=0.12)
     assert_allclose(fast.predict(new).latent_std, exact.predict(new).latent_std, 0.03)
+
+
+@pytest.mark.parametrize("pairs, sd", [(2, 1), (20, 5)])
+def test_many_levels_with_few_spare_rows_leave_the_noise_in_doubt(pairs, sd, monkeypatch):
+    rng, g = np.random.default_rng(0), np.r_[:120, :pairs]
+    rows = pd.DataFrame({"g": g, "y": sd * rng.normal(size=120)[g] + rng.normal(size=len(g))})
+    sparse, new = blr.fit_table(rows, "y ~ (1 | g)"), pd.DataFrame({"g": [0, 100, -1]})
+    assert_allclose(sparse.sample(new, 40_000).std(0), sparse.predict(new)["std"], 0.02)
+    if pairs == 2:
+        monkeypatch.setattr(integral, "_AFFORDABLE", 0)
+        with pytest.warns(UserWarning, match="only rough"):
+            blr.fit_table(rows, "y ~ (1 | g)")
+    monkeypatch.setattr(limits, "_FEW_LEVELS", 1000)
+    dense = blr.fit_table(rows, "y ~ (1 | g)")
+    assert_allclose(sparse.predict(new, latent=True), dense.predict(new, latent=True), atol=0.02)
+    assert_allclose(sparse.variances().upper, dense.variances().upper, 1e-3)
 
 
 def test_many_levels_that_hardly_differ_keep_their_intervals():

@@ -30,10 +30,8 @@ class Maximum(NamedTuple):
     @property
     def edf(self) -> Float[np.ndarray, " K"]:
         """The effective number of weights along each axis."""
-        counts = self.last.fitted.system.counts
-        return (
-            counts * self.last.precision.diagonal() * self.last.axes.lengths**2 * self.root.any(0)
-        )
+        shares = self.last.precision.diagonal() * self.last.axes.lengths**2
+        return np.where(self.root.any(0), self.last.fitted.system.counts * shares, 0)
 
 
 class Unidentified(ValueError):
@@ -68,10 +66,8 @@ def _climb(here: Scores, tol: float, tick: Callable[[], object]) -> Maximum:
         least = here.axes.lengths < 10 * LEAST_ROOT
         if gain < tol + 2 * system.counts @ np.where(least, here.axes.lengths**2, 0):
             last = _moved(here, step)
-            lengths = np.where(last.lengths > 10 * LEAST_ROOT, last.lengths, 0)
-            return Maximum(
-                here, last.directions * lengths, *_squares(here, step), value + gain, True
-            )
+            root = np.where(last.lengths > 10 * LEAST_ROOT, last.root, 0)
+            return Maximum(here, root, *_squares(here, step), value + gain, True)
         # The evidence is a difference of sums as large as those of y alone.
         rounding = 1e-15 * (abs(value) + system.gram[-1, -1] / here.fitted.noise)
         for halving in range(_HALVINGS):
@@ -92,9 +88,8 @@ def _squares(here: Scores, step: Float[np.ndarray, " P"]) -> tuple[float, float]
     """The noise and the residual after a small step."""
     fitted, fixed = here.fitted, here.fitted.system.fixed
     u, ratio = fitted.mean[: len(fitted.mean) - fixed.flat], np.exp(-step @ here.explained)
-    return fitted.noise * (ratio if fixed.noise is None else 1), (
-        fitted.rss - (u * u).sum()
-    ) * ratio
+    residual = (fitted.rss - (u * u).sum()) * ratio
+    return fitted.noise * (ratio if fixed.noise is None else 1), residual
 
 
 def unfolded(system: System, x: Float[np.ndarray, "*batch P"]) -> Float[np.ndarray, "*batch K K"]:

@@ -132,11 +132,20 @@ class MixedModel:
             learned = Learned(top.root, top.noise, top.edf, top.residual, nodes, kept, doubts)
             value, converged = found.log_evidence if found else top.value, top.converged
             held, last = system.is_eliminated, top.last.fitted
-            same = kept and np.array_equal(kept.roots[0, held], last.root[held])
+            same = kept and (kept.roots[:, held] == last.root[held]).all()
             reduced = last.reduced if same else None
             del top, last  # a factor may be most of the memory
             mixture = self.mixture(learned, options.integrate, reduced)
-        return learned, mixture, self._solution(learned, mixture, value, converged)
+        solution = self._solution(learned, mixture, value, converged)
+        if found and found.rough:
+            names = [system.terms[t].name for t in system.plan.order]
+            cause = (
+                f"{solution.cause} Few rows tell how much the levels of {names} differ, and the "
+                "model is too large to allow for that, so its intervals are only rough. Leave out "
+                "some levels that have one row."
+            )
+            solution = solution._replace(cause=cause.strip())
+        return learned, mixture, solution
 
     def mixture(
         self, learned: Learned, integrated: bool, reduced: Reduced | None = None
