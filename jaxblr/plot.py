@@ -148,6 +148,7 @@ def groups(
         table = nw.from_native(result.effects(name, level))
         inputs.one_of("term", term, *dict.fromkeys(table["term"].to_list()))
         table = table.filter(nw.col("term") == term)
+        table = table.sort("mean") if len(table) > _MAX_NAMES else table  # too many to name
         names = table[:, : table.columns.index("term")].rows()
         parts = [table[name].to_numpy() for name in _PARTS]
         ax.axvline(0, color="0.4", linestyle="--", linewidth=1, label="population mean")
@@ -197,29 +198,29 @@ def smooth(model: TableFit, term: str, *, level: float = 0.95, ax: Axes | None =
     keys, surface = table.columns[: table.columns.index("term")], term.strip().startswith("te")
     by, axes = keys[: -1 - surface], keys[-1 - surface :]
     levels = list(dict.fromkeys(table[by[0]].to_list())) if by else [None]
-    columns = np.array([table[name].to_numpy() for name in (*axes, *_PARTS)])
+    each = zip(*(np.split(table[name].to_numpy(), len(levels)) for name in (*axes, *_PARTS)))
     if not surface:
-        for name, (x, mean, lower, upper) in zip(levels, np.split(columns, len(levels), 1)):
+        for name, (x, mean, lower, upper) in zip(levels, each):
             color = ax.plot(x, mean, label=name)[0].get_color()
             ax.fill_between(x, lower, upper, color=color, alpha=0.25, linewidth=0)
-        ax.set(xlabel=axes[0], ylabel=f"{term}, with its {100 * level:g}% band")
+        ax.set(xlabel=axes[0], ylabel=f"effect and {100 * level:g}% band", title=term)
         if by:
             ax.legend(title=by[0])
         return ax
     # With levels, each has a strip of the axes.
-    for i, (name, part) in enumerate(zip(levels, np.split(columns, len(levels), 1))):
-        a, b, mean, lower, upper = part.reshape(5, round(part.shape[1] ** 0.5), -1)
-        own = ax.inset_axes((i / len(levels), 0, 0.9 / len(levels), 1)) if by else ax
+    for i, (name, parts) in enumerate(zip(levels, each)):
+        a, b, mean, lower, upper = (part.reshape(round(len(part) ** 0.5), -1) for part in parts)
+        own = ax.inset_axes((i / len(levels), 0, 0.75 / len(levels), 1)) if by else ax
         own.clabel(own.contour(a, b, mean, colors="k", linewidths=0.8))
         own.contourf(a, b, mean, cmap="RdBu_r", norm=CenteredNorm(), alpha=0.7)
         own.contourf(a, b, 1.0 * (lower * upper < 0), [0.5, 1.5], colors="none", hatches=["//"])
-        own.set(xlabel=axes[0], ylabel=axes[1], title=str(name) if by else term)
+        own.set(xlabel=axes[0], ylabel="" if i else axes[1], title=str(name) if by else term)
     ax.axis(not by)
     return ax
 
 
 def smooths(model: TableFit, *, level: float = 0.95) -> list[Axes]:
-    """A new figure with each of a model's smooths."""
+    """A new figure with each of a model's smooths. It returns the list of their axes."""
     if not (terms := _smooths(model)):
         raise ValueError("The model has no smooth. Write one like y ~ s(x).")
     columns = min(len(terms), 3)

@@ -90,7 +90,7 @@ def per_group(keys: Frame, values: Answer) -> NativeTable:
     if not keys.columns:
         return nw.from_dict(values, backend=keys.implementation).to_native()
     values = {name: a for name, a in values.items() if name not in keys.columns}
-    repeats = len(values["mean"]) // max(len(keys), 1)
+    repeats = len(values["lower"]) // max(len(keys), 1)
     return _beside(
         nw.maybe_reset_index(keys[np.arange(len(keys)).repeat(repeats)]), values
     ).to_native()
@@ -142,7 +142,8 @@ def _beside(df: Frame, values: Answer) -> Frame:
 def refuse_unseen(name: str, live: Bool[np.ndarray, " N"], ids: Int[np.ndarray, " M"]) -> None:
     new = live.copy()
     new[live] = ids < 0
-    tables.refuse(name, new, "a group that was not fitted", 'unseen="population" predicts those.')
+    remedy = 'Drop those rows, or call predict with unseen="population".'
+    tables.refuse(name, new, "a group that was not fitted", remedy)
 
 
 def fitted_groups(

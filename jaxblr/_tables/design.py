@@ -77,13 +77,17 @@ class Design:
         for node in expressions.nodes(*formula.expressions):
             if isinstance(node, Call) and node.function in ("center", "scale", *BASES):
                 self.constants[node.text] = self._constants(node, df, rows)
+        for node in expressions.nodes(formula.response):
+            if (inner := expressions.needing_a_sign(node)) is not None:
+                x = self._finite(inner, df, rows)
+                self.constants[label(node)] = {"sign": int(x.min() >= 0) - int(x.max() <= 0)}
         for i, factor in enumerate(formula.factors):
             if categories.is_category(factor, df, rows[0]):
                 column = self._category(factor, df, np.flatnonzero(live | also))
                 self.levels[i] = categories.levels(factor, column, missing)
         for call in formula.smooths:
-            axes = [self._finite(axis, df, rows) for axis in call.arguments]
-            self.constants[call.text] = smooths.learned(call, axes)
+            levels = len(self.levels.get(self._by(call), ()))
+            self.constants[call.text] = smooths.learned(call, self.inputs(call, df, rows), levels)
         terms = self.terms
         if len(set(terms)) < len(terms):
             twice = next(name for name in terms if terms.count(name) > 1)
@@ -193,8 +197,8 @@ class Design:
         """The number of the factor that multiplies a smooth, or -1."""
         return self.formula.factors.index(smooth.options["by"]) if "by" in smooth.options else -1
 
-    def inputs(self, smooth: Smooth, df: Frame, rows: Int[np.ndarray, " M"]) -> Inputs:
-        axes, i = [self._finite(x, df, rows) for x in smooth.call.arguments], self._by(smooth.call)
+    def inputs(self, smooth: Call, df: Frame, rows: Int[np.ndarray, " M"]) -> Inputs:
+        axes, i = [self._finite(x, df, rows) for x in smooth.arguments], self._by(smooth)
         if i in self.levels:
             return Inputs(axes, self._codes(i, df, rows))
         return Inputs(axes, None if i < 0 else self._finite(self.formula.factors[i], df, rows))
@@ -266,7 +270,7 @@ class Design:
         for start in range(0, len(rows), length):
             part = slice(start, start + length)
             blocks = self._blocks(terms, df, rows[part], {i: c[part] for i, c in codes.items()})
-            blocks += [s.free(self.inputs(s, df, rows[part])) for s in self.smooths]
+            blocks += [s.free(self.inputs(s.call, df, rows[part])) for s in self.smooths]
             X = np.concatenate(blocks).T
             y = self._finite(self.formula.response, df, rows[part]) if response else None
             w = self._finite(weights, df, rows[part]) if weights in df.columns else None

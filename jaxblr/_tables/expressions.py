@@ -73,6 +73,14 @@ def matches_text(node: Call) -> bool:
     return "with" in node.options and node.function in (np.equal, np.not_equal)
 
 
+def needing_a_sign(node: Expression) -> Expression | None:
+    """The y of c / y or of a power of y, which are monotone only while y keeps its sign."""
+    if not isinstance(node, Call) or node.function not in (np.divide, np.power):
+        return None
+    inner = node.arguments[node.function is np.divide]
+    return inner if columns(inner) == columns(node) != [] else None
+
+
 def nodes(*roots: Expression) -> list[Expression]:
     """Everything in some expressions, with each node after its arguments."""
     inner = lambda node: nodes(*node.arguments) if isinstance(node, Call) else []

@@ -1,5 +1,6 @@
 """A formula as data: its response and its terms of each kind. formulaic parses the text."""
 
+import keyword
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -190,7 +191,8 @@ def _without_dots(text: str, present: Sequence[Any], reserved: Sequence[str | No
     if not dots:
         return text
     rest = parse(_replaced(text, dots, ["(1 + dot)"] * len(dots)))
-    taken = {*reserved, *rest.keys, *columns(rest.response, *rest.offsets, *rest.smooths)}
+    taken = {*reserved, *columns(rest.response, *rest.offsets)}
+    taken |= {*rest.keys, *columns(*rest.smooths)} - {*rest.absent}
     if not all(isinstance(name, str) for name in present):
         raise TypeError("For '.', names must be text. Rename them with table.rename(columns=str).")
     if not (
@@ -231,6 +233,8 @@ def parse(text: str) -> Formula:
         return _parse(text)
     except (SyntaxError, RecursionError, formulaic(".errors").FormulaicError) as error:
         reason = str(error).splitlines()[0]
+        if words := list(filter(keyword.iskeyword, _WORD.findall(_masked(text)))):
+            reason += f". If {words[0]} is a column, write `{words[0]}`"
         raise ValueError(
             f"The formula {text[:200]!r} cannot be read. Write it like 'y ~ a + np.log(b)', with "
             f"each column by name and odd names in `backticks`. The parser says: {reason}"
@@ -278,7 +282,8 @@ def _parse(text: str) -> Formula:
         return tuple(tuple(number[code] for code in term) for term in plain)
 
     if not (terms := numbered(main)):
-        raise ValueError(f"The formula {text!r} has no terms. It needs an intercept or a column.")
+        kind = "fixed terms" if used or smooths else "terms"
+        raise ValueError(f"The formula {text!r} has no {kind}. It needs an intercept or a column.")
     grouped = [
         Bar(numbered(sides[code]), by, bar.correlated, shown[code])
         for code, bar in used.items()

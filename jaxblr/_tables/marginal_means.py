@@ -21,7 +21,7 @@ def settings(design: Design, keys: Mapping[str, Any], columns: Any) -> dict[str,
     given = (
         columns if isinstance(columns, Mapping) else dict.fromkeys(tables.names("column", columns))
     )
-    used = [*expressions.columns(*design.formula.predictors), *keys]
+    used = list(dict.fromkeys([*expressions.columns(*design.formula.predictors), *keys]))
     if not given:
         raise ValueError(f"means needs a column to set. The model has {used}.")
     found = {}

@@ -33,14 +33,20 @@ def outer(a: Columns, b: Columns) -> Columns:
     return (b[:, None] * a).reshape(-1, a.shape[1])
 
 
-def learned(call: Call, axes: Sequence[Float[np.ndarray, " N"]]) -> dict[str, Any]:
-    """The constants of a `Smooth`."""
+def learned(call: Call, inputs: Inputs, levels: int) -> dict[str, Any]:
+    """The constants of a `Smooth`. `levels` is 0 unless its `by` is a category."""
     counts, periods = _each(call, "k", _KNOTS[call.function]), _each(call, "period", None)
     if not all(type(k) is int and 3 <= k <= _MAX_KNOTS for k in counts):
         raise ValueError(f"In {call.text}, k must be an integer from 3 to {_MAX_KNOTS}.")
     if not all(p is None or (isinstance(p, int | float) and 0 < p < np.inf) for p in periods):
         raise ValueError(f"In {call.text}, period must be a positive number.")
-    return {"splines": [splines.learned(call.text, *each) for each in zip(axes, counts, periods)]}
+    found = [splines.learned(call.text, *each) for each in zip(inputs.axes, counts, periods)]
+    ranges = np.tile([[s["knots"][0], s["knots"][-1]] for s in found], (max(levels, 1), 1, 1))
+    for level in range(levels):
+        for axis, x in enumerate(x[inputs.by == level] for x in inputs.axes):
+            if len(x) and not periods[axis]:
+                ranges[level, axis] = x.min(), x.max()
+    return {"splines": found, "ranges": ranges.tolist()}
 
 
 def _each(call: Call, option: str, default: Any) -> list[Any]:
@@ -59,6 +65,7 @@ class Smooth:
 
     def __init__(self, call: Call, constants: dict[str, Any], levels: Sequence[Any] | None) -> None:
         self.call, self.text, self.levels = call, call.text, levels
+        self.ranges: Float[np.ndarray, "levels axes 2"] = np.array(constants["ranges"])
         self.splines = [
             Spline(np.array(s["knots"]), np.array(s["coefficients"]), s["mean"], s["period"])
             for s in constants["splines"]

@@ -58,7 +58,7 @@ def learned(text: str, x: Float[np.ndarray, " N"], k: int, period: float | None)
     """
     x = np.sort(x % period if period else x)
     # Closer values differ by rounding. Each tie pushes the distinct values after it one place on.
-    ties = np.flatnonzero(x[1:] - x[:-1] <= 1e-10 * (x[-1] - x[0]))
+    ties = np.flatnonzero(x[1:] - x[:-1] <= 1e-15 * max(abs(x[0]), abs(x[-1])))
     count, before = len(x) - len(ties), ties - np.arange(len(ties))
     if count < 3:
         raise ValueError(

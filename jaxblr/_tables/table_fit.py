@@ -194,6 +194,7 @@ class TableFit:
         pairs: bool = False,
         *,
         level: float = 0.95,
+        untransform: bool = False,
     ) -> NativeTable:
         """A table of the mean response over some rows, with a column set to each value in turn.
 
@@ -204,8 +205,12 @@ class TableFit:
             column: A category, several, or a dict that gives each column its values.
             pairs: Whether to give the difference of each `first` and `second` instead.
             level: The probability inside each interval.
+            untransform: Whether to undo the left side on each mean, as in `predict`.
         """
         inputs.switch("pairs", pairs)
+        inputs.switch("untransform", untransform)
+        if pairs and untransform:
+            raise ValueError("A difference cannot be undone. That of logarithms is a log ratio.")
         keys = self._known_keys
         values = marginal_means.settings(self._design, keys, column)
         intake.require_free(values, intake.ESSENTIAL - {"term", "status"})
@@ -221,6 +226,9 @@ class TableFit:
         names, mix = marginal_means.averages(grid, rows, pairs)
         total = np.arange(len(grid)).repeat(rows)
         sums = source.sums(df, live, "population", total, mix, **whole_keys)
+        if untransform:
+            undo = untransforms.inverse(self._design)
+            return answers.per_group(names, untransforms.of_rows(undo, sums.latent, level))
         return answers.per_group(names, answers.of_sums(sums.latent, sums.latent_std, level, pairs))
 
     def predict(

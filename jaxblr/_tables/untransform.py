@@ -10,7 +10,7 @@ from scipy import sparse, special
 from .answers import Answer, Draws
 from .design import Design
 from .estimates import Student, checked_level
-from .expressions import Call, Expression, columns, label
+from .expressions import Call, Expression, columns, label, needing_a_sign
 
 Undo = Callable[[np.ndarray], np.ndarray]
 
@@ -31,16 +31,14 @@ _UNARY: dict[Any, Undo] = {
     np.tanh: lambda z: np.arctanh(np.clip(z, -1, 1)),
     np.arcsinh: np.sinh,
 }
-# For `y op c`, and for `c op y`. Powers and reciprocals are taken to be of a positive y.
+# For `y op c`, and for `c op y`. Powers and reciprocals are those of a positive y.
 _BINARY: dict[Any, tuple[Any, Any]] = {
     np.add: (np.subtract, np.subtract),
     np.subtract: (np.add, lambda z, c: c - z),
     np.multiply: (np.divide, np.divide),
     np.divide: (np.multiply, lambda z, c: 1 / np.maximum(z / c, 0)),
     np.power: (
-        lambda z, c: (
-            np.sign(z) * abs(z) ** (1 / c) if c % 2 == 1 and c > 0 else np.maximum(z, 0) ** (1 / c)
-        ),
+        lambda z, c: np.maximum(z, 0) ** (1 / c),
         lambda z, c: np.log(np.maximum(z, 0)) / np.log(c),
     ),
 }
@@ -63,8 +61,8 @@ def inverse(design: Design) -> Undo:
         if (found := _step(design, node)) is None:
             raise ValueError(
                 f"{label(design.formula.response)} cannot be undone, since it is not a monotone "
-                "function of one column. Undo it on the draws of sample(). For a rate, write "
-                "np.log(y) ~ offset(np.log(n)) + x."
+                "function of one column over its rows. Undo it on the draws of sample(). For a "
+                "rate, write np.log(y) ~ offset(np.log(n)) + x."
             )
         step, node = found
         steps.append(step)
@@ -94,7 +92,14 @@ def _step(design: Design, node: Call) -> tuple[Undo, Expression] | None:
         return None
     side = node.arguments.index(inner[0])
     undo, constant = _BINARY[node.function][side], _constant(node.arguments[1 - side])
-    return lambda z: undo(z, constant), inner[0]
+    if needing_a_sign(node) is None:
+        return lambda z: undo(z, constant), inner[0]
+    odd = node.function is np.divide or constant % 2 == 1
+    if odd and node.function is np.power and constant > 0:
+        return lambda z: np.sign(z) * undo(abs(z), constant), inner[0]
+    if not (sign := design.constants.get(node.text, {}).get("sign")):
+        return None
+    return lambda z: sign * undo(sign * z if odd else z, constant), inner[0]
 
 
 def _odds_of(node: Expression) -> Expression | None:

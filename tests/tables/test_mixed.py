@@ -201,6 +201,49 @@ def test_many_levels_with_few_spare_rows_leave_the_noise_in_doubt(pairs, sd, mon
     assert_allclose(sparse.variances().upper, dense.variances().upper, 1e-3)
 
 
+def test_a_few_large_levels_among_many_small_ones(monkeypatch):
+    rng, g = np.random.default_rng(0), np.repeat(range(101), [300] * 3 + [1] * 98)
+    rows = pd.DataFrame({"g": g, "y": 0.3 * rng.normal(size=101)[g] + rng.normal(size=len(g))})
+    sparse = blr.fit_table(rows, "y ~ (1 | g)")
+    monkeypatch.setattr(limits, "_FEW_LEVELS", 1000)
+    dense = blr.fit_table(rows, "y ~ (1 | g)")
+    assert_allclose(sparse.effects("g")["std"], dense.effects("g")["std"], 0.02)
+    assert_allclose(sparse.variances().upper, dense.variances().upper, 1e-3)
+
+
+@pytest.mark.parametrize("formula, n", [("y ~ s(x)", 6), ("y ~ x + (x | g)", 12)])
+def test_intervals_hold_where_the_weights_can_fit_every_row(formula, n):
+    rng, held = np.random.default_rng(0), []
+    for _ in range(60):
+        rows = pd.DataFrame({"x": rng.uniform(-2, 2, n), "g": np.arange(n) // 2})
+        truth = rows.x + ("g" in formula) * rng.normal(size=n)[rows.g]
+        found = blr.fit_table(rows.assign(y=truth + rng.normal(size=n)), formula).predict(
+            rows, latent=True
+        )
+        held.append(((found.lower < truth) & (truth < found.upper)).mean())
+    assert np.mean(held) > 0.88
+
+
+@pytest.mark.parametrize("error", [0.02, 1e-4])
+def test_one_huge_study_does_not_hide_the_others(error):
+    y, v = (
+        np.array([0.1, 0.9, -0.5, 0.7, 0.3, 1.2]),
+        np.array([error, 0.5, 0.6, 0.4, 0.5, 0.7]) ** 2,
+    )
+    rows = pd.DataFrame({"y": y, "w": 1 / v, "study": range(6)})
+    model = blr.fit_table(rows, "y ~ (1 | study)", weights="w", sigma_y=1)
+    reml = lambda tau: -kriging(np.ones((6, 1)), y, tau**2 * np.eye(6), v).log_evidence
+    assert_allclose(
+        model.variances().estimate[0], optimize.minimize_scalar(reml, bounds=(0, 3)).x, 1e-3
+    )
+
+
+def test_studies_that_agree_exactly_do_not_differ():
+    model = blr.fit_table(pd.DataFrame({"y": 0.3, "study": range(4)}), "y ~ (1 | study)", sigma_y=1)
+    assert model.variances().estimate[0] == 0
+    assert_allclose(model.coefficients()["mean"], 0.3)
+
+
 def test_many_levels_that_hardly_differ_keep_their_intervals():
     model = blr.fit_table(with_squares((300, 3), (1, ()), (280, 600)), "y ~ (1 | a)")
     assert model.variances().estimate[0] == 0 and 0.1 < model.variances().upper[0] < 0.4
@@ -408,7 +451,7 @@ def test_a_noise_lost_in_rounding_is_flagged():
 
 
 def test_the_report_has_the_terms_the_variances_and_the_smooths():
-    model = blr.fit_table(trial(), "y ~ . - b - c - w - f + (x | a) + s(z, by=f)")
+    model = blr.fit_table(trial(), "y ~ . - a - b - c - w - f + (x | a) + s(z, by=f)")
     assert model.terms == model.coefficients().term.tolist() == ["intercept", "x"]
     for text in repr(model), model._repr_html_():
         assert all(part in text for part in ("6 groups by a", "a: cor(intercept, x)", "f[q]", "R²"))

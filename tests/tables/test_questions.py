@@ -111,6 +111,9 @@ def test_the_difference_of_two_means_is_a_contrast():
         ("I(size^0.5 / 4)", lambda z: np.maximum(4 * z, 0) ** 2),
         ("I(-np.log1p(size))", lambda z: np.expm1(-z)),
         ("I(100 / (size + 50))", lambda z: 100 / z - 50),
+        ("I(100 / (-50 - size))", lambda z: -50 - 100 / z),
+        ("I((-50 - size)**2)", lambda z: np.sqrt(np.maximum(z, 0)) - 50),
+        ("I((size - 3)**3)", lambda z: np.cbrt(z) + 3),
         ("np.log(share / (1 - share))", special.expit),
         ("size", lambda z: z),
     ],
@@ -121,6 +124,8 @@ def test_a_monotone_left_side_is_undone(left, undo):
     raw, found = model.predict(rows), model.predict(rows, untransform=True)
     assert found.columns.tolist() == ["median", "lower", "upper"]
     assert_allclose(found["median"], undo(raw["mean"]))
+    means = [model.means(rows, {"x": 1}, untransform=flag) for flag in (False, True)]
+    assert_allclose(means[1]["median"], undo(means[0]["mean"]))
     assert_allclose(found[["lower", "upper"]], np.sort(undo(raw[["lower", "upper"]])))
 
 
@@ -147,6 +152,7 @@ def test_questions_without_an_answer_say_why():
     alone = fitted("alone")[0]
     for call, message in [
         (lambda: model.predict(rows, untransform=True), "cannot be undone"),
+        (lambda: fitted("plain", "I(y**2)")[0].predict(rows, untransform=True), "not a monotone"),
         (lambda: model.means(rows, "x"), "give its values"),
         (lambda: model.means(rows, "b"), "does not use a column 'b'"),
         (lambda: model.means(rows, {"f": ["s"]}), "new levels"),

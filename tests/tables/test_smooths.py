@@ -132,6 +132,27 @@ def test_dates_and_large_tables_are_smoothed():
     rows["y"] = np.sin(days / 8000) + rng.normal(size=len(days))
     model = blr.fit_table(rows, "y ~ s(day)")
     assert np.std(model.predict(rows)["mean"] - np.sin(days / 8000)) < 0.02
+    assert model.effects("s(day)").day.iloc[0] == rows.day[0]
+
+
+@pytest.mark.parametrize("outlier", [1e3, 1e8, 1e10])
+def test_a_far_outlier_does_not_straighten_the_curve(outlier):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 300)
+    rows = pd.DataFrame(
+        {"x": np.append(outlier, x[1:]), "y": np.sin(x) + 0.2 * rng.normal(size=300)}
+    )
+    model = blr.fit_table(rows, "y ~ s(x)", integrate=False)
+    assert np.std((model.predict(rows)["mean"] - np.sin(x))[1:]) < 0.06
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_level_of_a_skewed_column_has_a_curve_over_its_own_range(seed):
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame({"x": rng.lognormal(0, 3, 300), "f": [*"pqr"] * 100})
+    model = blr.fit_table(rows.assign(y=rng.normal(np.log(rows.x))), "y ~ f + s(x, by=f)")
+    grid = model.effects("s(x, by=f)")
+    assert_allclose(grid.groupby("f").x.max(), rows.groupby("f").x.max())
 
 
 @pytest.mark.parametrize(
@@ -146,7 +167,9 @@ def test_dates_and_large_tables_are_smoothed():
         ("te(x, z, k=[4, 4, 4])", "one for each column"),
         ("s(x) * f", r"s\(x, by=f\)"),
         ("np.log(s(x))", "stand alone"),
-        ("C(month) + s(month)", r"s\(month\)"),
+        ("C(month) + s(month)", r"s\(month\) bends.*other terms fit"),
+        ("s(x, by=class)", "write `class`"),
+        ("0 + s(x)", "no fixed terms"),
         ("s(x, by=C(f, levels=['p', 'q', 'r', 'none']))", "none.*0 in every row"),
     ],
 )

@@ -17,6 +17,7 @@ from .search import by_cell, level_root
 from .system import Each, Reduced, Roots, System
 
 _BLOCK = 2**17  # the numbers of the border's factors that exist at a time
+_FEW_SPARE_ROWS = 10
 _MANY_DOF = 1000  # more hardly change an interval
 
 
@@ -34,7 +35,15 @@ class Density:
 
     def __init__(self, last: Scores, exact: bool, tick: Callable[[], object]) -> None:
         self._last, self._exact, self._tick, self._system = last, exact, tick, last.fitted.system
-        self._free_noise = self._system.fixed.noise is None and not self._system.closed
+        system, (i, j) = self._system, self._system.entries
+        self._free_noise = system.fixed.noise is None and not system.closed
+        # With few spare rows the noise is in doubt, and moves all the large roots together. The
+        # nodes then hold those relative to the largest.
+        large = (i == j) & (last.axes.lengths[i] > 1)
+        spare = system.dof - sum(term.size for term in system.terms)
+        self._pilot = int(np.where(i == j, last.axes.lengths[i], 0).argmax())
+        self._follows = large & (spare < _FEW_SPARE_ROWS) & (system.fixed.noise is None)
+        self._follows[self._pilot] = False
 
     def start(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the widths that a balanced design would have."""
@@ -44,6 +53,9 @@ class Density:
         blur = (1 + 1 / typical)[j]
         centre = np.where(i == j, np.log(typical)[j] / 2, 0)
         width = np.minimum(np.sqrt(np.where(i == j, blur / 2, 1) * blur / counts[j]), 1)
+        centre -= self._follows * centre[self._pilot]
+        if self._follows.any() or self._system.saturating.any():
+            width[self._pilot] = 1
         if self._free_noise:
             centre = np.append(centre, np.log(self._last.fitted.noise))
             width = np.append(width, np.sqrt(2 / self._system.dof))
@@ -51,7 +63,8 @@ class Density:
 
     def height(self, nodes: Float[np.ndarray, "N P"]) -> Each:
         system, (j, i), n = self._system, self._system.entries, len(nodes)
-        entries = np.clip(nodes[:, : len(i)], -40, np.where(i == j, 40, np.inf))
+        entries = nodes[:, : len(i)] + np.outer(nodes[:, self._pilot], self._follows)
+        entries = np.clip(entries, -40, np.where(i == j, 40, np.inf))
         logs = entries[:, i == j]
         stretch = np.sqrt(1 + np.exp(2 * logs))[:, i]
         L = np.zeros((n, *system.pattern.shape))
@@ -140,4 +153,6 @@ def _priors(system: System, covs: Roots) -> tuple[Each, Each]:
         beta = 2 * special.multigammaln(q / 2, q) - special.multigammaln(q, q)
         proper += q * np.log(2) + q * q / 2 * np.log(ratio) - beta
         proper -= q * np.log1p(ratio * sizes).sum(1)
-    return flat, proper
+    # If the weights can fit every row, the evidence stays level as the noise goes to 0.
+    signal = np.linalg.diagonal(covs) @ (system.saturating * system.counts / system.fixed.rows)
+    return flat - np.log1p(signal) / 2, proper

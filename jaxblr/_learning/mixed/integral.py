@@ -65,7 +65,10 @@ def _spread(last: Scores, changes: Float[np.ndarray, "N P"], weights: Each) -> f
     system, (i, j) = last.fitted.system, last.fitted.system.entries
     levels = changes[:, i == j] * last.precision.diagonal()
     logs = np.column_stack([levels, changes @ last.explained * (system.fixed.noise is None)])
-    return float(np.sqrt(weights @ (logs - weights @ logs) ** 2).max())
+    # A few large levels among many small ones make an evidence that is no quadratic.
+    each = zip(system.one_ways, (last.axes.root**2).sum(1), system.is_eliminated)
+    few = [2 / effect.effective_levels(variance) for effect, variance, held in each if held]
+    return float(np.sqrt(max([*few, *(weights @ (logs - weights @ logs) ** 2)])))
 
 
 def _held(last: Scores, nodes: Nodes) -> Float[np.ndarray, "K K"]:

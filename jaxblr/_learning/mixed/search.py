@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from . import one_way
 from .scores import LEAST_ROOT, Axes, Scores, gram, principal, scores
 from .system import Fit, Root, System
 
@@ -16,7 +17,9 @@ _MANY_WEIGHTS = 1500  # beyond this many there is only the first climb
 _ROUGH_TOL = 1e-4  # enough to tell which climb is the best
 _MAX_STEPS, _HALVINGS = 300, 12
 _RIDGE = 1e-9
-_UNKNOWN = 1e-9  # the share of a variance's information under which the rows say nothing of it
+# The share of a variance's information under which the rows say nothing of it. A large root shows
+# what small levels know, and has more rounding.
+_UNKNOWN, _UNKNOWN_IF_LARGE, _LARGE_ROOTS = 1e-9, 1e-5, (30.0, 1e3, 3e4)
 
 
 class Maximum(NamedTuple):
@@ -45,15 +48,24 @@ def maximum(system: System, tol: float, tick: Callable[[], object]) -> Maximum:
     """A climb ends when its next step would gain less than `tol`."""
     many, tops = sum(term.size for term in system.terms) > _MANY_WEIGHTS, list[Maximum]()
     later = [size * np.sqrt(system.fixed.rows / system.counts) for size in _LATER_STARTS]
-    for lengths in [system.guess(), *([] if many else later)]:
-        axes = Axes(np.eye(len(lengths)), lengths)
+    first = one_way.guess(
+        system.one_ways, system.gram[-1, -1], system.fixed.rows, system.fixed.noise
+    )
+    for lengths in [first, *later]:
         with suppress(np.linalg.LinAlgError):
-            start = scores(Fit(system, axes.root), axes)
+            start = _scores_at(system, lengths)
             if not tops:
                 _require_identified(start)
             tops.append(_climb(start, max(tol, _ROUGH_TOL), tick))
+            if many:
+                break
     best = max(tops, key=lambda top: top.value + 1e-6 * top.converged)
     return _climb(best.last, tol, tick) if tol < _ROUGH_TOL else best
+
+
+def _scores_at(system: System, lengths: Float[np.ndarray, " K"]) -> Scores:
+    axes = Axes(np.eye(len(lengths)), lengths)
+    return scores(Fit(system, axes.root), axes)
 
 
 def _climb(here: Scores, tol: float, tick: Callable[[], object]) -> Maximum:
@@ -141,22 +153,37 @@ def _moved(here: Scores, step: Float[np.ndarray, " P"]) -> Axes:
 
 
 def _require_identified(start: Scores) -> None:
-    """For made-up y, the average information is singular just where the expected one is."""
-    fitted, system, (i, j) = start.fitted, start.fitted.system, start.fitted.system.entries
-
-    def require_regular(information: np.ndarray, scale: np.ndarray, noise: bool) -> None:
-        sizes, turn = np.linalg.eigh(information / scale / scale[:, None])
-        if (involved := (turn[:, sizes < _UNKNOWN] ** 2).sum(1) > 1e-6).any():
-            effects = np.isin(np.arange(len(system.counts)), [i[involved], j[involved]])
-            raise Unidentified(effects, noise)
-
-    rng, widest = np.random.default_rng(0), system.pattern.sum(1).max()
-    made_up = (fitted.explained(rng.normal(size=len(fitted.mean))) for _ in range(widest))
-    require_regular(np.sum([gram(fitted, u) for u in made_up], 0), np.sqrt(system.counts[i]), False)
+    fitted, system = start.fitted, start.fitted.system
+    unknown = _unknown(fitted, _UNKNOWN)
+    for size in _LARGE_ROOTS:
+        if unknown.any():
+            with suppress(np.linalg.LinAlgError):
+                unknown &= _unknown(Fit(system, size * np.eye(len(unknown))), _UNKNOWN_IF_LARGE)
+    if unknown.any():
+        raise Unidentified(unknown, noise=False)
 
     # If the terms can stand in for the noise, it takes all the information of some sum of them.
-    if system.fixed.noise is None and system.fixed.rows <= len(fitted.mean):
+    if system.saturating.any():
         taken = np.outer(start.explained, start.explained) * fitted.rss / (2 * fitted.noise)
         scale = np.sqrt(abs(start.information + taken).diagonal()) + np.finfo(float).tiny ** 0.25
-        if np.linalg.eigvalsh((start.information + taken) / scale / scale[:, None])[0] > 1e-6:
-            require_regular(start.information, scale, True)
+        regular = not _singular(system, start.information + taken, scale, 1e-6).any()
+        if regular and (unknown := _singular(system, start.information, scale, _UNKNOWN)).any():
+            raise Unidentified(unknown, noise=True)
+
+
+def _unknown(fitted: Fit, least: float) -> Bool[np.ndarray, " K"]:
+    """For made-up y, the average information is singular just where the expected one is."""
+    system, rng = fitted.system, np.random.default_rng(0)
+    count = max(system.pattern.sum(1).max(), 1 if len(fitted.mean) > _MANY_WEIGHTS else 4)
+    made_up = (fitted.explained(rng.normal(size=len(fitted.mean))) for _ in range(count))
+    information = np.sum([gram(fitted, u) for u in made_up], 0)
+    return _singular(system, information, np.sqrt(system.counts[system.entries[0]]), least)
+
+
+def _singular(
+    system: System, information: np.ndarray, scale: np.ndarray, least: float
+) -> Bool[np.ndarray, " K"]:
+    """The effects that have a part in a direction without information."""
+    (i, j), (sizes, turn) = system.entries, np.linalg.eigh(information / scale / scale[:, None])
+    involved = (turn[:, sizes < least] ** 2).sum(1) > 1e-4
+    return np.isin(np.arange(len(system.counts)), [i[involved], j[involved]])

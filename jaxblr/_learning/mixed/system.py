@@ -16,6 +16,7 @@ from ..terms.model import Structure
 from . import limits
 from .blas import times
 from .elimination import Elimination, Plan
+from .one_way import OneWay
 from .sums import Sums, Term, spans
 
 Root = Float[np.ndarray, "K K"]
@@ -40,6 +41,7 @@ class System:
         units: Times a root, it gives the root for the columns of the sums.
         effects: Each term's rows of a root.
         counts: The number of levels of each effect.
+        one_ways: Each effect alone.
         bordering: The numbers of the border's terms, whose columns there are `spans`.
     """
 
@@ -62,29 +64,26 @@ class System:
         self.gram = np.vstack([*map(rows, small), last])
         self.cross = np.vstack([last[:0], *map(rows, self.plan.order)])
 
-        dense = zip(self.bordering[len(small) :], self.spans[len(small) :])
+        dense = self.spans[len(small) :]
         means = [squares.mean(2) for squares in sums.squares]
-        means += [self.gram.diagonal()[span].mean() for _, span in dense]
+        means += [self.gram.diagonal()[span].mean() for span in dense]
         mean = np.where(self.pattern, linalg.block_diag(*means), 0)
         self.units = np.linalg.inv(np.linalg.cholesky(mean, upper=True))
 
-        self._squares, self._Zy = sums.squares, [ZX[:, -1] for ZX in sums.ZX]
+        pairs = [
+            (squares[i, i], ZX[i :: len(squares), -1])
+            for squares, ZX in zip(sums.squares, sums.ZX)
+            for i in range(len(squares))
+        ]
+        pairs += [(self.gram.diagonal()[span], self.gram[span, -1]) for span in dense]
+        self.one_ways = [OneWay(a / a.mean(), b / np.sqrt(a.mean())) for a, b in pairs]
 
-    def guess(self) -> Float[np.ndarray, " K"]:
-        """The SD of each effect by the method of moments, as if no other were there."""
-        rows, total = self.fixed.rows, self.gram[-1, -1] / self.fixed.rows
-        shares = np.full(len(self.counts), 0.1 * total)  # of y's variance
-        for effects, squares, Zy in zip(self.effects, self._squares, self._Zy):
-            for i, k in enumerate(range(effects.start, effects.stop)):
-                sizes = squares[i, i] * rows / squares[i, i].sum()
-                sums = Zy[i :: len(squares)] ** 2 * rows / squares[i, i].sum()
-                for _ in range(3):
-                    rest = max(total - shares[k], 0.01 * total)
-                    weights = (rest + shares[k] * sizes) ** -2
-                    share = (weights * (sums - rest * sizes)).sum() / (weights * sizes**2).sum()
-                    shares[k] = max(share, 0)
-        noise = self.fixed.noise or max(total - shares.sum(), 0.1 * total)
-        return np.sqrt(np.maximum(shares / noise * rows / self.counts, 0.1))
+    @cached_property
+    def saturating(self) -> Bool[np.ndarray, " K"]:
+        """The effects of the terms that, with the smaller ones, may fit every row exactly."""
+        sizes = np.array([term.size for term in self.terms])
+        marks = (sizes <= sizes[:, None]) @ sizes + self.fixed.proper >= self.dof
+        return np.repeat(marks & (self.fixed.noise is None), [term.effects for term in self.terms])
 
     @property
     def dof(self) -> float:

@@ -127,7 +127,7 @@ def _dense(
     design: Design, df: Frame, chunk: Chunk, basis: Float[np.ndarray, "D+1 D+1"], origin: float
 ) -> Iterator[Float[np.ndarray, "N B"]]:
     """The weighted dense columns, for so few rows at a time that they stay in the cache."""
-    inputs = [design.inputs(smooth, df, chunk.rows) for smooth in design.smooths]
+    inputs = [design.inputs(smooth.call, df, chunk.rows) for smooth in design.smooths]
     y = chunk.target(origin)
     for part in (slice(start, start + _PART) for start in range(0, len(y), _PART)):
         each = [smooth.penalised(x.of_rows(part)).T for smooth, x in zip(design.smooths, inputs)]

@@ -78,7 +78,7 @@ class MixedModel:
         noise = None if options.sigma_y is None else options.sigma_y**2
         fixed = Fixed(proper, int(self.coordinates.flat.sum()), rows, noise, options.reml)
         self._require_data(fixed, sums.XX)
-        sums.XX[-1, -1] *= 1 + POOLING.min_noise
+        sums.XX[-1, -1] += POOLING.min_noise * max(sums.XX[-1, -1], noise or 0)
         return System(terms, sums, fixed)
 
     @cached_property
@@ -164,6 +164,12 @@ class MixedModel:
                 f"The rows cannot tell {texts} from the noise, since each level has too few of "
                 "them. Let fewer terms vary, or give sigma_y."
             )
+        if not any(text in texts for text in (g.text for g in self.groupings)):
+            return (
+                f"The rows cannot tell how much {texts} bends in {names}, since it has too few "
+                "distinct values there, or other terms fit each of them. Drop or merge such "
+                "levels, or use the column as a plain term."
+            )
         return (
             f"The rows cannot tell the variances of {names} in {texts}. That happens if a slope is "
             "constant within its groups, if other terms use up the differences between the levels, "
@@ -192,13 +198,19 @@ class MixedModel:
             )
 
         least = max(POOLING.accurate_noise, POOLING.accurate_noise_per_row * fixed.rows)
-        accurate = learned.noise * fixed.rows > least * system.gram[-1, -1]
+        # Where the weights can fit every row, the maximum often lies at a noise of 0.
+        averaged = options.integrate and system.saturating.any()
+        noise = max(learned.noise, mixture.weights @ mixture.noises if averaged else 0)
+        accurate, converged = (
+            noise * fixed.rows > least * system.gram[-1, -1],
+            converged or bool(averaged),
+        )
         status = max(
             self.fixed.groups.status.max(), Status.OK if accurate else Status.ILL_CONDITIONED
         )
         X = self.top[:, :-1]
         units = np.where(X.any(0), dependence.lengths(X), estimates.NO_UNIT)
-        sigma, root = np.sqrt(learned.noise), np.pad(root, ((0, 0), (0, len(root) - len(cov))))
+        sigma, root = np.sqrt(noise), np.pad(root, ((0, 0), (0, len(root) - len(cov))))
         fits = Estimates(
             Separate(mean[None], root[None]),
             np.array([sigma]),

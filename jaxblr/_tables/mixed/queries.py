@@ -66,7 +66,7 @@ def of_rows(
         df, np.flatnonzero(live), response, weights, len(model.data.sums.XX)
     ):
         n, part = len(chunk.X), slice(start, start := start + len(chunk.X))
-        curves = [s.penalised(design.inputs(s, df, chunk.rows)).T for s in design.smooths]
+        curves = [s.penalised(design.inputs(s.call, df, chunk.rows)).T for s in design.smooths]
         query = of_dense(model, np.hstack([*curves, chunk.X]))
         for t, (ids, count) in levels.items():
             values = model.groupings[t].values(design, df, chunk.rows) @ model.data.bases[t]
@@ -103,15 +103,18 @@ def of_levels(model: MixedModel, t: int) -> Query:
 
 
 def of_curve(model: MixedModel, s: int) -> tuple[dict[str, Any], Query]:
-    """A smooth on a grid over its range, for each of its levels. Also returns that grid."""
+    """A smooth on a grid over the range of each of its levels. Also returns that grid."""
     design, smooth = model.design, model.design.smooths[s]
-    points = _GRID[len(smooth.splines)]
-    axes = [np.linspace(spline.knots[0], spline.knots[-1], points) for spline in smooth.splines]
-    levels = range(len(smooth.levels or [None]))
-    by, *grid = map(np.ravel, np.meshgrid(levels, *axes, indexing="ij"))
+    count = len(smooth.splines)
+    steps = np.indices([_GRID[count]] * count).reshape(count, -1) / (_GRID[count] - 1)
+    grid = list(np.hstack([ends[:, :1] + np.diff(ends) * steps for ends in smooth.ranges]))
+    by = np.arange(len(smooth.ranges)).repeat(steps.shape[1])
     keys: dict[str, Any] = dict(zip(map(label, smooth.call.arguments), grid))
+    for name, days in keys.items():
+        if design.kinds.get(name) in ("dates", "times with a zone"):
+            keys[name] = (days * 86_400e6).round().astype("datetime64[us]")
     if smooth.levels:
-        keys = {label(smooth.call.options["by"]): [smooth.levels[i] for i in by]} | keys
+        keys = {label(smooth.call.options["by"]): [smooth.levels[i] for i in by.tolist()]} | keys
 
     given = Inputs(grid, by if smooth.levels else None)
     penalised = [sum(size for _, size in other.blocks) for other in design.smooths]
