@@ -12,7 +12,7 @@ from ..stored_options import HERE, answers
 
 FOLDERS = (
     *("version2/options", "version2/extended"),
-    *("version3/kinds", "version3/shared", "version3/marginals"),
+    *("version3/kinds", "version3/shared", "version3/marginals", "version3/mixed"),
 )
 FILES = [
     f"{folder}/{path.name}" for folder in FOLDERS for path in sorted((HERE / folder).iterdir())
