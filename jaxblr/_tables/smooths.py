@@ -41,12 +41,16 @@ def learned(call: Call, inputs: Inputs, levels: int) -> dict[str, Any]:
     if not all(p is None or (isinstance(p, int | float) and 0 < p < np.inf) for p in periods):
         raise ValueError(f"In {call.text}, period must be a positive number.")
     found = [splines.learned(call.text, *each) for each in zip(inputs.axes, counts, periods)]
-    ranges = np.tile([[s["knots"][0], s["knots"][-1]] for s in found], (max(levels, 1), 1, 1))
+    ranges = np.tile([spline.knots[[0, -1]] for spline in found], (max(levels, 1), 1, 1))
     for level in range(levels):
         for axis, x in enumerate(x[inputs.by == level] for x in inputs.axes):
             if len(x) and not periods[axis]:
                 ranges[level, axis] = x.min(), x.max()
-    return {"splines": found, "ranges": ranges.tolist()}
+    fields = {
+        name: [np.asarray(a).tolist() for a in each]
+        for name, each in zip(Spline._fields, zip(*found))
+    }
+    return fields | {"ranges": ranges.tolist()}
 
 
 def _each(call: Call, option: str, default: Any) -> list[Any]:
@@ -67,8 +71,10 @@ class Smooth:
         self.call, self.text, self.levels = call, call.text, levels
         self.ranges: Float[np.ndarray, "levels axes 2"] = np.array(constants["ranges"])
         self.splines = [
-            Spline(np.array(s["knots"]), np.array(s["coefficients"]), s["mean"], s["period"])
-            for s in constants["splines"]
+            Spline(np.array(knots), np.array(coefficients), mean, period)
+            for knots, coefficients, mean, period in zip(
+                *map(constants.__getitem__, Spline._fields)
+            )
         ]
         kinds = ([_CONSTANT, *[_LINE] * (not s.period), _WIGGLES] for s in self.splines)
         # The intercept has the constant, unless a number multiplies the smooth.

@@ -1,6 +1,6 @@
 """Cubic splines whose penalty is the integral of their squared second derivative."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -51,8 +51,8 @@ def _pieces(
     return pieces
 
 
-def learned(text: str, x: Float[np.ndarray, " N"], k: int, period: float | None) -> dict[str, Any]:
-    """The fields of a `Spline`, as JSON values. The knots are quantiles of the distinct x.
+def learned(text: str, x: Float[np.ndarray, " N"], k: int, period: float | None) -> Spline:
+    """The knots are quantiles of the distinct x.
 
     With a knot at every distinct x it is the smoothing spline, to which more knots add nothing.
     """
@@ -88,8 +88,7 @@ def learned(text: str, x: Float[np.ndarray, " N"], k: int, period: float | None)
     sample = _quantiles(x, _CENTRED)
     totals = sum(_pieces(knots, part).sum(1) for part in np.array_split(sample, 8))
     coefficients[:, -1] -= coefficients @ totals / len(sample)
-    parts = knots.tolist(), coefficients.tolist(), float(x.mean()), period
-    return dict(zip(Spline._fields, parts))
+    return Spline(knots, coefficients, float(x.mean()), period)
 
 
 def _quantiles(x: Float[np.ndarray, " N"], most: int) -> Float[np.ndarray, " M"]:

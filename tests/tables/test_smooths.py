@@ -25,15 +25,10 @@ def waves(n=150):
     return rows.assign(y=y + noise, g=i % 7)
 
 
-def spline(x, k, period=None):
-    fields = splines.learned("s(x)", x, k, period)
-    return splines.Spline(*map(np.array, (fields["knots"], fields["coefficients"])), 0, period)
-
-
 @pytest.mark.parametrize("period", [None, 7.0])
 def test_the_wiggles_are_cubic_splines_with_a_penalty_of_squares(period):
     x = np.random.default_rng(0).lognormal(size=200)
-    basis = spline(x, 9, period)
+    basis = splines.learned("s(x)", x, 9, period)
     knots, ends = basis.knots, "periodic" if period else "natural"
     cubic = interpolate.CubicSpline(knots, basis.wiggles(knots).T, bc_type=ends)
     grid = np.linspace(knots[0], knots[-1], 200_001)

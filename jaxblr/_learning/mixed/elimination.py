@@ -134,7 +134,8 @@ class Elimination:
             own = own.tocoo()
             precision[own.row, own.col] += own.data
             precision[np.diag_indices_from(precision)] += 1
-            self.R = linalg.cholesky(precision, overwrite_a=True, check_finite=False)
+            # So R lies by rows, as a product with a sparse matrix needs its inverse.
+            self.R = linalg.cholesky(precision, True, overwrite_a=True, check_finite=False).T
             self.log_det += 2 * np.log(self.R.diagonal()).sum()
 
     def _root(self, part: slice) -> sparse.csr_array:
@@ -150,7 +151,7 @@ class Elimination:
         return self._root(slice(None)) if self.roots else self.plan.core
 
     def _solve(self, x: Float[np.ndarray, "C M"], transposed: bool) -> Float[np.ndarray, "C M"]:
-        return linalg.solve_triangular(self.R, x, int(transposed), check_finite=False)
+        return linalg.solve_triangular(self.R.T, x, 1 - transposed, lower=True, check_finite=False)
 
     def whiten(self, x: Float[np.ndarray, "U M"]) -> Float[np.ndarray, "U M"]:
         """S'x."""
@@ -188,7 +189,7 @@ class Elimination:
 
     @cached_property
     def _inverse(self) -> Float[np.ndarray, "C C"]:
-        return np.ascontiguousarray(linalg.lapack.dtrtri(self.R)[0])
+        return linalg.lapack.dtrtri(self.R.T, lower=True)[0].T
 
     def variances(self, Z: sparse.csr_array) -> Float[np.ndarray, " P"]:
         """Of Z u."""
@@ -235,13 +236,15 @@ def _summed(root: Float[np.ndarray, "G*Q C"], q: int) -> Float[np.ndarray, "Q Q"
 
 
 def _gram(A: sparse.csr_array) -> Float[np.ndarray, "C C"]:
-    """At least the upper triangle of A'A, by columns."""
+    """At least the lower triangle of A'A, by columns."""
     rows, columns = A.shape
     if _SPARSE_PRODUCT * (np.diff(A.indptr) ** 2.0).sum() < rows * columns**2:
         return (A.T.tocsr() @ A).toarray().T
     total, length = np.zeros((columns, columns), order="F"), _BLOCK // columns
     for start in range(0, rows, length):
-        linalg.blas.dsyrk(1, A[start : start + length].toarray().T, 1, total, overwrite_c=True)
+        linalg.blas.dsyrk(
+            1, A[start : start + length].toarray().T, 1, total, lower=1, overwrite_c=1
+        )
     return total
 
 

@@ -14,7 +14,11 @@ from .system import Fit, Root, System
 # The later climbs begin where each effect adds so many noise SDs to the average row.
 _LATER_STARTS = 0.02, 20.0
 _MANY_WEIGHTS = 1500  # beyond this many there is only the first climb
-_ROUGH_TOL = 1e-4  # enough to tell which climb is the best
+# A climb takes its last step when that would gain less. The rough one tells which climb is best.
+_TOL, _COSTLY_TOL, _ROUGH_TOL, _HASTY_TOL = 1e-10, 1e-6, 1e-4, 0.02
+_COSTLY = 100_000  # the numbers in the factor of the eliminated terms
+# A step within one SD that moves no level's variance by more than this share is all but exact.
+_SHORT = 0.02
 _MAX_STEPS, _HALVINGS = 300, 12
 _RIDGE = 1e-9
 # The share of a variance's information under which the rows say nothing of it. A large root shows
@@ -44,8 +48,10 @@ class Unidentified(ValueError):
         self.effects, self.noise = effects, noise
 
 
-def maximum(system: System, tol: float, tick: Callable[[], object]) -> Maximum:
-    """A climb ends when its next step would gain less than `tol`."""
+def maximum(system: System, hasty: bool, tick: Callable[[], object]) -> Maximum:
+    """With `hasty`, costly steps end sooner. An integral around the last point corrects that."""
+    costly = system.plan.chain_size + system.plan.core.shape[0] ** 2 > _COSTLY
+    tol = (_HASTY_TOL if hasty else _COSTLY_TOL) if costly else _TOL
     many, tops = sum(term.size for term in system.terms) > _MANY_WEIGHTS, list[Maximum]()
     later = [size * np.sqrt(system.fixed.rows / system.counts) for size in _LATER_STARTS]
     first = one_way.guess(
@@ -76,7 +82,9 @@ def _climb(here: Scores, tol: float, tick: Callable[[], object]) -> Maximum:
         gain = step @ here.gradient / 2
         # What a variance would gain by falling below the least does not count.
         least = here.axes.lengths < 10 * LEAST_ROOT
-        if gain < tol + 2 * system.counts @ np.where(least, here.axes.lengths**2, 0):
+        floor = 2 * system.counts @ np.where(least, here.axes.lengths**2, 0)
+        short = abs(here.precision @ unfolded(system, step)).max() < _SHORT
+        if gain < floor + (0.5 if short and tol == _HASTY_TOL else tol):
             last = _moved(here, step)
             root = np.where(last.lengths > 10 * LEAST_ROOT, last.root, 0)
             return Maximum(here, root, *_squares(here, step), value + gain, True)

@@ -25,11 +25,6 @@ from . import data as mixed_data
 from .coordinates import Coordinates, coordinates
 from .data import Grouping, MixedData
 
-# The gain in log evidence under which a climb takes its last step. An integral corrects for that
-# step, so where steps are costly it needs fewer.
-_TOL, _COSTLY_TOL, _INTEGRATED_TOL = 1e-10, 1e-6, 0.05
-_COSTLY = 100_000  # the numbers in the factor of the eliminated terms
-
 
 class Learned(NamedTuple):
     """What was found of the variances."""
@@ -115,13 +110,11 @@ class MixedModel:
 
     def learn(self) -> tuple[Learned, Mixture, TableSolution]:
         system, options = self.system, self.options
-        costly = system.plan.chain_size + system.plan.core.shape[0] ** 2 > _COSTLY
-        tol = (_INTEGRATED_TOL if options.integrate else _COSTLY_TOL) if costly else _TOL
         with tqdm(
             desc="Learning the variances", unit=" steps", disable=None, delay=3, leave=False
         ) as bar:
             try:
-                top = search.maximum(system, tol, bar.update)
+                top = search.maximum(system, options.integrate, bar.update)
             except search.Unidentified as error:
                 raise ValueError(self._unidentified(error)) from None
             found = integral.integral(top.last, bar.update) if options.integrate else None
