@@ -213,9 +213,17 @@ def groups(
         return np.zeros(0, int), df
     ids = key_order.ranks(df.get_column(by[0]))
     for name in by[1:]:
-        ranks = key_order.ranks(df.get_column(name))
-        ids = np.unique(ids * (ranks.max() + 1) + ranks, return_inverse=True)[1]
+        ids = _paired(ids, key_order.ranks(df.get_column(name)))
     return ids, nw.maybe_reset_index(df[_examples(ids)])
+
+
+def _paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Number the distinct pairs of two ranks, in order."""
+    parents = np.empty(second.max() + 1, int)
+    parents[second] = first
+    if (parents[second] == first).all():  # the second is nested, so only its levels need sorting
+        return np.argsort(np.argsort(parents, kind="stable"))[second]
+    return np.unique(first * len(parents) + second, return_inverse=True)[1]
 
 
 def distinct(column: key_order.Column) -> tuple[np.ndarray, key_order.Column]:

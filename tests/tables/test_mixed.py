@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
+from tqdm import tqdm
 
 import jaxblr as blr
 from benchmarks.tables import coverage
@@ -475,3 +476,17 @@ def test_the_effects_of_a_grouping_are_drawn():
         plot.groups(model, term, grouping=grouping, ax=ax)
         assert_allclose(ax.lines[-1].get_xdata(), effects["mean"][effects.term == term])
     plt.close("all")
+
+
+def test_a_long_fit_shows_its_steps(monkeypatch, capsys):
+    """As if on a terminal, and as if it took long."""
+    shown = lambda **options: tqdm(**options | {"disable": False, "delay": 0, "mininterval": 0})
+    monkeypatch.setattr("jaxblr._tables.mixed.model.tqdm", shown)
+    blr.fit_table(trial(), "y ~ (1 | a)")
+    assert "Learning the variances: 2 steps" in capsys.readouterr().err
+
+
+def test_nested_groups_come_in_the_order_of_their_keys():
+    rows = trial().assign(inner=lambda t: (7 * t.a + 5 * t.c) % 50 * 3 % 101)
+    keys = blr.fit_table(rows, "y ~ (1 | a:inner)").effects("a:inner")[["a", "inner"]]
+    assert keys.to_numpy().tolist() == sorted(map(list, set(zip(rows.a, rows.inner))))

@@ -172,12 +172,8 @@ class MixedModel:
     def _solution(
         self, learned: Learned, mixture: Mixture, value: float, converged: bool
     ) -> TableSolution:
-        system, options, (centre, axes, flat, null, cause) = (
-            self.system,
-            self.options,
-            self.coordinates,
-        )
-        fixed = system.fixed
+        system, options, fixed = self.system, self.options, self.system.fixed
+        centre, axes, flat, null, cause = self.coordinates
         value += self.fixed.groups.log_weight.sum() / 2
         value += self.coordinates.log_jacobian if options.reml or options.integrate else 0
         mean, cov = mixture.last_weights(axes.shape[1])
@@ -194,13 +190,10 @@ class MixedModel:
         # Where the weights can fit every row, the maximum often lies at a noise of 0.
         averaged = options.integrate and system.saturating.any()
         noise = max(learned.noise, mixture.weights @ mixture.noises if averaged else 0)
-        accurate, converged = (
-            noise * fixed.rows > least * system.gram[-1, -1],
-            converged or bool(averaged),
-        )
-        status = max(
-            self.fixed.groups.status.max(), Status.OK if accurate else Status.ILL_CONDITIONED
-        )
+        converged = converged or bool(averaged)
+        status = self.fixed.groups.status.max()
+        if noise * fixed.rows <= least * system.gram[-1, -1]:
+            status = max(status, Status.ILL_CONDITIONED)
         X = self.top[:, :-1]
         units = np.where(X.any(0), dependence.lengths(X), estimates.NO_UNIT)
         sigma, root = np.sqrt(noise), np.pad(root, ((0, 0), (0, len(root) - len(cov))))
