@@ -10,6 +10,7 @@ import numpy as np
 
 from .._base import inputs
 from .._base.status import warn
+from .._learning.mixed.sums import nesting
 from . import key_order
 
 NativeTable = Any  # of pandas, Polars or Arrow, none of which need be installed
@@ -219,11 +220,10 @@ def groups(
 
 def _paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Number the distinct pairs of two ranks, in order."""
-    parents = np.empty(second.max() + 1, int)
-    parents[second] = first
-    if (parents[second] == first).all():  # the second is nested, so only its levels need sorting
+    levels = second.max() + 1
+    if (parents := nesting(second, first, levels)) is not None:  # then only the levels need sorting
         return np.argsort(np.argsort(parents, kind="stable"))[second]
-    return np.unique(first * len(parents) + second, return_inverse=True)[1]
+    return np.unique(first * levels + second, return_inverse=True)[1]
 
 
 def distinct(column: key_order.Column) -> tuple[np.ndarray, key_order.Column]:

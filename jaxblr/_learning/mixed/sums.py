@@ -42,8 +42,11 @@ class GroupedRows(NamedTuple):
 
     def squares(self) -> Float[np.ndarray, "Q Q G"]:
         """The diagonal blocks of Z'Z."""
+        return self._sums_with(self)
+
+    def _sums_with(self, other: "GroupedRows") -> Float[np.ndarray, "Q R G"]:
         summed = lambda products: np.bincount(self.level, products, self.levels)
-        return np.array([[summed(a * b) for a in self.values.T] for b in self.values.T])
+        return np.array([[summed(a * b) for b in other.values.T] for a in self.values.T])
 
     def add_products(
         self, rows: slice, X: Float[np.ndarray, "M B"], ZX: Float[np.ndarray, "G*Q B"]
@@ -59,6 +62,9 @@ class GroupedRows(NamedTuple):
         shape = self.levels * q, other.levels * r
         if self.levels < other.levels:
             return other.products(self).T.tocsr()
+        if (parents := nesting(self.level, other.level, self.levels)) is not None:
+            blocks = self._sums_with(other).transpose(2, 0, 1).reshape(-1, r)
+            return GroupedRows(parents.repeat(q), blocks, other.levels).matrix()
         values = self.values[:, :, None] * other.values[:, None]
         rows, columns = np.broadcast_arrays(self.places()[:, :, None], other.places()[:, None])
         return sparse.csr_array((values.ravel(), (rows.ravel(), columns.ravel())), shape=shape)
@@ -105,6 +111,15 @@ class Sums(NamedTuple):
     def plus(self, other: "Sums") -> "Sums":
         parts = ([a + b for a, b in zip(*pair)] for pair in zip(self[:3], other[:3]))
         return Sums._make([*parts, self.XX + other.XX])
+
+
+def nesting(
+    inner: Int[np.ndarray, " N"], outer: Int[np.ndarray, " N"], levels: int
+) -> np.ndarray | None:
+    """The outer level of each of so many inner ones, or None if any has rows in two."""
+    parents = np.zeros(levels, np.int32)
+    parents[inner] = outer
+    return parents if (parents[inner] == outer).all() else None
 
 
 def pairs(count: int) -> list[tuple[int, int]]:

@@ -111,7 +111,7 @@ def read(
     ]
     basis = first.basis if first else _fixed_basis(fixed.triangle())
     width += sum(term.size for term in terms[len(Zs) :])
-    ZX, XX = [np.zeros((width, term.size)).T for term in terms[: len(Zs)]], np.zeros((width, width))
+    ZX, XX = [np.zeros((term.size, width)) for term in terms[: len(Zs)]], np.zeros((width, width))
     start = 0
     for chunk in design.chunks(df, rows, True, options.weights):
         for X in _dense(design, df, chunk, basis, fixed.origin):
