@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import linalg, sparse
 
-from .sums import Sums, Term, block_diagonal, spans
+from .sums import Sums, Term, block_diagonal, by_level, spans
 
 _BLOCK = 2**22  # the numbers that are made dense at a time
 # The cost of a multiplication if both factors are sparse, or one is, over that if both are dense.
@@ -199,8 +199,7 @@ class Elimination:
         if not len(self.R):
             return variances
         # Rows of one level share their costly product with R⁻¹, so they are taken together.
-        first = np.append(alone.indices, 0)[alone.indptr[:-1]]
-        order, core = np.argsort(first, kind="stable"), Z[:, n:]
+        order, core = by_level(alone), Z[:, n:]
         length = _BLOCK // len(self.R)
         for start in range(0, len(order), length):
             rows = order[start : start + length]

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from . import student_fit
 from .integral import Nodes
-from .sums import spans
+from .sums import by_level, spans
 from .system import Reduced, System
 
 _BLOCK = 2**19  # the numbers of the nodes' answers that exist at a time
@@ -126,8 +126,7 @@ class Mixture:
         answers, order = np.zeros((2, 4, len(noise))), np.arange(len(noise))
         length = max(256, _BLOCK // max(len(self.weights), len(self.system.gram)))
         if self.system.plan.core.shape[0]:  # then rows of one level are far cheaper together
-            lead = rows.Z[self.system.plan.order[0]]
-            order = np.argsort(np.append(lead.indices, 0)[lead.indptr[:-1]], kind="stable")
+            order = by_level(rows.Z[self.system.plan.order[0]])
         for start in range(0, len(noise), length):
             some = order[start : start + length]
             split = self._split(Combinations([Z[some] for Z in rows.Z], rows.X[some]))
