@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -466,7 +467,8 @@ class TableFit:
             f"{note}.",
         ]
         if isinstance(self._answers, MixedAnswers):
-            parts += report.of_variances(self._answers.variances(0.95))
+            with suppress(MemoryError):  # a fit at the maximum may be too large to integrate
+                parts += report.of_variances(self._answers.variances(0.95))
         dof = "" if self.noise_dof is None else f", noise_dof {self.noise_dof:.3g}"
         share = "" if options.by else f", R² {self.r_squared:.3f}"
         last = f"sigma_y {sigma:.5g}{dof}{share}, log evidence {self.log_evidence:.2f}"

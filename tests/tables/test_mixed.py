@@ -193,9 +193,13 @@ def test_many_levels_with_few_spare_rows_leave_the_noise_in_doubt(pairs, sd, mon
     sparse, new = blr.fit_table(rows, "y ~ (1 | g)"), pd.DataFrame({"g": [0, 100, -1]})
     assert_allclose(sparse.sample(new, 40_000).std(0), sparse.predict(new)["std"], 0.02)
     if pairs == 2:
-        monkeypatch.setattr(integral, "_AFFORDABLE", 0)
-        with pytest.warns(UserWarning, match="only rough"):
-            blr.fit_table(rows, "y ~ (1 | g)")
+        with monkeypatch.context() as large:
+            large.setattr(integral, "_SMALL_FACTOR", 0)
+            assert_allclose(blr.fit_table(rows, "y ~ (1 | g)").predict(new), sparse.predict(new))
+            large.setattr(limits, "MAX_BYTES", 1e5)
+            with pytest.raises(MemoryError, match=r"levels of \['g'\].*integrate=False"):
+                blr.fit_table(rows, "y ~ (1 | g)")
+            assert "intercept" in repr(blr.fit_table(rows, "y ~ (1 | g)", integrate=False))
     monkeypatch.setattr(limits, "_FEW_LEVELS", 1000)
     dense = blr.fit_table(rows, "y ~ (1 | g)")
     assert_allclose(sparse.predict(new, latent=True), dense.predict(new, latent=True), atol=0.02)

@@ -8,16 +8,15 @@ from jaxtyping import Float
 from scipy import optimize, special
 
 from ..terms import lattice
-from . import sampler
+from . import limits, sampler
 from .blas import times
 from .density import Density
 from .scores import Scores, folded, principal, summed
 from .system import Each, Roots
 
-# If the eliminated terms leave the log of a variance more in doubt than this, as 50 degrees of
-# freedom do, they are factored at each node, provided that takes at most so many numbers.
-_DOUBTFUL, _AFFORDABLE = 0.2, 2_000_000
-_ROUGH = 0.4
+# The eliminated terms are factored at each node if they leave the log of a variance in doubt. With
+# a small factor the bar is the doubt of 50 degrees of freedom, and with any other that of 12.
+_DOUBTFUL, _VERY_DOUBTFUL, _SMALL_FACTOR = 0.2, 0.4, 2_000_000
 _CLOSE = 0.01  # in the variance of any combination of effects
 _MAX_KEPT, _KEPT_ERROR = 60, 5e-3  # the moments that the kept nodes match, and what may be left
 
@@ -33,15 +32,15 @@ class Integral(NamedTuple):
     kept: Nodes  # a few of them, under which the weights have about the same mixture
     changes: Float[np.ndarray, "N P"]  # of the eliminated terms' covariance, as `Scores` has it
     log_evidence: float
-    rough: bool  # whether the intervals may be off by a tenth or more
 
 
 def integral(last: Scores, tick: Callable[[], object]) -> Integral:
     system, density = last.fitted.system, Density(last, False, tick)
     found = sampler.sample(density.height, *density.start())
     spread = _spread(last, density.changes, found.weights)
-    affordable = system.cross.size + system.plan.core.shape[0] ** 2 <= _AFFORDABLE
-    if exact := spread > _DOUBTFUL and affordable:
+    numbers = system.cross.size + system.plan.core.shape[0] ** 2
+    if exact := spread > (_DOUBTFUL if numbers <= _SMALL_FACTOR else _VERY_DOUBTFUL):
+        limits.require_room_for_factors(system.plan.terms, (_MAX_KEPT + 1) * numbers)
         density = Density(last, True, tick)
         found = sampler.sample(density.height, *density.start())
     weights = found.weights
@@ -57,7 +56,7 @@ def integral(last: Scores, tick: Callable[[], object]) -> Integral:
         evidence += special.gammaln(half) + half - half * np.log(half)
         rss = nodes.noises * np.exp(-density.changes @ last.explained) * system.dof
         nodes = nodes._replace(noises=rss / special.chdtri(system.dof, lattice.points(1)[:, 0]))
-    return Integral(nodes, kept, density.changes, float(evidence), spread > _ROUGH and not exact)
+    return Integral(nodes, kept, density.changes, float(evidence))
 
 
 def _spread(last: Scores, changes: Float[np.ndarray, "N P"], weights: Each) -> float:

@@ -55,3 +55,14 @@ def require_room(
             f"The model has {border:,} dense columns, and may have {MAX_BORDER:,}. Of its weights, "
             f"{sizes}. Lower k, or write a category of many levels as (1 | g)."
         )
+
+
+def require_room_for_factors(terms: Sequence[Term], numbers: int) -> None:
+    """`numbers` counts those of the factors, beside each of which a model keeps as many again."""
+    if 16 * numbers > MAX_BYTES:
+        raise MemoryError(
+            f"Few rows tell how much the levels of {[term.name for term in terms]} differ. To "
+            f"allow for that needs about {16 * numbers / 1e9:,.0f} GB, and a model may take "
+            f"{MAX_BYTES / 1e9:.0f} GB. Leave out some levels that have one row, or pass "
+            "integrate=False to take the variances as known."
+        )

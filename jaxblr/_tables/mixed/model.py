@@ -129,16 +129,7 @@ class MixedModel:
             reduced = last.reduced if same else None
             del top, last  # a factor may be most of the memory
             mixture = self.mixture(learned, options.integrate, reduced)
-        solution = self._solution(learned, mixture, value, converged)
-        if found and found.rough:
-            names = [system.terms[t].name for t in system.plan.order]
-            cause = (
-                f"{solution.cause} Few rows tell how much the levels of {names} differ, and the "
-                "model is too large to allow for that, so its intervals are only rough. Leave out "
-                "some levels that have one row."
-            )
-            solution = solution._replace(cause=cause.strip())
-        return learned, mixture, solution
+        return learned, mixture, self._solution(learned, mixture, value, converged)
 
     def mixture(
         self, learned: Learned, integrated: bool, reduced: Reduced | None = None
