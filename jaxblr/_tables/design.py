@@ -1,5 +1,6 @@
 """From a formula and a table to the columns of X, with the levels and knots of the first fit."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -77,10 +78,7 @@ class Design:
         for node in expressions.nodes(*formula.expressions):
             if isinstance(node, Call) and node.function in ("center", "scale", *BASES):
                 self.constants[node.text] = self._constants(node, df, rows)
-        for node in expressions.nodes(formula.response):
-            if (inner := expressions.needing_a_sign(node)) is not None:
-                x = self._finite(inner, df, rows)
-                self.constants[label(node)] = {"sign": int(x.min() >= 0) - int(x.max() <= 0)}
+        self.constants |= self._signs(df, rows)
         for i, factor in enumerate(formula.factors):
             if categories.is_category(factor, df, rows[0]):
                 column = self._category(factor, df, np.flatnonzero(live | also))
@@ -93,6 +91,22 @@ class Design:
             twice = next(name for name in terms if terms.count(name) > 1)
             raise ValueError(f"Two columns of the model are called {twice!r}. Rename one.")
         return self
+
+    def _signs(self, df: Frame, rows: np.ndarray) -> dict[str, dict[str, Any]]:
+        """Of what the left side takes powers or reciprocals of. It is 0 if both signs occur."""
+        signs = {}
+        for node in expressions.nodes(self.formula.response):
+            if (inner := expressions.needing_a_sign(node)) is not None:
+                x = self._finite(inner, df, rows)
+                signs[label(node)] = {"sign": int(x.min() >= 0) - int(x.max() <= 0)}
+        return signs
+
+    def extended(self, df: Frame, rows: Int[np.ndarray, " M"]) -> "Design":
+        """The same for these rows too. If they break a sign, the left side cannot be undone."""
+        signs, other = self._signs(df, rows), copy.copy(self)
+        broken = (text for text, sign in signs.items() if sign != self.constants.get(text))
+        other.constants = self.constants | {text: {"sign": 0} for text in broken}
+        return other
 
     def _constants(self, node: Call, df: Frame, rows: np.ndarray) -> dict[str, Any]:
         x, state = self._finite(node.arguments[0], df, rows), dict[str, Any]()

@@ -367,6 +367,7 @@ class TableFit:
         mixed = self._mixed and self._mixed.data
         if mixed:
             mixed = mixed.plus(mixed_data.read(design, options, df, live, data, mixed))
+        design = design.extended(df, np.flatnonzero(live))
         return fitted(design, options, keys, data, self._next_prior, mixed)
 
     @property

@@ -129,6 +129,15 @@ def test_a_monotone_left_side_is_undone(left, undo):
     assert_allclose(found[["lower", "upper"]], np.sort(undo(raw[["lower", "upper"]])))
 
 
+def test_rows_of_the_other_sign_end_the_undoing_of_a_square():
+    rows = trial().assign(y=lambda t: t.y + 50)
+    model = blr.fit_table(rows, "I(y**2) ~ x")
+    same, both = model.update(rows), model.update(rows.assign(y=-rows.y))
+    assert_allclose(*(m.predict(rows, untransform=True)["median"] for m in (model, same)))
+    with pytest.raises(ValueError, match="not a monotone"):
+        both.predict(rows, untransform=True)
+
+
 def test_a_scaled_left_side_is_undone():
     rows = trial()
     found = blr.fit_table(rows, "scale(y) ~ x").predict(rows, untransform=True)
