@@ -16,6 +16,7 @@ from .estimates import Estimates, Marginals, Means, Members, Student, checked_le
 from .table import Frame, NativeTable
 
 Answer = dict[str, Any]
+Live = Bool[np.ndarray, " N"]  # the rows without a gap
 
 _BLOCK = 2**22  # the numbers that are drawn at a time
 

@@ -11,15 +11,13 @@ from .._base.status import Status
 from .._learning.population import Population
 from . import answers, estimates, table_solution, totals
 from . import table as tables
-from .answers import Draws
+from .answers import Draws, Live
 from .design import Chunk, Design
 from .estimates import Estimates, Prediction, Student, Values
 from .table import Frame
 from .table_data import TableData
 from .table_priors import TablePrior
 from .table_solution import TableOptions
-
-Live = Bool[np.ndarray, " N"]
 
 
 class GroupAnswers:

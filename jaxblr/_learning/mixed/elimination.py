@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import linalg, sparse
 
-from .sums import Sums, Term, block_diagonal, by_level, spans
+from .sums import Sums, Term, block_diagonal, level_order, spans
 
 _BLOCK = 2**22  # the numbers that are made dense at a time
 # The cost of a multiplication if both factors are sparse, or one is, over that if both are dense.
@@ -123,6 +123,7 @@ class Elimination:
                 add = lambda a, n=plan.terms[s + 1].levels, up=link.parent: np.bincount(up, a, n)
                 carried = np.array([[add(a) for a in row] for row in front[q:, q:]])
         self._fronts = _inverted(plan.links, factors)
+        # Without any term, the core is the empty matrix that each of these would be.
         self.chain = plan.rows_of(self._fronts) if count else plan.core
 
         self.coupling, self.R = plan.crossing, np.zeros((0, 0))
@@ -199,7 +200,7 @@ class Elimination:
         if not len(self.R):
             return variances
         # Rows of one level share their costly product with R⁻¹, so they are taken together.
-        order, core = by_level(alone), Z[:, n:]
+        order, core = level_order(alone), Z[:, n:]
         length = _BLOCK // len(self.R)
         for start in range(0, len(order), length):
             rows = order[start : start + length]

@@ -1,15 +1,16 @@
 """The posterior of the weights, as a mixture over a few nodes, and its answers for rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
+from ..._model import student
 from . import student_fit
 from .integral import Nodes
-from .sums import by_level, spans
+from .sums import level_order, spans
 from .system import Reduced, System
 
 _BLOCK = 2**19  # the numbers of the nodes' answers that exist at a time
@@ -126,7 +127,7 @@ class Mixture:
         answers, order = np.zeros((2, 4, len(noise))), np.arange(len(noise))
         length = max(256, _BLOCK // max(len(self.weights), len(self.system.gram)))
         if self.system.plan.core.shape[0]:  # then rows of one level are far cheaper together
-            order = by_level(rows.Z[self.system.plan.order[0]])
+            order = level_order(rows.Z[self.system.plan.order[0]])
         for start in range(0, len(noise), length):
             some = order[start : start + length]
             split = self._split(Combinations([Z[some] for Z in rows.Z], rows.X[some]))
@@ -139,8 +140,7 @@ class Mixture:
         mean = self.weights @ means
         squares = variances + (means - mean) ** 2
         scale, dof = student_fit.fitted(self.weights, np.sqrt(squares), self.dof)
-        std = np.sqrt(self.weights @ squares)
-        std = std / np.sqrt(1 - 2 / self.dof) if self.dof > 2 else np.where(std > 0, np.inf, 0)
+        std: Any = student.inflate(np.sqrt(self.weights @ squares), self.dof, 0.5)  # type: ignore[arg-type]
         return Marginal(mean, std, scale, dof)
 
     def draws(

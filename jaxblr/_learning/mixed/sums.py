@@ -122,7 +122,7 @@ def nesting(
     return parents if (parents[inner] == outer).all() else None
 
 
-def by_level(Z: sparse.csr_array) -> Int[np.ndarray, " N"]:
+def level_order(Z: sparse.csr_array) -> Int[np.ndarray, " N"]:
     """The rows in the order of their first columns."""
     return np.argsort(np.pad(Z.indices, (0, 1))[Z.indptr[:-1]], kind="stable")
 

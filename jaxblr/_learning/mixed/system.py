@@ -174,6 +174,7 @@ class Fit:
         noise = system.fixed.noise
         if noise is None and system.fixed.proper:
             lowest = lambda x: -np.fmax(self._given(np.exp(x))[0], -1e300)
+            # Beside so small a noise the priors are all but flat, which gives a start.
             start = np.log(self._given(np.finfo(float).tiny ** 0.1, profiled=True)[1])
             noise = float(np.exp(optimize.minimize_scalar(lowest, (start, start + 0.1)).x))
         self.value, self.noise, R = self._given(noise or 1.0, profiled=noise is None)

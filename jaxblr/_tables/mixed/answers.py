@@ -14,13 +14,13 @@ from ..._learning.mixed.integral import Nodes
 from ..._learning.mixed.mixture import Combinations, Marginal, Mixture
 from ..._learning.mixed.sums import GroupedRows
 from .. import estimates
-from ..answers import Answer, Draws
+from ..answers import Answer, Draws, Live
 from ..design import Chunk
 from ..estimates import Estimates, Prediction, Student, Values
 from ..table import Frame
 from . import queries, variances
 from .model import Learned, MixedModel
-from .queries import Live, Query
+from .queries import Query
 
 
 class MixedAnswers:

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from scipy import sparse
 
 from ..._base import inputs
 from ..._learning.mixed.sums import GroupedRows, spans
 from .. import answers, key_order
 from .. import table as tables
+from ..answers import Live
 from ..design import Chunk
 from ..expressions import label
 from ..smooths import Inputs
 from ..table import Frame
 from .model import MixedModel
 
-Live = Bool[np.ndarray, " N"]
 _GRID = {1: 200, 2: 40}  # the points along each axis of a smooth of so many
 
 
