@@ -18,9 +18,8 @@ from narwhals.exceptions import NarwhalsError
 from numpy.lib import format as npy
 
 from . import migrations
-from .results import PYTREES
+from .kinds import PYTREES, TABLE_FITS
 from .schema import VERSION, Float64Needed, LaterRelease, Part, Reading, Record, refuse_unknown
-from .table_results import TABLE_FITS
 
 FORMAT = "jaxblr"
 RESULT = Part([*PYTREES, *TABLE_FITS])

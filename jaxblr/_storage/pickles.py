@@ -11,7 +11,7 @@ from .._base import columns
 from .._base.status import Status
 from . import migrations, unversioned
 from .files import RESULT
-from .results import PYTREES
+from .kinds import PYTREES
 from .schema import VERSION, Reading, Record
 
 _SCHEMAS = {schema.kind: schema for schema in PYTREES}

@@ -21,7 +21,6 @@ from .._model.posterior import Origin, Posterior, State
 from .._model.predictive import Predictive
 from .._model.prior import Prior
 from .._model.problem import Basis
-from .._model.rolling import RollingFit
 from .._model.screening import Screening
 from .._model.summary import Summary
 from .forms import FORMS, low_rank
@@ -217,17 +216,6 @@ SCREENING = PytreeSchema(
     },
 )
 
-ROLLING_FIT = PytreeSchema(
-    "RollingFit",
-    RollingFit,
-    {
-        "log_evidence": Array("*batch"),
-        "log_evidence_per_row": Array("*batch N"),
-        "posterior": Part([POSTERIOR], "*batch N"),
-        "forecast": Part([PREDICTIVE], "*batch N"),
-    },
-)
-
 _LEARNED: dict[str, Field] = {
     "converged": Array("*batch", "b"),
     "steps": Array("*batch", "i"),
@@ -250,5 +238,5 @@ POOLED = PytreeSchema(
     },
 )
 
-PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, SCREENING, ROLLING_FIT, LEARNED, POOLED]
+PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, SCREENING, LEARNED, POOLED]
 PYTREES += [CORRELATED_SUMMARY, CORRELATED_POSTERIOR, CORRELATED_PREDICTIVE]

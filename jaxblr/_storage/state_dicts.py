@@ -15,8 +15,8 @@ from .._base import columns
 from .._base.pair import Pair
 from .._base.pytree import Batchable, PyTree, for_every_result_type
 from . import migrations
+from .kinds import PYTREES
 from .pickles import _to_jax
-from .results import PYTREES
 from .schema import VERSION, Record
 
 _SCHEMAS = {schema.cls: schema for schema in PYTREES}

@@ -1,29 +1,23 @@
 """The stored quantities of the fits of tables. `docs/files.md` says what each means.
 
 These names are in users' files: change one only with a new `VERSION` and a migration. The axes are
-D terms, of which Q vary, G groups, and M members: the groups and a new one, or a rolling fit's.
+D terms, of which Q vary, G groups, and M members: the groups and a new one.
 """
 
 from typing import Any
-
-import numpy as np
 
 from .._base.status import Status
 from .._tables import formula
 from .._tables.design import Design
 from .._tables.estimates import (
     Estimates,
-    Forecast,
     Linked,
-    Marginals,
     Means,
     OpenDirections,
     Separate,
-    Student,
 )
 from .._tables.evidence import WeakEvidence
 from .._tables.formula import Columns, Formula
-from .._tables.rolling_table import RollingTableFit
 from .._tables.table_data import TableData, Triangles
 from .._tables.table_fit import TableFit
 from .._tables.table_priors import TablePrior
@@ -195,58 +189,3 @@ TABLE_FIT = Schema(
     {"": _table_fit, "_design": _design},
     _table_axes,
 )
-
-
-def _forecast(observed: Student, latent: np.ndarray, status: np.ndarray) -> Forecast:
-    return Forecast(observed, observed._replace(scale=latent), status)
-
-
-FORECAST = Schema(
-    "Forecast",
-    Forecast,
-    {
-        "mean": Array("P", held="observed.mean"),
-        "scale": Array("P", held="observed.scale"),
-        "dof": Array("P", held="observed.dof"),
-        "latent_scale": Array("P", held="latent.scale"),
-        "status": Array("P", "i", among=Status),
-    },
-    {"": _forecast, "observed": Student, "latent": lambda scale: scale},
-)
-
-MARGINALS = Schema(
-    "Marginals",
-    Marginals,
-    {
-        "mean": Array("M D"),
-        "scale": Array("M D"),
-        "dof": Array("M"),
-        "status": Array("M", "i", among=Status),
-        "open": Array("M D", "b"),
-    },
-)
-
-
-class RollingFits(Part):
-    """A record may hold whole estimates, of which a rolling fit shows only the marginals."""
-
-    def read(self, stored: Any, label: str, reading: Reading) -> Marginals:
-        fits = super().read(stored, label, reading)
-        return fits if isinstance(fits, Marginals) else fits.kept_marginals()
-
-
-ROLLING_TABLE_FIT = Schema(
-    "RollingTableFit",
-    RollingTableFit,
-    {
-        "terms": Several(TEXT, "D", list, held="_terms"),
-        "keys": Table("N", whole=True, held="_keys"),
-        "fits": RollingFits([MARGINALS, ESTIMATES], held="_fits"),
-        "fit_of": Array("N", "i", below="M", held="_fit_of"),
-        "predicted": Array("N", "b", held="_predicted"),
-        "forecast": Part([FORECAST], held="_forecast"),
-    },
-    axes=lambda record: {"P": (int(np.count_nonzero(record["predicted"])),)},
-)
-
-TABLE_FITS = [TABLE_FIT, ROLLING_TABLE_FIT]

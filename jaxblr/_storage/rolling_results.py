@@ -1,0 +1,81 @@
+"""The stored quantities of regressions through time. `docs/files.md` says what each means.
+
+These names are in users' files. The axes are N rows, D terms, M fits and P forecasts.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._base.status import Status
+from .._model.rolling import RollingFit
+from .._tables.estimates import Forecast, Marginals, Student
+from .._tables.rolling_table import RollingTableFit
+from .keys import Table
+from .results import POSTERIOR, PREDICTIVE
+from .schema import Array, Part, PytreeSchema, Reading, Schema, Several
+from .table_results import ESTIMATES, TEXT
+
+ROLLING_FIT = PytreeSchema(
+    "RollingFit",
+    RollingFit,
+    {
+        "log_evidence": Array("*batch"),
+        "log_evidence_per_row": Array("*batch N"),
+        "posterior": Part([POSTERIOR], "*batch N"),
+        "forecast": Part([PREDICTIVE], "*batch N"),
+    },
+)
+
+
+def _forecast(observed: Student, latent: np.ndarray, status: np.ndarray) -> Forecast:
+    return Forecast(observed, observed._replace(scale=latent), status)
+
+
+FORECAST = Schema(
+    "Forecast",
+    Forecast,
+    {
+        "mean": Array("P", held="observed.mean"),
+        "scale": Array("P", held="observed.scale"),
+        "dof": Array("P", held="observed.dof"),
+        "latent_scale": Array("P", held="latent.scale"),
+        "status": Array("P", "i", among=Status),
+    },
+    {"": _forecast, "observed": Student, "latent": lambda scale: scale},
+)
+
+MARGINALS = Schema(
+    "Marginals",
+    Marginals,
+    {
+        "mean": Array("M D"),
+        "scale": Array("M D"),
+        "dof": Array("M"),
+        "status": Array("M", "i", among=Status),
+        "open": Array("M D", "b"),
+    },
+)
+
+
+class RollingFits(Part):
+    """A record may hold whole estimates, of which a rolling fit shows only the marginals."""
+
+    def read(self, stored: Any, label: str, reading: Reading) -> Marginals:
+        fits = super().read(stored, label, reading)
+        return fits if isinstance(fits, Marginals) else fits.kept_marginals()
+
+
+ROLLING_TABLE_FIT = Schema(
+    "RollingTableFit",
+    RollingTableFit,
+    {
+        "terms": Several(TEXT, "D", list, held="_terms"),
+        "keys": Table("N", whole=True, held="_keys"),
+        "fits": RollingFits([MARGINALS, ESTIMATES], held="_fits"),
+        "fit_of": Array("N", "i", below="M", held="_fit_of"),
+        "predicted": Array("N", "b", held="_predicted"),
+        "forecast": Part([FORECAST], held="_forecast"),
+    },
+    axes=lambda record: {"P": (int(np.count_nonzero(record["predicted"])),)},
+)
