@@ -1,15 +1,12 @@
 """Groups whose noises come from a learned distribution, independently of their weights.
 
-Given each group's noise, this is the model with a shared noise on reweighted rows. Given that fit,
-each group has a residual sum of squares with effective degrees of freedom, from which its noise and
-the noises' distribution follow. A fixed number of rounds alternates between the two.
+A fixed number of rounds alternates between the two steps of `noise/mixing.py`.
 `cpp/learning/noises.h` is the same in C++, for a learned population.
 """
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +30,7 @@ from . import integrated, pooled
 from .ascent import Options
 from .groups import Groups, Pooling
 from .learned import Pooled
+from .noise.mixing import DofPrior, Noises, Residuals
 from .pooled import Request
 from .population import Population
 from .spectrum import or_one
@@ -42,42 +40,12 @@ _LEAST_DOF, _FIRST_DOF, _MOST_DOF = 0.1, 10.0, 1e6
 _LEAST_VARIANCE = 1e-8  # of the median group's. A smaller residual counts as none
 
 
-class Residuals(NamedTuple):
-    """A group's residual sum of squares is about its noise variance times a chi-squared."""
-
-    squares: Float[Array, "*G"]
-    dof: Float[Array, "*G"]
-
-
-class _Noises(NamedTuple):
-    """A scaled inverse chi-squared distribution."""
-
-    variance: Float[Array, ""]
-    dof: Float[Array, ""]
-
-    def precisions(self, seen: Residuals) -> Float[Array, " G"]:
-        """Each group's expected precision, relative to that of a new group."""
-        return (self.dof + seen.dof) / (self.dof + seen.squares / self.variance)
-
-    def log_density(self, seen: Residuals) -> Float[Array, ""]:
-        each = student.log_density(seen.squares / self.variance, seen.dof, self.dof)
-        return (each - seen.dof / 2 * jnp.log(self.variance)).sum()
-
-
-def _improved(noises: _Noises, seen: Residuals, held: bool) -> _Noises:
+def _improved(noises: Noises, seen: Residuals, held: bool) -> Noises:
     """Climb toward the distribution under which the residuals are most likely."""
 
-    def step(noises: _Noises, _: None) -> tuple[_Noises, None]:
-        if not held:
-            weights = 1 / (noises.dof + seen.squares / noises.variance)
-            variance = weights @ seen.squares / (weights @ seen.dof)
-            noises = noises._replace(variance=jnp.where(variance > 0, variance, noises.variance))
-        # Newton's method in log dof. Differences cost less than derivatives of gamma functions.
-        h, height = 0.01, lambda change: noises._replace(dof=noises.dof * change).log_density(seen)
-        below, here, above = jax.vmap(height)(jnp.exp(h * jnp.arange(-1.0, 2)))
-        slope, bend = (above - below) / (2 * h), (2 * here - above - below) / h**2
-        dof = noises.dof * jnp.exp(slope / (jnp.maximum(bend, abs(slope)) + 1e-6))
-        return noises._replace(dof=jnp.clip(dof, _LEAST_DOF, _MOST_DOF)), None
+    def step(noises: Noises, _: None) -> tuple[Noises, None]:
+        noises = noises if held else noises.with_better_variance(seen)
+        return noises.with_better_dof(seen, DofPrior(_LEAST_DOF, _MOST_DOF)), None
 
     return lax.scan(step, noises, length=_STEPS)[0]
 
@@ -141,8 +109,8 @@ def _alternate(fit: _Fit, groups: Groups, sigma: Array | None) -> Population:
     seen, tied = _first_residuals(groups)
 
     def refit(
-        noises: _Noises, seen: Residuals, last: bool
-    ) -> tuple[Population, _Noises, Residuals, Float[Array, "G D D"]]:
+        noises: Noises, seen: Residuals, last: bool
+    ) -> tuple[Population, Noises, Residuals, Float[Array, "G D D"]]:
         precisions = noises.precisions(seen)
         weighted = _reweighted(groups, precisions)
         population = joined(fit(weighted, noises.variance, last))
@@ -151,15 +119,13 @@ def _alternate(fit: _Fit, groups: Groups, sigma: Array | None) -> Population:
         noises = noises._replace(variance=population.learned.sigma_y.reshape(()) ** 2)
         return population, noises, seen, shares
 
-    def advance(
-        state: tuple[_Noises, Residuals], _: None
-    ) -> tuple[tuple[_Noises, Residuals], None]:
+    def advance(state: tuple[Noises, Residuals], _: None) -> tuple[tuple[Noises, Residuals], None]:
         _population, noises, seen, _shares = refit(*state, False)
         return (_improved(noises, seen, held), seen), None
 
     size, squares = (groups.z**2).sum((1, 2)).mean(), seen.squares.sum()
     guess = jnp.where(squares > 0, squares / jnp.maximum(seen.dof.sum(), 1), size)
-    noises = _Noises(or_one(guess) if sigma is None else sigma**2, jnp.float64(_FIRST_DOF))
+    noises = Noises(or_one(guess) if sigma is None else sigma**2, jnp.float64(_FIRST_DOF))
     noises, seen = lax.scan(advance, (_improved(noises, seen, held), seen), length=_ROUNDS)[0]
 
     precisions = noises.precisions(seen)

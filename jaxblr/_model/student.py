@@ -40,11 +40,12 @@ def _log_gamma_ratio(a: Number, h: Number | float) -> Number:
 
     A difference of two log-gammas would cancel, and XLA splits each into dozens of small kernels.
     """
-    h, x = jnp.asarray(h), a + _SHIFT
-    steps = jnp.log1p(h[..., None] / (a[..., None] + np.arange(_SHIFT))).sum(-1)
+    xp = namespace(a, h)
+    h, x = xp.asarray(h), a + _SHIFT
+    steps = xp.log1p(h[..., None] / (a[..., None] + np.arange(_SHIFT))).sum(-1)
     series = lambda x: reduce(lambda total, c: total * x**-2 + c, _STIRLING) / x
-    stirling = (x + h - 0.5) * jnp.log1p(h / x) - h + series(x + h) - series(x)
-    return stirling + h * jnp.log1p(_SHIFT / a) - steps
+    stirling = (x + h - 0.5) * xp.log1p(h / x) - h + series(x + h) - series(x)
+    return stirling + h * xp.log1p(_SHIFT / a) - steps
 
 
 def log_density(squares: Number, n: Number | float, dof: Number | None) -> Number:
@@ -55,13 +56,13 @@ def log_density(squares: Number, n: Number | float, dof: Number | None) -> Numbe
     constant = -n / 2 * math.log(2 * math.pi)
     if dof is None:
         return constant - squares / 2
-    zero = dof == 0
-    nu = jnp.where(zero, 2.0, finite(dof))
+    xp, zero = namespace(squares, n, dof), dof == 0
+    nu = xp.where(zero, 2.0, finite(dof))
     gammas = _log_gamma_ratio(nu / 2, n / 2)  # at dof=0, that is log Γ(1 + n / 2)
-    proper = gammas - (nu + n) / 2 * jnp.log1p(squares / nu)
-    half, total = jnp.where(zero, n / 2, 1.0), jnp.where(zero, squares / 2, 1.0)
-    proper = jnp.where(dof == jnp.inf, -squares / 2, proper)
-    return constant + jnp.where(zero, gammas - jnp.log(half) - half * jnp.log(total), proper)
+    proper = gammas - (nu + n) / 2 * xp.log1p(squares / nu)
+    half, total = xp.where(zero, n / 2, 1.0), xp.where(zero, squares / 2, 1.0)
+    proper = xp.where(dof == xp.inf, -squares / 2, proper)
+    return constant + xp.where(zero, gammas - xp.log(half) - half * xp.log(total), proper)
 
 
 def entropy(n: Number, dof: Number) -> Number:

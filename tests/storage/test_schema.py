@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 
 import jaxblr as blr
-from jaxblr._storage import files, forms, mixed_results, results, table_results
+from jaxblr import _storage
+from jaxblr._storage import files, forms, results
 from jaxblr._storage.schema import Schema
 
 from ..stored_options import GAPS, HERE, ROWS, answers, models
@@ -49,8 +50,8 @@ def dicts(value):
 
 def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     headers = [Editable(HERE / name, tmp_path).header for name in CURRENT if "polars" not in name]
-    declared = vars(forms) | vars(results) | vars(table_results) | vars(mixed_results)
-    schemas = [s for s in declared.values() if isinstance(s, Schema)]
+    modules = [forms, *(m for name, m in vars(_storage).items() if name.endswith("results"))]
+    schemas = [s for module in modules for s in vars(module).values() if isinstance(s, Schema)]
     schemas += results.POSTERIOR.fields["factor"].schemas
     assert {s.kind for s in schemas} == {d["kind"] for d in dicts(headers) if "kind" in d}
     manual = (HERE.parent / "docs" / "files.md").read_text()
