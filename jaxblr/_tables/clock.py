@@ -1,0 +1,90 @@
+"""Times as numbers of steps, in which monthly dates are evenly spaced."""
+
+from typing import NamedTuple
+
+import narwhals as nw
+import numpy as np
+from jaxtyping import Float, Int
+
+from . import cells, key_order
+from . import table as tables
+from .key_order import Column
+
+Times = Float[np.ndarray, " M"]
+
+_MONTH = 365.2425 / 12  # days
+# The share of a tick by which a time may miss it. That takes in the lengths of months, their last
+# working days, summer time, and decimals that were rounded.
+_MONTH_SLACK, _DAY_SLACK, _DECIMAL_SLACK = 0.15, 0.05, 0.1
+
+
+class Clock(NamedTuple):
+    """A step is the longest time of which all gaps are multiples, or else 1, or a day."""
+
+    origin: float
+    tick: float
+    slack: float
+    ticks: float  # in one step
+
+    @classmethod
+    def of(cls, column: Column, rows: Int[np.ndarray, " M"]) -> "Clock":
+        column = column[rows] if len(rows) < len(column) else column
+        times, dated = read(column)
+        return cls.of_times(times, dated)
+
+    @classmethod
+    def of_times(cls, times: Times, dated: bool) -> "Clock":
+        times = times if (times[1:] > times[:-1]).all() else np.unique(times)
+        gaps, since = np.diff(times), times - times[0]
+        if not len(gaps):
+            return cls(float(times[0]), 1.0, 0.0, 1.0)
+        least, grids = gaps.min(), list[tuple[float, float]]()
+        # Rows that are exactly 28 or 30 days apart are not monthly.
+        if dated and not (least < 300 and len(gaps) > 1 and (gaps == least).all()):
+            grids += [(_MONTH, _MONTH_SLACK), (1.0, _DAY_SLACK)]
+        if (since == since.round()).all() and since[-1] < 2**53:
+            grids.append((1.0, 0.0))
+        counts = (gaps / gaps[gaps < 1.5 * least].mean()).round().sum()
+        for tick, slack in [*grids, (since[-1] / counts, _DECIMAL_SLACK)]:
+            if least > tick / 2 and (clock := _on_grid(times, tick, slack)):
+                return clock
+        return cls(float(times[0]), 1.0, 0.0, 1.0)
+
+    def steps(self, column: Column, rows: Int[np.ndarray, " M"]) -> Times:
+        return self.steps_of(read(column[rows])[0])
+
+    def steps_of(self, times: Times) -> Times:
+        ticks = (times - self.origin) / self.tick
+        if self.slack:
+            ticks = np.where(abs(ticks - ticks.round()) <= 2 * self.slack, ticks.round(), ticks)
+        return ticks / self.ticks
+
+
+def _on_grid(times: Times, tick: float, slack: float) -> Clock | None:
+    ticks = (times - times[0]) / tick
+    misses = ticks - ticks.round()
+    gaps = np.diff(ticks.round())
+    if np.ptp(misses) > 2 * slack or gaps.max() > 2**53 or gaps.min() < 1:
+        return None
+    common = 1 if gaps.min() == 1 else np.gcd.reduce(gaps.astype(np.int64))
+    return Clock(float(times[0]), float(tick), slack, float(common))
+
+
+def read(column: Column) -> tuple[Times, bool]:
+    """A column without gaps as numbers, and whether those are days."""
+    if is_periods(column):
+        starts = cells.pandas().PeriodIndex(column.to_list()).to_timestamp()
+        column = nw.from_native(starts.to_series(name=column.name), series_only=True)
+    if not cells.counts_as_numbers(column, 0):
+        raise TypeError(
+            f"Column {column.name!r} must hold times, but has values such as {column[0]!r}. "
+            "Convert it to dates, or to numbers."
+        )
+    ticks = None if cells.kind(column) == "numbers" else key_order.ticks(column)
+    times = ticks.days() if ticks else tables.numbers(column)
+    tables.refuse(column.name, ~np.isfinite(times), "infinite", "Mend or drop those rows.")
+    return times, ticks is not None
+
+
+def is_periods(column: Column) -> bool:
+    return not column.dtype.is_numeric() and isinstance(column[0], cells.pandas().Period)
