@@ -17,6 +17,7 @@ from .table import Frame, NativeTable
 
 Answer = dict[str, Any]
 Live = Bool[np.ndarray, " N"]  # the rows without a gap
+Draw = Callable[[int, np.random.Generator], Float[np.ndarray, "S M"]]
 
 _BLOCK = 2**22  # the numbers that are drawn at a time
 
@@ -24,7 +25,7 @@ _BLOCK = 2**22  # the numbers that are drawn at a time
 class Draws(NamedTuple):
     """Joint draws of some rows."""
 
-    draw: Callable[[int, np.random.Generator], Float[np.ndarray, "S M"]]
+    draw: Draw
     size: int  # the numbers that one draw takes
 
     def parts(self, count: int, seed: int) -> Iterator[Float[np.ndarray, "S M"]]:

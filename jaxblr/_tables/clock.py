@@ -29,12 +29,13 @@ class Clock(NamedTuple):
     @classmethod
     def of(cls, column: Column, rows: Int[np.ndarray, " M"]) -> "Clock":
         column = column[rows] if len(rows) < len(column) else column
-        times, dated = read(column)
-        return cls.of_times(times, dated)
+        return cls.of_times(*read(column), column.name)
 
     @classmethod
-    def of_times(cls, times: Times, dated: bool) -> "Clock":
+    def of_times(cls, times: Times, dated: bool, name: str) -> "Clock":
         times = times if (times[1:] > times[:-1]).all() else np.unique(times)
+        if not dated:
+            _require_no_digits(name, times)
         gaps, since = np.diff(times), times - times[0]
         if not len(gaps):
             return cls(float(times[0]), 1.0, 0.0, 1.0)
@@ -70,21 +71,37 @@ def _on_grid(times: Times, tick: float, slack: float) -> Clock | None:
     return Clock(float(times[0]), float(tick), slack, float(common))
 
 
+def _require_no_digits(name: str, times: Times) -> None:
+    """202012 and 202101 would be 89 steps apart."""
+    for unit, digits, most in (100, "%Y%m", 12), (10_000, "%Y%m%d", 31):
+        if 1700 * unit < times[0] and times[-1] < 2200 * unit and np.ptp(times // 100):
+            if ((times % 1 == 0) & (times % 100 >= 1) & (times % 100 <= most)).all():
+                raise ValueError(
+                    f"{name} looks like dates written as digits, such as {times[0]:.0f}, which are "
+                    f"not evenly spaced. Convert it to dates, with the format {digits!r}."
+                )
+
+
 def read(column: Column) -> tuple[Times, bool]:
     """A column without gaps as numbers, and whether those are days."""
-    if is_periods(column):
+    column = checked(column)
+    ticks = None if cells.kind(column) == "numbers" else key_order.ticks(column)
+    return finite(column.name, ticks.days() if ticks else tables.numbers(column)), bool(ticks)
+
+
+def checked(column: Column) -> Column:
+    """A period of pandas stands for its start."""
+    if not column.dtype.is_numeric() and isinstance(column[0], cells.pandas().Period):
         starts = cells.pandas().PeriodIndex(column.to_list()).to_timestamp()
-        column = nw.from_native(starts.to_series(name=column.name), series_only=True)
+        return nw.from_native(starts.to_series(name=column.name), series_only=True)
     if not cells.counts_as_numbers(column, 0):
         raise TypeError(
             f"Column {column.name!r} must hold times, but has values such as {column[0]!r}. "
             "Convert it to dates, or to numbers."
         )
-    ticks = None if cells.kind(column) == "numbers" else key_order.ticks(column)
-    times = ticks.days() if ticks else tables.numbers(column)
-    tables.refuse(column.name, ~np.isfinite(times), "infinite", "Mend or drop those rows.")
-    return times, ticks is not None
+    return column
 
 
-def is_periods(column: Column) -> bool:
-    return not column.dtype.is_numeric() and isinstance(column[0], cells.pandas().Period)
+def finite(name: str, times: Times) -> Times:
+    tables.refuse(name, ~np.isfinite(times), "infinite", "Mend or drop those rows.")
+    return times

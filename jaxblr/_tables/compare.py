@@ -72,8 +72,8 @@ def _with_evidence(name: str, model: TableFit) -> TableFit:
     if model._solution.evidence:
         return model
     options = options._replace(integrate=True, maximised=False)
-    mixed = model._mixed and model._mixed.data
-    return fitted(model._design, options, model._keys, data, model._next_prior, mixed)
+    held = model._mixed or model._noisy
+    return fitted(model._design, options, model._keys, data, model._next_prior, held and held.data)
 
 
 def _log_odds(a: TableFit, b: TableFit, same_columns: bool) -> float:

@@ -1,19 +1,30 @@
 """Find and name the columns that leave a fit undetermined."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 # Columns are called dependent at the first tolerance, and nearly dependent at the second.
 EXACTLY, NEARLY = 1e-12, 1e-7
 _MAX_NAMED = 5
+_CACHED = 2**13  # numbers. With more, BLAS also starts its threads
 
 
 def triangle(rows: Float[np.ndarray, "*batch N D"]) -> Float[np.ndarray, "*batch M D"]:
     """R of the QR decomposition: at most D rows with the same Gram matrix."""
     return np.linalg.qr(rows, mode="r")  # type: ignore[return-value]
+
+
+def tall_triangle(
+    pick: Callable[[np.ndarray], Float[np.ndarray, "M D"]], rows: Int[np.ndarray, " N"]
+) -> Float[np.ndarray, "D D"]:
+    """The square `triangle` of many rows, which are picked and reduced while they fit the cache."""
+    width = pick(rows[:0]).shape[1]
+    length = max(_CACHED // width, 4 * width)
+    tops = [triangle(pick(rows[start : start + length])) for start in range(0, len(rows), length)]
+    return triangle(np.vstack([*tops, np.zeros((width, width))]))
 
 
 class Dependence(NamedTuple):

@@ -13,8 +13,10 @@ from jaxtyping import Bool, Float, Int
 
 from .._base import inputs
 from . import ambiguities, categories, cells, expressions, key_order, smooths
+from . import clock as clocks
 from . import table as tables
 from .categories import is_c
+from .clock import Clock
 from .expressions import BASES, Call, Expression, formulaic, label, matches_text, options_of
 from .formula import Formula, Terms, factors_of
 from .smooths import Inputs, Smooth
@@ -86,6 +88,9 @@ class Design:
         for call in formula.smooths:
             levels = len(self.levels.get(self._by(call), ()))
             self.constants[call.text] = smooths.learned(call, self.inputs(call, df, rows), levels)
+        if formula.serial:
+            clock = Clock.of_times(*self._times(df, rows), label(formula.serial.arguments[0]))
+            self.constants[formula.serial.text] = clock._asdict()
         terms = self.terms
         if len(set(terms)) < len(terms):
             twice = next(name for name in terms if terms.count(name) > 1)
@@ -148,6 +153,20 @@ class Design:
         y = self._finite(self.formula.response, df, rows)
         near, far = sorted([y.min(), y.max()], key=abs)
         return float(near) if abs(far - near) <= abs(near) else 0.0
+
+    def _times(self, df: Frame, rows: np.ndarray) -> tuple[Float[np.ndarray, " M"], bool]:
+        """Those of ar1, and whether they are days."""
+        assert self.formula.serial
+        (time,) = self.formula.serial.arguments
+        if not isinstance(time, str):
+            return self._finite(time, df, rows), False
+        days = self._numbers(clocks.checked(_taken(df.get_column(time), rows)))
+        return clocks.finite(time, days), self.kinds[time] != "numbers"
+
+    def steps(self, df: Frame, rows: Int[np.ndarray, " M"]) -> Float[np.ndarray, " M"]:
+        """The times of ar1, counted by the first table's clock."""
+        assert self.formula.serial
+        return Clock(**self.constants[self.formula.serial.text]).steps_of(self._times(df, rows)[0])
 
     def _category(self, factor: Expression, df: Frame, rows: np.ndarray) -> key_order.Column:
         source = factor.arguments[0] if isinstance(factor, Call) else factor
@@ -220,8 +239,12 @@ class Design:
     @cached_property
     def term_of(self) -> Int[np.ndarray, " D"]:
         """For each column of X, the number of its term in the formula, or for a smooth's -1."""
-        terms, _, sizes = zip(*self._sized(self.formula.terms))
-        return np.repeat([*terms, -1], [*sizes, sum(len(s.free_names) for s in self.smooths)])
+        free = sum(len(s.free_names) for s in self.smooths)
+        return np.append(self.owners(self.formula.terms), np.full(free, -1))
+
+    def owners(self, terms: Terms) -> Int[np.ndarray, " Q"]:
+        """For each column of some terms, the number of its term among them."""
+        return np.array([t for t, _, size in self._sized(terms) for _ in range(size)], int)
 
     @cached_property
     def terms(self) -> list[str]:
@@ -295,6 +318,11 @@ class Design:
                 )
             offset = sum(self._finite(node, df, rows[part]) for node in self.formula.offsets)
             yield Chunk(rows[part], X, y, w, offset)
+
+    def with_smooths(self, df: Frame, chunk: Chunk) -> Float[np.ndarray, "M B"]:
+        """The smooths' penalised columns, and then X."""
+        curves = [s.penalised(self.inputs(s.call, df, chunk.rows)).T for s in self.smooths]
+        return np.hstack([*curves, chunk.X]) if curves else chunk.X
 
     def matrix(self, terms: Terms, df: Frame, rows: np.ndarray) -> Float[np.ndarray, "M Q"]:
         """The columns of some terms."""

@@ -172,6 +172,10 @@ class Reader:
                 if not whole:
                     raise ValueError(f"{text} is a term of its own, so it must stand alone.")
                 return self._smooth(name, node, text)
+            case ast.Call(func=ast.Name(id="ar1")):
+                if not whole:
+                    raise ValueError(f"{text} is a term of its own, so it must stand alone.")
+                return self._serial(node, text)
             case ast.Call(keywords=[]):
                 name = re.sub(r"^(np|numpy)\.", "", ast.unparse(node.func))
                 function, count = ELEMENTWISE.get(name, (None, -1))
@@ -179,8 +183,8 @@ class Reader:
                     return call(function, *node.args)
         raise ValueError(
             f"{text} is not allowed in a formula, which may hold only columns, numbers, arithmetic "
-            f"and the functions {', '.join([*ELEMENTWISE, *TRANSFORMS, *SMOOTHS])}. Compute "
-            "anything else as a new column, and put odd column names in `backticks`."
+            f"and the functions {', '.join([*ELEMENTWISE, *TRANSFORMS, *SMOOTHS, 'ar1'])}. "
+            "Compute anything else as a new column, and put odd column names in `backticks`."
         )
 
     def _smooth(self, name: str, node: ast.Call, text: str) -> Call:
@@ -197,6 +201,7 @@ class Reader:
                 *BASES,
                 *SMOOTHS,
                 "offset",
+                "ar1",
             ):
                 raise ValueError(f"In {text}, by must be one column of categories or of numbers.")
         try:
@@ -204,6 +209,23 @@ class Reader:
         except (ValueError, TypeError):
             raise ValueError(f"In {text}, k and period must be written out as numbers.") from None
         return Call(name, axes, options | by, text)
+
+    def _serial(self, node: ast.Call, text: str) -> Call:
+        given = [k.value for k in node.keywords if k.arg == "by"]
+        listed = [part for value in given for part in getattr(value, "elts", [value])]
+        by = [
+            part.value if isinstance(part, ast.Constant) else self._read(part, whole=True)
+            for part in listed
+        ]
+        by = [key.arguments[0] if getattr(key, "function", "") == "C" else key for key in by]
+        times = tuple(map(self._read, node.args))
+        named = all(isinstance(key, str) and key not in columns(*times) for key in by)
+        if not (len(times) == 1 and columns(*times) and named and len(given) == len(node.keywords)):
+            raise ValueError(
+                f"{text} is not allowed. Write ar1(time) for one series, and ar1(time, by=g) or "
+                "ar1(time, by=[g, h]) for several."
+            )
+        return Call("ar1", times, {"by": tuple(dict.fromkeys(by))}, text)
 
     def _against(self, node: ast.expr, test: type, value: str, text: str) -> Call:
         if not isinstance(column := self._read(node), str) or test not in COMPARISONS:

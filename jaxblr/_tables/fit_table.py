@@ -8,11 +8,13 @@ import numpy as np
 
 from .._base import inputs
 from .._learning.learn_pooled import Cov, Noise
+from .._learning.noise import tails as heavy_tails
 from . import formula as formulas
 from . import intake, table_fit, table_priors
 from . import table as tables
 from .design import Design
 from .mixed import data as mixed_data
+from .noise import data as noisy_data
 from .table import NativeTable
 from .table_fit import TableFit
 from .table_solution import TableOptions
@@ -35,6 +37,8 @@ def fit_table(
     cov: Cov = "full",
     reml: bool = True,
     integrate: bool = True,
+    sigma_formula: str | None = None,
+    tails: Literal["normal", "student"] | float = "normal",
 ) -> TableFit:
     """Fit a formula such as `"np.log(wage) ~ gender * union + s(age) + (1 | firm)"` to a table.
 
@@ -59,13 +63,20 @@ def fit_table(
         reml: `False` finds the variances by maximum likelihood. Unless `integrate` is off, the
             intervals and the evidence integrate the fixed weights either way.
         integrate: `False` takes the learned variances as known, as lme4 and mgcv do.
+        sigma_formula: Terms such as `"~ x + f"`, in which the log of the noise SD is linear.
+        tails: `"student"` gives the noise heavy tails, and learns how heavy. A number fixes their
+            degrees of freedom. That posterior is approximate.
     """
     keys = () if by is None else tables.names("by", by)
     inputs.switch("pool", pool)
     inputs.switch("reml", reml)
     inputs.switch("integrate", integrate)
     pool, kind = bool(pool and keys), table_priors.kind(prior)
-    parsed = formulas.written_for(formula, tables.column_names(table), [*keys, weights])
+    parsed = formulas.written_for(
+        formula, tables.column_names(table), [*keys, weights], sigma_formula
+    )
+    tails = heavy_tails.checked(tails)
+    noisy = bool(parsed.serial or parsed.sigma_formula or tails != "normal")
     if parsed.mixed and (keys or varying is not None or (noise, cov) != ("shared", "full")):
         raise ValueError(
             f"A formula with {(parsed.bars or parsed.smooths)[0].text} takes no by, varying, noise "
@@ -78,7 +89,7 @@ def fit_table(
             "Pooled groups learn their prior. Drop `prior`, or pass pool=False. For priors on the "
             "population's means, write the groups in the formula, as in y ~ x + (x | g)."
         )
-    if not (pool or parsed.mixed) and (
+    if not (pool or parsed.mixed or noisy) and (
         varying is not None or (noise, cov, reml) != ("shared", "full", True)
     ):
         raise ValueError(
@@ -104,6 +115,9 @@ def fit_table(
         )
     if kind == "learned":
         built = table_priors.standardised(design, data.triangle(), data.groups.count.sum())
+    if noisy:
+        rows = noisy_data.read(design, options, df, live, data.origin, tails)
+        return table_fit.fitted(design, options, labels, data, built, rows)
     mixed = mixed_data.read(design, options, df, live, data) if parsed.mixed else None
     return table_fit.fitted(design, options, labels, data, built, mixed)
 

@@ -66,6 +66,9 @@ class Formula(NamedTuple):
     absent: tuple[str, ...]  # the terms that were subtracted without being there
     bars: tuple[Bar, ...] = ()
     smooths: tuple[Call, ...] = ()
+    serial: Call | None = None  # the term ar1
+    sigma_formula: str | None = None
+    sigma_terms: Terms = ((),)  # the first is always the intercept
 
     @property
     def mixed(self) -> bool:
@@ -75,7 +78,12 @@ class Formula(NamedTuple):
     @property
     def keys(self) -> tuple[str, ...]:
         """The columns that name groups."""
-        return tuple(dict.fromkeys(name for bar in self.bars for name in bar.by))
+        return tuple(dict.fromkeys([*(name for bar in self.bars for name in bar.by), *self.series]))
+
+    @property
+    def series(self) -> tuple[str, ...]:
+        """The columns that name the series of ar1."""
+        return self.serial.options["by"] if self.serial else ()
 
     @property
     def text(self) -> str:
@@ -90,18 +98,35 @@ class Formula(NamedTuple):
 
     @property
     def predictors(self) -> tuple[Expression, ...]:
-        return *self.factors, *self.offsets, *self.smooths
+        return *self.factors, *self.offsets, *self.smooths, *filter(None, [self.serial])
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
         return self.response, *self.predictors
 
 
-def written_for(text: str, present: Sequence[Any], reserved: Sequence[str | None]) -> Formula:
+def written_for(
+    text: str, present: Sequence[Any], reserved: Sequence[str | None], sigma: str | None = None
+) -> Formula:
     """The formula of a new fit to a table with these columns. `.` skips the reserved ones.
 
     Its text is spelled out, so that `parse` gives the same formula without the table.
     """
+    formula = _written(text, present, reserved)
+    if sigma is None:
+        return formula
+    if not isinstance(sigma, str):
+        raise TypeError(f"sigma_formula must be text such as '~ x', got {type(sigma).__name__}.")
+    left, _, right = _masked(sigma).rpartition("~")
+    if left.strip() not in ("", "sigma"):
+        raise ValueError(f"sigma_formula has no left side. Write it like '~ x', got {sigma!r}.")
+    taken = [*reserved, *columns(formula.response), *formula.series]
+    response = formula.text[: _masked(formula.text).index("~")]
+    own = _written(f"{response}~ {sigma[len(sigma) - len(right) :].strip()}", present, taken)
+    return parse(formula.text, own.text[len(response) :])
+
+
+def _written(text: str, present: Sequence[Any], reserved: Sequence[str | None]) -> Formula:
     if not isinstance(text, str):
         raise TypeError(f"formula must be text such as 'y ~ x', got {type(text).__name__}.")
     masked = _masked(text)
@@ -192,7 +217,7 @@ def _without_dots(text: str, present: Sequence[Any], reserved: Sequence[str | No
         return text
     rest = parse(_replaced(text, dots, ["(1 + dot)"] * len(dots)))
     taken = {*reserved, *columns(rest.response, *rest.offsets)}
-    taken |= {*rest.keys, *columns(*rest.smooths)} - {*rest.absent}
+    taken |= {*rest.keys, *columns(*rest.smooths, *filter(None, [rest.serial]))} - {*rest.absent}
     if not all(isinstance(name, str) for name in present):
         raise TypeError("For '.', names must be text. Rename them with table.rename(columns=str).")
     if not (
@@ -228,9 +253,9 @@ def read(source: str | Columns) -> Formula:
     return Formula(source, y, factors, ((), *terms) if intercept else (*terms,), (), (), (), (), ())
 
 
-def parse(text: str) -> Formula:
+def parse(text: str, sigma: str | None = None) -> Formula:
     try:
-        return _parse(text)
+        return _parse(text) if sigma is None else _with_sigma(_parse(text), sigma)
     except (SyntaxError, RecursionError, formulaic(".errors").FormulaicError) as error:
         reason = str(error).splitlines()[0]
         if words := list(filter(keyword.iskeyword, _WORD.findall(_masked(text)))):
@@ -239,6 +264,32 @@ def parse(text: str) -> Formula:
             f"The formula {text[:200]!r} cannot be read. Write it like 'y ~ a + np.log(b)', with "
             f"each column by name and odd names in `backticks`. The parser says: {reason}"
         ) from None
+
+
+def _with_sigma(formula: Formula, sigma: str) -> Formula:
+    """The terms of the noise's log SD take their factors from the same list as the others."""
+    own = _parse(f"y {sigma}")
+    if odd := [*own.bars, *own.smooths, *own.offsets, *filter(None, [own.serial])]:
+        raise ValueError(
+            f"sigma_formula takes only plain terms, and has {getattr(odd[0], 'text', odd[0])}. Its "
+            "weights are pooled anyway, so write C(g) for groups, and for a curve "
+            'cr(x, df=4, constraints="center"). A known factor belongs in `weights`.'
+        )
+    if set(response := columns(formula.response)) <= set(columns(*own.factors)):
+        raise ValueError(
+            f"sigma_formula uses the response {response[0]!r}, which a new row lacks. Use the "
+            "predictors, or transform the response, as in np.log(y)."
+        )
+    factors = [*formula.factors, *(f for f in own.factors if f not in formula.factors)]
+    placed = lambda numbers: tuple(factors.index(own.factors[i]) for i in numbers)
+    return formula._replace(
+        factors=tuple(factors),
+        repeated=formula.repeated + placed(own.repeated),
+        parents=formula.parents + placed(own.parents),
+        quotients=formula.quotients + tuple(map(placed, own.quotients)),
+        sigma_formula=sigma,
+        sigma_terms=((), *map(placed, filter(None, own.terms))),
+    )
 
 
 @lru_cache(256)
@@ -266,9 +317,13 @@ def _parse(text: str) -> Formula:
     calls = {code: f for code, f in read.items() if isinstance(f, Call)}
     offsets = {code: call for code, call in calls.items() if call.function == "offset"}
     smooths = {code: call for code, call in calls.items() if call.function in SMOOTHS}
+    serial = {code: call for code, call in calls.items() if call.function == "ar1"}
+    if len(serial) > 1:
+        raise ValueError("A formula takes one ar1. For several series, write ar1(time, by=g).")
     shown = {code: label(f) for code, f in read.items()}
     shown |= {code: text[slice(*bar.span)] for code, bar in used.items()}
-    number = {code: i for i, code in enumerate(c for c in read if c not in offsets | smooths)}
+    special = offsets | smooths | serial
+    number = {code: i for i, code in enumerate(c for c in read if c not in special)}
 
     def numbered(expansion: Expansion) -> Terms:
         for term in expansion.terms:
@@ -282,7 +337,7 @@ def _parse(text: str) -> Formula:
         return tuple(tuple(number[code] for code in term) for term in plain)
 
     if not (terms := numbered(main)):
-        kind = "fixed terms" if used or smooths else "terms"
+        kind = "fixed terms" if used or smooths or serial else "terms"
         raise ValueError(f"The formula {text!r} has no {kind}. It needs an intercept or a column.")
     grouped = [
         Bar(numbered(sides[code]), by, bar.correlated, shown[code])
@@ -317,6 +372,7 @@ def _parse(text: str) -> Formula:
         ),
         tuple(grouped),
         tuple(smooths.values()),
+        next(iter(serial.values()), None),
     )
 
 

@@ -52,19 +52,19 @@ class GroupAnswers:
         for chunk in self._design.chunks(df, np.flatnonzero(live), response, self._options.weights):
             yield chunk, slice(start, start := start + len(chunk.X))
 
-    def rows(self, df: Frame, live: Live, unseen: str) -> Prediction:
-        """Of each live row."""
+    def rows(self, df: Frame, live: Live, unseen: str, latent: bool) -> Prediction:
+        """Of each live row. `latent` matters only where other rows tell of its noise."""
         ids = answers.fitted_groups(df, live, self._keys, self._fits, unseen)
         values, status = np.zeros((4, len(ids))), np.zeros(len(ids), np.int32)
         for chunk, rows in self._chunks(df, live):
-            new, latent, status[rows] = self._fits.forecast(
+            new, mean, status[rows] = self._fits.forecast(
                 ids[rows], chunk.X, chunk.weights, chunk.offset
             )
-            values[:, rows] = *new, latent.scale
+            values[:, rows] = *new, mean.scale
         estimates.warn_if_open(status, self._fits.status[ids])
         new = Student(*values[:3])
-        latent = new._replace(scale=values[3])
-        return Prediction(new, latent, new.std, latent.std)
+        mean = new._replace(scale=values[3])
+        return Prediction(new, mean, new.std, mean.std)
 
     def sums(
         self,
@@ -73,6 +73,7 @@ class GroupAnswers:
         unseen: str,
         total: Int[np.ndarray, " M"],
         mix: sparse.csr_array,
+        latent: bool,
     ) -> Prediction:
         """`total` numbers the total of each live row, and each row of `mix` combines the totals."""
         options, fits = self._options, self._fits

@@ -37,6 +37,12 @@ from .mixed import data as mixed_data
 from .mixed.answers import MixedAnswers
 from .mixed.data import MixedData
 from .mixed.model import Mixed, MixedModel
+from .noise import data as noisy_data
+from .noise import model as noisy_model
+from .noise.answers import NoisyAnswers
+from .noise.data import NoisyData
+from .noise.model import Noisy
+from .noise.whitening import Table
 from .table import Frame, NativeTable
 from .table_data import TableData
 from .table_priors import TablePrior
@@ -56,6 +62,7 @@ class TableFit:
     _prior: TablePrior
     _solution: TableSolution
     _mixed: Mixed | None = None  # only a formula with bars or smooths has it
+    _noisy: Noisy | None = None  # or this instead, with ar1, sigma_formula or tails
 
     _advice: ClassVar[str] = " A TableFit has its own .predict, .coefficients and .update."
 
@@ -124,7 +131,9 @@ class TableFit:
         """
         data, each = needing(self._data, "r_squared"), bool(self._options.by) > self._options.pool
         fits, total = self._solution.estimates, explained.total(data, self._design.intercept, each)
-        left = self._mixed.learned.residual if self._mixed else explained.residual(data, fits, each)
+        source = self._answers
+        mixed = isinstance(source, MixedAnswers)
+        left = source.residual if mixed else explained.residual(data, fits, each)
         with np.errstate(all="ignore"):
             return 1 - left / total if each else float(1 - left / total)
 
@@ -226,7 +235,7 @@ class TableFit:
         rows, whole_keys = len(df) // len(grid), {"known": list(keys)} if self._terms else {}
         names, mix = marginal_means.averages(grid, rows, pairs)
         total = np.arange(len(grid)).repeat(rows)
-        sums = source.sums(df, live, "population", total, mix, **whole_keys)
+        sums = source.sums(df, live, "population", total, mix, True, **whole_keys)
         if untransform:
             undo = untransforms.inverse(self._design)
             return answers.per_group(names, untransforms.of_rows(undo, sums.latent, level))
@@ -268,7 +277,7 @@ class TableFit:
         live = tables.answerable(df, missing)
         nulls = answers.needing_weights(df, self._options.weights, latent)
         if total_by is None:
-            rows = self._answers.rows(df, live, unseen)
+            rows = self._answers.rows(df, live, unseen, latent)
             if undo:
                 values = untransforms.of_rows(undo, rows.latent if latent else rows.observed, level)
             else:
@@ -296,7 +305,9 @@ class TableFit:
                 message = f"These are totals of {expressions.label(response)}, not of a raw column."
                 warn(message, UserWarning)
             each = sparse.eye_array(len(answered), format="csr")
-            values = self._answers.sums(df, live, unseen, numbers, each).columns(level, latent)
+            values = self._answers.sums(df, live, unseen, numbers, each, latent).columns(
+                level, latent
+            )
         whole = np.bincount(total, ~live) == 0
         values = {name: a[whole[answered]] for name, a in values.items()}
         return answers.per_row(keys, whole, values, nulls, keep=True)
@@ -367,8 +378,12 @@ class TableFit:
         mixed = self._mixed and self._mixed.data
         if mixed:
             mixed = mixed.plus(mixed_data.read(design, options, df, live, data, mixed))
+        noisy = self._noisy and self._noisy.data
+        if noisy:
+            more = noisy_data.read(design, options, df, live, old.origin, noisy.tails, noisy.bases)
+            noisy = noisy.plus(design, more)
         design = design.extended(df, np.flatnonzero(live))
-        return fitted(design, options, keys, data, self._next_prior, mixed)
+        return fitted(design, options, keys, data, self._next_prior, mixed or noisy)
 
     @property
     def _next_prior(self) -> TablePrior:
@@ -384,12 +399,22 @@ class TableFit:
     @cached_property
     def _known_keys(self) -> dict[str, Any]:
         """The keys that each column of a grouping had."""
-        frames = self._mixed.data.keys if self._mixed else [self._keys]
+        series = self._noisy.data.series_keys if self._noisy else None
+        frames = [self._keys, *self._groupings, *([] if series is None else [series])]
         return {name: keys[name] for keys in frames for name in keys.columns}
+
+    @property
+    def _groupings(self) -> Sequence[Frame]:
+        """The keys of each bar."""
+        held = self._mixed or self._noisy
+        return held.data.keys if held else ()
 
     @cached_property
     def _answers(self) -> GroupAnswers | MixedAnswers:
         design, options, fits = self._design, self._options, self._solution.estimates
+        if self._noisy:
+            table = Table(design, options, needing(self._data, "It"), self._prior, self._noisy.data)
+            return NoisyAnswers(table, self._noisy.noise, fits)
         if not self._mixed:
             return GroupAnswers(design, options, self._keys, self._data, self._prior, fits)
         model = MixedModel(
@@ -439,7 +464,7 @@ class TableFit:
 
     def _report(self) -> report.Report:
         options, facts = self._options, [f"{self._solution.rows:,.0f} rows"]
-        for keys in self._mixed.data.keys if self._mixed else ():
+        for keys in self._groupings:
             facts += [f"{len(keys):,} groups by {':'.join(keys.columns)}"]
         if options.by:
             how = "pooled" if options.pool else "each alone"
@@ -464,6 +489,7 @@ class TableFit:
         parts: list[Any] = [
             display.title(self, *facts),
             self._design.formula.text,
+            *(f"log sigma {text}" for text in filter(None, [self._design.formula.sigma_formula])),
             table,
             f"{note}.",
         ]
@@ -492,13 +518,18 @@ def fitted(
     keys: Frame,
     data: TableData,
     prior: TablePrior,
-    mixed: MixedData | None = None,
+    held: MixedData | NoisyData | None = None,
 ) -> TableFit:
     """Solve, and warn of whatever went wrong."""
     if options.pool and options.default_varying:
         marked = variances.varying(data.groups.R, design.intercept)
         options = options._replace(varying=tuple(marked.tolist()))
-    if mixed:
+    if isinstance(held, NoisyData):
+        table = Table(design, options, data, prior, held)
+        noise, solution, whitening, made = noisy_model.learn(table)
+        model = TableFit(design, options, keys, data, prior, solution, None, Noisy(held, noise))
+        vars(model)["_answers"] = NoisyAnswers(table, noise, solution.estimates, whitening, made)
+    elif mixed := held:
         terms = MixedModel(design, options, data, prior, mixed)
         learned, mixture, solution = terms.learn()
         model = TableFit(design, options, keys, data, prior, solution, Mixed(mixed, learned))

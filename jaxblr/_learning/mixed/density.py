@@ -41,9 +41,9 @@ class Density:
         # nodes then hold those relative to the largest.
         large = (i == j) & (last.axes.lengths[i] > 1)
         spare = system.dof - sum(term.size for term in system.terms)
-        self._pilot = int(np.where(i == j, last.axes.lengths[i], 0).argmax())
+        self._pilot = int(np.append(np.where(i == j, last.axes.lengths[i], 0), 0).argmax())
         self._follows = large & (spare < _FEW_SPARE_ROWS) & (system.fixed.noise is None)
-        self._follows[self._pilot] = False
+        self._follows &= np.arange(len(i)) != self._pilot
 
     def start(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the widths that a balanced design would have."""
@@ -53,7 +53,7 @@ class Density:
         blur = (1 + 1 / typical)[j]
         centre = np.where(i == j, np.log(typical)[j] / 2, 0)
         width = np.minimum(np.sqrt(np.where(i == j, blur / 2, 1) * blur / counts[j]), 1)
-        centre -= self._follows * centre[self._pilot]
+        centre[self._follows] -= centre[self._pilot : self._pilot + 1]
         if self._follows.any() or self._system.saturating.any():
             width[self._pilot] = 1
         if self._free_noise:

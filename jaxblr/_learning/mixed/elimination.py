@@ -1,7 +1,8 @@
 """The factor of I + Λ'Z'Z Λ for terms with many levels.
 
 The largest term and those that it is nested in form a *chain*, whose levels are eliminated one by
-one without filling anything in. The terms that cross the chain form a dense *core*.
+one without filling anything in. The terms that cross the chain, or whose levels are linked, form a
+dense *core*.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from .sums import Sums, Term, block_diagonal, level_order, spans
 _BLOCK = 2**22  # the numbers that are made dense at a time
 # The cost of a multiplication if both factors are sparse, or one is, over that if both are dense.
 _SPARSE_PRODUCT, _SPARSE_SUM = 400, 50
+_EMPTY = sparse.csr_array((0, 0))
 
 
 class Link(NamedTuple):
@@ -31,8 +33,8 @@ def arranged(terms: Sequence[Term], sums: Sums, chosen: Sequence[int]) -> tuple[
     """The terms of the chain, the parents of their levels, and the terms of the core."""
     chain, core, parents = list[int](), list[int](), list[np.ndarray]()
     for t in sorted(chosen, key=lambda t: (-terms[t].levels, terms[t].name)):
-        if not chain:
-            chain.append(t)
+        if t in sums.linked or not chain:
+            (core if t in sums.linked else chain).append(t)
             continue
         met = [_meetings(terms, sums, s, t) for s in chain]
         parent = np.zeros(terms[chain[-1]].levels, int)
@@ -83,8 +85,9 @@ class Plan:
         joined = lambda rows: sparse.block_array(
             [[sums.between(a, b).tocsr() for b in core] for a in rows], format="csr"
         )
-        self.crossing = joined(chain) if core else sparse.csr_array((self.chain_size, 0))
         self.core = joined(core) if core else sparse.csr_array((0, 0))
+        apart = sparse.csr_array((self.chain_size, self.core.shape[0]))
+        self.crossing = joined(chain) if chain and core else apart
 
     def rows_of(self, fronts: Sequence[Float[np.ndarray, "Q W G"]]) -> sparse.csr_array:
         """A matrix over the chain, from each level's rows."""
@@ -123,8 +126,7 @@ class Elimination:
                 add = lambda a, n=plan.terms[s + 1].levels, up=link.parent: np.bincount(up, a, n)
                 carried = np.array([[add(a) for a in row] for row in front[q:, q:]])
         self._fronts = _inverted(plan.links, factors)
-        # Without any term, the core is the empty matrix that each of these would be.
-        self.chain = plan.rows_of(self._fronts) if count else plan.core
+        self.chain = plan.rows_of(self._fronts) if count else _EMPTY
 
         self.coupling, self.R = plan.crossing, np.zeros((0, 0))
         if plan.core.shape[0]:
@@ -144,20 +146,21 @@ class Elimination:
         blocks = [
             block_diagonal(np.broadcast_to(root, (t.levels, *root.shape))) for t, root in each
         ]
-        return blocks[0] if len(blocks) == 1 else sparse.block_diag(blocks, "csr")
+        return sparse.block_diag(blocks, "csr") if len(blocks) > 1 else [*blocks, _EMPTY][0]
 
     @cached_property
     def root(self) -> sparse.csr_array:
         """Λ, for all the levels."""
-        return self._root(slice(None)) if self.roots else self.plan.core
+        return self._root(slice(None))
 
     def _solve(self, x: Float[np.ndarray, "C M"], transposed: bool) -> Float[np.ndarray, "C M"]:
         return linalg.solve_triangular(self.R.T, x, 1 - transposed, lower=True, check_finite=False)
 
     def whiten(self, x: Float[np.ndarray, "U M"]) -> Float[np.ndarray, "U M"]:
         """S'x."""
-        if not (n := self.plan.chain_size):
+        if not len(x):
             return x
+        n = self.plan.chain_size
         t = self.chain.T @ x[:n]
         return np.vstack([t, self._solve(x[n:] - self.coupling.T @ t, True)]) if len(self.R) else t
 

@@ -36,6 +36,12 @@ class Integral(NamedTuple):
 
 def integral(last: Scores, tick: Callable[[], object]) -> Integral:
     system, density = last.fitted.system, Density(last, False, tick)
+    if not len(density.start()[0]):  # at most the noise is unknown, and it has a closed form
+        only = Nodes(last.axes.root[None], np.array([last.fitted.noise]), np.ones(1))
+        each = Nodes._make(a.repeat(lattice.MAX_NODES, 0) for a in only)
+        each = each._replace(weights=each.weights / lattice.MAX_NODES)
+        changes = np.zeros((lattice.MAX_NODES, 0))
+        return _with_noise(last, Integral(each, only, changes, last.fitted.value))
     found = sampler.sample(density.height, *density.start())
     spread = _spread(last, density.changes, found.weights)
     numbers = system.cross.size + system.plan.core.shape[0] ** 2
@@ -51,12 +57,27 @@ def integral(last: Scores, tick: Callable[[], object]) -> Integral:
         kept = kept._replace(roots=np.where(system.is_eliminated, _held(last, nodes), kept.roots))
 
     evidence = special.logsumexp(found.log_terms + density.to_proper)
-    if system.closed:  # the heights are at the best noise, and this integrates over it
-        half = system.dof / 2
-        evidence += special.gammaln(half) + half - half * np.log(half)
-        rss = nodes.noises * np.exp(-density.changes @ last.explained) * system.dof
-        nodes = nodes._replace(noises=rss / special.chdtri(system.dof, lattice.points(1)[:, 0]))
-    return Integral(nodes, kept, density.changes, float(evidence))
+    return _with_noise(last, Integral(nodes, kept, density.changes, float(evidence)))
+
+
+def _with_noise(last: Scores, found: Integral) -> Integral:
+    """If the heights were at the best noise, this integrates over it."""
+    system, nodes = last.fitted.system, found.nodes
+    if not system.closed:
+        return found
+    rss = nodes.noises * np.exp(-found.changes @ last.explained) * system.dof
+    nodes = nodes._replace(noises=drawn_noises(rss, system.dof))
+    return found._replace(nodes=nodes, log_evidence=found.log_evidence + noise_volume(system.dof))
+
+
+def drawn_noises(rss: Each, dof: float) -> Each:
+    """One for each node of the lattice."""
+    return rss / special.chdtri(dof, lattice.points(1)[:, 0])
+
+
+def noise_volume(dof: float) -> float:
+    """The log of the evidence's integral over the log of the noise's variance, less its peak."""
+    return float(special.gammaln(dof / 2) + dof / 2 - dof / 2 * np.log(dof / 2))
 
 
 def _spread(last: Scores, changes: Float[np.ndarray, "N P"], weights: Each) -> float:

@@ -57,6 +57,16 @@ def require_room(
         )
 
 
+def require_room_for_rows(rows: int, columns: int) -> None:
+    """For a model that keeps its rows, and works on about four copies."""
+    if (size := 32 * rows * columns) > MAX_BYTES:
+        raise MemoryError(
+            f"ar1, sigma_formula and tails keep all {rows:,} rows of {columns:,} columns. That "
+            f"needs about {size / 1e9:,.0f} GB, and a model may take {MAX_BYTES / 1e9:.0f} GB. Fit "
+            "a part of the table, or write a category of many levels as (1 | g)."
+        )
+
+
 def require_room_for_factors(terms: Sequence[Term], numbers: int) -> None:
     """`numbers` counts those of the factors, beside each of which a model keeps as many again."""
     if 16 * numbers > MAX_BYTES:

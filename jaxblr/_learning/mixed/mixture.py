@@ -1,6 +1,6 @@
 """The posterior of the weights, as a mixture over a few nodes, and its answers for rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,12 +51,12 @@ class _Part:
         roots = reduced.system.units @ nodes.roots
         self.term_roots = [roots[:, effects, effects] for effects in reduced.system.effects]
 
-    def moments(self, rows: _Split) -> Float[np.ndarray, "2 N P"]:
-        """The means and the variances."""
+    def moments(self, rows: _Split, held: int = 0) -> Float[np.ndarray, "2 N P"]:
+        """The means, and the variances if so many of the last weights are held."""
         Z = rows.eliminated @ self.levels.root
         regressed = Z @ self.regressions
         X = rows.border - regressed[:, :-1]
-        whitened = (X @ root for root in self.roots)
+        whitened = (X @ root[:, : len(root) - held] for root in self.roots)
         variances = np.array([np.einsum("pm,pm->p", t, t) for t in whitened])
         for t, new in rows.new.items():
             root = self.term_roots[t]
@@ -122,6 +122,11 @@ class Mixture:
         used = {t: Z for t, Z in enumerate(new) if Z.nnz}
         return _Split(sparse.hstack(many, "csr"), np.hstack([*few, rows.X]), used)
 
+    def moments(self, rows: Combinations) -> Float[np.ndarray, "2 P"]:
+        """Of the first node, as the likelihood has them: only REML lets the flat weights vary."""
+        fixed = self.system.fixed
+        return self._parts[0].moments(self._split(rows), 0 if fixed.reml else fixed.flat)[:, 0]
+
     def marginals(self, rows: Combinations, noise: Values) -> Float[np.ndarray, "2 4 P"]:
         """The `Marginal` of each combination alone, and with so many noises' variance added."""
         answers, order = np.zeros((2, 4, len(noise))), np.arange(len(noise))
@@ -144,14 +149,18 @@ class Mixture:
         return Marginal(mean, std, scale, dof)
 
     def draws(
-        self, rows: Combinations, noise: Values, count: int, rng: np.random.Generator
+        self,
+        rows: Combinations,
+        noise: Callable[[int, np.random.Generator], Float[np.ndarray, "count P"]],
+        count: int,
+        rng: np.random.Generator,
     ) -> Float[np.ndarray, "count P"]:
-        """Joint draws, to which so many noises' variance is added."""
+        """Joint draws, to which draws of the noise are added. Those are in units of its SD."""
         split, node = self._split(rows), rng.choice(len(self.weights), count, p=self.weights)
         sigma = np.sqrt(self.noises[node])
         if np.isfinite(self.dof):
             sigma *= np.sqrt(self.dof / rng.chisquare(self.dof, count))
-        values = np.sqrt(noise) * sigma[:, None] * rng.normal(size=(count, len(noise)))
+        values = sigma[:, None] * noise(count, rng)
         for span, part in zip(self._spans, self._parts):
             if (own := (span.start <= node) & (node < span.stop)).any():
                 values[own] += part.draws(split, node[own] - span.start, sigma[own], rng).T

@@ -15,7 +15,7 @@ Height = Callable[[Nodes], Each]  # a log density, up to a constant
 
 _OFFSETS = np.sinh(np.linspace(-3.6, 3.6, 17))  # of a scan, in widths
 _FINE = np.sinh(np.linspace(-5.5, 5.5, 1101))
-_NORMALS = np.linspace(-6, 6, 241)
+NORMALS = np.linspace(-6, 6, 241)
 _LEAST_DECAY = 0.1  # of the log density for each width, beyond the scan
 _MAX_SCANS, _MAX_ROUNDS = 5, 4
 _GOOD_SHARE, _LEAST_SHARE = 0.5, 0.1  # effective shares of the nodes
@@ -36,13 +36,13 @@ def sample(
     those coordinates then adapts to how the entries depend on each other.
     """
     p, quantiles = len(centre), _scanned(height, centre, width)
-    slopes = np.diff(quantiles) / np.diff(_NORMALS)
+    slopes = np.diff(quantiles) / np.diff(NORMALS)
     normals = special.ndtri(lattice.points(p + 1)[:, 1:])
     mean, root, room = np.zeros(p), np.eye(p), 1 + 0.4 / np.sqrt(p)
     for _ in range(_MAX_ROUNDS):
-        z = np.clip(mean + room * normals @ root.T, _NORMALS[0], _NORMALS[-1])
-        nodes = np.transpose([np.interp(a, _NORMALS, b) for a, b in zip(z.T, quantiles)])
-        piece = np.searchsorted(_NORMALS[1:-1], z)
+        z = np.clip(mean + room * normals @ root.T, NORMALS[0], NORMALS[-1])
+        nodes = np.transpose([np.interp(a, NORMALS, b) for a, b in zip(z.T, quantiles)])
+        piece = np.searchsorted(NORMALS[1:-1], z)
         log_terms = np.log(room * root.diagonal() * slopes[np.arange(p), piece]).sum(1)
         log_terms += (normals**2 + np.log(2 * np.pi)).sum(1) / 2 - np.log(len(z))
         log_terms = np.fmax(log_terms + height(nodes), -np.inf)
@@ -59,9 +59,20 @@ def sample(
     return Sample(nodes, weights, log_terms)
 
 
+def along(height: Height, centre: float, width: float) -> tuple[Float[np.ndarray, " Z"], float]:
+    """The quantiles at `NORMALS` of a density in one dimension, and the log of its integral."""
+    quantiles, middle = (
+        _scanned(height, np.array([centre]), np.array([width]))[0],
+        len(NORMALS) // 2,
+    )
+    slope = np.gradient(quantiles, NORMALS)[middle]
+    peak = height(quantiles[None, middle, None])[0]
+    return quantiles, float(peak + np.log(slope * np.sqrt(2 * np.pi)))
+
+
 def _scanned(height: Height, centre: np.ndarray, width: np.ndarray) -> Float[np.ndarray, "P Z"]:
-    """The quantiles of each entry at `_NORMALS`, with the other entries at their medians."""
-    p, middle = len(centre), len(_NORMALS) // 2
+    """The quantiles of each entry at `NORMALS`, with the other entries at their medians."""
+    p, middle = len(centre), len(NORMALS) // 2
     for _ in range(_MAX_SCANS):
         nodes = centre + (np.diag(width)[:, None] * _OFFSETS[:, None]).reshape(-1, p)
         heights = np.fmax(height(nodes), -np.inf).reshape(p, -1)
@@ -81,4 +92,4 @@ def _quantiles(heights: Float[np.ndarray, " S"]) -> Float[np.ndarray, " Z"]:
     beyond = np.maximum(abs(middles) - _OFFSETS[-1], 0) * np.where(middles < 0, *decay)
     mass = np.exp(np.interp(middles, _OFFSETS, heights) - beyond) * np.diff(_FINE)
     cumulative = np.append(0, np.cumsum(mass))
-    return np.interp(special.ndtr(_NORMALS), cumulative / cumulative[-1], _FINE)
+    return np.interp(special.ndtr(NORMALS), cumulative / cumulative[-1], _FINE)

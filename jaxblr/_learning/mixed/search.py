@@ -48,10 +48,21 @@ class Unidentified(ValueError):
         self.effects, self.noise = effects, noise
 
 
-def maximum(system: System, hasty: bool, tick: Callable[[], object]) -> Maximum:
-    """With `hasty`, costly steps end sooner. An integral around the last point corrects that."""
+def maximum(
+    system: System, hasty: bool, tick: Callable[[], object], near: Axes | None = None
+) -> Maximum:
+    """With `hasty`, costly steps end sooner. An integral around the last point corrects that.
+
+    There is only one climb if the maximum of a like system is given as `near`.
+    """
+    if not system.terms:
+        here = _scores_at(system, np.zeros(0))
+        return Maximum(here, here.axes.root, *_squares(here, np.zeros(0)), here.fitted.value, True)
     costly = system.plan.chain_size + system.plan.core.shape[0] ** 2 > _COSTLY
     tol = (_HASTY_TOL if hasty else _COSTLY_TOL) if costly else _TOL
+    if near:
+        with suppress(np.linalg.LinAlgError):
+            return _climb(scores(Fit(system, near.root), near), tol, tick)
     many, tops = sum(term.size for term in system.terms) > _MANY_WEIGHTS, list[Maximum]()
     later = [size * np.sqrt(system.fixed.rows / system.counts) for size in _LATER_STARTS]
     first = one_way.guess(

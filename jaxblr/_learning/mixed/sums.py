@@ -1,11 +1,14 @@
 """The terms of a model, and the sums of products of their columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
+
+from .blas import tall_gram
 
 
 class Term(NamedTuple):
@@ -80,9 +83,28 @@ class Sums(NamedTuple):
     products: Sequence[sparse.csr_array]  # of the terms 1 and 0, 2 and 0, 2 and 1, and so on
     ZX: Sequence[Float[np.ndarray, "G*Q B"]]
     XX: Float[np.ndarray, "B B"]
+    # A whitened row may hold two levels of one term. Such a term's whole Z'Z is here.
+    linked: Mapping[int, sparse.csr_array] = MappingProxyType({})
+
+    @classmethod
+    def of(
+        cls, terms: Sequence[Term], Zs: Sequence[sparse.csr_array], X: Float[np.ndarray, "N B"]
+    ) -> "Sums":
+        """From rows that may hold any levels."""
+        squares, linked, turned = [], {}, [Z.T.tocsr() for Z in Zs]
+        for t, (term, Z) in enumerate(zip(terms, Zs)):
+            q, whole = term.effects, turned[t] @ Z
+            own = lambda i, j, q=q, A=whole: A.diagonal(j - i)[min(i, j) :: q]
+            squares.append(np.array([[own(i, j) for j in range(q)] for i in range(q)]))
+            if whole.nnz > np.count_nonzero(squares[-1]):
+                linked[t] = whole
+        products = [turned[a] @ Zs[b] for a, b in pairs(len(Zs))]
+        return cls(squares, products, [Z @ X for Z in turned], tall_gram(X), linked)
 
     def between(self, a: int, b: int) -> sparse.sparray:
         """Z'Z of two terms, or of one with itself."""
+        if a == b and a in self.linked:
+            return self.linked[a]
         if a == b:
             return block_diagonal(self.squares[a].transpose(2, 0, 1))
         return self.products[a * (a - 1) // 2 + b] if a > b else self.between(b, a).T
@@ -109,8 +131,10 @@ class Sums(NamedTuple):
         return Sums(squares, products, [move.T @ ZX for move, ZX in zip(moves, self.ZX)], self.XX)
 
     def plus(self, other: "Sums") -> "Sums":
-        parts = ([a + b for a, b in zip(*pair)] for pair in zip(self[:3], other[:3]))
-        return Sums._make([*parts, self.XX + other.XX])
+        squares, products, ZX = (
+            [a + b for a, b in zip(*pair)] for pair in zip(self[:3], other[:3])
+        )
+        return Sums(squares, products, ZX, self.XX + other.XX)
 
 
 def nesting(

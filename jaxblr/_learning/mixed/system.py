@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 from scipy import linalg, optimize
 
 from ..terms.model import Structure
@@ -51,7 +52,7 @@ class System:
         self.pattern, self.entries = structure.pattern, structure.entries
         self.effects = spans([term.effects for term in terms])
         self.cells = spans(structure.cells)
-        self.counts = np.repeat([float(t.levels) for t in terms], [t.effects for t in terms])
+        self.counts = self.by_effect([float(t.levels) for t in terms])
         self.plan = Plan(terms, sums, limits.eliminated(terms[:grouped]))
         core, width = self.plan.order[len(self.plan.links) :], fixed.proper + fixed.flat + 1
         limits.require_room(terms, grouped, width, 0, core)
@@ -67,7 +68,7 @@ class System:
         dense = self.spans[len(small) :]
         means = [squares.mean(2) for squares in sums.squares]
         means += [self.gram.diagonal()[span].mean() for span in dense]
-        mean = np.where(self.pattern, linalg.block_diag(*means), 0)
+        mean = np.where(self.pattern, linalg.block_diag(np.zeros((0, 0)), *means), 0)
         self.units = np.linalg.inv(np.linalg.cholesky(mean, upper=True))
 
         pairs = [
@@ -83,7 +84,11 @@ class System:
         """The effects of the terms that, with the smaller ones, may fit every row exactly."""
         sizes = np.array([term.size for term in self.terms])
         marks = (sizes <= sizes[:, None]) @ sizes + self.fixed.proper >= self.dof
-        return np.repeat(marks & (self.fixed.noise is None), [term.effects for term in self.terms])
+        return self.by_effect(marks & (self.fixed.noise is None))
+
+    def by_effect(self, values: ArrayLike) -> np.ndarray:
+        """Each term's value, for each of its effects."""
+        return np.repeat(values, np.array([term.effects for term in self.terms], int))
 
     @property
     def dof(self) -> float:
@@ -97,8 +102,7 @@ class System:
 
     @cached_property
     def is_eliminated(self) -> Bool[np.ndarray, " K"]:
-        marks = [t in self.plan.order for t in range(len(self.terms))]
-        return np.repeat(marks, [term.effects for term in self.terms])
+        return self.by_effect(np.isin(np.arange(len(self.terms)), self.plan.order))
 
     def scaled(self, roots: Roots, noises: Each, A: np.ndarray, colour: bool = False) -> np.ndarray:
         """Λ'A for each root of the border, or with `colour` Λ A. A may have a last row for y."""

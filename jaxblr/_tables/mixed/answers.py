@@ -12,9 +12,8 @@ from scipy import sparse
 from ..._base.status import Status
 from ..._learning.mixed.integral import Nodes
 from ..._learning.mixed.mixture import Combinations, Marginal, Mixture
-from ..._learning.mixed.sums import GroupedRows
 from .. import estimates
-from ..answers import Answer, Draws, Live
+from ..answers import Answer, Draw, Draws, Live
 from ..design import Chunk
 from ..estimates import Estimates, Prediction, Student, Values
 from ..table import Frame
@@ -55,11 +54,10 @@ class MixedAnswers:
 
     def _changed(self, query: Query) -> tuple[Combinations, Values, Bool[np.ndarray, " P"]]:
         """In the system's coordinates, with what those leave of each mean, and which are open."""
-        centre, axes, *_ = self.model.coordinates
-        curves, X = np.split(query.X, [-len(centre)], 1)
-        shift = query.offset + X @ centre + X[:, 0] * self.model.fixed.origin
+        rows, shift = queries.in_coordinates(self.model, query)
+        X = query.X[:, -len(self.model.design.terms) :]
         unknown = self._fits.open.of_rows(np.zeros(len(X), int), X)
-        return Combinations(query.Z, np.hstack([curves, X @ axes])), shift, unknown
+        return rows, shift + X[:, 0] * self.model.fixed.origin, unknown
 
     def _marginals(
         self, query: Query, mixture: Mixture | None = None
@@ -78,7 +76,7 @@ class MixedAnswers:
         estimates.warn_if_open(self._status(latent.mean), self._fits.status)
         return Prediction(_student(observed), _student(latent), observed.std, latent.std)
 
-    def rows(self, df: Frame, live: Live, unseen: str) -> Prediction:
+    def rows(self, df: Frame, live: Live, unseen: str, latent: bool) -> Prediction:
         both = np.zeros((2, 4, live.sum()))
         for _, part, query in queries.of_rows(self.model, df, live, unseen):
             both[..., part] = self._marginals(query)
@@ -91,17 +89,23 @@ class MixedAnswers:
         unseen: str,
         total: Int[np.ndarray, " M"],
         mix: sparse.csr_array,
+        latent: bool,
         known: Sequence[str] | None = None,
     ) -> Prediction:
-        adding = lambda ids: GroupedRows(ids, np.ones((len(ids), 1)), mix.shape[1]).matrix().T
         chunks = queries.of_rows(self.model, df, live, unseen, known=known)
-        parts = (query.combined(adding(total[part]).tocsr()) for _, part, query in chunks)
+        parts = (
+            query.combined(queries.adding(total[part], mix.shape[1])) for _, part, query in chunks
+        )
         return self._prediction(self._marginals(reduce(Query.plus, parts).combined(mix)))
 
     def draws(self, df: Frame, live: Live, unseen: str, latent: bool) -> Draws:
         query = queries.stacked([q for *_, q in queries.of_rows(self.model, df, live, unseen)])
+        sds = np.sqrt(np.where(latent, 0, query.noise))
+        return self._draws(query, lambda count, rng: sds * rng.normal(size=(count, len(sds))))
+
+    def _draws(self, query: Query, noise: Draw) -> Draws:
         rows, shift, unknown = self._changed(query)
-        shift[unknown], noise = np.nan, np.where(latent, 0, query.noise)
+        shift[unknown] = np.nan
         estimates.warn_if_open(self._status(shift), self._fits.status)
         draw = lambda count, rng: shift + self._mixture.draws(rows, noise, count, rng)
         return Draws(draw, len(shift) + sum(Z.shape[1] for Z in query.Z))
@@ -126,7 +130,13 @@ class MixedAnswers:
         return {"term": design.terms[: shown.sum()], **values, "status": self._status(w.mean)}
 
     def variances(self, level: float) -> Answer:
-        return variances.table(self.model, self.learned, self._nodes, level)
+        draws = variances.values(self.model, self._nodes)
+        return variances.table(self.model, self.learned, draws, self._nodes.weights, level)
+
+    @property
+    def residual(self) -> float:
+        """The weighted sum of squares that the fitted values leave."""
+        return self.learned.residual
 
     def effects(self, name: str, level: float, backend: Any) -> tuple[Frame, Answer]:
         """Keys, and for each of them an equal share of the answer's rows."""

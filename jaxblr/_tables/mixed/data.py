@@ -104,12 +104,12 @@ def read(
     if options.weights:
         roots = np.sqrt(tables.floats(df, options.weights, live)[rows, None])
         values = [a * roots for a in values]
-    bases = first.bases if first else list(map(_level_basis, grouped, values))
+    bases = first.bases if first else list(map(level_basis, grouped, values))
     Zs = [
         GroupedRows(ids, np.dot(a, b), len(known))
         for (ids, known), a, b in zip(levels, values, bases)
     ]
-    basis = first.basis if first else _fixed_basis(fixed.triangle())
+    basis = first.basis if first else fixed_basis(fixed.triangle())
     width += sum(term.size for term in terms[len(Zs) :])
     ZX, XX = [np.zeros((term.size, width)) for term in terms[: len(Zs)]], np.zeros((width, width))
     start = 0
@@ -153,13 +153,13 @@ def of_groups(
     )
     data, (count, h, d) = data._replace(groups=groups), groups.R.shape
     rows, top = groups.rows().reshape(-1, d + 1), data.triangle()
-    own, basis = _level_basis(grouping, rows[:, grouping.picked]), _fixed_basis(top)
+    own, basis = level_basis(grouping, rows[:, grouping.picked]), fixed_basis(top)
     Z = GroupedRows(np.arange(count).repeat(h), rows[:, grouping.picked] @ own, count)
     sums = Sums([Z.squares()], [], [Z.matrix().T @ (rows @ basis)], basis.T @ top.T @ (top @ basis))
     return MixedData([keys], [own], basis, sums), data
 
 
-def _level_basis(grouping: Grouping, values: Float[np.ndarray, "N Q"]) -> Float[np.ndarray, "Q Q"]:
+def level_basis(grouping: Grouping, values: Float[np.ndarray, "N Q"]) -> Float[np.ndarray, "Q Q"]:
     blocks = []
     for cell in spans(grouping.cells):
         Z = values[:, cell]
@@ -170,7 +170,7 @@ def _level_basis(grouping: Grouping, values: Float[np.ndarray, "N Q"]) -> Float[
     return linalg.block_diag(*blocks)
 
 
-def _fixed_basis(top: Float[np.ndarray, "D+1 D+1"]) -> Float[np.ndarray, "D+1 D+1"]:
+def fixed_basis(top: Float[np.ndarray, "D+1 D+1"]) -> Float[np.ndarray, "D+1 D+1"]:
     """It is upper triangular. A dependent column, and y, become what the others leave of them."""
     kept, null = dependence.find(top[:, :-1])
     basis, columns = linalg.block_diag(null, 1), np.flatnonzero(kept)

@@ -1,5 +1,6 @@
 """From the data of a mixed model to its variances, its evidence and its posterior."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..._base.status import Status
 from ..._learning.mixed import integral, search
 from ..._learning.mixed.integral import Nodes
 from ..._learning.mixed.mixture import Mixture
+from ..._learning.mixed.scores import Axes
 from ..._learning.mixed.sums import Term, spans
 from ..._learning.mixed.system import Fixed, Reduced, Root, System
 from ..._model.accuracy import POOLING
@@ -37,6 +39,10 @@ class Learned(NamedTuple):
     kept: Nodes | None
     # The variance of the log of each fixed weight's variance, which the kept nodes leave out.
     doubts: Float[np.ndarray, " D"]
+
+    @property
+    def best(self) -> Nodes:
+        return Nodes(self.root[None], np.array([self.noise]), np.ones(1))
 
 
 class Mixed(NamedTuple):
@@ -108,15 +114,27 @@ class MixedModel:
                     f"In {text}, {name} is 0 in every row. Drop its level or the term."
                 )
 
-    def learn(self) -> tuple[Learned, Mixture, TableSolution]:
+    def maximum(
+        self, near: Axes | None = None, tick: Callable[[], object] = tuple
+    ) -> search.Maximum:
+        try:
+            return search.maximum(self.system, self.options.integrate, tick, near)
+        except search.Unidentified as error:
+            raise ValueError(self._unidentified(error)) from None
+
+    @property
+    def log_jacobian(self) -> float:
+        """What the weights of the rows, and the coordinates, add to the system's log evidence."""
+        integrated = self.options.reml or self.options.integrate
+        volume = self.coordinates.log_jacobian if integrated else 0
+        return float(self.fixed.groups.log_weight.sum() / 2 + volume)
+
+    def learn(self, near: Axes | None = None) -> tuple[Learned, Mixture, TableSolution]:
         system, options = self.system, self.options
         with tqdm(
             desc="Learning the variances", unit=" steps", disable=None, delay=3, leave=False
         ) as bar:
-            try:
-                top = search.maximum(system, options.integrate, bar.update)
-            except search.Unidentified as error:
-                raise ValueError(self._unidentified(error)) from None
+            top = self.maximum(near, bar.update)
             found = integral.integral(top.last, bar.update) if options.integrate else None
             doubts = np.zeros(len(self.top) - 1)
             if found and system.plan.order:
@@ -134,10 +152,8 @@ class MixedModel:
     def mixture(
         self, learned: Learned, integrated: bool, reduced: Reduced | None = None
     ) -> Mixture:
-        best = Nodes(learned.root[None], np.array([learned.noise]), np.ones(1))
-        return Mixture(
-            self.system, learned.kept if integrated and learned.kept else best, integrated, reduced
-        )
+        nodes = learned.kept if integrated and learned.kept else learned.best
+        return Mixture(self.system, nodes, integrated, reduced)
 
     def _unidentified(self, error: search.Unidentified) -> str:
         marked = [label for label, marked in zip(self.labels, error.effects) if marked]
@@ -165,8 +181,7 @@ class MixedModel:
     ) -> TableSolution:
         system, options, fixed = self.system, self.options, self.system.fixed
         centre, axes, flat, null, cause = self.coordinates
-        value += self.fixed.groups.log_weight.sum() / 2
-        value += self.coordinates.log_jacobian if options.reml or options.integrate else 0
+        value += self.log_jacobian
         mean, cov = mixture.last_weights(axes.shape[1])
         mean = centre + axes @ mean + self.fixed.origin * np.eye(1, len(centre))[0]
         root = axes @ np.linalg.cholesky(cov)

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from ..._base import inputs
+from ..._learning.mixed.mixture import Combinations
 from ..._learning.mixed.sums import GroupedRows, spans
 from .. import answers, key_order
 from .. import table as tables
@@ -39,6 +40,18 @@ class Query(NamedTuple):
         return Query(Z, self.X + other.X, self.offset + other.offset, self.noise + other.noise)
 
 
+def in_coordinates(model: MixedModel, query: Query) -> tuple[Combinations, Float[np.ndarray, " P"]]:
+    """Those of the system, and what they leave of each mean, apart from the origin of y."""
+    centre, axes, *_ = model.coordinates
+    curves, X = np.split(query.X, [-len(centre)], 1)
+    return Combinations(query.Z, np.hstack([curves, X @ axes])), query.offset + X @ centre
+
+
+def adding(total: Int[np.ndarray, " M"], count: int) -> sparse.csr_array:
+    """The matrix that adds each row to its total."""
+    return GroupedRows(total, np.ones((len(total), 1)), count).matrix().T.tocsr()
+
+
 def stacked(queries: Sequence[Query]) -> Query:
     Z, *rest = zip(*queries)
     return Query._make(
@@ -53,28 +66,29 @@ def of_rows(
     unseen: str,
     response: bool = False,
     known: Sequence[str] | None = None,
+    more: int = 0,
 ) -> Iterator[tuple[Chunk, slice, Query]]:
     """For each chunk of the live rows, with its place among those.
 
-    With `known`, a grouping is left out unless that lists all its columns.
+    With `known`, a grouping is left out unless that lists all its columns. The chunks leave room
+    for `more` numbers in each row.
     """
     inputs.one_of("unseen", unseen, "population", "raise")
     design, weights, start = model.design, model.options.weights, 0
     used = [t for t, g in enumerate(model.groupings) if known is None or set(g.by) <= set(known)]
-    levels = {t: _levels(df, live, model.data.keys[t], unseen) for t in used}
+    found = {t: levels(df, live, model.data.keys[t], unseen) for t in used}
     for chunk in design.chunks(
-        df, np.flatnonzero(live), response, weights, len(model.data.sums.XX)
+        df, np.flatnonzero(live), response, weights, len(model.data.sums.XX) + more
     ):
         n, part = len(chunk.X), slice(start, start := start + len(chunk.X))
-        curves = [s.penalised(design.inputs(s.call, df, chunk.rows)).T for s in design.smooths]
-        query = of_dense(model, np.hstack([*curves, chunk.X]))
-        for t, (ids, count) in levels.items():
+        query = of_dense(model, design.with_smooths(df, chunk))
+        for t, (ids, count) in found.items():
             values = model.groupings[t].values(design, df, chunk.rows) @ model.data.bases[t]
             query.Z[t] = GroupedRows(ids[part], values, count).matrix()
         yield chunk, part, query._replace(offset=chunk.offset + np.zeros(n), noise=chunk.noises())
 
 
-def _levels(df: Frame, live: Live, keys: Frame, unseen: str) -> tuple[Int[np.ndarray, " M"], int]:
+def levels(df: Frame, live: Live, keys: Frame, unseen: str) -> tuple[Int[np.ndarray, " M"], int]:
     """The level of each live row, and the number of levels. New ones come after the fitted."""
     groups, present = tables.groups(df, keys.columns, live)
     ids = key_order.match(present, keys)

@@ -11,38 +11,40 @@ from ..estimates import checked_level
 from .model import Learned, MixedModel
 
 
-def table(model: MixedModel, learned: Learned, nodes: Nodes, level: float) -> Answer:
-    """Each group has its SDs and then its correlations. The noise comes last."""
-    system, (i, j) = model.system, model.system.entries
-    term = np.repeat(np.arange(len(system.terms)), [term.effects for term in system.terms])
-    order = np.lexsort([i != j, term[i]])
-    i, j = i[order], j[order]
-    estimate = _values(model, learned.root[None], np.array([learned.noise]), i, j)[0]
-    tails = (1 + checked_level(level) * np.array([-1, 1])) / 2
-    draws = _values(model, nodes.roots, nodes.noises, i, j)
-    lower, upper = np.transpose([_quantiles(a, nodes.weights, tails) for a in draws.T])
+def table(
+    model: MixedModel,
+    learned: Learned,
+    draws: Float[np.ndarray, "N P+1"],
+    weights: Float[np.ndarray, " N"],
+    level: float,
+) -> Answer:
+    """`draws` are weighted `values`."""
+    (i, j), tails = _entries(model), (1 + checked_level(level) * np.array([-1, 1])) / 2
+    lower, upper = np.transpose([_quantiles(a, weights, tails) for a in draws.T])
     return {
         "group": [*(model.labels[k][0] for k in i), "noise"],
         "term": [*(model.labels[k][1] for k in i), None],
         "other": [*(None if a == b else model.labels[b][1] for a, b in zip(i, j)), None],
-        "estimate": estimate,
+        "estimate": values(model, learned.best)[0],
         "lower": lower,
         "upper": upper,
         "edf": [*(None if np.isnan(a) else float(a) for a in _edf(model, learned)[i]), None],
     }
 
 
-def _values(
-    model: MixedModel,
-    roots: Float[np.ndarray, "N K K"],
-    noises: Float[np.ndarray, " N"],
-    i: np.ndarray,
-    j: np.ndarray,
-) -> Float[np.ndarray, "N P+1"]:
-    """A smooth's SD is that which its block adds to the average row."""
+def _entries(model: MixedModel) -> tuple[np.ndarray, np.ndarray]:
+    """Each group has its SDs and then its correlations."""
+    system, (i, j) = model.system, model.system.entries
+    order = np.lexsort([i != j, system.by_effect(np.arange(len(system.terms)))[i]])
+    return i[order], j[order]
+
+
+def values(model: MixedModel, nodes: Nodes) -> Float[np.ndarray, "N P+1"]:
+    """The noise comes last. A smooth's SD is that which its block adds to the average row."""
     system, grouped = model.system, sum(map(len, model.data.bases))
+    (i, j), (roots, noises, _) = _entries(model), nodes
     sizes = np.sqrt(system.counts / system.fixed.rows) / system.units.diagonal()
-    if system.terms[-1].name == "prior":
+    if system.terms and system.terms[-1].name == "prior":
         sizes[-1] = 1
     roots = linalg.block_diag(*model.data.bases, np.diag(sizes[grouped:])) @ system.units @ roots
     cov = roots @ roots.mT
