@@ -47,6 +47,7 @@ print(f"{inside.mean():.0%} of the quarters are in their one-step 95% intervals"
 
 figure, (top, bottom) = plt.subplots(2, figsize=(10, 7), sharex=True, layout="constrained")
 blr.plot.path(paths["drifting"], [None, "effect of 1% growth"], time=quarters, ax=top)
+blr.plot.path(paths["drifting"].smoothed, [None, "given all quarters"], time=quarters, ax=top)
 top.set(title="Okun's coefficient", ylim=(-0.8, 0.3))
 bottom.plot(quarters, forecast.mean, label="forecast, given that quarter's growth")
 bottom.fill_between(quarters, lower, upper, alpha=0.25)

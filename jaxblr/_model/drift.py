@@ -6,6 +6,7 @@ Both keep the mean's coordinates, and replace the factor R by U⁻¹R for a tria
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from .._base.status import nan_unless, worst
 from .._linalg import householder, triangular
 from . import accuracy, outputs
 from .conditioning import SETTLED_FIELDS, posterior_type
-from .posterior import Posterior
+from .posterior import Posterior, safe_sqrt
 from .prior import Prior
 from .problem import Basis
 
@@ -42,32 +43,51 @@ def _apart(post: Posterior, change: Callable[[Posterior, outputs.Index], Posteri
     return outputs.joined_posteriors(each, post._per_output, post._has_gaps)
 
 
+def lasting(step: Prior, time: Float[Array, ""]) -> Prior:
+    """The step whose mean and variance are so many times as large. It is NaN for a bad time."""
+    time *= nan_unless((time >= 0) & (time < jnp.inf))
+    times = lambda factor, a: factor * jnp.where((time == 0) & ~jnp.isfinite(a), 0, a)
+    scale, root = jax.tree.map(partial(times, safe_sqrt(time)), (step._scale, step._root))
+    return step._with(times(time, step.mean), scale, root)
+
+
+def _row_sizes(T: Basis, d: int) -> Float[Array, "D 1"]:
+    if T.root is None:
+        return T.apply(jnp.ones((d, 1)))
+    return jnp.linalg.norm(lax.stop_gradient(T.root), axis=1, keepdims=True)
+
+
+def coordinates(T: Basis, d: int) -> Callable[[Float[Array, "D M"]], Float[Array, "D M"]]:
+    """What solves T u = w by least squares. An entry of u that the others can replace is 0."""
+    sizes = _row_sizes(T, d)
+    unit = jnp.where(sizes == 0, 1, sizes)
+    if T.root is None:
+        return lambda w: w / unit
+    rows = Rows(lax.stop_gradient(T.root) / unit, jnp.eye(d) / unit)
+    form = householder.triangularize(rows, jnp.zeros((d, d)), accuracy.RANK_TOLERANCE)
+    inverse = triangular.solve(triangular.invertible(form.R), form.z)
+
+    def solve(w: Array) -> Array:
+        u = inverse @ w
+        for _ in range(2):  # these steps change no value, but carry the derivatives in T
+            u += inverse @ (w - T.root @ u)
+        return u
+
+    return solve
+
+
 def _in_basis(T: Basis, step: Prior, d: int, dtype: DTypeLike) -> tuple[Array, Bool[Array, ""]]:
     """B such that T B is a root of the step's covariance, and whether there is one."""
-    S, valid = (
-        step._basis.apply(jnp.eye(d)),
-        (step._basis.scale >= 0) & (step._basis.scale < jnp.inf),
-    )
-    mean = step.mean.reshape(d, -1) if step.mean.ndim else jnp.full((d, 1), step.mean)
-    moves = jnp.hstack([S, mean])
-    if T.root is None:
-        diagonal = T.apply(jnp.ones((d, 1)))
-        B, allowed = moves / jnp.where(diagonal == 0, 1, diagonal), (diagonal != 0) | (moves == 0)
-    else:
-        still = lax.stop_gradient(T.root)
-        norms = jnp.linalg.norm(still, axis=1, keepdims=True)
-        unit = jnp.where(norms == 0, 1, norms)
-        rows = Rows(still / unit, jnp.eye(d) / unit)
-        form = householder.triangularize(rows, jnp.zeros((d, d)), accuracy.RANK_TOLERANCE)
-        inverse = triangular.solve(triangular.invertible(form.R), form.z)
-        B = inverse @ moves
-        for _ in range(2):  # these steps change no value, but carry the derivatives in T
-            B += inverse @ (moves - T.root @ B)
+    valid = (step._basis.scale >= 0) & (step._basis.scale < jnp.inf)
+    moves = jnp.hstack([step._basis.apply(jnp.eye(d)), step._mean_columns(d)])
+    B, sizes = coordinates(T, d)(moves), _row_sizes(T, d)
+    allowed = (sizes != 0) | (moves == 0)
+    if T.root is not None:
         left, size = (
-            jnp.linalg.norm(lax.stop_gradient(a / unit), axis=0)
+            jnp.linalg.norm(lax.stop_gradient(a / jnp.where(sizes == 0, 1, sizes)), axis=0)
             for a in (moves - T.root @ B, moves)
         )
-        allowed = (left <= accuracy.off_range(dtype) * size) & ((norms != 0) | (moves == 0))
+        allowed &= left <= accuracy.off_range(dtype) * size
     return B[:, :d], valid.all() & allowed.all() & jnp.isfinite(moves).all()
 
 

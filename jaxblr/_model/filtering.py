@@ -34,13 +34,15 @@ def run(
     step: Prior | None,
     window: int | None,
     skipped: int = 0,
+    elapsed: Float[Array, " N"] | None = None,
 ) -> Path:
     """`factor` discounts the earlier rows before each row. One for each row may be 0, to restart.
 
     `starts` gives the first row of each window. It must not decrease, and `window` then bounds the
     windows' lengths. The first rows may be `skipped`: they are fitted, but have no results.
+    The step before each row but the first lasts for the time `elapsed`, or else for 1.
     """
-    arguments = settings, rows, factor, starts, step
+    arguments = settings, rows, factor, starts, step, elapsed
     static = {"window": window, "skipped": skipped, "dtype": settings.sigma.dtype}
     return _backend.run(_OPERATION, *arguments, **static)
 
@@ -90,6 +92,7 @@ def _filter(
     factor: Array | None,
     starts: Array | None,
     step: Prior | None,
+    elapsed: Array | None,
     window: int | None,
     skipped: int,
     dtype: DTypeLike,
@@ -99,12 +102,18 @@ def _filter(
     fit = partial(conditioning.posterior, outputs=outputs, dtype=dtype)
     first = fit(settings, none)
     if step is not None:
+        step = _backend.cast(step, jnp.float64)
+        waits = None if elapsed is None else jnp.roll(elapsed.astype(float), -1).at[-1:].set(0)
 
-        def advance(before: Posterior, row: Rows) -> tuple[Posterior, tuple[Posterior, Posterior]]:
+        def advance(
+            before: Posterior, now: tuple[Rows, Array | None]
+        ) -> tuple[Posterior, tuple[Posterior, Posterior]]:
+            row, wait = now
             after = fit(before, row)
-            return drift.moved(after, step), (before, after)
+            change = step if wait is None else drift.lasting(step, wait)
+            return drift.moved(after, change), (before, after)
 
-        before, after = lax.scan(advance, first, each)[1]
+        before, after = lax.scan(advance, first, (each, waits))[1]
     else:
         empty, parts = reduction.summary(none, outputs, jnp.float64), tuple[Summary, ...]()
         if factor is not None and not factor.ndim:

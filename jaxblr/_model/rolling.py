@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._backend import host, padding
-from .._base import display, inputs
+from .._backend import cast, host, padding
+from .._base import columns, display, inputs
 from .._base.inputs import Input
-from .._base.pytree import Batchable, pytree
+from .._base.pytree import Batchable, keeps_float64, pytree
 from .._base.rows import Rows
 from .._base.status import Status, report, warn
-from . import filtering, fit, online
+from . import filtering, fit, online, smoothing
 from .conditioning import Settings
 from .eager import entry_point
 from .posterior import Posterior
@@ -38,6 +38,32 @@ class RollingFit(Batchable):
     forecast: Predictive
     log_evidence: Float[Array, "*batch"]
     log_evidence_per_row: Float[Array, "*batch N"]
+    _step: Prior | None = None
+    _elapsed: Float[Array, "*batch N"] | None = None
+
+    @property
+    @keeps_float64
+    def smoothed(self) -> Posterior:
+        """With a drift: a batch of N posteriors, of the weights at each row given all the rows.
+
+        Each has the `dof`, `sigma_y` and `log_evidence` of `posterior[-1]`. They are computed
+        whenever this is read, so keep the result.
+        """
+        if self._step is None:
+            raise ValueError(
+                "smoothed needs a drift, and this fit holds none. Call rolling with drift=step. If "
+                "it had one, it was stored by a jaxblr that did not keep the step, so fit it again."
+            )
+        series, n = (self.posterior, self._elapsed), self.status.shape[-1]
+        length = None if self._batch_shape else padding.length(self.status, self)
+        if length not in (None, n):  # the last row is repeated, and no time passes
+            repeated = lambda a: np.asarray(a)[np.arange(length).clip(max=n - 1)]
+            elapsed = np.ones(n, self.posterior._dtype) if series[1] is None else series[1]
+            series = jax.tree.map(repeated, series[0]), padding.resized(elapsed, length)
+        post = _smoothed(*series, self._step) if n else self.posterior
+        if length is not None:
+            post = jax.tree.map(lambda a: padding.resized(a, n), post)
+        return columns.attach(post, self._names)
 
     @property
     def status(self) -> Int[Array, "*batch N"]:
@@ -66,6 +92,7 @@ def rolling(
     window: int | None = None,
     discount: Input | None = None,
     drift: Prior | None = None,
+    elapsed: Input | None = None,
     noise_dof: Input | None = None,
     weights: Input | None = None,
     mask: Input | None = None,
@@ -83,6 +110,8 @@ def rolling(
         window: Each fit has the last so many rows. A masked row takes up its place.
         discount: Before each row, the earlier ones are discounted by this factor in (0, 1].
         drift: The prior of the change of the weights before each row but the first.
+        elapsed: For uneven steps, the time since the row before, `(N,)`. It multiplies the mean
+            and the variance of the drift, so 0 means no step. The first entry is not used.
         noise_dof: As in `fit`.
         weights: As in `fit`.
         mask: As in `fit`.
@@ -103,13 +132,16 @@ def rolling(
             raise ValueError(message)
     if drift is not None:
         fit.require_prior("drift", drift, "rolling", rows.sizes.d, outputs)
+    if elapsed is not None:
+        elapsed = _checked_elapsed(elapsed, len(rows.X), drift)
 
-    n, longer = len(rows.X), padding.padded(rows, settings, discount, drift)
+    n, longer = len(rows.X), padding.padded(rows, settings, discount, drift, elapsed)
+    elapsed = padding.resized(elapsed, len(longer.X))
     window = None if window is None or window >= len(longer.X) else window
-    path = _rolling(longer, settings, discount, drift, window)
+    path = _rolling(longer, settings, discount, drift, elapsed, window)
     if longer is not rows:
         cut = partial(jax.tree.map, lambda a: padding.resized(a, n))
-        parts = "posterior", "forecast", "log_evidence_per_row"
+        parts = "posterior", "forecast", "log_evidence_per_row", "_elapsed"
         path = dataclasses.replace(path, **{name: cut(getattr(path, name)) for name in parts})
     if not isinstance(path.status, jax.core.Tracer):
         _report(np.asarray(path.status), rows, settings, drift)
@@ -117,6 +149,18 @@ def rolling(
             message = "No row has a forecast, so log_evidence is an empty sum. See blr.check."
             warn(message)
     return path
+
+
+def _checked_elapsed(elapsed: Input, n: int, step: Prior | None) -> Float[Array, " N"]:
+    if step is None:
+        raise ValueError("elapsed scales the steps of a drift. Give drift too, or leave it out.")
+    elapsed = inputs.per_row("elapsed", elapsed, n)
+    if not isinstance(elapsed, jax.core.Tracer):
+        times = np.asarray(elapsed)[1:]
+        problem = "negative or not finite{where}. Sort the rows by time, and use 0 for a tie"
+        if message := inputs.first_bad("elapsed", ~((times >= 0) & (times < np.inf)), problem, 1):
+            raise ValueError(message)
+    return elapsed
 
 
 def _report(status: np.ndarray, rows: Rows, settings: Settings, step: Prior | None) -> None:
@@ -132,8 +176,22 @@ def _report(status: np.ndarray, rows: Rows, settings: Settings, step: Prior | No
 
 @partial(host.jit, static_argnames="window")
 def _rolling(
-    rows: Rows, settings: Settings, discount: Array | None, step: Prior | None, window: int | None
+    rows: Rows,
+    settings: Settings,
+    discount: Array | None,
+    step: Prior | None,
+    elapsed: Array | None,
+    window: int | None,
 ) -> RollingFit:
     dtype = inputs.result_dtype(rows, settings, discount, step)
     settings = fit.in_dtype(settings, dtype)
-    return RollingFit(*filtering.run(settings, rows, discount, None, step, window))
+    path = filtering.run(settings, rows, discount, None, step, window, elapsed=elapsed)
+    return RollingFit(*path, cast(step, dtype), None if elapsed is None else elapsed.astype(dtype))
+
+
+@host.jit
+def _smoothed(path: Posterior, elapsed: Array | None, step: Prior) -> Posterior:
+    function = smoothing.smoothed
+    for _ in step._batch_shape:
+        function = jax.vmap(function)
+    return function(path, step, elapsed)

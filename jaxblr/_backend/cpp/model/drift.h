@@ -69,8 +69,8 @@ class Step {
     if (T.full) solve_for_basis();
   }
 
-  // Overwrite [R z] with U⁻¹[R z], and return log det U.
-  V widen(Matrix<V>& R, long columns) {
+  // Overwrite [R z] with U⁻¹[R z], and return log det U. The step's variance is times `steps`.
+  V widen(Matrix<V>& R, long columns, V steps = splat<V>(1)) {
     if (!diagonal_) {
       C_.clear();
       add_plain_product<V>(d_, d_, d_, R, B_, C_);
@@ -82,6 +82,11 @@ class Step {
       for (long j = 0; j < d_; j++) scale_row(rows_[j], 0, d_, B_[j][j]);
     } else {
       transpose<V>(d_, d_, {C_[d_ - 1], -C_.stride}, rows_);
+    }
+    if (any(steps != 1)) {
+      const V root = sqrt(steps);
+      for (long i = 0; i < d_; i++)
+        for (long j = 0; j < d_; j++) rows_[i][j] = steps == 0 ? V{} : root * rows_[i][j];
     }
     norms_.clear();
     add_squares<V>(d_, 0, d_, rows_, norms_.data());

@@ -12,7 +12,7 @@ namespace {
 struct FilterArguments : FitArguments {
   StepConstants step_constants;
   long window, skipped;  // the first rows have no results
-  Field factor, starts;
+  Field factor, starts, elapsed;
   PriorFields step;
   struct Result {
     PosteriorFields post;
@@ -26,6 +26,7 @@ struct FilterArguments : FitArguments {
         skipped(call.constant("skipped")),
         factor(call.argument<Field>(2)),
         starts(call.argument<Field>(3)),
+        elapsed(call.argument<Field>(5)),
         result(call.result<Result>()) {
     if (call.count<PriorFields>(4)) step = call.argument<PriorFields>(4);
     post = result.post.unstacked();
@@ -35,18 +36,24 @@ struct FilterArguments : FitArguments {
   }
 };
 
+template <class V>
+Mask<V> is_duration(V time) {
+  return (time >= 0) & (time < kInf);
+}
+
 // Some consecutive rows: their triangle, and what the status and the evidence need beside it.
 template <class V>
 struct Stretch {
   Triangle<V> form;
   Vector<V> norms;
   V count{}, log_weight{};
+  V elapsed{};  // the time for which the weights have drifted, or NaN after a bad one
 
   Stretch(long d, long k) : form(d, k), norms(d + k) {}
   void clear() {
     form.clear();
     norms.clear();
-    count = log_weight = V{};
+    count = log_weight = elapsed = V{};
   }
 
   // Copy another, which if it has one lane goes into the lane l.
@@ -72,6 +79,7 @@ struct Stretch {
     copy(other.form.dropped, form.dropped);
     copy(other.count, count);
     copy(other.log_weight, log_weight);
+    copy(other.elapsed, elapsed);
   }
 };
 
@@ -125,7 +133,7 @@ class Reports : Fit<W> {
   void report() {
     W time;
     for (int l = 0; l < kLanes<W>; l++) set_lane(time, l, times_.index[l]);
-    if (a_.step.scale) move_start(larger(time, W{}));
+    if (a_.step.scale) move_start(recent_.elapsed);
     fit();
     // The fit before the first result serves only for a forecast. The next one overwrites it.
     const Members<W> here = places(times_.index[0] < a_.skipped);
@@ -144,8 +152,10 @@ class Reports : Fit<W> {
     return found;
   }
 
+  Mask<W> can_move(W steps) const { return (step_.valid & is_duration(steps)) | (steps == 0); }
+
   void move_start(W steps) {
-    start_.valid = valid_ & (step_.valid | (steps == 0));
+    start_.valid = valid_ & can_move(steps);
     if (!step_.shifts) return;
     for (long i = 0; i < d_; i++)
       for (long c = 0; c < k_; c++)
@@ -199,10 +209,13 @@ class Reports : Fit<W> {
     W variance{}, density{};
     for (long j = 0; j < d_; j++) variance += whitened_[j][0] * whitened_[j][0];
     if (a_.step.scale) {
-      variance += moved ? step_.variance(x_) : W{};
+      W steps = splat<W>(1);
+      if (a_.elapsed) read_next(a_.elapsed, 1, {&steps, 1});
+      moved &= steps != 0;
+      variance += moved ? steps * step_.variance(x_) : W{};
       for (long c = 0; c < k_; c++) {
-        statuses_[c] = (moved & !step_.valid) ? splat<W>(kInvalid) : statuses_[c];
-        for (long j = 0; j < d_; j++) mean_[j][c] += moved ? step_.mean[j][c] : W{};
+        statuses_[c] = (moved & !can_move(steps)) ? splat<W>(kInvalid) : statuses_[c];
+        for (long j = 0; j < d_; j++) mean_[j][c] += moved ? steps * step_.mean[j][c] : W{};
       }
     }
 
@@ -278,7 +291,7 @@ class Filter {
     if (!a_.skipped) reports_.template add<V>(-1, recent_, nullptr);
     for (long t = 0; t < a_.data.total_rows(); t++) {
       stop_if_interrupted();
-      if (a_.step.scale && t) move();
+      if (a_.step.scale && t) move(a_.elapsed ? members.read(a_.elapsed, t) : splat<V>(1));
       const long start = std::max(window_start(t), first_);
       if (start > middle_) next_block(start, t);
       if (a_.factor) fade(faded_, factor(t));
@@ -376,14 +389,17 @@ class Filter {
     reflector_.absorb(form, rows, d_, a_.step_constants.rank_tolerance);
   }
 
-  void move() {
-    recent_.log_weight -= 2 * step_.widen(recent_.form.top, d_ + k_);
+  void move(V steps) {
+    if (!any(steps != 0)) return;
+    recent_.elapsed += steps * nan_unless<V>(is_duration(steps));
+    recent_.log_weight -= 2 * step_.widen(recent_.form.top, d_ + k_, steps);
     const V cancelled = step_.cancelled * start_.sigma;
     for (long c = 0; c < k_; c++) recent_.norms[d_ + c] += cancelled * cancelled;
     if (!step_.shifts) return;
     start_.centred = false;
-    fill<V>(d_, k_, start_.mean,
-            [&](long i, long c) { return load(start_.mean[i] + c) + load(step_.mean[i] + c); });
+    for (long i = 0; i < d_; i++)
+      for (long c = 0; c < k_; c++)
+        start_.mean[i][c] += steps == 0 ? V{} : steps * step_.mean[i][c];
   }
 
   const FilterArguments& a_;
