@@ -1,4 +1,4 @@
-"""Time `rolling` against polars-ols and statsmodels, and a Kalman filter against the textbook's.
+"""Time `rolling` against polars-ols and statsmodels, and its Kalman filter and smoother too.
 
 python -m benchmarks.model.rolling [--rounds N]    # polars-ols is timed only if it is installed
 """
@@ -9,12 +9,15 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import polars as pl
 from statsmodels.regression.rolling import RollingOLS
+from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import jaxblr as blr
 
-from ..timing import compiled, contest, main, race, row
+from ..timing import compiled, contest, first_call, main, race, row
 from .fit import SCALE, SIGMA, Case, data
 from .training import against
 
@@ -84,10 +87,43 @@ def kalman(d, targets, rounds, steps=10_000, q=0.05):
         )
 
 
+def smoother(d, rounds, steps=10_000, q=0.05):
+    X, y = (np.array(a[0]) for a in data(Case((1, steps, d)), "float64")[:2])
+    peer = KalmanSmoother(1, d, tolerance=0)
+    peer.bind(y.copy())
+    peer["design"], peer["obs_cov"], peer["state_cov"] = X.T[None], [[SIGMA**2]], q**2 * np.eye(d)
+    peer["transition"] = peer["selection"] = np.eye(d)
+    peer.initialize_known(np.zeros(d), SCALE**2 * np.eye(d))
+
+    def smoothed(X, y):
+        post = blr.rolling(X, y, blr.Prior(0.0, SCALE), SIGMA, drift=blr.Prior(0.0, q)).smoothed
+        return post.mean, post.std
+
+    fit = compiled(smoothed, X, y)
+    np.testing.assert_allclose(fit.call()[0], peer.smooth().smoothed_state.T, atol=1e-7)
+    work = f"rolling and smoothed, {steps:,} steps, D = {d}"
+    return contest(work, fit, "KalmanSmoother", peer.smooth, 0, rounds)
+
+
+def learned_drift(n, rounds):
+    rng = np.random.default_rng(0)
+    y = rng.normal(0, 0.3, n).cumsum() + rng.normal(size=n)
+    table = pd.DataFrame({"t": np.arange(n), "y": y})
+    fit = first_call(lambda: blr.rolling_table(table, "y ~ 1", order="t", drift="learned"))
+    theirs = lambda: UnobservedComponents(y, "llevel", use_exact_diffuse=True).fit(disp=False)
+    np.testing.assert_allclose(fit.call().variances().estimate ** 2, theirs().params[::-1], 1e-2)
+    return contest(
+        f"a learned local level, {n:,} rows", fit, "UnobservedComponents", theirs, 0, rounds
+    )
+
+
 def rows(rounds):
     yield from windows(rounds)
     for d, targets in (4, (0.7, 2)), (16, (0.5, 1)):
         yield from kalman(d, targets, rounds)
+        yield smoother(d, rounds)
+    for n in 100, 10_000:
+        yield learned_drift(n, rounds)
 
 
 if __name__ == "__main__":

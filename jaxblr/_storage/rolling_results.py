@@ -1,6 +1,6 @@
 """The stored quantities of regressions through time. `docs/files.md` says what each means.
 
-These names are in users' files. The axes are N rows, D terms, M fits and P forecasts.
+These names are in users' files. The axes are N rows, D terms, M fits, P forecasts and G series.
 """
 
 from typing import Any
@@ -9,10 +9,12 @@ import numpy as np
 
 from .._base.status import Status
 from .._model.rolling import RollingFit
+from .._tables.drift_fits import NORMALS, Mixtures
+from .._tables.drifts import Drifts
 from .._tables.estimates import Forecast, Marginals, Student
 from .._tables.rolling_table import RollingTableFit
 from .keys import Table
-from .results import POSTERIOR, PREDICTIVE
+from .results import POSTERIOR, PREDICTIVE, PRIOR
 from .schema import Array, Part, PytreeSchema, Reading, Schema, Several
 from .table_results import ESTIMATES, TEXT
 
@@ -24,6 +26,8 @@ ROLLING_FIT = PytreeSchema(
         "log_evidence_per_row": Array("*batch N"),
         "posterior": Part([POSTERIOR], "*batch N"),
         "forecast": Part([PREDICTIVE], "*batch N"),
+        "drift": Part([PRIOR], "*batch", held="_step", optional=True),
+        "elapsed": Array("*batch N", held="_elapsed", optional=True),
     },
 )
 
@@ -56,6 +60,19 @@ MARGINALS = Schema(
         "open": Array("M D", "b"),
     },
 )
+MIXTURES = Schema("Mixtures", Mixtures, {**MARGINALS.fields, "dof": Array("M D")})
+
+DRIFTS = Schema(
+    "Drifts",
+    Drifts,
+    {
+        "smoothed": Part([MIXTURES]),
+        "sds": Array("G 1+D"),
+        "quantiles": Array("G 1+D Q"),
+        "rows": Array("G", "i", below="N"),
+        "step": TEXT,
+    },
+)
 
 
 class RollingFits(Part):
@@ -72,10 +89,15 @@ ROLLING_TABLE_FIT = Schema(
     {
         "terms": Several(TEXT, "D", list, held="_terms"),
         "keys": Table("N", whole=True, held="_keys"),
-        "fits": RollingFits([MARGINALS, ESTIMATES], held="_fits"),
+        "fits": RollingFits([MARGINALS, MIXTURES, ESTIMATES], held="_fits"),
         "fit_of": Array("N", "i", below="M", held="_fit_of"),
         "predicted": Array("N", "b", held="_predicted"),
         "forecast": Part([FORECAST], held="_forecast"),
+        "drifts": Part([DRIFTS], held="_drifts", optional=True),
     },
-    axes=lambda record: {"P": (int(np.count_nonzero(record["predicted"])),)},
+    axes=lambda record: {
+        "P": (int(np.count_nonzero(record["predicted"])),),
+        "1+D": (1 + len(record["terms"]),),
+        "Q": NORMALS.shape,
+    },
 )
