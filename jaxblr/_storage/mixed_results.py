@@ -58,28 +58,32 @@ NODES = Schema(
 )
 
 
-def _each(item: Field, held: str) -> Several:
+def each(item: Field, held: str) -> Several:
     return Several(Apart(item), container=list, held=held)
 
+
+LEARNED: dict[str, Field] = {
+    "root": Array("V V"),
+    "noise": Plain(float),
+    "edf": Array("V"),
+    "residual": Plain(float),
+    "nodes": Apart(Part([NODES]), optional=True),
+    "kept": Apart(Part([NODES]), optional=True),
+    "doubts": Array("D"),
+}
 
 MIXED = Schema(
     "Mixed",
     Mixed,
     {
-        "keys": _each(Table("L"), "data.keys"),
-        "bases": _each(Array("Q Q"), "data.bases"),
+        "keys": each(Table("L"), "data.keys"),
+        "bases": each(Array("Q Q"), "data.bases"),
         "basis": Array("D+1 D+1", held="data.basis"),
-        "squares": _each(Array("Q Q L"), "data.sums.squares"),
-        "products": _each(Part([SPARSE]), "data.sums.products"),
-        "ZX": _each(Array("L B"), "data.sums.ZX"),
+        "squares": each(Array("Q Q L"), "data.sums.squares"),
+        "products": each(Part([SPARSE]), "data.sums.products"),
+        "ZX": each(Array("L B"), "data.sums.ZX"),
         "XX": Array("B B", held="data.sums.XX"),
-        "root": Array("V V", held="learned.root"),
-        "noise": Plain(float, held="learned.noise"),
-        "edf": Array("V", held="learned.edf"),
-        "residual": Plain(float, held="learned.residual"),
-        "nodes": Apart(Part([NODES]), held="learned.nodes", optional=True),
-        "kept": Apart(Part([NODES]), held="learned.kept", optional=True),
-        "doubts": Array("D", held="learned.doubts"),
+        **{name: dataclasses.replace(f, held=f"learned.{name}") for name, f in LEARNED.items()},
     },
     {"data": MixedData, "data.sums": Sums, "learned": Learned},
 )

@@ -4,7 +4,8 @@ These names are in users' files: change one only with a new `VERSION` and a migr
 D terms, of which Q vary, G groups, and M members: the groups and a new one.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from .._base.status import Status
 from .._tables import formula
@@ -22,23 +23,28 @@ from .._tables.table_data import TableData, Triangles
 from .._tables.table_fit import TableFit
 from .._tables.table_priors import TablePrior
 from .._tables.table_solution import TableOptions, TableSolution
-from . import mixed_results
+from . import mixed_results, noise_results
 from .keys import Table
 from .schema import Array, Axes, Pairs, Part, Plain, Reading, Record, Schema, Several
 
 TEXT, SWITCH = Plain(str), Plain(bool)
 
 
+class Formulas(NamedTuple):
+    text: str
+    sigma_formula: str
+
+
 class Source(Part):
-    """A formula's text, or the record of the columns that stand for one."""
+    """A formula's text, the record of the columns that stand for one, or that of two texts."""
 
     def write(self, value: Formula, pickling: bool) -> str | Record:
-        source = value.source
+        source = Formulas(value.text, value.sigma_formula) if value.sigma_formula else value.source
         return source if isinstance(source, str) else super().write(source, pickling)
 
     def read(self, stored: Any, label: str, reading: Reading) -> Formula:
         source = stored if isinstance(stored, str) else super().read(stored, label, reading)
-        return formula.read(source)
+        return formula.parse(*source) if isinstance(source, Formulas) else formula.read(source)
 
 
 def _design(formula: Formula, terms: list[str], **settled: Any) -> Design:
@@ -51,6 +57,7 @@ def _design(formula: Formula, terms: list[str], **settled: Any) -> Design:
 
 
 COLUMNS = Schema("Columns", Columns, {"y": TEXT, "x": Several(TEXT), "intercept": SWITCH})
+FORMULAS = Schema("Formulas", Formulas, {"text": TEXT, "sigma_formula": TEXT})
 OPTIONS = Schema(
     "Options",
     TableOptions,
@@ -149,13 +156,16 @@ SOLUTION = Schema(
 def _table_axes(record: Record) -> Axes:
     by, pool = record["options"]["by"], record["options"]["pool"]
     m, d = len(record["solution"]["estimates"]["status"]), len(record["terms"])
-    g = m - 1 if by else 1
+    g, m = (m - 1, m) if by else (1, 1)
+    if record.get("noisy"):  # its groups share one member
+        g, m = len(record["data"]["count"]), 1
     alone = (g,) if by and not pool else ()
-    return {"G": (g,), "M": (m if by else 1,), "*alone": alone, "E": alone or (1,), "D+1": (d + 1,)}
+    return {"G": (g,), "M": (m,), "*alone": alone, "E": alone or (1,), "D+1": (d + 1,)}
 
 
-def _table_fit(**parts: Any) -> TableFit:
+def _table_fit(_suggestions: Sequence[str] | None, **parts: Any) -> TableFit:
     model = TableFit(**parts)
+    vars(model)["_suggestions"] = _suggestions or ()
     if model._keys.columns != list(model._options.by):
         raise ValueError("its keys do not match its options")
     if model._options.pool and model._solution.means is None:
@@ -166,7 +176,9 @@ def _table_fit(**parts: Any) -> TableFit:
         g, h, d = model._data.groups.R.shape
         if not g or h not in (d, max(sum(model._options.varying), 1)):
             raise ValueError("its groups do not have a row for each term that varies")
-    mixed_results.require_consistent(model._design, model._options, model._mixed)
+    noise_results.require_consistent(model._design, model._options, model._noisy)
+    if model._mixed or not model._noisy:
+        mixed_results.require_consistent(model._design, model._options, model._mixed)
     return model
 
 
@@ -174,7 +186,7 @@ TABLE_FIT = Schema(
     "TableFit",
     TableFit,
     {
-        "formula": Source([COLUMNS], held="_design.formula"),
+        "formula": Source([COLUMNS, FORMULAS], held="_design.formula"),
         "terms": Several(TEXT, "D", list, held="_design.terms"),
         "kinds": Pairs(TEXT, held="_design.kinds"),
         "levels": Pairs(Table(), held="_design.levels"),
@@ -185,6 +197,8 @@ TABLE_FIT = Schema(
         "prior": Part([TABLE_PRIOR], held="_prior"),
         "solution": Part([SOLUTION], held="_solution"),
         "mixed": Part([mixed_results.MIXED], held="_mixed", optional=True),
+        "noisy": Part([noise_results.NOISY], held="_noisy", optional=True),
+        "suggestions": Several(TEXT, held="_suggestions", optional=True),
     },
     {"": _table_fit, "_design": _design},
     _table_axes,

@@ -74,12 +74,12 @@ def _on_grid(times: Times, tick: float, slack: float) -> Clock | None:
 def _require_no_digits(name: str, times: Times) -> None:
     """202012 and 202101 would be 89 steps apart."""
     for unit, digits, most in (100, "%Y%m", 12), (10_000, "%Y%m%d", 31):
-        if 1700 * unit < times[0] and times[-1] < 2200 * unit and np.ptp(times // 100):
-            if ((times % 1 == 0) & (times % 100 >= 1) & (times % 100 <= most)).all():
-                raise ValueError(
-                    f"{name} looks like dates written as digits, such as {times[0]:.0f}, which are "
-                    f"not evenly spaced. Convert it to dates, with the format {digits!r}."
-                )
+        years = 1700 * unit < times[0] and times[-1] < 2200 * unit
+        if years and np.ptp(times // 100) and np.isin(times % 100, np.arange(most) + 1).all():
+            raise ValueError(
+                f"{name} looks like dates written as digits, such as {times[0]:.0f}, which are "
+                f"not evenly spaced. Convert it to dates, with the format {digits!r}."
+            )
 
 
 def read(column: Column) -> tuple[Times, bool]:

@@ -102,7 +102,7 @@ class Design:
         signs = {}
         for node in expressions.nodes(self.formula.response):
             if (inner := expressions.needing_a_sign(node)) is not None:
-                x = self._finite(inner, df, rows)
+                x = self.values(inner, df, rows)
                 signs[label(node)] = {"sign": int(x.min() >= 0) - int(x.max() <= 0)}
         return signs
 
@@ -114,7 +114,7 @@ class Design:
         return other
 
     def _constants(self, node: Call, df: Frame, rows: np.ndarray) -> dict[str, Any]:
-        x, state = self._finite(node.arguments[0], df, rows), dict[str, Any]()
+        x, state = self.values(node.arguments[0], df, rows), dict[str, Any]()
         if node.function in BASES and len(x) > _MAX_SAMPLE:
             x = np.sort(x)[np.linspace(0, len(x) - 1, _MAX_SAMPLE).round().astype(int)]
         _transformed(ambiguities.checked(node, x), x, state)
@@ -150,7 +150,7 @@ class Design:
         """
         if not self.intercept or self.formula.offsets:
             return 0.0
-        y = self._finite(self.formula.response, df, rows)
+        y = self.values(self.formula.response, df, rows)
         near, far = sorted([y.min(), y.max()], key=abs)
         return float(near) if abs(far - near) <= abs(near) else 0.0
 
@@ -159,7 +159,7 @@ class Design:
         assert self.formula.serial
         (time,) = self.formula.serial.arguments
         if not isinstance(time, str):
-            return self._finite(time, df, rows), False
+            return self.values(time, df, rows), False
         days = self._numbers(clocks.checked(_taken(df.get_column(time), rows)))
         return clocks.finite(time, days), self.kinds[time] != "numbers"
 
@@ -172,13 +172,13 @@ class Design:
         source = factor.arguments[0] if isinstance(factor, Call) else factor
         if isinstance(source, str):
             return _taken(df.get_column(source), rows)
-        values = self._finite(source, df, rows)
+        values = self.values(source, df, rows)
         whole = (values == values.round()).all() and abs(values).max() < 2**53
         return nw.new_series(
             label(source), values.astype(int if whole else float), backend="pandas"
         )
 
-    def _codes(self, i: int, df: Frame, rows: np.ndarray) -> Int[np.ndarray, " M"]:
+    def codes(self, i: int, df: Frame, rows: np.ndarray) -> Int[np.ndarray, " M"]:
         factor = self.formula.factors[i]
         return categories.codes(factor, self._category(factor, df, rows), self.levels[i], rows)
 
@@ -231,10 +231,10 @@ class Design:
         return self.formula.factors.index(smooth.options["by"]) if "by" in smooth.options else -1
 
     def inputs(self, smooth: Call, df: Frame, rows: Int[np.ndarray, " M"]) -> Inputs:
-        axes, i = [self._finite(x, df, rows) for x in smooth.arguments], self._by(smooth)
+        axes, i = [self.values(x, df, rows) for x in smooth.arguments], self._by(smooth)
         if i in self.levels:
-            return Inputs(axes, self._codes(i, df, rows))
-        return Inputs(axes, None if i < 0 else self._finite(self.formula.factors[i], df, rows))
+            return Inputs(axes, self.codes(i, df, rows))
+        return Inputs(axes, None if i < 0 else self.values(self.formula.factors[i], df, rows))
 
     @cached_property
     def term_of(self) -> Int[np.ndarray, " D"]:
@@ -309,14 +309,14 @@ class Design:
             blocks = self._blocks(terms, df, rows[part], {i: c[part] for i, c in codes.items()})
             blocks += [s.free(self.inputs(s.call, df, rows[part])) for s in self.smooths]
             X = np.concatenate(blocks).T
-            y = self._finite(self.formula.response, df, rows[part]) if response else None
-            w = self._finite(weights, df, rows[part]) if weights in df.columns else None
+            y = self.values(self.formula.response, df, rows[part]) if response else None
+            w = self.values(weights, df, rows[part]) if weights in df.columns else None
             if w is not None and (w < 0).any():
                 raise ValueError(
                     f"Column {weights!r} is negative at position {rows[part][w.argmin()]}. "
                     "Weights are precisions: use 0 to drop a row."
                 )
-            offset = sum(self._finite(node, df, rows[part]) for node in self.formula.offsets)
+            offset = sum(self.values(node, df, rows[part]) for node in self.formula.offsets)
             yield Chunk(rows[part], X, y, w, offset)
 
     def with_smooths(self, df: Frame, chunk: Chunk) -> Float[np.ndarray, "M B"]:
@@ -329,13 +329,13 @@ class Design:
         return np.concatenate(self._blocks(terms, df, rows, self._all_codes(terms, df, rows))).T
 
     def _all_codes(self, terms: Terms, df: Frame, rows: np.ndarray) -> dict[int, np.ndarray]:
-        return {i: self._codes(i, df, rows) for i in self.levels if i in set().union(*terms)}
+        return {i: self.codes(i, df, rows) for i in self.levels if i in set().union(*terms)}
 
     def _blocks(
         self, terms: Terms, df: Frame, rows: np.ndarray, codes: dict[int, np.ndarray]
     ) -> list[Float[np.ndarray, "C M"]]:
         factors, used = self.formula.factors, sorted(set().union(*terms) - codes.keys())
-        numbers = {i: np.atleast_2d(self._finite(factors[i], df, rows)) for i in used}
+        numbers = {i: np.atleast_2d(self.values(factors[i], df, rows)) for i in used}
         blocks = []
         for product in self._products(terms):
             parts = [
@@ -345,7 +345,7 @@ class Design:
             blocks.append(reduce(smooths.outer, parts) if parts else np.ones((1, len(rows))))
         return blocks
 
-    def _finite(self, node: Expression, df: Frame, rows: np.ndarray) -> np.ndarray:
+    def values(self, node: Expression, df: Frame, rows: np.ndarray) -> np.ndarray:
         """An expression's values, `(M,)` or for a basis `(C, M)`. Any that is not finite raises."""
         if isinstance(node, float):
             return np.full(len(rows), node)
@@ -354,7 +354,7 @@ class Design:
         elif "with" in node.options:
             values = self._compared(node, _taken(df[node.arguments[0]], rows)).astype(float)
         else:
-            arguments = [self._finite(argument, df, rows) for argument in node.arguments]
+            arguments = [self.values(argument, df, rows) for argument in node.arguments]
             plain = (df[name].dtype for name in node.arguments if isinstance(name, str))
             if node.function in expressions.COMPARISONS.values() and nw.Float32 in list(plain):
                 arguments = [a.astype(np.float32) for a in arguments]  # 0.2 must equal a stored 0.2

@@ -10,11 +10,13 @@ from .._base import inputs
 from .._learning.learn_pooled import Cov, Noise
 from .._learning.noise import tails as heavy_tails
 from . import formula as formulas
-from . import intake, table_fit, table_priors
+from . import intake, suggestions, table_fit, table_priors
 from . import table as tables
 from .design import Design
 from .mixed import data as mixed_data
+from .mixed.data import MixedData
 from .noise import data as noisy_data
+from .noise.data import NoisyData
 from .table import NativeTable
 from .table_fit import TableFit
 from .table_solution import TableOptions
@@ -82,6 +84,13 @@ def fit_table(
             f"A formula with {(parsed.bars or parsed.smooths)[0].text} takes no by, varying, noise "
             "or cov. Write the groups in it, as in (x | g) or (x || g)."
         )
+    if noisy and keys and (not pool or noise == "independent"):
+        levels = ":".join(f"C({formulas.quoted(key)})" for key in keys)
+        raise ValueError(
+            "ar1, sigma_formula and tails describe one noise for all groups, so they take neither "
+            f'pool=False nor noise="independent". For an SD in each group, put {levels} in '
+            "sigma_formula. For groups that share nothing, fit each group's rows alone."
+        )
     if not reml and kind not in ("weak", "flat"):
         raise ValueError("reml=False maximises over flat weights. Drop it, or drop `prior`.")
     if pool and kind not in ("weak", "flat"):
@@ -89,8 +98,8 @@ def fit_table(
             "Pooled groups learn their prior. Drop `prior`, or pass pool=False. For priors on the "
             "population's means, write the groups in the formula, as in y ~ x + (x | g)."
         )
-    if not (pool or parsed.mixed or noisy) and (
-        varying is not None or (noise, cov, reml) != ("shared", "full", True)
+    if not (pool or parsed.mixed) and (
+        varying is not None or (noise, cov, reml or noisy) != ("shared", "full", True)
     ):
         raise ValueError(
             "varying, noise, cov and reml describe pooled groups. Drop them, or pass `by` and "
@@ -98,8 +107,8 @@ def fit_table(
         )
     intake.require_pooling(cov, noise)
     intake.require_free(keys)
-    df = intake.frame(table, Design(parsed), dict.fromkeys(keys or parsed.keys, ()), weights)
-    live = tables.weighted(df, intake.complete(df, keys or parsed.keys, missing), weights)
+    df = intake.frame(table, Design(parsed), dict.fromkeys((*keys, *parsed.keys), ()), weights)
+    live = tables.weighted(df, intake.complete(df, (*keys, *parsed.keys), missing), weights)
     design = Design.learned(parsed, df, live, missing)
     if not any(marks := intake.marks(design, varying)):
         raise ValueError("varying names no term, so the groups do not differ. Drop `by` instead.")
@@ -115,11 +124,14 @@ def fit_table(
         )
     if kind == "learned":
         built = table_priors.standardised(design, data.triangle(), data.groups.count.sum())
-    if noisy:
-        rows = noisy_data.read(design, options, df, live, data.origin, tails)
-        return table_fit.fitted(design, options, labels, data, built, rows)
-    mixed = mixed_data.read(design, options, df, live, data) if parsed.mixed else None
-    return table_fit.fitted(design, options, labels, data, built, mixed)
+    held: MixedData | NoisyData | None = None
+    if noisy:  # its rows hold the columns that vary, so an update cannot change those
+        options = intake.with_varying(options, data, design)._replace(default_varying=False)
+        held = noisy_data.read(design, options, df, live, data.origin, tails)
+    elif parsed.mixed:
+        held = mixed_data.read(design, options, df, live, data)
+    sample = suggestions.sample(table, design, df, live)
+    return table_fit.fitted(design, options, labels, data, built, held, sample)
 
 
 def noise_sd(sigma_y: Any) -> float | None:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from .._base import inputs
-from . import cells, expressions, table_data
+from . import cells, expressions, table_data, variances
 from . import table as tables
 from .design import Design
 from .table import Frame, NativeTable
@@ -58,6 +58,14 @@ def complete(df: Frame, by: Sequence[str], missing: str) -> Bool[np.ndarray, " N
             remedy = 'If it is a key, drop the gaps before the fit, and not by missing="drop".'
             cells.require_no_gap_marks(name, keys, remedy)
     return tables.complete(df, missing)
+
+
+def with_varying(options: TableOptions, data: TableData, design: Design) -> TableOptions:
+    """With the columns that these rows let vary, unless the user named them."""
+    if not (options.pool and options.default_varying):
+        return options
+    marked = variances.varying(data.groups.R, design.intercept)
+    return options._replace(varying=tuple(marked.tolist()))
 
 
 def by_group(options: TableOptions, whole: bool) -> table_data.Varying:

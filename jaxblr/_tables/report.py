@@ -25,9 +25,11 @@ def of_variances(variances: Answer) -> list[Answer]:
         name = f"{group}: cor({term}, {other})" if other else f"{group}: {term}" if term else group
         names.append(None if group in smooth else name)
     rows = [i for i, name in enumerate(names) if name]
-    sds = {"SD": [names[i] for i in rows]} | {
-        k: variances[k][rows] for k in ("estimate", "lower", "upper")
-    }
+    sds = {
+        "learned" if {"ar1", "sigma_formula", "tails"} & {*variances["group"]} else "SD": [
+            names[i] for i in rows
+        ]
+    } | {k: variances[k][rows] for k in ("estimate", "lower", "upper")}
     return [dict(zip(("smooth", "edf"), zip(*smooths))), sds] if smooths else [sds]
 
 

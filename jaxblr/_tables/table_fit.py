@@ -5,7 +5,7 @@ import numbers
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -24,9 +24,9 @@ from . import (
     intake,
     marginal_means,
     report,
+    suggestions,
     table_data,
     table_priors,
-    variances,
 )
 from . import table as tables
 from . import untransform as untransforms
@@ -43,6 +43,7 @@ from .noise.answers import NoisyAnswers
 from .noise.data import NoisyData
 from .noise.model import Noisy
 from .noise.whitening import Table
+from .suggestions import Sample
 from .table import Frame, NativeTable
 from .table_data import TableData
 from .table_priors import TablePrior
@@ -63,6 +64,7 @@ class TableFit:
     _solution: TableSolution
     _mixed: Mixed | None = None  # only a formula with bars or smooths has it
     _noisy: Noisy | None = None  # or this instead, with ar1, sigma_formula or tails
+    _sample: Sample | None = None  # of the rows, until it is stored
 
     _advice: ClassVar[str] = " A TableFit has its own .predict, .coefficients and .update."
 
@@ -194,7 +196,7 @@ class TableFit:
         estimates.warn_if_open(status, fits.status[members])
         std = sums.std
         if isinstance(self._answers, MixedAnswers):
-            sums, std = self._answers.fixed(x[None])
+            sums, std = self._answers.weights(x[None], bool(self._options.by))
         return answers.per_group(self._keys, answers.of_sums(sums, std, level, signed=True))
 
     def means(
@@ -383,7 +385,7 @@ class TableFit:
             more = noisy_data.read(design, options, df, live, old.origin, noisy.tails, noisy.bases)
             noisy = noisy.plus(design, more)
         design = design.extended(df, np.flatnonzero(live))
-        return fitted(design, options, keys, data, self._next_prior, mixed or noisy)
+        return fitted(design, options, keys, data, self._next_prior, mixed or noisy, self._sample)
 
     @property
     def _next_prior(self) -> TablePrior:
@@ -393,8 +395,9 @@ class TableFit:
 
     @property
     def _members(self) -> Members:
-        """Those that were fitted."""
-        return np.arange(len(self._keys) if self._options.by else 1)
+        """Those that were fitted. Under a model of the noise, all groups share the first."""
+        count = len(self._keys) if self._options.by else 1
+        return np.zeros(count, int) if self._noisy else np.arange(count)
 
     @cached_property
     def _known_keys(self) -> dict[str, Any]:
@@ -462,9 +465,30 @@ class TableFit:
     def _cause(self) -> str:
         return self._solution.cause
 
+    @cached_property
+    def _suggestions(self) -> Sequence[str]:
+        """What the residuals suggest."""
+        if self._sample is None or not len(df := self._sample.df):
+            return ()
+        live, source, z = np.ones(len(df), bool), self._answers, []
+        with warnings.catch_warnings(action="ignore"):  # what the rows leave open is NaN
+            if self._noisy:
+                for chunk, mean, scale, noise in source.at_maximum(df, live):
+                    noise = noise * np.sqrt(chunk.noises())
+                    z.append(estimates.left_out(chunk.target(), mean, scale, noise)[2])
+            else:  # this needs no other fit
+                observed, latent, *_ = source.rows(df, live, "population", True)
+                y = self._design.values(self._design.formula.response, df, np.arange(len(df)))
+                z.append((y - observed.mean) / np.sqrt(observed.scale**2 - 2 * latent.scale**2))
+        groupings = [keys.columns for keys in (self._keys, *self._groupings) if keys.columns]
+        normal = not (self._noisy and self._noisy.noise.heavy)
+        return suggestions.of_residuals(
+            self._design, self._sample, np.concatenate(z), groupings, normal
+        )
+
     def _report(self) -> report.Report:
         options, facts = self._options, [f"{self._solution.rows:,.0f} rows"]
-        for keys in self._groupings:
+        for keys in () if options.by else self._groupings:
             facts += [f"{len(keys):,} groups by {':'.join(keys.columns)}"]
         if options.by:
             how = "pooled" if options.pool else "each alone"
@@ -503,6 +527,7 @@ class TableFit:
             *parts,
             last if self.converged else f"{last}, NOT converged",
             *filter(None, [self._cause]),
+            *self._suggestions,
         ]
 
     def __repr__(self) -> str:
@@ -519,26 +544,26 @@ def fitted(
     data: TableData,
     prior: TablePrior,
     held: MixedData | NoisyData | None = None,
+    sample: Sample | None = None,
 ) -> TableFit:
     """Solve, and warn of whatever went wrong."""
-    if options.pool and options.default_varying:
-        marked = variances.varying(data.groups.R, design.intercept)
-        options = options._replace(varying=tuple(marked.tolist()))
+    options = intake.with_varying(options, data, design)
+    made = partial(TableFit, design, options, keys, data, prior, _sample=sample)
     if isinstance(held, NoisyData):
         table = Table(design, options, data, prior, held)
-        noise, solution, whitening, made = noisy_model.learn(table)
-        model = TableFit(design, options, keys, data, prior, solution, None, Noisy(held, noise))
-        vars(model)["_answers"] = NoisyAnswers(table, noise, solution.estimates, whitening, made)
+        noise, solution, *parts = noisy_model.learn(table)
+        source = NoisyAnswers(table, noise, solution.estimates, *parts)
+        solution = source.with_population(solution) if options.by else solution
+        model = made(solution, _noisy=Noisy(held, noise))
+        vars(model)["_answers"] = source
     elif mixed := held:
         terms = MixedModel(design, options, data, prior, mixed)
         learned, mixture, solution = terms.learn()
-        model = TableFit(design, options, keys, data, prior, solution, Mixed(mixed, learned))
+        model = made(solution, Mixed(mixed, learned))
         # The factor is at hand, and would be slow to make again.
         vars(model)["_answers"] = MixedAnswers(terms, learned, solution.estimates, mixture)
     else:
-        model = TableFit(
-            design, options, keys, data, prior, solve(design, options, keys, data, prior)
-        )
+        model = made(solve(design, options, keys, data, prior))
     if lines := failures(model):
         warn("\n".join(lines))
     elif model._cause:

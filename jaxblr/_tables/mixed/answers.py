@@ -15,8 +15,10 @@ from ..._learning.mixed.mixture import Combinations, Marginal, Mixture
 from .. import estimates
 from ..answers import Answer, Draw, Draws, Live
 from ..design import Chunk
-from ..estimates import Estimates, Prediction, Student, Values
+from ..estimates import Estimates, Means, Prediction, Student, Values
 from ..table import Frame
+from ..table_priors import TablePrior
+from ..table_solution import TableSolution
 from . import queries, variances
 from .model import Learned, MixedModel
 from .queries import Query
@@ -115,19 +117,41 @@ class MixedAnswers:
             latent = Marginal._make(self._marginals(query, self._at_maximum)[0])
             yield chunk, latent.mean - chunk.offset, latent.scale, np.sqrt(self.learned.noise)
 
-    def fixed(self, X: Float[np.ndarray, "P D"]) -> tuple[Student, Values]:
-        """Combinations of the weights that do not vary, and their SDs."""
-        latent = Marginal._make(self._marginals(queries.of_dense(self.model, X))[0])
+    def weights(self, X: Float[np.ndarray, "P D"], grouped: bool) -> tuple[Student, Values]:
+        """Combinations of the fixed weights, or of those of each group of `by`, and their SDs."""
+        query = (queries.of_groups if grouped else queries.of_dense)(self.model, X)
+        latent = Marginal._make(self._marginals(query)[0])
         return _student(latent), latent.std
 
     def coefficients(self, level: float) -> Answer:
-        design = self.model.design
-        shown = design.term_of >= 0
-        w, std = self.fixed(np.eye(len(shown))[shown])
-        with np.errstate(divide="ignore"):
-            w = w._replace(dof=1 / (1 / w.dof + self.learned.doubts[shown] / 2))
+        design, grouped = self.model.design, bool(self.model.options.by)
+        w, std = self._shown(grouped)
+        terms = design.terms[: (design.term_of >= 0).sum()]
         values = {"mean": w.mean, "std": std, "scale": w.scale, "dof": w.dof, **w.ends(level)}
-        return {"term": design.terms[: shown.sum()], **values, "status": self._status(w.mean)}
+        return {"term": terms * (len(std) // len(terms)), **values, "status": self._status(w.mean)}
+
+    def _shown(self, grouped: bool) -> tuple[Student, Values]:
+        """The weights that have a name."""
+        shown = self.model.design.term_of >= 0
+        w, std = self.weights(np.eye(len(shown))[shown], grouped)
+        with np.errstate(divide="ignore"):
+            doubts = 0 if grouped else self.learned.doubts[shown]
+            return w._replace(dof=1 / (1 / w.dof + doubts / 2)), std
+
+    def with_population(self, solution: TableSolution) -> TableSolution:
+        """For groups that `by` names."""
+        model, (w, _) = self.model, self._shown(False)
+        root, (picked, basis) = (
+            np.zeros((len(w.mean),) * 2),
+            (model.groupings[0].picked, model.data.bases[0]),
+        )
+        root[np.ix_(picked, picked)] = basis @ model.system.units @ self.learned.root
+        root *= np.sqrt(self.learned.noise)
+        between = np.linalg.norm(root, axis=1)
+        means = Means(w.mean, np.where(w.dof > 2, w.std, w.scale), between, w.dof)
+        return solution._replace(
+            means=means, population=TablePrior(np.nan_to_num(w.mean), between, root)
+        )
 
     def variances(self, level: float) -> Answer:
         draws = variances.values(self.model, self._nodes)

@@ -108,6 +108,14 @@ def of_dense(model: MixedModel, X: Float[np.ndarray, "P E"]) -> Query:
     return Query(Z, X, np.zeros(n), np.zeros(n))
 
 
+def of_groups(model: MixedModel, X: Float[np.ndarray, "P D"]) -> Query:
+    """The same combinations of the weights of each group of `by`."""
+    count, values = len(model.data.keys[0]), X[:, model.groupings[0].picked] @ model.data.bases[0]
+    query = of_dense(model, np.tile(X, (count, 1)))
+    query.Z[0] = sparse.kron(sparse.eye_array(count), values, "csr")
+    return query
+
+
 def of_levels(model: MixedModel, t: int) -> Query:
     """Each effect at each level of a grouping."""
     count, basis = len(model.data.keys[t]), model.data.bases[t]

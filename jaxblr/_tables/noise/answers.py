@@ -65,14 +65,14 @@ class NoisyAnswers(MixedAnswers):
             if noise.heavy and table.options.integrate and table.options.sigma_y is None:
                 node._mixture.dof = noise.heavy.spare  # its fit took the scale as known
             self.nodes.append(node)
-        self._used = np.flatnonzero(noise.weights)
+        self._used = np.flatnonzero(noise.shares)
         super().__init__(self.nodes[0].model, noise.learned[0], fits)
 
     def _marginals(self, query: Query, mixture: Mixture | None = None) -> Both:
         return self._mixed([self.nodes[k]._marginals(query) for k in self._used])
 
     def _mixed(self, each: Sequence[Both]) -> Both:
-        weights, count = self.noise.weights[self._used], each[0].shape[-1]
+        weights, count = self.noise.shares[self._used], each[0].shape[-1]
         means, stds, scales, dofs = np.transpose(each, (2, 0, 1, 3)).reshape(4, len(weights), -1)
         apart = means - (mean := weights @ means)
         scale, dof = student_fit.fitted(weights, np.hypot(scales, apart), np.inf)
@@ -158,7 +158,7 @@ class NoisyAnswers(MixedAnswers):
 
     @property
     def _typical_phi(self) -> float:
-        return float(self.noise.weights @ self.noise.phis)
+        return float(self.noise.shares @ self.noise.phis)
 
     def _all_rows(self, *arguments: object) -> NewRows:
         query, S, places = zip(*(new for *_, new in self._new_rows(*arguments)))  # type: ignore[arg-type]
@@ -207,7 +207,7 @@ class NoisyAnswers(MixedAnswers):
         ]
 
         def draw(count: int, rng: np.random.Generator) -> Values:
-            chosen = rng.choice(len(each), count, p=self.noise.weights[self._used])
+            chosen = rng.choice(len(each), count, p=self.noise.shares[self._used])
             values = np.empty((count, len(new.S)))
             for k in np.unique(chosen):
                 values[chosen == k] = each[k].draw((chosen == k).sum(), rng)

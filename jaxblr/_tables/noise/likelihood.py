@@ -162,7 +162,7 @@ def climb(start: Trial, prior_sd: float, tol: float) -> tuple[Trial, bool]:
             there.x - here.x,
             gradient - (gradient := there.gradient() - shrinkage * there.x),
         )
-        # Powell's damping keeps the curvature positive, and lets it fall where the evidence is flat.
+        # Powell's damping keeps the curvature positive.
         pushed = curvature @ move
         if move @ fall < 0.2 * move @ pushed:
             fall += (pushed - fall) * (0.2 * move @ pushed - move @ fall) / (move @ (pushed - fall))

@@ -40,12 +40,12 @@ class Heavy(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """What was learned. The first node is the maximum, and its weight may be 0."""
+    """What was learned. The first node is the maximum, and its share may be 0."""
 
     used: Bool[np.ndarray, " N"]
     phis: Float[np.ndarray, " M"]
     gammas: Float[np.ndarray, "M P"]
-    weights: Float[np.ndarray, " M"]
+    shares: Float[np.ndarray, " M"]
     learned: Sequence[Learned]
     heavy: Heavy | None
     # Of φ, each gamma and the dof, as far as they are learned. None without an integral.

@@ -34,7 +34,7 @@ def table(
         dof = heavy.spare * heavy.dof / (heavy.dof + 3)
         factors *= np.sqrt(integral.drawn_noises(np.array(dof), dof))
     draws, weights = [], []
-    for model, learned, weight in zip(models, integrated.learned, integrated.weights):
+    for model, learned, weight in zip(models, integrated.learned, integrated.shares):
         assert learned.nodes
         draws.append(of_terms.values(model, learned.nodes))
         draws[-1][:, -1] *= factors
