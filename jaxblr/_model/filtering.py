@@ -167,7 +167,8 @@ def _kernel(
     fit = {"update": False, "summarized": False, "with_state": True, "cholesky": False}
     limits = accuracy.limits(dtype, d)._asdict()
     lengths = {"window": window or 0, "skipped": skipped}
-    return Kernel("filter", {**limits, **fit, **drift.constants(dtype), **lengths})
+    constants = {**limits, **fit, **drift.constants(dtype), **lengths, "backward": False}
+    return Kernel("filter", constants)
 
 
 _OPERATION = Operation(_filter, _declare, _kernel)

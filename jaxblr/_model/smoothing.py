@@ -4,11 +4,12 @@ With w = mean + T u, a row's filtered posterior is |R u|², and the next step ad
 standard normal e. With v = u + B e, reflections turn |e|² + |R (v - B e)|² into |C e + K v|² and a
 part in v alone. Later rows see only v, so their posterior |S v|² replaces that part. Eliminating e
 then leaves the S of u. Neither R nor B is ever inverted, so flat priors and singular steps are no
-special cases.
+special cases. `cpp/model/smoothing.h` is the same recursion in C++.
 """
 
 import dataclasses
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from .. import _backend
+from .._backend import Kernel, Operation
 from .._base.status import nan_unless, worst
 from .._linalg import householder, triangular
 from . import accuracy, drift, outputs, student
@@ -25,6 +27,21 @@ from .prior import Prior
 
 Square = Float[Array, "D D"]
 Means = Float[Array, "D K"]
+
+
+class _Path(NamedTuple):
+    factors: Float[Array, "N half D+1"]  # packed
+    means: Float[Array, "N D K"]  # of u
+
+
+class _Moves(NamedTuple):
+    """What a step of length 1 adds to u."""
+
+    root: Square
+    shift: Means
+    # Under a singular prior some directions of u move no weight, so the means say nothing of them.
+    # They are unknowns beside e, without a ridge. The other columns are 0.
+    hidden: Square | None
 
 
 def smoothed(path: Posterior, step: Prior, elapsed: Float[Array, " N"] | None) -> Posterior:
@@ -42,49 +59,62 @@ def smoothed(path: Posterior, step: Prior, elapsed: Float[Array, " N"] | None) -
 
 def _smooth(path: Posterior, step: Prior, elapsed: Array | None, dtype: DTypeLike) -> Posterior:
     path, step = _backend.cast((path, step), jnp.float64)
-    n, d, last = len(path.status), path._n_features, path[-1]
-    times = jnp.ones(n - 1) if elapsed is None else elapsed[1:].astype(float)
-    T, coordinates = last._basis, drift.coordinates(last._basis, d)
-    B = coordinates(step._basis.apply(jnp.eye(d)))
-    # A singular root has directions of u that move no weight, and the means say nothing of those.
-    # So they are unknowns beside e, without a ridge.
-    hidden = jnp.zeros((d, 0)) if T.root is None else jnp.eye(d) - coordinates(T.root)
-    is_hidden = hidden.diagonal() > 0.5
-    hidden, ridge = jnp.where(is_hidden, hidden, 0), jnp.diag(jnp.append(jnp.ones(d), ~is_hidden))
-    m = len(ridge)
+    (n, d, k), last = path._state.mean.shape, path[-1]
+    T, origin, coordinates = last._basis, last._state.mean, drift.coordinates(last._basis, d)
+    hidden = None
+    if T.root is not None:
+        hidden = jnp.eye(d) - coordinates(T.root)
+        hidden = jnp.where(hidden.diagonal() > 0.5, hidden, 0)
+    shift = jnp.broadcast_to(coordinates(step._mean_columns(d)), (d, k))
+    moves = _Moves(coordinates(step._basis.apply(jnp.eye(d))), shift, hidden)
+    filtered = _Path(path._state.factor, jax.vmap(coordinates)(path._state.mean - origin))
+    elapsed = jnp.ones(n) if elapsed is None else elapsed.astype(float)
+    factors, means = _backend.run(_BACKWARD, filtered, moves, elapsed)
 
-    def back(
-        later: tuple[Square, Means], row: tuple[Square, Means, Array]
-    ) -> tuple[tuple[Square, Means], tuple[Square, Means]]:
-        (S, mean), (R, filtered, time) = later, row
-        moves = jnp.hstack([B * safe_sqrt(time), hidden])
-        # The rows of S only give this matrix full rank. They change neither C nor K.
-        zeros = jnp.zeros((m, d))
-        rows = jnp.block([[ridge, zeros], [-R @ moves, R], [zeros.T, S]])
-        C, K = jnp.split(householder.full_rank(rows)[:m], [m], axis=1)
-        mean -= time * step._mean_columns(d)
-        mean += T.apply(moves @ triangular.solve(C, K @ coordinates(mean - filtered)))
-        # This is C + K moves, whose terms would cancel after a large step.
-        top = triangular.solve(C, ridge, transposed=True)
-        S = householder.full_rank(jnp.block([[top, K], [S @ moves, S]]))[m:, m:]
-        return (S, mean), (S, mean)
-
-    R, means = triangular.unpack(path._state.factor), path._state.mean
-    end = triangular.invertible(R[-1]), means[-1]
-    earlier = lax.scan(back, end, (R[:-1], means[:-1], times), reverse=True)[1]
-    factors, means = (jnp.concatenate([a, b[None]]) for a, b in zip(earlier, end))
-    factors *= nan_unless(triangular.determined(R[-1]).all())
+    factors *= nan_unless(triangular.determined(triangular.unpack(last._state.factor)).all())
+    means = origin + jax.vmap(T.apply)(means)
     magnitudes = lax.cummax(lax.stop_gradient(path._state.magnitude), reverse=True)
     return jax.vmap(partial(_posterior, last, dtype))(factors, means, magnitudes)
 
 
+def _backward(filtered: _Path, step: _Moves, elapsed: Float[Array, " N"]) -> _Path:
+    d = len(step.root)
+    hidden = jnp.zeros((d, 0)) if step.hidden is None else step.hidden
+    ridge = jnp.diag(jnp.append(jnp.ones(d), hidden.diagonal() == 0))
+    m = len(ridge)
+
+    def back(
+        later: tuple[Square, Means], row: tuple[_Path, Array]
+    ) -> tuple[tuple[Square, Means], _Path]:
+        (S, mean), ((packed, centre), time) = later, row
+        R, moves = triangular.unpack(packed), jnp.hstack([step.root * safe_sqrt(time), hidden])
+        # The rows of S only give this matrix full rank. They change neither C nor K.
+        zeros = jnp.zeros((m, d))
+        rows = jnp.block([[ridge, zeros], [-R @ moves, R], [zeros.T, S]])
+        C, K = jnp.split(householder.full_rank(rows)[:m], [m], axis=1)
+        mean -= time * step.shift
+        mean += moves @ triangular.solve(C, K @ (mean - centre))
+        # This is C + K moves, whose terms would cancel after a large step.
+        top = triangular.solve(C, ridge, transposed=True)
+        S = householder.full_rank(jnp.block([[top, K], [S @ moves, S]]))[m:, m:]
+        return (S, mean), _Path(triangular.pack(S), mean)
+
+    S, mean = triangular.invertible(triangular.unpack(filtered.factors[-1])), filtered.means[-1]
+    rows = jax.tree.map(lambda a: a[:-1], filtered), elapsed[1:]
+    earlier = lax.scan(back, (S, mean), rows, reverse=True)[1]
+    return _Path._make(
+        jnp.vstack([a, b[None]]) for a, b in zip(earlier, (triangular.pack(S), mean))
+    )
+
+
 def _posterior(
-    last: Posterior, dtype: DTypeLike, R: Square, mean: Means, magnitude: Float[Array, " K"]
+    last: Posterior, dtype: DTypeLike, packed: Array, mean: Means, magnitude: Float[Array, " K"]
 ) -> Posterior:
     """It has the noise and the evidence of the last, for which the offset takes R's determinant."""
     state = last._state
-    offset = state.offset + jnp.log(R.diagonal() / triangular.unpack(state.factor).diagonal()).sum()
-    state = state._replace(factor=triangular.pack(R), mean=mean, offset=offset, magnitude=magnitude)
+    own, old = (triangular.unpack(a).diagonal() for a in (packed, state.factor))
+    offset = state.offset + jnp.log(own / old).sum()
+    state = state._replace(factor=packed, mean=mean, offset=offset, magnitude=magnitude)
     post = dataclasses.replace(last, _state=state)
     statuses = _statuses(lax.stop_gradient(post), dtype)
     return dataclasses.replace(
@@ -106,3 +136,6 @@ def _statuses(post: Posterior, dtype: DTypeLike) -> Int[Array, " K"]:
 
 
 _SMOOTH = posterior_operation(_smooth)
+_BACKWARD = Operation(
+    _backward, lambda filtered, *_: filtered, lambda *_: Kernel("filter", {"backward": True})
+)

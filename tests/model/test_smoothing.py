@@ -163,6 +163,33 @@ def test_the_paths_agree_on_uneven_and_bad_steps(x64, batch):
                 assert_allclose(a, b, 1e-9, 1e-9)
 
 
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "batch, d, rank", [(9, 1, 0), (9, 3, 2), (1, 5, 5), (2, 35, 0), (1, 35, 30)]
+)
+def test_the_paths_agree_on_the_smoother(x64, batch, d, rank):
+    (X, Y), rng = ordinary(N, d, (2,), batch=(batch,)), np.random.default_rng(0)
+    root = rng.normal(size=(d, rank)) if rank else np.eye(d)
+    prior = (
+        blr.Prior.from_root(0.5, root) if rank else blr.Prior(0.5, np.r_[np.inf, np.ones(d - 1)])
+    )
+    step = blr.Prior.from_root(root[:, 0], root[:, :3] / 4)
+    run = lambda X, Y, time: blr.rolling(X, Y, prior, 0.5, drift=step, elapsed=time * ELAPSED)
+    paths = jax.vmap(run)(X, Y, (1 + np.arange(batch)) % 3)
+
+    def results():
+        post = jax.jit(lambda paths: paths.smoothed)(paths)
+        return post.status, post.mean, post.cov
+
+    with library.forced("jax"):
+        expected = results()
+    assert not expected[0].any()
+    for instructions in library.instruction_sets():
+        with library.forced(instructions):
+            for a, b in zip(results(), expected):
+                assert_allclose(a, b, 1e-9, 1e-9)
+
+
 def test_a_batch_is_smoothed_inside_vmap_or_after_it():
     X, y = ordinary(N, 2, batch=(3,), dtype="float32")
     run = lambda X, y, q: blr.rolling(X, y, FLAT, 0.5, drift=blr.Prior(0.0, q), elapsed=ELAPSED)

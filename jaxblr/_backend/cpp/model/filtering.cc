@@ -5,6 +5,7 @@
 
 #include "model/conditioning.h"
 #include "model/drift.h"
+#include "model/smoothing.h"
 
 namespace jaxblr::INSTRUCTION_SET {
 namespace {
@@ -425,6 +426,7 @@ using ReportedAlone = Filter<V, V>;
 }  // namespace
 
 void filter(const Call& call) {
+  if (call.constant("backward")) return smooth(call);
   const FilterArguments a(call);
   const double d = a.data.d, work = a.data.total_rows() * (1000 + d * d * (d + 20));
   if (d <= kMaxLaneFeatures)
