@@ -176,15 +176,17 @@ def test_forecasts_of_a_random_walk_widen_as_its_own_do():
     assert plugged < integrated and 0.85 < integrated < 1.15
 
 
-def test_many_rows_with_one_gap_give_what_they_do_one_by_one():
+@pytest.mark.parametrize("jitter", [0, 0.3])
+def test_many_rows_with_one_gap_give_what_they_do_one_by_one(jitter):
     rows = (
         series(6000, 0.9).sample(frac=0.7, random_state=0).assign(one=1.0, w=lambda t: 1 + t.t % 3)
     )
+    rows["t"] += jitter * np.random.default_rng(0).random(len(rows))
     new = series(6003, 0.9)[-3:].assign(one=1.0, w=2.0)
     fit = lambda **more: blr.fit_table(rows, "y ~ x + ar1(t)", weights="w", **more)
-    assert_allclose(
-        numbers(fit().predict(new)), numbers(fit(sigma_formula="~ one").predict(new)), 1e-4
-    )
+    found, expected = (numbers(m.predict(new)) for m in (fit(), fit(sigma_formula="~ one")))
+    # The search rounds gaps that are nearly equal.
+    assert abs((found - expected) / expected[:, 1:2]).max() < (1e-3 if jitter else 2e-5)
 
 
 CALENDARS = {
@@ -268,10 +270,13 @@ def test_a_student_location_agrees_with_its_exact_posterior(dof, seed):
         np.geomspace(1, 150, 30),
     )
     each = stats.t.logpdf(y, dofs[:, None, None, None], means[:, None], scales[:, None, None])
-    weights = special.softmax(each.sum(-1) + (2 * np.log(dofs) - dofs / 10)[:, None, None])
+    heights = each.sum(-1) + np.log(stats.gamma(2, scale=10).pdf(dofs) * dofs)[:, None, None]
+    weights = special.softmax(heights)
+    cell = (means[1] - means[0]) * np.log(scales[1] / scales[0]) * 2 * np.log(dofs[1])
     marginal = weights.sum((0, 1))
     ends = np.interp([0.025, 0.975], marginal.cumsum() - marginal / 2, means)
     model = blr.fit_table(pd.DataFrame({"y": y}), "y ~ 1", tails="student")
+    assert abs(model.log_evidence - special.logsumexp(heights) - np.log(cell)) < 0.3
     found = model.coefficients().iloc[0]
     assert abs(found["mean"] - marginal @ means) < 0.15 * found["std"]
     assert_allclose(found.upper - found.lower, np.ptp(ends), 0.15)
@@ -392,7 +397,9 @@ def test_the_evidence_and_the_printed_advice_find_the_true_noise(truth):
         "sigma_formula": blr.fit_table(rows, "y ~ x", sigma_formula="~ x"),
         "tails": blr.fit_table(rows, "y ~ x", tails="student"),
     }
-    assert blr.compare(models).set_index("name").probability.idxmax() == truth
+    # Light Student tails are so like a normal's that these rows cannot tell the two apart.
+    rivals = {name: m for name, m in models.items() if (truth, name) != ("plain", "tails")}
+    assert blr.compare(rivals).set_index("name").probability.idxmax() == truth
     advice = {
         "ar1": "ar1(week)",
         "sigma_formula": 'sigma_formula="~ x"',

@@ -31,9 +31,8 @@ class Query(NamedTuple):
     noise: Float[np.ndarray, " P"]  # a multiple of the noise's variance
 
     def combined(self, mix: sparse.csr_array) -> "Query":
-        return Query(
-            [mix @ Z for Z in self.Z], mix @ self.X, mix @ self.offset, mix**2 @ self.noise
-        )
+        noise = mix**2 @ self.noise if self.noise.any() else np.zeros(mix.shape[0])
+        return Query([mix @ Z for Z in self.Z], mix @ self.X, mix @ self.offset, noise)
 
     def plus(self, other: "Query") -> "Query":
         Z = [a + b for a, b in zip(self.Z, other.Z)]

@@ -111,6 +111,11 @@ class NoisyAnswers(MixedAnswers):
         design, data, spacing = self.table.design, self.table.data, self.whitening.spacing
         places = timeline.apart(live.sum())
         if spacing and not latent and live.any():
+            if (weights := self.table.options.weights) and weights not in df.columns:
+                raise ValueError(
+                    f"The fit was weighted, and under ar1 a row's mean depends on its weight. Add "
+                    f"the column {weights!r}, or pass latent=True."
+                )
             series = np.zeros(live.sum(), int)
             if data.series_keys is not None:
                 series = queries.levels(df, live, data.series_keys, unseen)[0]
@@ -135,7 +140,8 @@ class NoisyAnswers(MixedAnswers):
                 Z.resize(wider.shape)
             origin = rows.X[:, -len(self.table.design.terms)] * self.table.fixed.origin
             sds = np.exp((rows.S - self.whitening.centre) @ gamma) / np.sqrt(rows.weights)
-            factors = np.nan_to_num(-share * new.sds(gamma) / sds, posinf=0, neginf=0)
+            # A row of weight 0 has an infinite noise, of which the others tell nothing.
+            factors = -share * np.nan_to_num(new.sds(gamma), posinf=0) / sds
             beside = beside._replace(offset=beside.offset - origin)
             query = query.plus(beside.combined(sparse.diags_array(factors, format="csr")))
         return query

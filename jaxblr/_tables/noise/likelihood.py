@@ -25,6 +25,7 @@ Point = Float[np.ndarray, " P"]
 # rows tie, would otherwise have no maximum.
 MOST_Z, _MOST_LOG_SD = 9.0, 7.0
 _DIFFERENCE = 1e-4  # in z
+_ROUNDING = 1e-6  # if a step with a smaller gain fails, it is for the rounding of the evidence
 _MAX_STEPS, _HALVINGS = 200, 8
 
 
@@ -151,7 +152,7 @@ def climb(start: Trial, prior_sd: float, tol: float) -> tuple[Trial, bool]:
             abs(likelihood.columns @ step[likelihood.serial :]).max() / 2,
         ]
         step /= max(1, *np.abs(moves))
-        for halving in range(_HALVINGS):
+        for halving in range(_HALVINGS if gain > _ROUNDING else 1):
             with suppress(np.linalg.LinAlgError):
                 there = likelihood.at(here.x + step / 3**halving, here.precisions)
                 if height(there) > height(here):

@@ -71,6 +71,8 @@ def learn(table: Table) -> tuple[Noise, TableSolution, Whitening, list[tuple[Mix
         found = search.maximum(table, bar.update)
         top, likelihood = found.top, found.top.likelihood
         near, whitening = top.top.last.axes, likelihood.whitening
+        if whitening.rounded:
+            whitening = Whitening(table, found.used)
         heavy, gain = _working(found)
         points, weights, quantiles = top.x[None], np.ones(1), None
         if options.integrate:

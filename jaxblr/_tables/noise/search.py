@@ -46,7 +46,7 @@ def maximum(table: Table, tick: Callable[[], object]) -> Found:
         used, residuals = ~heavy.gross, first.residuals[0]
         squares = np.maximum(residuals[~used] ** 2, heavy.noises.variance)
         lost = -float(np.log(squares).sum() - (~used).sum() * np.log(heavy.noises.variance) / 2)
-    likelihood = Likelihood(Whitening(table, used), options, tick)
+    likelihood = Likelihood(Whitening(table, used, exact=False), options, tick)
     x, spacing = (
         np.zeros(likelihood.serial + likelihood.axes.shape[1]),
         likelihood.whitening.spacing,

@@ -69,7 +69,9 @@ class Chains:
     def sums(self, phi: float, sds: Each) -> tuple[Each, Each]:
         """The variance of each total's noise, and the sum of its shocks' squared variances."""
         carried, fresh, shocks = self.links(phi)
-        variances = (fresh * serial.accumulated(carried, sds[self.order], backward=True)) ** 2
+        own, unbounded = sds[self.order], np.isinf(sds[self.order])
+        effects = serial.accumulated(carried, np.where(unbounded, 0, own), backward=True)
+        variances = np.where(unbounded, np.inf, fresh * effects) ** 2
         return np.bincount(self.total, variances), np.bincount(self.total, variances**2 / shocks)
 
     def drawn(

@@ -24,6 +24,7 @@ from .data import NoisyData
 Each = Float[np.ndarray, " N"]
 
 _MANY_ALIKE = 8  # rows with one gap are replaced by a triangle if they are so many times more
+_ALIKE = 0.01  # in the log of a gap
 
 
 class Parameters(NamedTuple):
@@ -57,17 +58,20 @@ class Whitening:
         pairs: The rows that `now` and `before` number, times the roots of their weights.
         gaps: Between each two, in typical gaps.
         counts: How many rows each pair stands for.
+        rounded: Whether some gaps were rounded, which moves a maximum by under 1% of its SD.
         S: The centred columns of sigma_formula, for each of `pairs`.
     """
 
-    def __init__(self, table: Table, used: Bool[np.ndarray, " N"], in_time: bool = True) -> None:
+    def __init__(
+        self, table: Table, used: Bool[np.ndarray, " N"], in_time: bool = True, exact: bool = True
+    ) -> None:
         data, self.table = table.data, table
         self.rows = rows = data.rows if used.all() else data.rows.taken(used)
         n, self.spacing, self.centre = len(rows.y), None, rows.S.mean(0)
         self.pairs, self.S = data.residuals(rows), rows.S - self.centre
         self.now, self.before = np.arange(n), np.arange(-1, n - 1).clip(0)
         self.gaps, self.counts = np.full(n, np.inf), np.ones(n)
-        self._log_weight = 0.0
+        self._log_weight, self.rounded = 0.0, False
         if table.options.weights:
             self.pairs = self.pairs.combined(
                 sparse.diags_array(np.sqrt(rows.weights), format="csr")
@@ -80,24 +84,34 @@ class Whitening:
             self.spacing = Spacing.of(gaps[gaps < np.inf])
             self.gaps = gaps / self.spacing.typical
             if data.tails == "normal" and not (self.S.size or self.pairs.Z):
-                self._compress()
+                self._compress(exact)
         self.pairs = self.pairs._replace(X=np.ascontiguousarray(self.pairs.X))
 
-    def _compress(self) -> None:
-        """Pairs with one gap are whitened alike, so any with the same sums of products serve."""
-        X, offset = self.pairs.X, self.pairs.offset
-        width = 2 * (X.shape[1] + 1)
-        beside = lambda rows: (
-            np.stack([c[r] for r in (rows, self.before[rows]) for c in (*X.T, offset)]).T
-        )
-        distinct, sizes = np.unique(self.gaps, return_counts=True)
-        if not (many := sizes > _MANY_ALIKE * width).any():
+    def _compress(self, exact: bool) -> None:
+        """Pairs with one gap are whitened alike, so any with the same sums of products serve.
+
+        Unless it is `exact`, gaps that differ by less than a percent count as one.
+        """
+        columns = *self.pairs.X.T, self.pairs.offset
+        beside = lambda rows: np.stack([c[r] for r in (rows, rows - 1) for c in columns]).T
+        width = 2 * len(columns)
+        bins = (np.log(self.gaps).clip(-50, 50) / _ALIKE + 50.5 / _ALIKE).astype(np.int16)
+        sizes = np.bincount(bins)
+        order, ends = np.argsort(bins, kind="stable"), sizes.cumsum()
+        alone, tops, gaps, counts = np.ones(len(bins), bool), [], [], []
+        for k in np.flatnonzero(sizes > _MANY_ALIKE * width):
+            rows = order[ends[k] - sizes[k] : ends[k]]
+            own = self.gaps[rows]
+            if (equal := own.min() == own.max()) or not exact:
+                tops.append(tall_triangle(beside, rows))
+                gaps.append(own[0] if equal else own.mean())
+                counts.append(len(rows) / width)
+                alone[rows], self.rounded = False, self.rounded or not equal
+        if not tops:
             return
-        rest = np.flatnonzero(~np.isin(self.gaps, distinct[many]))
-        tops = [tall_triangle(beside, np.flatnonzero(self.gaps == gap)) for gap in distinct[many]]
-        both = np.vstack([beside(rest), *tops]).reshape(-1, width // 2)
-        self.gaps = np.append(self.gaps[rest], distinct[many].repeat(width))
-        self.counts = np.append(np.ones(len(rest)), sizes[many].repeat(width) / width)
+        both = np.vstack([beside(np.flatnonzero(alone)), *tops]).reshape(-1, len(columns))
+        self.gaps = np.append(self.gaps[alone], np.repeat(gaps, width))
+        self.counts = np.append(self.counts[alone], np.repeat(counts, width))
         self.pairs = Query([], both[:, :-1], both[:, -1], np.zeros(len(both)))
         self.now, self.before = np.arange(len(both)).reshape(-1, 2).T
         self.S = np.zeros((len(both), 0))
