@@ -91,7 +91,7 @@ def _fitted(prior: TablePrior, sigma: float | None, data: Series, integrate: boo
     weights = mask * (1.0 if weights is None else weights)
     walk = _walk(prior, data)
     times = data.gaps.cumsum()[np.unique(data.time[weights > 0])]
-    still, rss = _without_steps(walk, sigma)
+    still, residual = _without_steps(walk, sigma)
     dependent = still.open.directions[-1].any(0)
     spare = int(np.count_nonzero(weights) - (prior.flat & ~dependent).sum())
     if still.status[0] >= Status.IMPROPER or (spare < 1 and len(times) > 1):
@@ -99,13 +99,13 @@ def _fitted(prior: TablePrior, sigma: float | None, data: Series, integrate: boo
 
     squares = weights @ X**2
     rounding = accuracy.PARTIAL_RESIDUAL * np.sqrt(weights @ y**2) or estimates.NO_UNIT
-    spread = max(np.sqrt(rss), rounding) / np.sqrt(max(spare, 1))
+    spread = max(residual, rounding) / np.sqrt(max(spare, 1))
     noise, dof = (sigma, np.inf) if sigma else (spread, spare)
     # A prior for the dependent columns changes no answer that the rows determine.
     scale = np.where(dependent, noise / np.sqrt(np.where(squares > 0, squares, 1)), prior.scale)
     walk = walk._replace(prior=prior._replace(scale=scale).whole())
     # If constant weights fit the rows exactly, there is no noise with which to compare a step.
-    shown = (squares > 0) & (len(times) > 1) & (sigma is not None or np.sqrt(rss) > rounding)
+    shown = (squares > 0) & (len(times) > 1) & (sigma is not None or residual > rounding)
     effects = np.zeros(len(scale))
     if (moves := shown & (scale > 0)).any():
         effects[moves] = np.sqrt(squares[moves] / len(times) * np.diff(times).mean())
@@ -122,11 +122,11 @@ def _fitted(prior: TablePrior, sigma: float | None, data: Series, integrate: boo
 
 
 def _without_steps(walk: Walk, sigma: float | None) -> tuple[Estimates, float]:
-    """The fit that shows which weights are open, and the sum of its squared residuals."""
+    """The fit that shows which weights are open, and the norm of its residuals."""
     (n, d, _), unit = walk.rows.sizes, sigma or float(abs(walk.rows.y).max()) or 1.0
     last = drift.filtered(walk, np.append(unit, np.zeros(d))[None], None if sigma else 0.0, n - 1)
     last = jax.tree.map(lambda a: np.asarray(a)[0], last)
-    return estimates.of_posteriors(last, partial=True), unit**2 * last._state.rss.high.item()
+    return estimates.of_posteriors(last, partial=True), unit * last._state.rss.high.item() ** 0.5
 
 
 def _walk(prior: TablePrior, data: Series) -> Walk:

@@ -230,6 +230,9 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=words):
             learned(table, "y ~ x", **options)
+    for huge in table.assign(y=table.y * 1e200), table.assign(x=table.x * 1e200):
+        with pytest.raises(ValueError, match="squares overflow"):
+            learned(huge, "y ~ x")
     with pytest.raises(TypeError, match="Convert it to dates, or to numbers"):
         learned(table.assign(t=pd.Categorical(list("abcdefghi"), ordered=True)), "y ~ x")
     fit = learned(table, "y ~ x", drift=None)
