@@ -17,6 +17,7 @@ nav:
   - How-to guides:
       - Tables and formulas: tables.md
       - Groups and mixed models: groups.md
+      - Correlated, unequal or heavy-tailed noise: noise.md
       - The estimator and plots: everyday.md
       - Learning the noise and the prior: learning.md
       - Smooths and structured priors: priors.md

@@ -64,6 +64,25 @@ def mixed():
     ]
 
 
+def drifts():
+    step, times = blr.Prior.from_root(0.01, np.tri(3, 2) / 8), i[:9] % 3
+    uneven = lambda: blr.rolling(X[:9], y[:9], blr.Prior(), 1.0, drift=step, elapsed=times)
+    options = {"order": "t", "by": "g", "drift": "learned"}
+    return [
+        ("uneven_drift", uneven),
+        ("rolling_drift", lambda: blr.rolling_table(stored_options.ROWS, "y ~ x", **options)),
+    ]
+
+
+def noises():
+    fit = lambda formula, **options: partial(blr.fit_table, stored_options.ROWS, formula, **options)
+    both = {"sigma_formula": "~ x", "tails": "student", "integrate": False}
+    return [
+        ("table_serial", fit("y ~ x + ar1(t, by=g)", weights="w")),
+        ("table_heavy", fit("y ~ x + ar1(t, by=g)", by="g", varying="intercept", **both)),
+    ]
+
+
 def of_large_problems():
     """Their shapes are those of no other fixture, since programs are cached by their shapes."""
     tall, wide = form_rows(4, 12), form_rows(9, 5)
@@ -91,4 +110,5 @@ def as_if_large(make):
 
 if __name__ == "__main__":
     makers = {"kinds": kinds, "shared": shared_designs, "marginals": marginals, "mixed": mixed}
+    makers |= {"drifts": drifts, "noises": noises}
     stored_options.write(stored_options.HERE / "version3" / sys.argv[1], makers[sys.argv[1]](), ())

@@ -107,6 +107,8 @@ def answers(name, value):
             return _of_a_table(name, value)
     if name == "shapes":
         return {"shape": jax.eval_shape(lambda post: post.cov, value).shape}
+    if name == "uneven_drift":
+        return {"mean": value.smoothed.mean, "std": value.smoothed.std}
     if name == "correlated_summary":
         return {"noise_cov": blr.condition(value, blr.Prior(), 1.0, noise_dof=3).noise_cov}
     if name == "correlated_predictive":
@@ -150,6 +152,12 @@ def _of_a_table(name, model):
         frames["contrast"] = model.contrast({"x": 2})
         frames["totals"] = model.predict(rows, total_by="h")
         frames["residuals"] = model.residuals(rows)
+    if name == "rolling_drift":
+        frames |= {"smoothed": model.coefficients(smoothed=True), "variances": model.variances()}
+    if name in ("table_serial", "table_heavy"):
+        frames["forecast"] = model.predict(rows.assign(t=rows.t + 100 * (i[: len(rows)] % 2) - 0.5))
+    if name == "table_serial":
+        frames["variances"] = model.variances()
     for title, frame in frames.items():
         for column in nw.from_native(frame).iter_columns():
             if column.dtype.is_numeric():

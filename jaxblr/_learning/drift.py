@@ -21,7 +21,7 @@ from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.prior import Prior
 from .mixed import sampler
-from .mixed.integral import _recombined
+from .mixed.integral import recombined
 from .mixed.sampler import Each
 from .terms import lattice
 
@@ -111,7 +111,7 @@ def learn(evidence: Evidence, times: int, reach: float) -> Drift:
     draws = np.ones((len(sds), 1))
     if evidence.dof < np.inf:
         draws = np.sqrt(evidence.dof / special.chdtri(evidence.dof, lattice.points(1)))
-    chosen, shares = _recombined(_moments(sds[:, evidence.free], weights), weights)
+    chosen, shares = recombined(_moments(sds[:, evidence.free], weights), weights)
     return Drift(best, Nodes(sds * draws, weights), Nodes(sds[chosen], shares), bounded)
 
 

@@ -18,13 +18,12 @@ from .._base.rows import Rows
 from .._base.status import Status
 from .._learning import drift
 from .._learning.drift import Nodes, Walk
-from .._learning.mixed import student_fit
+from .._learning.mixed import sampler, student_fit
 from .._model import accuracy, smoothing
 from .._model.posterior import Posterior
 from .._model.prior import Prior
 from . import estimates
 from .estimates import Estimates, Forecast, Marginals, Members, Student, Values
-from .mixed.variances import _quantiles
 from .table_priors import TablePrior
 
 NORMALS = np.linspace(-3, 3, 31)  # where the quantiles of the SDs are kept
@@ -37,7 +36,7 @@ class Mixtures(Marginals):
 
     def marginals(self, members: Members) -> tuple[Student, Int[np.ndarray, "P D"]]:
         weights = Student(self.mean[members], self.scale[members], self.dof[members])
-        return estimates._unless_open(weights, self.status[members, None], self.open[members])
+        return estimates.unless_open(weights, self.status[members, None], self.open[members])
 
 
 class Series(NamedTuple):
@@ -116,7 +115,9 @@ def _fitted(prior: TablePrior, sigma: float | None, data: Series, integrate: boo
 
     nodes = kept if integrate else Nodes(best[None], np.ones(1))
     answers = _answers(walk, data, nodes, dof if integrate else np.inf, still)
-    quantiles = np.array([_quantiles(a, draws.weights, special.ndtr(NORMALS)) for a in draws.sds.T])
+    quantiles = np.array(
+        [sampler.weighted_quantiles(a, draws.weights, special.ndtr(NORMALS)) for a in draws.sds.T]
+    )
     known = np.where(np.append(True, shown | (scale == 0)), 1, np.nan)
     return Found(*answers, (best * known)[None], (quantiles * known[:, None])[None])
 
@@ -167,7 +168,7 @@ def _answers(
         noise = nodes.sds[:, :1] ** 2 / (1 if weights is None else weights)
     new, status = _mixed(nodes.weights, ahead._replace(variance=ahead.variance + noise), dof)
     open = still.open.of_rows(np.zeros(len(X), int), X)
-    new, status = estimates._unless_open(new, np.maximum(status, still.status), open)
+    new, status = estimates.unless_open(new, np.maximum(status, still.status), open)
     # A forecast has one dof. Of its x'w it shows only the SD, which this scale keeps.
     ratio = (1 - 2 / new.dof) / (1 - 2 / dof) if dof > 2 else 1
     squares = nodes.weights @ (ahead.variance + (ahead.mean - new.mean) ** 2)

@@ -241,10 +241,10 @@ class Marginals(NamedTuple):
     def marginals(self, members: Members) -> tuple[Student, Int[np.ndarray, "P D"]]:
         """As those of `Estimates`."""
         weights = Student(self.mean[members], self.scale[members], self.dof[members, None])
-        return _unless_open(weights, self.status[members, None], self.open[members])
+        return unless_open(weights, self.status[members, None], self.open[members])
 
 
-def _unless_open(
+def unless_open(
     values: Student, status: np.ndarray, open: np.ndarray
 ) -> tuple[Student, np.ndarray]:
     status = np.where(open, np.maximum(status, np.int32(Status.IMPROPER)), status)
@@ -275,7 +275,7 @@ class Estimates(NamedTuple):
     ) -> tuple[Student, np.ndarray]:
         dof, status = self.dof[members], self.status[members]
         scale = np.where((dof == 0) & (squares > 0), np.inf, np.sqrt(squares))
-        return _unless_open(Student(mean, scale, dof), status, unknown)
+        return unless_open(Student(mean, scale, dof), status, unknown)
 
     def kept_marginals(self) -> Marginals:
         members = np.arange(len(self.status))

@@ -213,7 +213,7 @@ class Reader:
     def _serial(self, node: ast.Call, text: str) -> Call:
         given = [k.value for k in node.keywords if k.arg == "by"]
         listed = [part for value in given for part in getattr(value, "elts", [value])]
-        by = [
+        by: list[Any] = [
             part.value if isinstance(part, ast.Constant) else self._read(part, whole=True)
             for part in listed
         ]

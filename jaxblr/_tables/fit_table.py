@@ -40,7 +40,7 @@ def fit_table(
     reml: bool = True,
     integrate: bool = True,
     sigma_formula: str | None = None,
-    tails: Literal["normal", "student"] | float = "normal",
+    tails: str | float = "normal",
 ) -> TableFit:
     """Fit a formula such as `"np.log(wage) ~ gender * union + s(age) + (1 | firm)"` to a table.
 

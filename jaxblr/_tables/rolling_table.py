@@ -123,8 +123,8 @@ def rolling_table(
 
     Args:
         table: A pandas, Polars or Arrow table, with its rows in any order.
-        formula: As in `fit_table`, without bars or smooths. Only with a drift may its transforms
-            take constants from the data.
+        formula: As in `fit_table`, without bars, smooths or ar1. Only with a drift may its
+            transforms take constants from the data.
         order: The column of times, numbers or ordered categories. Rows that tie never forecast each
             other.
         window: Each fit has the last so many rows, or those within a duration such as `"30D"`.
@@ -236,9 +236,9 @@ def _require_causal(
     formula: formulas.Formula, prior: str, sigma: float | None, learns: bool
 ) -> None:
     """A fit that `learns` its drift has seen all the rows, so its transforms may see them too."""
-    if formula.mixed:
+    if terms := formula.bars or formula.smooths or [*filter(None, [formula.serial])]:
         raise ValueError(
-            f"{(formula.bars or formula.smooths)[0].text} learns a variance from the whole table, "
+            f"{terms[0].text} learns a variance from the whole table, "
             "so forecasts would look ahead. Use fit_table, or pass groups as by=."
         )
     if prior == "learned":

@@ -4,6 +4,7 @@ A finding needs odds of about a thousand to one, and a size that would change an
 """
 
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -16,7 +17,10 @@ from .._learning.noise.mixing import Noises, Residuals
 from . import clock, expressions
 from . import table as tables
 from .design import Design
+from .estimates import left_out
 from .formula import quoted
+from .group_answers import GroupAnswers
+from .mixed.answers import MixedAnswers
 from .table import Frame, NativeTable
 
 Values = Float[np.ndarray, " M"]
@@ -50,6 +54,19 @@ def sample(table: NativeTable, design: Design, df: Frame, live: Bool[np.ndarray,
     return Sample(df[rows], times)
 
 
+def standardised(design: Design, answers: GroupAnswers | MixedAnswers, df: Frame) -> Values:
+    """The residuals of fitted rows over their SDs, or NaN if a row decides its own fit."""
+    live, z = np.ones(len(df), bool), []
+    with warnings.catch_warnings(action="ignore"):
+        if not design.formula.serial:  # this needs no other fit
+            observed, latent, *_ = answers.rows(df, live, "population", True)
+            y = design.values(design.formula.response, df, np.arange(len(df)))
+            return (y - observed.mean) / np.sqrt(observed.scale**2 - 2 * latent.scale**2)
+        for chunk, mean, scale, noise in answers.at_maximum(df, live):
+            z.append(left_out(chunk.target(), mean, scale, noise * np.sqrt(chunk.noises()))[2])
+    return np.concatenate(z)
+
+
 def of_residuals(
     design: Design, own: Sample, z: Values, groupings: Sequence[Sequence[str]], normal: bool
 ) -> list[str]:
@@ -71,7 +88,7 @@ def of_residuals(
             z, df = (z[after] - correlation * z[before]), df[after]
     if term := _unequal(design, df, z, groupings):
         found.append(
-            f'The size of the residuals changes with {term}. Put that in sigma_formula="~ {term}".'
+            f'The size of the residuals changes with {term}. Put that in sigma_formula="~{term}".'
         )
     if normal and _heavy(z):
         found.append('The residuals have heavy tails. Pass tails="student".')

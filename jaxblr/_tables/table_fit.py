@@ -133,9 +133,10 @@ class TableFit:
         """
         data, each = needing(self._data, "r_squared"), bool(self._options.by) > self._options.pool
         fits, total = self._solution.estimates, explained.total(data, self._design.intercept, each)
-        source = self._answers
-        mixed = isinstance(source, MixedAnswers)
-        left = source.residual if mixed else explained.residual(data, fits, each)
+        if isinstance(self._answers, MixedAnswers):
+            left: Any = self._answers.residual
+        else:
+            left = explained.residual(data, fits, each)
         with np.errstate(all="ignore"):
             return 1 - left / total if each else float(1 - left / total)
 
@@ -470,21 +471,10 @@ class TableFit:
         """What the residuals suggest."""
         if self._sample is None or not len(df := self._sample.df):
             return ()
-        live, source, z = np.ones(len(df), bool), self._answers, []
-        with warnings.catch_warnings(action="ignore"):  # what the rows leave open is NaN
-            if self._noisy:
-                for chunk, mean, scale, noise in source.at_maximum(df, live):
-                    noise = noise * np.sqrt(chunk.noises())
-                    z.append(estimates.left_out(chunk.target(), mean, scale, noise)[2])
-            else:  # this needs no other fit
-                observed, latent, *_ = source.rows(df, live, "population", True)
-                y = self._design.values(self._design.formula.response, df, np.arange(len(df)))
-                z.append((y - observed.mean) / np.sqrt(observed.scale**2 - 2 * latent.scale**2))
+        z = suggestions.standardised(self._design, self._answers, df)
         groupings = [keys.columns for keys in (self._keys, *self._groupings) if keys.columns]
         normal = not (self._noisy and self._noisy.noise.heavy)
-        return suggestions.of_residuals(
-            self._design, self._sample, np.concatenate(z), groupings, normal
-        )
+        return suggestions.of_residuals(self._design, self._sample, z, groupings, normal)
 
     def _report(self) -> report.Report:
         options, facts = self._options, [f"{self._solution.rows:,.0f} rows"]
@@ -551,8 +541,8 @@ def fitted(
     made = partial(TableFit, design, options, keys, data, prior, _sample=sample)
     if isinstance(held, NoisyData):
         table = Table(design, options, data, prior, held)
-        noise, solution, *parts = noisy_model.learn(table)
-        source = NoisyAnswers(table, noise, solution.estimates, *parts)
+        noise, solution, whitening, nodes = noisy_model.learn(table)
+        source = NoisyAnswers(table, noise, solution.estimates, whitening, nodes)
         solution = source.with_population(solution) if options.by else solution
         model = made(solution, _noisy=Noisy(held, noise))
         vars(model)["_answers"] = source

@@ -402,7 +402,7 @@ def test_the_evidence_and_the_printed_advice_find_the_true_noise(truth):
     assert blr.compare(rivals).set_index("name").probability.idxmax() == truth
     advice = {
         "ar1": "ar1(week)",
-        "sigma_formula": 'sigma_formula="~ x"',
+        "sigma_formula": 'sigma_formula="~x"',
         "tails": 'tails="student"',
     }
     shown = lambda model: [

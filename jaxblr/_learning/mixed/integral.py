@@ -51,7 +51,7 @@ def integral(last: Scores, tick: Callable[[], object]) -> Integral:
         found = sampler.sample(density.height, *density.start())
     weights = found.weights
     nodes = Nodes(density.roots, np.where(weights > 0, density.noises, last.fitted.noise), weights)
-    chosen, shares = _recombined(density.moments(weights), weights)
+    chosen, shares = recombined(density.moments(weights), weights)
     kept = Nodes(nodes.roots[chosen], nodes.noises[chosen], shares)
     if not exact:
         kept = kept._replace(roots=np.where(system.is_eliminated, _held(last, nodes), kept.roots))
@@ -114,7 +114,7 @@ def doubts(last: Scores, found: Integral, X: Float[np.ndarray, "D E"]) -> Float[
     return spreads
 
 
-def _recombined(moments: Float[np.ndarray, "N F"], weights: Each) -> tuple[np.ndarray, np.ndarray]:
+def recombined(moments: Float[np.ndarray, "N F"], weights: Each) -> tuple[np.ndarray, np.ndarray]:
     """A few of the nodes, and weights with which they have the same main moments as all.
 
     By Carathéodory's theorem, one more node than there are moments is enough.

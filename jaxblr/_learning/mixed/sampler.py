@@ -59,6 +59,11 @@ def sample(
     return Sample(nodes, weights, log_terms)
 
 
+def weighted_quantiles(values: Each, weights: Each, tails: np.ndarray) -> np.ndarray:
+    order = np.argsort(values)
+    return np.interp(tails, np.cumsum(weights[order]) - weights[order] / 2, values[order])
+
+
 def along(height: Height, centre: float, width: float) -> tuple[Float[np.ndarray, " Z"], float]:
     """The quantiles at `NORMALS` of a density in one dimension, and the log of its integral."""
     quantiles, middle = (

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from scipy import linalg
 
 from ..._learning.mixed.integral import Nodes
+from ..._learning.mixed.sampler import weighted_quantiles
 from ..._learning.mixed.sums import spans
 from ..answers import Answer
 from ..estimates import checked_level
@@ -20,7 +21,7 @@ def table(
 ) -> Answer:
     """`draws` are weighted `values`."""
     (i, j), tails = _entries(model), (1 + checked_level(level) * np.array([-1, 1])) / 2
-    lower, upper = np.transpose([_quantiles(a, weights, tails) for a in draws.T])
+    lower, upper = np.transpose([weighted_quantiles(a, weights, tails) for a in draws.T])
     return {
         "group": [*(model.labels[k][0] for k in i), "noise"],
         "term": [*(model.labels[k][1] for k in i), None],
@@ -52,11 +53,6 @@ def values(model: MixedModel, nodes: Nodes) -> Float[np.ndarray, "N P+1"]:
     with np.errstate(invalid="ignore"):  # a variance of 0 has no correlation
         correlations = np.clip(cov[:, i, j] / (sds[:, i] * sds[:, j]), -1, 1)
     return np.hstack([np.where(i == j, sigma * sds[:, i], correlations), sigma])
-
-
-def _quantiles(values: np.ndarray, weights: np.ndarray, tails: np.ndarray) -> np.ndarray:
-    order = np.argsort(values)
-    return np.interp(tails, np.cumsum(weights[order]) - weights[order] / 2, values[order])
 
 
 def _edf(model: MixedModel, learned: Learned) -> Float[np.ndarray, " K"]:

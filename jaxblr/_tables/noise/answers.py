@@ -65,7 +65,7 @@ class NoisyAnswers(MixedAnswers):
             if noise.heavy and table.options.integrate and table.options.sigma_y is None:
                 node._mixture.dof = noise.heavy.spare  # its fit took the scale as known
             self.nodes.append(node)
-        self._used = np.flatnonzero(noise.shares)
+        self._used = np.flatnonzero(noise.shares).tolist()
         super().__init__(self.nodes[0].model, noise.learned[0], fits)
 
     def _marginals(self, query: Query, mixture: Mixture | None = None) -> Both:

@@ -120,8 +120,9 @@ def read(
         series,
         design.steps(df, rows) if formula.serial else np.zeros(n),
     )
-    series_keys = series_keys if formula.series else None
-    return NoisyData(tails, keys, bases, series_keys, _in_order(design, kept, rows))
+    return NoisyData(
+        tails, keys, bases, series_keys if formula.series else None, _in_order(design, kept, rows)
+    )
 
 
 def _in_order(design: Design, rows: KeptRows, positions: np.ndarray | None) -> KeptRows:
