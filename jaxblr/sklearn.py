@@ -16,6 +16,7 @@ from ._base.status import warn
 from ._batch.training_data import Array, TrainingData, require_plain
 from ._learning.learn import ScaleMode, learn, learn_from_summary
 from ._learning.learned import Learned
+from ._learning.noise.tails import checked
 from ._model import outputs
 from ._model.predict import predict, predict_cov
 from ._model.predictive import Predictive
@@ -51,6 +52,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             and with `standardize` per SD of each column. `inf` leaves a coefficient unpenalised.
         sigma_y: If given, the noise SD is held at this value.
         noise_dof: If given, the noise is integrated out, and intervals are Student-t.
+        tails: `"student"` for Student-t noise, which outliers hardly move, or its degrees of
+            freedom. The estimator then keeps its rows, so that `partial_fit` can weigh them again.
         integrate: Whether the intervals count the uncertainty of the learned scale and noise.
         standardize: Whether a learned scale applies to the columns divided by their SDs, so that
             their units do not matter. The attributes are in the columns' own units either way.
@@ -64,6 +67,8 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         intercept_std_ (float): Its posterior SD.
         prior_scale_ (ndarray): The learned prior SD of each coefficient.
         sigma_y_ (float): The noise SD: the `sigma_y` of the posterior.
+        tail_dof_ (float): The degrees of freedom of the noise, infinite under normal tails. Under
+            heavy ones, `sigma_y_` is the Student-t's scale.
         log_evidence_ (float): The log marginal likelihood, summed over the outputs.
         converged_ (bool): Whether the search reached a maximum for every output.
         n_features_in_ (int): The number of features.
@@ -89,6 +94,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         prior_scale: Input = 1.0,
         sigma_y: Input | None = None,
         noise_dof: float | None = None,
+        tails: str | float = "normal",
         integrate: bool = True,
         standardize: bool = True,
         max_steps: int | None = None,
@@ -99,6 +105,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.prior_scale = prior_scale
         self.sigma_y = sigma_y
         self.noise_dof = noise_dof
+        self.tails = tails
         self.integrate = integrate
         self.standardize = standardize
         self.max_steps = max_steps
@@ -148,16 +155,18 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__(), _version=VERSION)
         if "_seen" in state:
-            data, origin, heaviest = self._seen
+            data, origin, heaviest, counts = self._seen
             rows = {"summary": data} if isinstance(data, Summary) else {"X": data[0], "Y": data[1]}
-            state["_seen"] = rows | {"origin": origin, "heaviest": heaviest}
+            state["_seen"] = rows | {"origin": origin, "heaviest": heaviest, "counts": counts}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = migrations.current_estimator(state)
         if seen := state.get("_seen"):
             data = seen["summary"] if "summary" in seen else (seen["X"], seen["Y"])
-            state["_seen"] = TrainingData(data, seen["origin"], seen["heaviest"])
+            state["_seen"] = TrainingData(
+                data, seen["origin"], seen["heaviest"], seen.get("counts")
+            )
         super().__setstate__(state)
 
     def _add(self, X: Input, y: Input, sample_weight: Input | None, first: bool) -> Self:
@@ -184,9 +193,15 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise ValueError(f"Rows of y had shape {self._outputs} at first, got {y.shape[1:]}.")
         elif bool(self.fit_intercept) != (self._seen.origin is not None):
             raise ValueError("fit_intercept cannot change between calls of partial_fit. Use fit.")
+        heavy = checked(self.tails) != "normal"
+        if heavy and isinstance(draft._seen.data, Summary):
+            raise ValueError(
+                "Heavy tails need the earlier rows, but under normal tails only their sums were "
+                "kept. Use fit."
+            )
 
         with jax.enable_x64(True):
-            draft._seen = draft._seen.added(X, y.reshape(len(y), -1), counts)
+            draft._seen = draft._seen.added(X, y.reshape(len(y), -1), counts, heavy)
             draft._keep([draft._learn(draft._seen.data, k) for k in range(y.size // len(y))])
         draft._warn(counts)
         self.__dict__ = draft.__dict__
@@ -220,16 +235,16 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 inputs.shaped("sigma_y", noise, "a scalar, or one per output", (), self._outputs)
             )
             noise = noise[k] if noise.ndim else noise
-        names = "scale_mode", "noise_dof", "integrate", "max_steps", "tol"
+        names = "scale_mode", "noise_dof", "tails", "integrate", "max_steps", "tol"
         options = {name: getattr(self, name) for name in names}
         # With no row to spare, nothing is known of the noise. The means still are.
         lacking = np.isinf(scale).sum() - self._seen.n
         if self.integrate and noise is None and lacking >= 0:
-            options |= {"integrate": False, "noise_dof": lacking + _NO_DOF}
+            options |= {"integrate": False, "noise_dof": lacking + _NO_DOF, "tails": "normal"}
         if isinstance(data, Summary):
             summary = cast(Summary, outputs.of_data((data,), k)[0])
             return learn_from_summary(summary, prior, noise, **options)
-        return learn(data[0], data[1][:, k], prior, noise, **options)
+        return learn(data[0], data[1][:, k], prior, noise, counts=self._seen.counts, **options)
 
     def _keep(self, learned: list[Learned]) -> None:
         d, each = self.n_features_in_, lambda f: np.array([f(one) for one in learned])
@@ -241,6 +256,7 @@ class BayesianLinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.coef_std_ = self._like_coef(each(lambda one: one.posterior.std)[:, -d:])
         self.prior_scale_ = self._like_coef(each(lambda one: one.prior.scale)[:, -d:])
         self.sigma_y_ = self._like_coef(each(lambda one: one.posterior.sigma_y))
+        self.tail_dof_ = self._like_coef(each(lambda one: one.tail_dof or np.inf).astype(float))
         self.log_evidence_ = float(each(lambda one: one.log_evidence).sum())
         self.converged_ = bool(each(lambda one: one.converged).all())
         self.coef_ = self._like_coef(self._means[:, -d:].copy())

@@ -1,6 +1,7 @@
 """The scikit-learn estimator."""
 
 import pickle
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -182,3 +183,32 @@ def test_it_works_in_a_grid_search_over_a_pipeline():
     search = GridSearchCV(pipeline, {"bayesianlinearregressor__prior_scale": [0, 1]}, cv=2)
     best = search.fit(pd.DataFrame(X, columns=list("abc")), y).best_estimator_[-1]
     assert best.prior_scale == 1 and list(best.feature_names_in_) == list("abc")
+
+
+def test_heavy_tails_keep_the_rows_and_resist_an_outlier():
+    spoiled, counts = Y + 1e6 * (np.arange(41) == 4)[:, None], np.arange(41) % 3
+    robust = lambda: BayesianLinearRegressor(tails="student")
+    whole = robust().fit(X.repeat(counts, 0), spoiled.repeat(counts, 0))
+    model = (
+        robust().partial_fit(X[1:2], spoiled[1:2]).partial_fit(X[2:9], spoiled[2:9], counts[2:9])
+    )
+    model = pickle.loads(pickle.dumps(model)).partial_fit(X[9:], spoiled[9:], counts[9:])
+    for name in "coef_", "coef_std_", "intercept_std_", "tail_dof_", "log_evidence_":
+        np.testing.assert_allclose(getattr(model, name), getattr(whole, name), 1e-6)
+    clean = robust().fit(X, Y, counts * (np.arange(41) != 4))
+    assert (abs(model.coef_ - clean.coef_) < 0.1 * clean.coef_std_).all()
+
+
+def test_heavy_tails_reach_the_intervals_of_observations_alone():
+    model, plain = (BayesianLinearRegressor(tails=t).fit(X, y) for t in (2, "normal"))
+    width = lambda level, latent: np.diff(model.predict_interval(X, level, latent), axis=0)
+    assert (width(0.99, False) / width(0.5, False) > 8).all()
+    assert (width(0.99, True) / width(0.5, True) < 4.2).all()
+    assert (model.tail_dof_, plain.tail_dof_) == (2, np.inf)
+    with pytest.raises(ValueError, match="Use fit"):
+        plain.set_params(tails=4).partial_fit(X, y)
+
+
+def test_an_estimator_from_before_heavy_tails_has_normal_ones():
+    model = pickle.loads((Path(__file__).parent / "version2/models/estimator.pickle").read_bytes())
+    assert model.get_params()["tails"] == "normal" and np.all(model.tail_dof_ == np.inf)

@@ -15,6 +15,7 @@ from .._base.pytree import PyTree, require_one
 from .._base.status import warn_once
 from .._learning.learn import ScaleMode, learn, learn_from_summary, warn_if_certain
 from .._learning.learned import Learned
+from .._learning.noise.tails import checked
 from .._model.eager import entry_point
 from .._model.fit import condition, fit
 from .._model.posterior import Posterior
@@ -77,6 +78,7 @@ def learn_batch(
     in_axes: Axes = (0, 0, None, None),
     scale_mode: ScaleMode = "shared",
     noise_dof: Input | None = None,
+    tails: str | float = "normal",
     weights: Input | None = None,
     mask: Input | None = None,
     blocks: Input | None = None,
@@ -88,9 +90,15 @@ def learn_batch(
     progress: bool | None = None,
     mesh: Mesh | None = None,
 ) -> Learned:
-    """`learn` for each of B data sets alone. The arguments are those of `learn` and `fit_batch`."""
+    """`learn` for each of B data sets alone. The arguments are those of `learn` and `fit_batch`.
+
+    With heavy `tails`, a list of data sets is padded to the longest, and so are the `row_weights`.
+    """
     plan, data = Plan(chunk_size, progress, mesh), (X, y, weights, mask)
     search = {"scale_mode": scale_mode, "optimizer": optimizer, "max_steps": max_steps, "tol": tol}
+    search["tails"] = checked(tails)
+    if search["tails"] != "normal" and _is_ragged(X, in_axes):
+        data = _stacked(_members(data, in_axes))
     functions = learn, learn_from_summary
     model = prior, sigma_y, noise_dof
     search["blocks"] = None if blocks is None else tuple(np.ravel(blocks).tolist())
@@ -169,7 +177,7 @@ def _run(
         "sigma_y": (_array("sigma_y", sigma_y), sigma_axis),
         "noise_dof": (noise_dof, _axis_if(noise_dof, 1)),
     }
-    ragged = isinstance(data[0], list | tuple) and X_axis is not None
+    ragged = _is_ragged(data[0], in_axes)
     if ragged:
         arguments["summary"] = summarize_ragged(_members(data, in_axes), plan), 0
     else:
@@ -193,11 +201,34 @@ def _run(
             same = masked
     of_rows, of_summary = functions
     result = over_batch(of_summary if ragged else of_rows, each, same, plan, **static)
+    if (row_weights := getattr(result, "row_weights", None)) is not None:
+        cut: dict[str, Any] = {"row_weights": padding.resized(row_weights, n, 1)}
+        result = dataclasses.replace(result, **cut)
     warn_once(result)
     return result
 
 
 _NAMES = "X", "y", "weights", "mask"
+
+
+def _is_ragged(X: Input, in_axes: Axes) -> bool:
+    mapped = isinstance(in_axes, tuple | list) and len(in_axes) == 4 and in_axes[0] is not None
+    return mapped and isinstance(X, list | tuple)
+
+
+def _stacked(members: list[tuple[Input, ...]]) -> tuple[Input, ...]:
+    """X, y, weights and mask for data sets of any lengths, whose rows must be kept."""
+    each = [inputs.rows(*member)[0] for member in members]
+    if len(shapes := {(rows.X.shape[1], rows.y.shape[1:]) for rows in each}) > 1:
+        raise ValueError(f"The data sets must have the same features and outputs, got {shapes}.")
+    n = max(len(rows.X) for rows in each)
+
+    def stack(name: str) -> np.ndarray:
+        parts = ((getattr(rows, name), np.ones(len(rows.X), bool)) for rows in each)
+        return np.stack([padding.resized(np.asarray(b if a is None else a), n) for a, b in parts])
+
+    weighted = any(rows.weights is not None for rows in each)
+    return stack("X"), stack("y"), stack("weights") if weighted else None, stack("mask")
 
 
 def _drop_masked(each: dict, same: dict, given: dict[str, tuple[Input, int | None]]) -> None:

@@ -1,5 +1,6 @@
 """The rows that the estimator accepts, and what it remembers of them, all in float64."""
 
+import copy
 import dataclasses
 import datetime
 from typing import Any, NamedTuple
@@ -28,16 +29,22 @@ class TrainingData(NamedTuple):
     With a flat intercept, that shift does not change the predictions. A row's weight counts it.
     """
 
-    data: Any  # a Summary, the rows (X, Y) while they are far smaller, or None
+    # A Summary, or None at first. Or the rows (X, Y) while they are far smaller, or must be kept.
+    data: Any
     origin: Array | None  # None if there is no intercept
     heaviest: float = 0.0
+    counts: Array | None = None  # of rows that are kept
 
     def design(self, X: Array) -> Array:
         return X if self.origin is None else np.insert(X - self.origin, 0, 1, axis=1)
 
     @property
     def n(self) -> float:
-        return float(self.data.count) if isinstance(self.data, Summary) else len(self.data[0])
+        return float(self.data.count) if isinstance(self.data, Summary) else self._counts.sum()
+
+    @property
+    def _counts(self) -> Array:
+        return np.ones(len(self.data[0])) if self.counts is None else self.counts
 
     def spreads(self) -> Array:
         """Each column's SD, or without an intercept its root mean square.
@@ -45,6 +52,7 @@ class TrainingData(NamedTuple):
         A constant column has its size instead, or 1 if that is 0.
         """
         X = np.asarray(self.data._R.high) if isinstance(self.data, Summary) else self.data[0]
+        X = X if self.counts is None else X * np.sqrt(self.counts)[:, None]
         if self.origin is None:
             sizes = np.linalg.norm(X, axis=0) / np.sqrt(self.n)
             return np.where(sizes > 0, sizes, 1)
@@ -53,15 +61,17 @@ class TrainingData(NamedTuple):
         spreads = np.linalg.norm(centred, axis=0) / np.sqrt(self.n)
         return np.where(spreads > _CONSTANT * sizes, spreads, np.where(sizes > 0, sizes, 1))
 
-    def added(self, X: Array, Y: Array, counts: Array | None) -> "TrainingData":
+    def added(self, X: Array, Y: Array, counts: Array | None, keep: bool) -> "TrainingData":
+        """With `keep`, the rows are never summarised."""
         i, weight = (0, 1.0) if counts is None else (counts.argmax(), counts.max())
         seen = self._moved(X[i].copy(), weight) if weight > self.heaviest else self
         X, earlier = seen.design(X), seen.data
         if isinstance(earlier, tuple):
-            counts = None if counts is None else np.append(np.ones(len(earlier[0])), counts)
+            if counts is not None or self.counts is not None:
+                counts = np.append(self._counts, np.ones(len(X)) if counts is None else counts)
             X, Y, earlier = np.vstack([earlier[0], X]), np.vstack([earlier[1], Y]), None
-        if earlier is None and counts is None and X.shape[1] > max(len(X), 100):
-            return seen._replace(data=(X.copy(), Y.copy()))
+        if keep or (earlier is None and counts is None and X.shape[1] > max(len(X), 100)):
+            return seen._replace(data=(X.copy(), Y.copy()), counts=copy.copy(counts))
 
         rows = bucket(max(len(X), 1024))  # so that the folds of a small data set share a program
         if rows * X.shape[1] < 2**17:
@@ -73,7 +83,7 @@ class TrainingData(NamedTuple):
             total, zero = (Pair(jax.numpy.float64(a), None) for a in (counts.sum(), 0))
             summary = dataclasses.replace(summary, _count=total, _log_weight=zero)
         summary = summary if earlier is None else merge(earlier, summary)
-        return seen._replace(data=jax.tree.map(np.asarray, summary))
+        return seen._replace(data=jax.tree.map(np.asarray, summary), counts=None)
 
     def _moved(self, origin: Array, weight: float) -> "TrainingData":
         if self.origin is None:
@@ -84,7 +94,7 @@ class TrainingData(NamedTuple):
             data = dataclasses.replace(data, _R=jax.tree.map(shifted, data._R))
         elif data is not None:
             data = shifted(data[0]), data[1]
-        return TrainingData(data, origin, weight)
+        return TrainingData(data, origin, weight, self.counts)
 
 
 def require_plain(name: str, value: Any, declared: str = "") -> None:

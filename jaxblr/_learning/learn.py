@@ -1,5 +1,6 @@
 """Learn the prior scale and the noise of one data set from its evidence."""
 
+import dataclasses
 import numbers
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend import host
+from .._backend import host, padding
 from .._base import inputs
 from .._base.inputs import Input
 from .._base.pair import Pair, leading
@@ -23,6 +24,7 @@ from .._model.correlated_summary import CorrelatedSummary
 from .._model.counts import resolved
 from .._model.eager import entry_point
 from .._model.forms import Plan
+from .._model.heavy_tails import with_tails
 from .._model.posterior import require_room
 from .._model.prior import Prior
 from .._model.summary import Data, Summary, has_gaps, sizes
@@ -32,6 +34,8 @@ from . import relevance_mixture, scale_mixture, single, spectral, wide
 from .ascent import Options
 from .integrated import Plain
 from .learned import Learned
+from .noise import student_rows
+from .noise.tails import checked
 from .single import Task
 
 ScaleMode = Literal["shared", "ard", "fixed"]
@@ -50,6 +54,7 @@ def learn(
     mask: Input | None = None,
     counts: Input | None = None,
     correlated: bool = False,
+    tails: str | float = "normal",
     blocks: Sequence[int] | np.ndarray | None = None,
     integrate: bool = True,
     optimizer: Any = None,
@@ -72,6 +77,8 @@ def learn(
         counts: How often each row occurs, as in `fit`.
         correlated: Whether to learn the covariance of the outputs' noises, and one ratio of
             signal to noise for them all. A `sigma_y` is then a guess, and needs `noise_dof`.
+        tails: `"student"` gives each row Student-t noise, which outliers hardly move, and learns
+            its degrees of freedom. A number holds them. `sigma_y` is then the Student-t's scale.
         blocks: An integer from 0 for each column of X. The columns with the same one share a
             multiplier of their prior scales, which is in the result's `block_scales`.
         integrate: Whether `posterior` counts the uncertainty of what was learned. Otherwise it
@@ -85,7 +92,7 @@ def learn(
     search = options(optimizer, max_steps, tol)
     inputs.switch("correlated", correlated)
     model = prior, sigma_y, scale_mode, noise_dof, blocks, integrate
-    return _run("learn", rows, outputs, *model, search, bool(correlated))
+    return _run("learn", rows, outputs, *model, search, bool(correlated), checked(tails))
 
 
 @entry_point
@@ -96,19 +103,22 @@ def learn_from_summary(
     *,
     scale_mode: ScaleMode = "shared",
     noise_dof: Input | None = None,
+    tails: str | float = "normal",
     blocks: Sequence[int] | np.ndarray | None = None,
     integrate: bool = True,
     optimizer: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
 ) -> Learned:
-    """What `learn` gives on the rows behind `summary`."""
+    """What `learn` gives on the rows behind `summary`. Its `tails` can only be normal."""
     require_one("summary", summary, Summary, "learn_from_summary")
     correlated = isinstance(summary, CorrelatedSummary)
     data = (summary if correlated else summary._checked(),)
     search = options(optimizer, max_steps, tol)
     model = prior, sigma_y, scale_mode, noise_dof, blocks, integrate
-    return _run("learn_from_summary", data, summary._outputs, *model, search, correlated)
+    return _run(
+        "learn_from_summary", data, summary._outputs, *model, search, correlated, checked(tails)
+    )
 
 
 def options(optimizer: Any, max_steps: int | None, tol: float | None) -> Options:
@@ -135,8 +145,11 @@ def _run(
     integrate: bool,
     search: Options,
     correlated: bool = False,
+    tails: str | float = "normal",
 ) -> Learned:
     inputs.switch("integrate", integrate)
+    if tails != "normal":
+        student_rows.require(data, noise_dof, correlated)
     inputs.one_of("scale_mode", scale_mode, "shared", "ard", "fixed")
     if scale_mode == "fixed" and prior is None:
         raise ValueError('scale_mode="fixed" keeps the scales of `prior`, so pass one.')
@@ -158,15 +171,22 @@ def _run(
         learned = by_covariance.learn(data, outputs, given, task, bool(integrate))
     else:
         plan = fit._plan(data, outputs, given, False)
-        if isinstance(data, Rows) and wide.suits(data, given, task):
+        if isinstance(data, Rows) and tails != "normal":
+            inputs.limit_features("X", data.sizes.d)
+            learned = _learn(padding.padded(data, given), given, task, plan, bool(integrate), tails)
+            row_weights = padding.resized(learned.row_weights, len(data.X))
+            learned = dataclasses.replace(learned, row_weights=row_weights)
+        elif isinstance(data, Rows) and wide.suits(data, given, task):
             learned = wide.learned(data, given, _learn, task, plan, bool(integrate))
         else:
             inputs.limit_features("X", sizes(data).d)
             learned = _learn(_shortened(data, given, outputs), given, task, plan, bool(integrate))
-        report(learned.status, lambda: fit._culprit(data, given))
     traced = isinstance(learned.converged, jax.core.Tracer)
+    cause = "" if traced else learned._cause
+    if not correlated:
+        report(learned.status, lambda: fit._culprit(data, given), quiet=bool(cause))
     if not traced and not learned.converged and int(learned.status) < Status.IMPROPER:
-        warn(f"NOT_CONVERGED: {NOT_CONVERGED}")
+        warn(f"NOT_CONVERGED: {cause or NOT_CONVERGED}")
     if not integrate and scale_mode == "shared":
         warn_if_certain(learned, given.prior)
     return learned
@@ -261,18 +281,28 @@ def _shortened(data: Data, given: Settings, outputs: tuple[int, ...]) -> Data:
     return (summarize.in_blocks(data, outputs, inputs.result_dtype(data, given)),)
 
 
-@partial(host.jit, static_argnames=("task", "plan", "integrate"))
-def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool) -> Learned:
+@partial(host.jit, static_argnames=("task", "plan", "integrate", "tails"))
+def _learn(
+    data: Data,
+    given: Settings,
+    task: Task,
+    plan: Plan,
+    integrate: bool,
+    tails: str | float = "normal",
+) -> Learned:
     given, outputs, (_, d, k) = fit._rounded(data, given), plan.outputs, sizes(data)
-    data = data if has_gaps(data) else resolved(data, given.sigma.dtype)
+    normal = tails == "normal"
+    one_output = _one_output if normal else partial(student_rows.learned, _one_output, tails)
+    data = data if has_gaps(data) or not normal else resolved(data, given.sigma.dtype)
     if task.scale_mode == "ard":  # the given scales say only which weights are flat or pinned
         prior = given.prior
         given = given._replace(prior=prior._with(prior.mean, *jax.lax.stop_gradient(prior._basis)))
     integrate &= task.learn_noise or task.scale_mode != "fixed"
     if not outputs:
-        return _one_output(data, given, task, integrate)
+        return one_output(data, given, task, integrate)
     if (
-        task.one_scale
+        normal
+        and task.one_scale
         and plan.proportional
         and forms.too_many_triangles(d, k)
         and not has_gaps(data)
@@ -283,24 +313,26 @@ def _learn(data: Data, given: Settings, task: Task, plan: Plan, integrate: bool)
 
     def alone(k: by_output.Index) -> Learned:
         own = by_output.of_data(data, k)
-        if has_gaps(data):
+        if has_gaps(data) and normal:
             own = (summarize.of_data(own, (), given.sigma.dtype),)
-        return _one_output(own, given.of_output(k), task, integrate)
+        return one_output(own, given.of_output(k), task, integrate)
 
     each = by_output.each(alone, *outputs)
     per_output = task.scale_mode != "fixed" or given.prior._per_output
-    post = by_output.joined_posteriors(each.posterior, per_output, has_gaps(data))
+    post = by_output.joined_posteriors(each.posterior, per_output, has_gaps(data) or not normal)
     return Learned(
         by_output.joined_priors(each.prior, sizes(data)[1])
         if per_output
         else _first(each.prior, given),
         each.sigma_y,
         given.noise_dof,
-        post,
+        with_tails(post, each.tail_dof),
         post.log_evidence,
         each.converged.all(),
         each.steps.max(),
         block_scales=None if each.block_scales is None else each.block_scales.T,
+        tail_dof=each.tail_dof,
+        row_weights=None if each.row_weights is None else each.row_weights.T,
     )
 
 

@@ -11,8 +11,19 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base import display
 from .._base.pair import array_type, pair_type
 from .._base.pytree import Batchable, PerOutput, pytree
+from .._base.status import Status
 from .._model.posterior import Posterior, stored_type
 from .._model.prior import Prior
+
+_COLLAPSED = (
+    "With heavy tails, the noise scale shrank to suit only a part of the rows, so the intervals "
+    "are too narrow. Ties in y cause that, as do many codes for missing values, repeated rows of "
+    'wide data, and too small a sigma_y. Mask such rows, raise sigma_y, or use tails="normal".'
+)
+_UNSETTLED = (
+    "With heavy tails, the rows' weights may not have settled. Ties in y cause that, as do two "
+    'fits that suit different rows. Hold tails at a number such as 4, or use tails="normal".'
+)
 
 
 @pytree
@@ -28,6 +39,10 @@ class Learned(Batchable):
         converged: Whether one more Newton step would gain less than the tolerance.
         steps: How many steps the search took.
         block_scales: With `blocks`, the multiplier of each block's prior scales. Otherwise None.
+        tail_dof: With heavy `tails`, the degrees of freedom of the Student-t noise, whose scale is
+            `sigma_y`. Otherwise None.
+        row_weights: With heavy `tails`, the factor on each row's precision, in the shape of y. It
+            is about 1 for most rows, near 0 for an outlier, and 0 for a row that does not exist.
     """
 
     prior: Prior
@@ -38,11 +53,23 @@ class Learned(Batchable):
     converged: Bool[Array, "*batch"]
     steps: Int[Array, "*batch"]
     block_scales: Float[Array, "..."] | None = field(default=None, kw_only=True)
+    tail_dof: PerOutput | None = field(default=None, kw_only=True)
+    row_weights: Float[Array, "..."] | None = field(default=None, kw_only=True)
 
     @property
     def status(self) -> Int[Array, "..."]:
         """The `Status` of the posterior."""
         return self.posterior.status
+
+    @property
+    def _cause(self) -> str:
+        """What `check` adds to its general advice. A collapse is ill-conditioned, and stops."""
+        if self.tail_dof is None:
+            return ""
+        stopped = np.asarray(self.status)[~np.asarray(self.converged)]
+        if (stopped == Status.ILL_CONDITIONED).any():
+            return _COLLAPSED
+        return _UNSETTLED if (stopped == Status.OK).any() else ""
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -54,7 +81,8 @@ class Learned(Batchable):
             return display.title(self, f"{np.sum(self.converged):,} converged")
         state = f"{'converged' if self.converged else 'NOT converged'} after {self.steps} steps"
         noise, evidence = map(display.number, (self.sigma_y, self.log_evidence))
-        title = display.title(self, f"sigma_y {noise}", f"log evidence {evidence}", state)
+        tails = [] if self.tail_dof is None else [f"tail_dof {display.number(self.tail_dof)}"]
+        title = display.title(self, f"sigma_y {noise}", *tails, f"log evidence {evidence}", state)
         return f"{title}\n{display.entries('w', self._columns())}"
 
     def _columns(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from .correlated import CorrelatedPosterior
 from .correlated_summary import require_whole_rows
 from .counts import as_weights, tallies
 from .eager import entry_point
+from .heavy_tails import require_normal
 from .posterior import Factored, Origin, Posterior, factored, like_y
 from .predict import first_rows, predictive
 from .predictive import Predictive
@@ -64,6 +65,7 @@ def loo(
     of its rows, since it takes a part of them only if none has a leverage above 1/2.
     """
     require_one("post", post, Posterior, "loo")
+    require_normal(post, "loo", "Hold rows out with learn's `mask`, and score them with predict.")
     rows, outputs = inputs.rows(X, y, weights, mask, post._n_features, counts, any_form=True)
     if outputs != post._outputs:
         raise ValueError(

@@ -22,6 +22,7 @@ from .correlated_summary import partwise, require_whole_rows
 from .drift import discounted, moved
 from .eager import entry_point
 from .fit import _culprit, _settings, in_dtype, require_prior
+from .heavy_tails import require_normal, tail_dof, with_tails
 from .posterior import Posterior, dense
 from .prior import Prior
 from .summary import Summary
@@ -92,6 +93,7 @@ def update(
     `x[None], y[None]`.
     """
     require_one("post", post, Posterior, "update")
+    require_normal(post, "update", "Call learn again, on the old rows and the new.")
     rows, outputs = inputs.rows(X, y, weights, mask, post._n_features, counts, any_form=True)
     if outputs != post._outputs:
         raise ValueError(
@@ -172,13 +174,16 @@ def _init(rows: Rows, settings: Settings, dtype: DTypeLike, correlated: bool) ->
 
 @host.jit
 def _drift(post: Posterior, step: Prior) -> Posterior:
-    post = by_covariance.changed(dense(post), lambda marginals: moved(marginals, step))
-    return by_covariance.after_step(post, step)
+    return by_covariance.after_step(_changed(post, lambda plain: moved(plain, step)), step)
 
 
 @host.jit
 def _discount_posterior(post: Posterior, factor: jax.Array) -> Posterior:
-    return by_covariance.changed(dense(post), lambda marginals: discounted(marginals, factor))
+    return _changed(post, lambda plain: discounted(plain, factor))
+
+
+def _changed(post: Posterior, change: Callable[[Posterior], Posterior]) -> Posterior:
+    return with_tails(by_covariance.changed(dense(post), change), tail_dof(post))
 
 
 _update = host.jit(forms.updated)

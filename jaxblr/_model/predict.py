@@ -16,8 +16,9 @@ from .._base.pair import array_type
 from .._base.pytree import require_one
 from .._base.rows import Rows
 from .._base.status import nan_unless, report, worst
-from . import correlated_predictive, formulas, wide
+from . import correlated_predictive, formulas, student, wide
 from .eager import entry_point
+from .heavy_tails import tail_dof, with_tails
 from .posterior import Posterior, covariance, factored, like_y, require_room, safe_sqrt
 from .predictive import Predictive
 
@@ -45,7 +46,7 @@ def predict(post: Posterior, X_new: Input, *, weights: Input | None = None) -> P
     pred = _predicted(*arguments, cut)
     report_rows(pred.status, X, weights)
     pred = reshaped(pred, ()) if single else first_rows(pred, len(X))
-    return correlated_predictive.joint(post, pred)
+    return correlated_predictive.joint(post, with_tails(pred, tail_dof(post)))
 
 
 def first_rows(pred: Predictive, n: int) -> Predictive:
@@ -78,7 +79,7 @@ def predict_cov(post: Posterior, X_new: Input, *, latent: bool = False) -> Float
         )
     require_room("predict_cov", *post._outputs, len(X), len(X))
     n = padding.length(X, post)
-    cov, status = _predict_cov(post._marginals, padding.resized(X, n), bool(latent))
+    cov, status = _predict_cov(post._marginals, tail_dof(post), padding.resized(X, n), bool(latent))
     report_rows(status, X)
     return padding.resized(padding.resized(cov, len(X), -1), len(X), -2)
 
@@ -143,9 +144,11 @@ def _kernel(post: Posterior, *_: object, dtype: DTypeLike) -> Kernel | None:
 _PREDICT = Operation(_marginals, _declare, _kernel)
 
 
-def _joint(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
+def _joint(post: Posterior, tails: Array | None, X: Array, latent: bool) -> tuple[Array, Array]:
     b, (X, status) = factored(post), screened(post, X)
-    noise = 0 if latent else post._sigma[..., None, None] ** 2 * jnp.eye(len(X))
+    noise = jnp.zeros(()) if latent else post._sigma[..., None, None] ** 2 * jnp.eye(len(X))
+    if tails is not None and not latent:
+        noise = student.inflate(noise, tails[..., None, None], 1)
     return covariance(post, b.factor.covariance(X) + noise), status
 
 
@@ -164,5 +167,7 @@ def _predicted(post: Posterior, X: Array, weights: Array | None, rows: int | Non
 
 
 @partial(host.jit, static_argnames="latent")
-def _predict_cov(post: Posterior, X: Array, latent: bool) -> tuple[Array, Array]:
-    return in_float64(_joint, inputs.result_dtype(post, X), post, X, latent=latent)
+def _predict_cov(
+    post: Posterior, tails: Array | None, X: Array, latent: bool
+) -> tuple[Array, Array]:
+    return in_float64(_joint, inputs.result_dtype(post, X), post, tails, X, latent=latent)

@@ -70,7 +70,7 @@ class Predictive(Batchable):
         It may have more leading axes. A row of weight 0 gives 0, whatever it holds, and so does a
         masked entry.
         """
-        return self._at(y_new, _LOG_PROB, self.scale, 0.0)
+        return self._at(y_new, _LOG_PROB, (self.scale,), (self.dof,), 0.0)
 
     @by_name
     @keeps_float64
@@ -81,19 +81,27 @@ class Predictive(Batchable):
         does a masked entry.
         """
         operation = _GAUSSIAN_CDF if surely(self.dof, np.inf) else _CDF
-        return self._at(y_new, operation, self.latent_scale if latent else self.scale, 0.5)
+        scale = self.latent_scale if latent else self.scale
+        return self._at(y_new, operation, (scale,), (self.dof,), 0.5)
 
-    def _at(self, y_new: Input, operation: Operation, scale: Array, if_masked: float) -> Array:
+    def _at(
+        self,
+        y_new: Input,
+        operation: Operation,
+        scales: tuple[PerRow, ...],
+        dofs: tuple[PerOutput, ...],
+        if_masked: float,
+    ) -> Array:
         y, member = inputs.array("y_new", y_new), self.mean.shape[self.status.ndim :]
         lead = leading_shape("y_new", y.shape, self._batch_shape, member, "the predictions")
-        dtype = inputs.result_dtype(y, self.mean, scale)
+        dtype = inputs.result_dtype(y, self.mean, scales)
 
         def evaluate(*parts: Array) -> Array:
             whole = (jnp.broadcast_to(a, lead + a.shape[a.ndim - len(member) :]) for a in parts)
-            dof = jnp.broadcast_to(self.dof, lead + self.dof.shape[self.status.ndim :])
-            return per_member(operation, len(lead), (*whole, dof), dtype=dtype)
+            each = (jnp.broadcast_to(a, lead + a.shape[self.status.ndim :]) for a in dofs)
+            return per_member(operation, len(lead), (*whole, *each), dtype=dtype)
 
-        parts = y, self.mean, scale
+        parts = y, self.mean, *scales
         values = evaluate(*parts) if lead else self._by_row(evaluate, *parts)
         return jnp.where(y_new.mask, if_masked, values) if inputs.is_masked(y_new) else values
 
@@ -143,7 +151,7 @@ def _inflate(member: tuple[Array, Array]) -> Array:
     return student.inflate(*member, 0.5)
 
 
-def _log_prob(member: Points, dtype: DTypeLike) -> Array:
+def log_prob_at(member: Points, dtype: DTypeLike) -> Array:
     y, mean, scale, dof = cast(member, jnp.float64)
     # A missing target gives NaN, but leaves the other rows' gradients alone.
     absent, missing = scale == jnp.inf, jnp.isnan(y)
@@ -153,7 +161,7 @@ def _log_prob(member: Points, dtype: DTypeLike) -> Array:
     return jnp.where(absent, 0.0, jnp.where(missing, jnp.nan, density))
 
 
-def _cdf(member: Points, dtype: DTypeLike, gaussian: bool = False) -> Array:
+def cdf_at(member: Points, dtype: DTypeLike, gaussian: bool = False) -> Array:
     y, mean, scale, dof = cast(member, jnp.float64)
     absent, missing = scale == jnp.inf, jnp.isnan(y) | jnp.isnan(mean + scale)
     certain = (scale == 0) | jnp.isinf(y)
@@ -168,10 +176,10 @@ def _declare(member: Points, dtype: DTypeLike) -> Array:
     return array_type(member[1].shape, dtype)
 
 
-_LOG_PROB = Operation(_log_prob, _declare)
-_GAUSSIAN_CDF = Operation(partial(_cdf, gaussian=True), _declare)
+_LOG_PROB = Operation(log_prob_at, _declare)
+_GAUSSIAN_CDF = Operation(partial(cdf_at, gaussian=True), _declare)
 _CDF = Operation(
-    _cdf,
+    cdf_at,
     _declare,
-    attempt=lambda member, dtype: (_cdf(member, dtype, True), (member[3] == jnp.inf).all()),
+    attempt=lambda member, dtype: (cdf_at(member, dtype, True), (member[3] == jnp.inf).all()),
 )

@@ -17,7 +17,7 @@ from .._base.inputs import Input
 from .._base.pytree import PerRow, PerWeight, require_one
 from .._base.status import report
 from .._linalg import triangular
-from . import student
+from . import heavy_tails, student
 from .correlated import CorrelatedPosterior, correlation_root
 from .eager import entry_point
 from .posterior import Posterior, factored, like_y, require_room
@@ -75,14 +75,18 @@ def _draw(
     # The weights take the key itself, since in a scan a split costs as much as their draw.
     width = d if post._form is None else post._form.width(d)
     normal = jax.random.normal(key, (k, width, *shape), dtype)
-    noise, log_ratio = None, None
+    noise, log_ratio, tails = None, None, heavy_tails.tail_dof(post)
     if X is not None and not latent:
-        noise = jax.random.normal(_other_keys(key)[0], (*shape, len(X), k), dtype)
+        own, size = _other_keys(key)[0], (*shape, len(X), k)
+        if tails is None:
+            noise = jax.random.normal(own, size, dtype)
+        else:
+            noise = heavy_tails.standard_draws(own, tails, size, dtype)
     if isinstance(post, CorrelatedPosterior):
         normal, noise = _correlated(key, post, shape, normal, noise)
-        post = post._marginals
     elif not gaussian:
         log_ratio = _log_ratios(key, post, shape, post._state.count.high)
+    post = post._marginals
     if X is None:
         return run(_WEIGHTS, _only_what_is_read(post), normal, log_ratio, dtype=dtype)
     return in_float64(

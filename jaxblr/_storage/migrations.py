@@ -42,7 +42,9 @@ def current(record: Record, version: int) -> Record:
 
 def current_estimator(state: Record) -> Record:
     # An estimator that was stored before these options existed goes on as it began.
-    state = {"integrate": False, "standardize": False, "_names": {}, **state}
+    state = {"integrate": False, "standardize": False, "tails": "normal", "_names": {}, **state}
+    if "sigma_y_" in state:
+        state.setdefault("tail_dof_", np.full(np.shape(state["sigma_y_"]), np.inf)[()])
     require_readable(version := state.pop("_version", 1))
     if version < 3 and "_seen" in state:
         data, origin, heaviest = state["_seen"]

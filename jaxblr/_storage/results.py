@@ -17,6 +17,7 @@ from .._model.correlated import CorrelatedPosterior, Noise
 from .._model.correlated_predictive import CorrelatedPredictive, LeftOut
 from .._model.correlated_summary import CorrelatedSummary
 from .._model.factor import Form
+from .._model.heavy_tails import StudentPosterior, StudentPredictive
 from .._model.posterior import Origin, Posterior, State
 from .._model.predictive import Predictive
 from .._model.prior import Prior
@@ -158,6 +159,7 @@ def _posterior_schema(cls: type[Posterior], more: dict[str, Field], **makers: An
 
 POSTERIOR = _posterior_schema(Posterior, {})
 CORRELATED_POSTERIOR = _posterior_schema(CorrelatedPosterior, _NOISE, _noise=Noise)
+STUDENT_POSTERIOR = _posterior_schema(StudentPosterior, {"tail_dof": Array("*batch *outputs")})
 
 
 def _predictive_axes(record: Record) -> Axes:
@@ -174,6 +176,13 @@ PREDICTIVE = PytreeSchema(
         "scale": Array("*batch *rows"),
         "latent_scale": Array("*batch *rows"),
     },
+    axes=_predictive_axes,
+)
+
+STUDENT_PREDICTIVE = PytreeSchema(
+    "StudentPredictive",
+    StudentPredictive,
+    {**PREDICTIVE.fields, "tail_dof": PREDICTIVE.fields["dof"]},
     axes=_predictive_axes,
 )
 
@@ -221,10 +230,12 @@ _LEARNED: dict[str, Field] = {
     "steps": Array("*batch", "i"),
     "log_evidence": Array("*batch"),
     "prior": Part([PRIOR], "*batch"),
-    "posterior": Part([POSTERIOR, CORRELATED_POSTERIOR], "*batch"),
+    "posterior": Part([POSTERIOR, CORRELATED_POSTERIOR, STUDENT_POSTERIOR], "*batch"),
     "sigma_y": Array("*batch | *batch K"),
     "noise_dof": Array("*batch", optional=True),
     "block_scales": Array("*batch P | *batch P K", optional=True),
+    "tail_dof": Array("*batch | *batch K", optional=True),
+    "row_weights": Array("*batch N | *batch N K", optional=True),
 }
 LEARNED = PytreeSchema("Learned", Learned, _LEARNED)
 POOLED = PytreeSchema(
@@ -240,3 +251,4 @@ POOLED = PytreeSchema(
 
 PYTREES = [PRIOR, SUMMARY, POSTERIOR, PREDICTIVE, SCREENING, LEARNED, POOLED]
 PYTREES += [CORRELATED_SUMMARY, CORRELATED_POSTERIOR, CORRELATED_PREDICTIVE]
+PYTREES += [STUDENT_POSTERIOR, STUDENT_PREDICTIVE]

@@ -109,6 +109,36 @@ def test_shared_designs(x64, shape, instructions):
         assert_allclose(together[:, -1], alone, 1e-4, equal_nan=False)
 
 
+@cache
+def reweighted(path):
+    """A vector of members and one alone, with every kind of prior, and rows that do not exist."""
+    found = []
+    for b, n, d in (11, 137, 3), (1, 1031, 11), (5, 7, 9):
+        (X, y), i = ordinary(n, d, batch=(b,)), np.arange(n)
+        y = np.where(i == 3, np.nan, y + 1e6 * (i == 0) + 9 * (i == 2))
+        counts = np.resize([1, 1 + (n > d), 0.5, 1, 0], n)  # wide rows that repeat have no noise
+        rows = {"weights": 1.0 + i % 2, "counts": counts, "mask": i != 3}
+        flat, full = np.r_[np.inf, 0, np.ones(d - 2)], blr.Prior.from_cov(0.1, np.eye(d) + 0.5)
+        options = [
+            {"prior": blr.Prior(0.1, flat), "tails": "student", "scale_mode": "ard"},
+            {"prior": full, "tails": 4, "sigma_y": 0.5, "scale_mode": "fixed"},
+            {"tails": "student"},
+        ]
+        for option in options if d == 3 else options[-1:]:
+            with library.forced(path):
+                each = jax.vmap(partial(blr.learn, **rows, **option, integrate=False))(X, y)
+            found += [each.row_weights, each.sigma_y, each.tail_dof, each.log_evidence, each.status]
+    return jax.device_get(found)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("other", ["baseline", pytest.param("jax", marks=pytest.mark.slow)])
+def test_heavy_tails(x64, other):
+    for instructions in library.instruction_sets():
+        for found, expected in zip(reweighted(instructions), reweighted(other), strict=True):
+            assert_allclose(found, expected, 1e-5, equal_nan=False)
+
+
 def searches():
     for (n, d), mode in ((20, 3), "shared"), ((5, 9), "ard"), ((90, 35), "shared"):
         X, y = ordinary(n, d, batch=(5,))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from ..._linalg.factors import namespace
 from ..._model import student
 
-_DIFFERENCE = 0.01  # in log dof
+DIFFERENCE = 0.01  # in log dof
 
 
 class Residuals(NamedTuple):
@@ -62,13 +62,14 @@ class Noises(NamedTuple):
         self, seen: Residuals, prior: DofPrior, counts: Float[Array, " G"] | float = 1.0
     ) -> "Noises":
         """Newton's step in log dof. Differences cost less than derivatives of gamma functions."""
-        xp, h = namespace(*seen, *self), _DIFFERENCE
+        xp, h = namespace(*seen, *self), DIFFERENCE
 
         def height(dof: Float[Array, ""]) -> Float[Array, ""]:
             likelihood = self._replace(dof=dof).log_density(seen, counts)
             return likelihood + prior.power * xp.log(dof) - prior.rate * dof
 
-        below, here, above = (height(self.dof * float(np.exp(x))) for x in (-h, 0, h))
+        points = self.dof * np.exp([[-h], [0.0], [h]])  # mapped, so that JAX compiles one height
+        below, here, above = xp.apply_along_axis(lambda point: height(point[0]), 1, points)
         slope, bend = (above - below) / (2 * h), (2 * here - above - below) / h**2
         dof = self.dof * xp.exp(slope / (xp.maximum(bend, abs(slope)) + 1e-6))
         return self._replace(dof=xp.clip(dof, prior.least, prior.most))

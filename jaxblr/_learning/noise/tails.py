@@ -21,8 +21,10 @@ CAUCHY_ROUNDS = 5
 # A row that lies so many scales off is a gross error. It says nothing of the scale or the dof,
 # since one such row would otherwise give heavy tails to all the others.
 GROSS = 300.0
-_MOST_GROSS, _MOST_GROSS_IF_EXACT = 0.25, 0.05  # shares of the rows
-_TINY = 1e-200  # a variance that stands for 0
+MOST_GROSS, MOST_GROSS_IF_EXACT = 0.25, 0.05  # shares of the rows
+TINY = 1e-200  # a variance that stands for 0
+ROUNDING = 16 * RANK_TOLERANCE  # a scale of this fraction of y stands for 0 too
+LEAST_WORKING = 1e-6  # a smaller working precision would need a huge residual to pull as it should
 
 Each = Float[Array, " N"]
 
@@ -45,6 +47,17 @@ class Round(NamedTuple):
     variances: Each  # of the fitted values, over the fit's noise variance
     precisions: Each  # the factors that the fit had on the rows' weights
     counts: Each
+    penalty: Float[Array, ""] | float = 0.0  # what the prior adds to the fit's sum of squares
+
+    @property
+    def free(self) -> Each:
+        """One less each row's leverage."""
+        return namespace(*self).maximum(1 - self.precisions * self.variances, 0)
+
+    @property
+    def spare(self) -> Float[Array, ""]:
+        """The rows less the effective number of weights."""
+        return (self.counts * self.free).sum()
 
 
 class Tails(NamedTuple):
@@ -53,30 +66,52 @@ class Tails(NamedTuple):
     gross: Bool[Array, " N"]
 
 
-def reweighted(fit: Round, before: Noises, learn_scale: bool, learn_dof: Any) -> Tails:
-    """The next round's. `learn_dof` may be traced, and the first round has the precisions 1."""
-    xp, (residuals, variances, precisions, counts) = namespace(*fit), fit
-    squares, free = precisions * residuals**2, xp.maximum(1 - precisions * variances, 0)
-    held = lambda variance: xp.maximum(variance, _TINY) if learn_scale else before.variance
+def least_variance(size: Float[Array, ""] | float) -> Float[Array, ""]:
+    """Beside fitted values whose mean square is `size`, any less is rounding error."""
+    return namespace(size).maximum(ROUNDING**2 * size, TINY)
+
+
+def reweighted(
+    fit: Round,
+    before: Noises,
+    learn_scale: Any,
+    learn_dof: Any,
+    least: Float[Array, ""] | float = TINY,
+) -> Tails:
+    """The next round's. The flags may be traced, and the first round has the precisions 1.
+
+    A learned variance is at least `least`. With `least_variance`, an exact fit does not take its
+    rounding errors for noise.
+    """
+    xp, (residuals, variances, precisions, counts, penalty) = namespace(*fit), fit
+    squares, free = precisions * residuals**2, fit.free
+    held = lambda variance: xp.where(learn_scale, xp.maximum(variance, least), before.variance)
 
     # A row is judged by the others alone, so that it cannot hide by pulling the fit to itself.
-    spare, rss = (counts * free).sum(), (counts * squares).sum()
-    judged = (free > RANK_TOLERANCE**0.5) & (spare > 2)
-    share = xp.where(judged, free, 1)
-    others = xp.maximum(rss - squares / share, RANK_TOLERANCE * rss) / xp.maximum(spare - 1, 1)
+    spare, rss = fit.spare, (counts * squares).sum() + penalty
+    copy = xp.minimum(counts, 1)  # what is left out
+    share = 1 - copy * precisions * variances
+    judged = (share > RANK_TOLERANCE**0.5) & (spare > 2)
+    share = xp.where(judged, share, 1)
+    own = copy * squares / share
+    others = xp.maximum(rss - own, RANK_TOLERANCE * rss) / xp.maximum(spare - 1, 1)
     apart = xp.where(judged, residuals**2 / (share * (share + variances)), 0)
-    gross = apart > GROSS**2 * held(others)
+    # It fades out, since the rounds would cycle around a sharp limit.
+    excess = xp.minimum(apart / (GROSS**2 * held(others)), 1e100)
+    kept = 1 / (1 + excess**2)
 
-    used = xp.where(gross, 0, counts)
+    used = counts * kept
     variance = held((used * squares).sum() / xp.maximum((used * free).sum(), RANK_TOLERANCE))
-    seen = Residuals(xp.where(gross, apart, residuals**2 + variance * variances), xp.ones(()))
-    noises = before._replace(variance=variance)
-    if learn_scale:
-        noises = noises.with_better_variance(seen, used)
+    # While its own pull still inflates the variance, its distance counts in the others' scale.
+    distant = xp.maximum(apart, variance * GROSS**2 * excess)
+    expected = kept * (residuals**2 + variance * variances) + (1 - kept) * distant
+    seen = Residuals(expected, xp.ones(()))
+    noises = before._replace(variance=variance).with_better_variance(seen, used)
+    noises = noises._replace(variance=held(noises.variance))
     if learn_dof is not False:
         dof = noises.with_better_dof(seen, PRIOR, used).dof
         noises = noises._replace(dof=xp.where(learn_dof, dof, noises.dof))
-    return Tails(noises, noises.precisions(seen), gross)
+    return Tails(noises, noises.precisions(seen), excess > 1)
 
 
 def working(fit: Round, dof: Float[Array, ""]) -> tuple[Each, Each]:
@@ -86,8 +121,12 @@ def working(fit: Round, dof: Float[Array, ""]) -> tuple[Each, Each]:
     Fisher information, (dof + 1) / (dof + 3), as their mean, and like the curvature of the density
     they fall fast beyond one scale.
     """
-    factors = fit.precisions * dof / (dof + 2)
-    return fit.precisions * factors, fit.residuals / namespace(factors).maximum(factors, _TINY)
+    precisions = namespace(*fit, dof).maximum(fit.precisions**2 * dof / (dof + 2), LEAST_WORKING)
+    return precisions, fit.precisions * fit.residuals / precisions
+
+
+def is_exact(noises: Noises, size: Float[Array, ""]) -> Bool[Array, ""]:
+    return noises.variance <= 2 * least_variance(size)
 
 
 def collapsed(tails: Tails, counts: Each, size: Float[Array, ""]) -> Bool[Array, ""]:
@@ -96,6 +135,5 @@ def collapsed(tails: Tails, counts: Each, size: Float[Array, ""]) -> Bool[Array,
     `size` is the mean square of the fitted values, beside which a scale may be rounding error.
     """
     xp, gross = namespace(counts), (counts * tails.gross).sum()
-    exact = tails.noises.variance <= xp.maximum(RANK_TOLERANCE**2 * size, 1e10 * _TINY)
-    share = xp.where(exact, _MOST_GROSS_IF_EXACT, _MOST_GROSS)
+    share = xp.where(is_exact(tails.noises, size), MOST_GROSS_IF_EXACT, MOST_GROSS)
     return gross > xp.maximum(share * counts.sum(), 2)

@@ -9,7 +9,7 @@ struct PopulationFields {
   struct Pooled {
     SettingsFields settings;
     PosteriorFields posterior;
-    Field log_evidence, converged, steps, block_scales, mean_cov, mean_dof;
+    Field log_evidence, converged, steps, block_scales, tail_dof, row_weights, mean_cov, mean_dof;
   } learned;
   Field status, mean, deviations;
   struct Blocked {

@@ -7,7 +7,7 @@ namespace jaxblr::INSTRUCTION_SET {
 
 struct RowFields {
   Field X, y, weights, mask;
-  Field counts{};  // always absent: see `counts.resolved`
+  Field counts{};  // only `student_rounds` gets any: see `counts.resolved`
 };
 
 struct SummaryFields {

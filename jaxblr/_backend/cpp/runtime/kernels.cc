@@ -23,6 +23,7 @@ void learn_spectral(const Call& call);
 void relevance_mixture(const Call& call);
 void learn_pooled(const Call& call);
 void learn_noises(const Call& call);
+void student_rounds(const Call& call);
 void learn_blocks(const Call& call);
 void block_mixture(const Call& call);
 void span_basis(const Call& call);
@@ -61,6 +62,7 @@ void run(std::string_view name, const Call& call) {
       {"relevance_mixture", relevance_mixture},
       {"learn_pooled", learn_pooled},
       {"learn_noises", learn_noises},
+      {"student_rounds", student_rounds},
       {"learn_blocks", learn_blocks},
       {"block_mixture", block_mixture},
       {"span_basis", span_basis},
