@@ -25,6 +25,7 @@ HEAVY = Schema(
         "dof": Plain(float),
         "variance": Plain(float),
         "spare": Plain(float),
+        "gross": Plain(int),
         "precisions": Array("U"),
         "shifts": Array("U"),
     },

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from scipy import special
 
 from .._learning.noise.mixing import Noises, Residuals
-from . import clock, expressions
+from . import cells, clock, expressions
 from . import table as tables
 from .design import Design
 from .estimates import left_out
@@ -26,7 +26,8 @@ from .table import Frame, NativeTable
 Values = Float[np.ndarray, " M"]
 
 _RUNS, _RUN, _LEAST_ROWS = 8, 512, 20  # the sample has runs of rows, which keep their neighbours
-_CHANCE = 1e-3
+_CHANCE, _ROUNDING = 1e-3, 1e-12
+_MOST_TIED = 1 / 3  # with more of y at one value, heavy tails would fit only those rows
 _LEAST_CORRELATION, _LEAST_SD_RATIO, _MOST_DOF = 0.2, 1.5, 10
 _TIME = re.compile(
     r"(.*[\W_])?(date|time|year|yr|quarter|month|week|day|hour|period|t)(s|time|stamp)?([\W_].*)?",
@@ -49,19 +50,24 @@ def sample(table: NativeTable, design: Design, df: Frame, live: Bool[np.ndarray,
     response = expressions.columns(design.formula.response)
     for name in [name for name in dict.fromkeys(dated + named) if name not in response][:3]:
         with suppress(ValueError):  # the name may occur twice
-            source = df.to_native() if name in df.columns else table
-            times.append(tables.frame(source, [name])[rows])
+            column = tables.frame(df.to_native() if name in df.columns else table, [name])
+            if not column[name].dtype.is_nested():
+                times.append(column[rows])
     return Sample(df[rows], times)
 
 
 def standardised(design: Design, answers: GroupAnswers | MixedAnswers, df: Frame) -> Values:
-    """The residuals of fitted rows over their SDs, or NaN if a row decides its own fit."""
+    """The residuals of fitted rows over their SDs, or NaN if a row decides its own fit.
+
+    They are NaN too if they are only rounding errors.
+    """
     live, z = np.ones(len(df), bool), []
+    y = design.values(design.formula.response, df, np.arange(len(df)))
     with warnings.catch_warnings(action="ignore"):
         if not design.formula.serial:  # this needs no other fit
             observed, latent, *_ = answers.rows(df, live, "population", True)
-            y = design.values(design.formula.response, df, np.arange(len(df)))
-            return (y - observed.mean) / np.sqrt(observed.scale**2 - 2 * latent.scale**2)
+            sds = np.sqrt(observed.scale**2 - 2 * latent.scale**2)
+            return np.where(sds > _ROUNDING * abs(y).max(), (y - observed.mean) / sds, np.nan)
         for chunk, mean, scale, noise in answers.at_maximum(df, live):
             z.append(left_out(chunk.target(), mean, scale, noise * np.sqrt(chunk.noises()))[2])
     return np.concatenate(z)
@@ -90,7 +96,8 @@ def of_residuals(
         found.append(
             f'The size of the residuals changes with {term}. Put that in sigma_formula="~{term}".'
         )
-    if normal and _heavy(z):
+    y = design.values(design.formula.response, df, np.arange(len(df)))
+    if normal and np.unique(y, return_counts=True)[1].max() < _MOST_TIED * len(y) and _heavy(z):
         found.append('The residuals have heavy tails. Pass tails="student".')
     return found
 
@@ -107,7 +114,9 @@ def _neighbours(
     """Pairs of rows that follow each other: in time if a column gives that, or else as they lie."""
     for (name,), column in ((frame.columns, frame) for frame in times):
         with suppress(TypeError, ValueError):  # it may hold anything
-            when = clock.read(column[name])[0]
+            read = cells.read(column, (), (), [name], {})
+            tables.present(read, [name], "A time is missing.")
+            when = clock.read(read[name])[0]
             for by in (by for by in series if name not in by):
                 ids = tables.groups(df, by)[0]
                 order = np.lexsort([when, ids])
@@ -140,11 +149,11 @@ def _fits(
     formula, rows = design.formula, np.arange(len(df))
     modelled = [formula.factors[i] for term in formula.sigma_terms for i in term]
     axes = [axis for smooth in formula.smooths for axis in smooth.arguments]
-    for factor in (f for f in [*formula.factors, *axes] if f not in modelled):
+    for number, factor in enumerate([*formula.factors, *axes]):
         name = quoted(factor) if isinstance(factor, str) else expressions.label(factor)
-        if (
-            number := formula.factors.index(factor) if factor in formula.factors else -1
-        ) in design.levels:
+        if factor in modelled:
+            continue
+        if number in design.levels:
             yield name, *_by_level(design.codes(number, df, rows), sizes)
         else:
             X = np.atleast_2d(design.values(factor, df, rows)).T

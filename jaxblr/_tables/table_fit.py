@@ -483,6 +483,8 @@ class TableFit:
         if options.by:
             how = "pooled" if options.pool else "each alone"
             facts += [f"{len(self._keys):,} groups by {', '.join(options.by)}", how]
+        if (heavy := self._noisy and self._noisy.noise.heavy) and heavy.gross:
+            facts += [f"gross errors left out: {heavy.gross:,}"]
         if not options.pool:
             facts += [f"{options.prior} prior"]
         with warnings.catch_warnings(action="ignore"):  # a term may be NaN in every group

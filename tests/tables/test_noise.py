@@ -417,6 +417,10 @@ def test_sound_models_get_no_advice():
     for seed in range(20):
         rows = panel(8, 10).assign(y=np.random.default_rng(seed).normal(size=64))
         assert "esiduals" not in repr(blr.fit_table(rows, formula if seed < 5 else "y ~ x + f"))
+    with pytest.warns(RuntimeWarning, match="ILL_CONDITIONED"):
+        exact = blr.fit_table(series(500, 0).eval("y = t / 7"), "y ~ t")
+    assert "esiduals" not in repr(exact)
+    assert "tails" not in repr(blr.fit_table(series(500, 0).eval("y = x > 1.8"), "y ~ 1"))
 
 
 @pytest.mark.parametrize(
@@ -442,6 +446,14 @@ def test_what_cannot_be_fitted_is_refused_by_name(formula, options, message):
     rows = panel(5, 14).assign(month=lambda t: 202001 + t.t % 12 + t.t // 12 * 100)
     with pytest.raises((ValueError, TypeError), match=message):
         blr.fit_table(rows.assign(mostly_0=rows.y * (rows.t < 3)), formula, **options)
+
+
+def test_gross_errors_are_counted_unless_they_may_be_a_new_level():
+    rows = series(100, 0.5)
+    fit = lambda far: blr.fit_table(rows.assign(y=rows.y + 1e5 * far), "y ~ x + ar1(t)", tails=4)
+    assert "gross errors left out: 5" in " ".join(repr(fit(rows.t // 5 == 10)).split())
+    with pytest.raises(ValueError, match="ends with 5 rows"):
+        fit(rows.t >= 95)
 
 
 def test_rows_cannot_be_added_twice_and_rolling_fits_take_no_ar1():

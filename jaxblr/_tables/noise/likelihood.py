@@ -16,7 +16,6 @@ from ..._learning.mixed.integral import Nodes
 from ..._learning.mixed.mixture import Mixture
 from ..._learning.mixed.scores import Axes
 from ..mixed import queries
-from ..table_solution import TableOptions
 from .whitening import Each, Parameters, Reweighting, Whitening
 
 Point = Float[np.ndarray, " P"]
@@ -33,11 +32,13 @@ class Likelihood:
     """Each search for the terms' variances starts from the one before."""
 
     def __init__(
-        self, whitening: Whitening, options: TableOptions, tick: Callable[[], object]
+        self, whitening: Whitening, tick: Callable[[], object], reml: bool = False
     ) -> None:
-        self.whitening, self.options, self.tick = whitening, options, tick
+        """With `reml`, the fixed weights are integrated out whatever the table's options say."""
+        given, self.whitening, self.tick = whitening.table.options, whitening, tick
+        self.options = given._replace(integrate=False, reml=reml or given.reml)
         self.axes, self.serial = whitening.prior_axes(), int(whitening.spacing is not None)
-        self.columns = whitening.S @ self.axes
+        self.columns, self.size = whitening.S @ self.axes, self.serial + self.axes.shape[1]
         self.near: Axes | None = None
 
     def parameters(self, x: Point) -> Parameters:

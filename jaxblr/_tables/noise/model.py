@@ -1,7 +1,7 @@
 """From the rows to the posterior, as a mixture over a few values of the noise's parameters."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -14,7 +14,7 @@ from ..._learning.noise import serial, tails
 from ..._learning.noise.mixing import Residuals
 from ..mixed.model import Learned, MixedModel
 from ..table_solution import TableSolution
-from . import search
+from . import rounds, search
 from .data import NoisyData
 from .likelihood import MOST_Z, Likelihood
 from .search import Found
@@ -35,6 +35,7 @@ class Heavy(NamedTuple):
     dof: float
     variance: float  # its squared scale
     spare: float  # the rows less the effective weights
+    gross: int  # how many rows are gross errors
     precisions: Float[np.ndarray, " N"]
     shifts: Float[np.ndarray, " N"]
 
@@ -72,7 +73,7 @@ def learn(table: Table) -> tuple[Noise, TableSolution, Whitening, list[tuple[Mix
         top, likelihood = found.top, found.top.likelihood
         near, whitening = top.top.last.axes, likelihood.whitening
         if whitening.rounded:
-            whitening = Whitening(table, found.used)
+            whitening = Whitening(table, found.start.used)
         heavy, gain = _working(found)
         points, weights, quantiles = top.x[None], np.ones(1), None
         if options.integrate:
@@ -89,10 +90,10 @@ def learn(table: Table) -> tuple[Noise, TableSolution, Whitening, list[tuple[Mix
             fits.append(models[-1].learn(near))
     learned, mixtures, (solution, *_) = zip(*fits)
     phis, gammas = map(np.array, zip(*parameters))
-    noise = Noise(found.used, phis, gammas, weights, learned, heavy, quantiles)
+    noise = Noise(found.start.used, phis, gammas, weights, learned, heavy, quantiles)
     parts = solution.evidence and solution.evidence._replace(flat=solution.evidence.flat + gain)
     solution = solution._replace(
-        rows=float(len(found.used)),
+        rows=float(len(found.start.used)),
         sigma_y=np.asarray(solution.sigma_y / whitening.shock(phis[0])),
         log_evidence=solution.log_evidence + gain,
         converged=solution.converged and found.converged,
@@ -105,18 +106,23 @@ def _working(found: Found) -> tuple[Heavy | None, float]:
     """Also returns what turns the last fit's evidence into Laplace's for the Student-t."""
     if not found.heavy:
         return None, 0.0
-    fit, (noises, _, gross) = search.round_of(found.top), found.heavy
-    precisions, residuals = tails.working(fit, noises.dof)
-    precisions = np.where(gross, fit.precisions, precisions)
-    residuals = np.where(gross, fit.residuals, residuals)
-    spare = max(float((~gross * (1 - fit.precisions * fit.variances)).sum()), 1)
-    squares = precisions * residuals**2 / noises.variance
-    gaussian = (np.log(precisions / (2 * np.pi * noises.variance)) - squares).sum() / 2
-    gain = (
-        noises.log_density(Residuals(fit.residuals**2, np.ones(()))) - gaussian + found.log_density
+    fit, (variance, dof, gross) = rounds.round_of(found.top), found.heavy
+    noises = found.heavy.noises
+    precisions, residuals = np.where(
+        gross, (fit.precisions, fit.residuals), tails.working(fit, noises.dof)
     )
-    shifts = residuals - fit.residuals
-    return Heavy(float(noises.dof), float(noises.variance), spare, precisions, shifts), float(gain)
+    gaussian = (
+        np.log(precisions / (2 * np.pi * variance)) - precisions * residuals**2 / variance
+    ) / 2
+    gain = noises.log_density(_seen(fit.residuals**2)) - gaussian.sum() + found.start.log_density
+    spare, errors = max(float(fit.free[~gross].sum()), 1), gross.sum() + (~found.start.used).sum()
+    return Heavy(dof, variance, spare, int(errors), precisions, residuals - fit.residuals), float(
+        gain
+    )
+
+
+def _seen(squares: Any) -> Residuals:
+    return Residuals._make([squares, 1.0])
 
 
 def _integral(found: Found) -> tuple[np.ndarray, np.ndarray, Float[np.ndarray, "L Z"], float]:
@@ -167,7 +173,7 @@ def _rule(size: int) -> tuple[Float[np.ndarray, "M P"], Float[np.ndarray, " M"]]
 
 def _of_g(found: Found) -> tuple[Float[np.ndarray, " R"], Float[np.ndarray, "R R"]]:
     """The mean and the root of the covariance."""
-    top, efficiency = found.top, search.efficiency(found.top, found.heavy)
+    top, efficiency = found.top, search.efficiency(found.heavy)
     g, (matrix, columns, free) = top.x[top.likelihood.serial :], top.information()
     precision = efficiency * matrix + np.eye(len(g)) / found.pooling.sd**2
     root = np.linalg.inv(np.linalg.cholesky(precision)).T
@@ -177,13 +183,11 @@ def _of_g(found: Found) -> tuple[Float[np.ndarray, " R"], Float[np.ndarray, "R R
 
 
 def _of_z(found: Found) -> tuple[Quantiles, float]:
-    top, dof = found.top, float(found.heavy.noises.dof) if found.heavy else np.inf
+    top, dof = found.top, found.heavy.dof if found.heavy else np.inf
     # Under heavy tails the rows keep their precisions, which overstates what they tell.
     likelihood, power = top.likelihood, 1 - 2 / (dof + 3)
     if not likelihood.options.reml:
-        likelihood = Likelihood(
-            likelihood.whitening, likelihood.options._replace(reml=True), likelihood.tick
-        )
+        likelihood = Likelihood(likelihood.whitening, likelihood.tick, reml=True)
     value = lambda z: likelihood.height(np.append(min(z, MOST_Z), top.x[1:]), top.precisions)
     peak, rows = value(top.x[0]), len(likelihood.whitening.rows.y)
     height = lambda z: (
@@ -200,12 +204,12 @@ def _of_z(found: Found) -> tuple[Quantiles, float]:
 def _of_tails(found: Found) -> tuple[list[Quantiles], float]:
     """Those of the dof if that is learned, and the volume of the dof and the scale."""
     assert found.heavy
-    (noises, _, gross), fit = found.heavy, search.round_of(found.top)
+    noises, gross, fit = found.heavy.noises, found.heavy.gross, rounds.round_of(found.top)
     table = found.top.likelihood.whitening.table
-    seen = Residuals((fit.residuals**2 + noises.variance * fit.variances)[~gross], np.ones(()))
+    seen = _seen((fit.residuals**2 + noises.variance * fit.variances)[~gross])
     learn_scale, dof = (
         table.options.sigma_y is None,
-        len(seen.squares) * search.efficiency(found.top, found.heavy),
+        len(seen.squares) * search.efficiency(found.heavy),
     )
     volume = integral.noise_volume(dof) if learn_scale else 0.0
     if table.data.tails != "student":
@@ -219,7 +223,7 @@ def _of_tails(found: Found) -> tuple[list[Quantiles], float]:
         prior = np.log(other.dof * tails.PRIOR.rate**2) - tails.PRIOR.rate * other.dof + excess
         return float(other.log_density(seen) - peak + prior)
 
-    peak, centre = noises.log_density(seen), np.log(noises.dof - tails.PRIOR.least + 0.01)
-    width = min(1, (2 + float(noises.dof)) / np.sqrt(len(seen.squares)))
+    peak, centre = noises.log_density(seen), np.log(found.heavy.dof - tails.PRIOR.least + 0.01)
+    width = min(1, (2 + found.heavy.dof) / np.sqrt(len(seen.squares)))
     logs, more = sampler.along(lambda x: np.array([height(a) for a in x[:, 0]]), centre, width)
     return [tails.PRIOR.least + np.exp(logs.clip(-30, 30))], volume + more
