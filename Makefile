@@ -48,7 +48,7 @@ docs: $(VENV)/has-docs
 
 bench: $(VENV)/has-test
 	$(BENCH) $(BIN)/python -m benchmarks.model.fit speed
-	for name in backend.first_call model.eager model.widths model.predict model.outputs model.wide model.screen learning.learn learning.shared learning.correlated learning.integrate model.training model.rolling tables.tables batch.scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in backend.first_call model.eager model.widths model.predict model.outputs model.wide model.screen learning.learn learning.shared learning.correlated learning.integrate learning.tails model.training model.rolling tables.tables batch.scale embed; do $(BENCH) $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-limits: $(VENV)/has-test
 	$(BENCH) $(BIN)/python -m benchmarks.model.fit limits

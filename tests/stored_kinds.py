@@ -76,8 +76,12 @@ def drifts():
 
 def noises():
     fit = lambda formula, **options: partial(blr.fit_table, stored_options.ROWS, formula, **options)
+    spiked, prior = Y + 30 * (i % 11 == 0)[:, None], blr.Prior(0, [np.inf, 1, 1])
+    learned = lambda: blr.learn(X, spiked, prior, tails="student", mask=i % 7 > 0)
     both = {"sigma_formula": "~ x", "tails": "student", "integrate": False}
     return [
+        ("student_learned", learned),
+        ("student_predictive", lambda: blr.predict(learned().posterior, X[:4])),
         ("table_serial", fit("y ~ x + ar1(t, by=g)", weights="w")),
         ("table_heavy", fit("y ~ x + ar1(t, by=g)", by="g", varying="intercept", **both)),
     ]

@@ -126,7 +126,7 @@ def answers(name, value):
         return dict(zip(("mean", "std"), value.predict(np.eye(3, 101), return_std=True)))
     post = getattr(value, "posterior", None)
     names = "mean", "scale", "std", "dof", "sigma_y", "noise_dof", "mean_cov", "log_evidence"
-    names += "noise_cov", "log_bayes_factor"
+    names += "noise_cov", "log_bayes_factor", "tail_dof", "row_weights"
     parts = {"": value, "posterior ": post, "prior ": getattr(value, "prior", None)}
     read = {
         role + name: getattr(part, name, None) for role, part in parts.items() for name in names

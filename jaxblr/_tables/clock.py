@@ -13,6 +13,8 @@ from .key_order import Column
 Times = Float[np.ndarray, " M"]
 
 _MONTH = 365.2425 / 12  # days
+_UNITS = {"year": 12 * _MONTH, "month": _MONTH, "day": 1, "hour": 1 / 24}
+_UNITS |= {"minute": 1 / 1440, "second": 1 / 86_400}
 # The share of a tick by which a time may miss it. That takes in the lengths of months, their last
 # working days, summer time, and decimals that were rounded.
 _MONTH_SLACK, _DAY_SLACK, _DECIMAL_SLACK = 0.15, 0.05, 0.1
@@ -50,6 +52,16 @@ class Clock(NamedTuple):
             if least > tick / 2 and (clock := _on_grid(times, tick, slack)):
                 return clock
         return cls(float(times[0]), 1.0, 0.0, 1.0)
+
+    def in_words(self, name: str, dated: bool) -> str:
+        """How long a step lasts."""
+        length = self.tick * self.ticks
+        if not dated:
+            return f"{length:g} in {name!r}"
+        counts = {unit: length / days for unit, days in _UNITS.items()}
+        whole = (unit for unit, n in counts.items() if n > 0.5 and np.isclose(n, round(n), 1e-6))
+        unit = next(whole, "second")
+        return f"{counts[unit]:g} {unit}{'' if np.isclose(counts[unit], 1) else 's'}"
 
     def steps(self, column: Column, rows: Int[np.ndarray, " M"]) -> Times:
         return self.steps_of(read(column[rows])[0])

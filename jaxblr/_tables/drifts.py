@@ -73,19 +73,4 @@ def read_times(column: Column) -> tuple[Float[np.ndarray, " T"], str]:
     """The times as numbers of steps, and how long a step lasts."""
     rows = np.arange(len(column))
     found = clock.Clock.of(column, rows)
-    length, unit = found.tick * found.ticks, f"in {column.name!r}"
-    if clock.read(column[:1])[1]:
-        units = {
-            "year": 365.2425,
-            "month": 365.2425 / 12,
-            "day": 1,
-            "hour": 1 / 24,
-            "minute": 1 / 1440,
-        }
-        whole = lambda days: (
-            length > days / 2 and np.isclose(length / days, round(length / days), 1e-9)
-        )
-        unit = next((name for name, days in units.items() if whole(days)), "second")
-        length /= units.get(unit, 1 / 86_400)
-        unit += "" if np.isclose(length, 1) else "s"
-    return found.steps(column, rows), f"{length:g} {unit}"
+    return found.steps(column, rows), found.in_words(column.name, clock.read(column[:1])[1])

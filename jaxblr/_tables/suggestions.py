@@ -1,4 +1,4 @@
-"""What the residuals of a sample of the rows suggest about the noise.
+"""What the residuals of a sample of the rows suggest.
 
 A finding needs odds of about a thousand to one, and a size that would change an interval.
 """
@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from scipy import special
 
 from .._learning.noise.mixing import Noises, Residuals
@@ -18,6 +18,7 @@ from . import cells, clock, expressions
 from . import table as tables
 from .design import Design
 from .estimates import left_out
+from .expressions import Expression
 from .formula import quoted
 from .group_answers import GroupAnswers
 from .mixed.answers import MixedAnswers
@@ -27,6 +28,8 @@ Values = Float[np.ndarray, " M"]
 
 _RUNS, _RUN, _LEAST_ROWS = 8, 512, 20  # the sample has runs of rows, which keep their neighbours
 _CHANCE, _ROUNDING = 1e-3, 1e-12
+_LEAST_SKEW, _LEAST_BEND = 0.15, 0.15  # of the span of the middle 90%, and in SDs
+_MANY_VALUES = 10
 _MOST_TIED = 1 / 3  # with more of y at one value, heavy tails would fit only those rows
 _LEAST_CORRELATION, _LEAST_SD_RATIO, _MOST_DOF = 0.2, 1.5, 10
 _TIME = re.compile(
@@ -80,25 +83,35 @@ def of_residuals(
     rows, found = np.flatnonzero(np.isfinite(z)), []
     if len(rows) < _LEAST_ROWS or not np.median(abs(z[rows])):
         return []
-    df, z = own.df[rows], z[rows]
-    categories = [expressions.columns(design.formula.factors[i]) for i in design.levels]
-    if not design.formula.serial:
+    df, z, formula = own.df[rows], z[rows], design.formula
+    if not formula.serial:
+        categories = [expressions.columns(formula.factors[i]) for i in design.levels]
         times = [column[rows] for column in own.times]
         before, after, remedy = _neighbours(df, times, [(), *groupings, *categories])
         scores = _normal_scores(z)
         correlation = scores[before] @ scores[after] / max(len(after), 1) / scores.var()
-        if correlation > max(_LEAST_CORRELATION, -special.ndtri(_CHANCE) / np.sqrt(len(after) + 1)):
+        least = max(_LEAST_CORRELATION, -special.ndtri(_CHANCE) / np.sqrt(len(after) + 1))
+        # Many weights leave a negative correlation in the residuals of any noise.
+        few = not (groupings or formula.smooths) and len(design.terms) < len(z) / 10
+        if correlation > least or (few and correlation < -least):
             found.append(
                 f"Neighbouring residuals have a correlation of {correlation:.2f}. {remedy}"
             )
-            z, df = (z[after] - correlation * z[before]), df[after]
-    if term := _unequal(design, df, z, groupings):
-        found.append(
-            f'The size of the residuals changes with {term}. Put that in sigma_formula="~{term}".'
-        )
-    y = design.values(design.formula.response, df, np.arange(len(df)))
+            z, df = z[after] - correlation * z[before], df[after]
+    terms = list(_terms(design, df, groupings))
+    if name := _bending(design, terms, z):
+        found.append(f"The residuals bend with {name}. Write s({name}), or transform y.")
+    if name := _unequal(design, terms, z):
+        whole = f"{formula.sigma_formula} + {name}" if formula.sigma_formula else f"~{name}"
+        found.append(f'The residuals differ in size. Pass sigma_formula="{whole}".')
+    y = design.values(formula.response, df, np.arange(len(df)))
     if normal and np.unique(y, return_counts=True)[1].max() < _MOST_TIED * len(y) and _heavy(z):
-        found.append('The residuals have heavy tails. Pass tails="student".')
+        low, middle, high = np.quantile(z, [0.05, 0.5, 0.95])
+        if abs(high + low - 2 * middle) > max(_LEAST_SKEW, 3 / np.sqrt(len(z))) * (high - low):
+            how = "np.log or np.sqrt" if high + low > 2 * middle else "a power above 1"
+            found.append(f"The residuals are skewed. Transform y by {how}.")
+        else:
+            found.append('The residuals have heavy tails. Pass tails="student".')
     return found
 
 
@@ -129,48 +142,76 @@ def _neighbours(
     return np.arange(len(df) - 1), np.arange(1, len(df)), remedy
 
 
-def _unequal(design: Design, df: Frame, z: Values, groupings: Sequence[Sequence[str]]) -> str:
-    """The term that best explains the sizes of the residuals, if one clearly does."""
-    sizes = np.column_stack([_normal_scores(abs(z)), np.log(abs(z) + np.median(abs(z)) / 10)])
-    sizes, tests = sizes - sizes.mean(0), []
-    for name, fitted, rank in _fits(design, df, sizes, groupings):
-        if 0 < rank < len(z) / 3:
-            share = min(fitted[:, 0].var() / max(sizes[:, 0].var(), 1e-300), 1)
-            chance = special.betaincc(rank / 2, (len(z) - rank - 1) / 2, share)
-            tests.append((chance, np.exp(4 * fitted[:, 1].std()), name))
-    chance, ratio, name = min(tests, default=(1, 1, ""))
-    return name if chance * len(tests) < _CHANCE and ratio > _LEAST_SD_RATIO else ""
+class _Term(NamedTuple):
+    """Something on which the residuals might depend."""
 
+    name: str
+    factor: Expression | None  # None for a grouping
+    columns: Float[np.ndarray, "M Q"] | Int[np.ndarray, " M"]  # or each row's level
 
-def _fits(
-    design: Design, df: Frame, sizes: Float[np.ndarray, "M 2"], groupings: Sequence[Sequence[str]]
-) -> Iterator[tuple[str, Float[np.ndarray, "M 2"], int]]:
-    """For each factor and grouping that sigma_formula lacks: its fit to the sizes, and its rank."""
-    formula, rows = design.formula, np.arange(len(df))
-    modelled = [formula.factors[i] for term in formula.sigma_terms for i in term]
-    axes = [axis for smooth in formula.smooths for axis in smooth.arguments]
-    for number, factor in enumerate([*formula.factors, *axes]):
-        name = quoted(factor) if isinstance(factor, str) else expressions.label(factor)
-        if factor in modelled:
-            continue
-        if number in design.levels:
-            yield name, *_by_level(design.codes(number, df, rows), sizes)
+    def fit(self, y: Values) -> tuple[float, float]:
+        """The chance that it would fit noise so well, and the SD of its fitted values."""
+        X, y = self.columns, y - y.mean()
+        if X.ndim == 1:
+            counts = np.bincount(X)
+            fitted, rank = np.bincount(X, y)[X] / counts[X], int(np.count_nonzero(counts)) - 1
         else:
-            X = np.atleast_2d(design.values(factor, df, rows)).T
-            X = X - X.mean(0)
-            weights, _, rank, _ = np.linalg.lstsq(X, sizes)
-            yield name, X @ weights, int(rank)
-    for by in (by for by in groupings if not set(by) <= set(expressions.columns(*modelled))):
-        yield (
-            ":".join(f"C({quoted(key)})" for key in by),
-            *_by_level(tables.groups(df, by)[0], sizes),
-        )
+            weights, _, rank, _ = np.linalg.lstsq(X := X - X.mean(0), y)  # type: ignore[assignment]
+            fitted = X @ weights
+        if not (0 < rank < len(y) / 3 and y.any()):
+            return 1, 0
+        share = min(fitted.var() / y.var(), 1)
+        return special.betaincc(rank / 2, (len(y) - rank - 1) / 2, share), fitted.std()
+
+    def curved(self) -> "_Term | None":
+        """A cubic in the ranks of a plain number that has many values."""
+        X = self.columns
+        if X.ndim == 1 or X.shape[1] > 1 or len(np.unique(X)) < _MANY_VALUES:
+            return None
+        return self._replace(columns=np.vander(special.ndtr(_normal_scores(X[:, 0])), 4)[:, :3])
 
 
-def _by_level(ids: np.ndarray, sizes: Float[np.ndarray, "M 2"]) -> tuple[np.ndarray, int]:
-    counts = np.bincount(ids)
-    means = np.transpose([np.bincount(ids, column) for column in sizes.T])
-    return means[ids] / counts[ids, None], int(np.count_nonzero(counts)) - 1
+def _terms(design: Design, df: Frame, groupings: Sequence[Sequence[str]]) -> Iterator[_Term]:
+    formula, rows = design.formula, np.arange(len(df))
+    axes = [a for smooth in formula.smooths for a in smooth.arguments if a not in formula.factors]
+    for i, factor in enumerate([*formula.factors, *axes]):
+        name = quoted(factor) if isinstance(factor, str) else expressions.label(factor)
+        if i in design.levels:
+            yield _Term(name, factor, design.codes(i, df, rows))
+        else:
+            yield _Term(name, factor, np.atleast_2d(design.values(factor, df, rows)).T)
+    modelled = expressions.columns(*(formula.factors[i] for t in formula.sigma_terms for i in t))
+    for by in (by for by in groupings if not set(by) <= set(modelled)):
+        yield _Term(":".join(f"C({quoted(key)})" for key in by), None, tables.groups(df, by)[0])
+
+
+def _clearest(terms: Sequence[_Term], y: Values, tests: int) -> _Term | None:
+    chances = [term.fit(y)[0] for term in terms]
+    return terms[int(np.argmin(chances))] if chances and min(chances) * tests < _CHANCE else None
+
+
+def _bending(design: Design, terms: Sequence[_Term], z: Values) -> str:
+    """The number along which the residuals clearly curve, unless it has a smooth already."""
+    smooth = expressions.columns(*design.formula.smooths)
+    plain = (t for t in terms if t.factor and not {*expressions.columns(t.factor)} & {*smooth})
+    curves = list(filter(None, map(_Term.curved, plain)))
+    best = _clearest(curves, scores := _normal_scores(z), len(curves))
+    # Ranks of skewed residuals move with their size too, so the residuals themselves must agree.
+    clear = best and best.fit(scores)[1] > _LEAST_BEND and _clearest([best], z, len(curves))
+    return best.name if best and clear else ""
+
+
+def _unequal(design: Design, terms: Sequence[_Term], z: Values) -> str:
+    """The term that best explains the sizes of the residuals, if one clearly does."""
+    formula, sizes = design.formula, _normal_scores(abs(z))
+    used = expressions.columns(*(formula.factors[i] for t in formula.sigma_terms for i in t))
+    terms = [t for t in terms if not (t.factor and {*expressions.columns(t.factor)} <= {*used})]
+    spline = "cr({}, df=4, constraints='center')".format
+    curves = [c._replace(name=spline(c.name)) for c in map(_Term.curved, terms) if c]
+    tests = len(terms) + len(curves)
+    best = _clearest(terms, sizes, tests) or _clearest(curves, sizes, tests)
+    logs = np.log(abs(z) + np.median(abs(z)) / 10)
+    return best.name if best and np.exp(4 * best.fit(logs)[1]) > _LEAST_SD_RATIO else ""
 
 
 def _heavy(z: Values) -> bool:

@@ -294,6 +294,8 @@ class TableFit:
                 f"A sum of {expressions.label(response)} is no total of the column itself. Pass "
                 "untransform=True for that, or add up the draws of sample()."
             )
+        if self._lopsided:
+            warn(self._lopsided, UserWarning)
         if not live.any():
             raise ValueError("The table has no complete row to take a total of.")
         tables.present(df, over, "A total needs a key in every row. Fill them in, or drop them.")
@@ -466,6 +468,10 @@ class TableFit:
     def _cause(self) -> str:
         return self._solution.cause
 
+    @property
+    def _lopsided(self) -> str:
+        return self._answers.lopsided if isinstance(self._answers, NoisyAnswers) else ""
+
     @cached_property
     def _suggestions(self) -> Sequence[str]:
         """What the residuals suggest."""
@@ -518,7 +524,7 @@ class TableFit:
         return [
             *parts,
             last if self.converged else f"{last}, NOT converged",
-            *filter(None, [self._cause]),
+            *filter(None, [self._cause, self._lopsided]),
             *self._suggestions,
         ]
 

@@ -13,6 +13,7 @@ from ..stored_options import HERE, answers
 FOLDERS = (
     *("version2/options", "version2/extended"),
     *("version3/kinds", "version3/shared", "version3/marginals", "version3/mixed"),
+    *("version3/drifts", "version3/noises"),
 )
 FILES = [
     f"{folder}/{path.name}" for folder in FOLDERS for path in sorted((HERE / folder).iterdir())

@@ -412,6 +412,29 @@ def test_the_evidence_and_the_printed_advice_find_the_true_noise(truth):
     assert "esiduals" not in repr(models[truth])
 
 
+@pytest.mark.parametrize(
+    "formula, sigma, noise, advice",
+    [
+        ("y ~ x", None, lambda rng, x, t: ar1(rng, -0.6, len(x)), "Add ar1(t)"),
+        ("y ~ x", None, lambda rng, x, t: rng.normal(x**2), "Write s(x)"),
+        ("y ~ x", None, lambda rng, x, t: rng.lognormal(size=len(x)), "skewed"),
+        ("y ~ s(x)", None, lambda rng, x, t: rng.normal(0, 0.2 + x**2), '"~cr(x, df=4,'),
+        ("y ~ x + t", "~t", lambda rng, x, t: rng.normal(0, np.exp(x / 2)), '"~ t + x"'),
+    ],
+)
+def test_the_advice_names_what_is_missing(formula, sigma, noise, advice):
+    rows = series(400, 0)
+    rows["y"] = noise(np.random.default_rng(1), rows.x, rows.t)
+    assert advice in " ".join(repr(blr.fit_table(rows, formula, sigma_formula=sigma)).split())
+
+
+def test_totals_of_a_skewed_y_under_heavy_tails_warn():
+    rows = series(500, 0)
+    model = blr.fit_table(rows.assign(y=np.exp(rows.y - rows.x)), "y ~ 1", tails="student")
+    with pytest.warns(UserWarning, match="totals are off"):
+        model.predict(rows, total_by=[])
+
+
 def test_sound_models_get_no_advice():
     formula = "y ~ x + f + (1 | g)"
     for seed in range(20):
@@ -440,6 +463,7 @@ def test_sound_models_get_no_advice():
         ("y ~ x", {"tails": "heavy"}, "tails must be"),
         ("y ~ x", {"tails": 4, "by": "g", "pool": False}, r"put C\(g\) in sigma_formula"),
         ("mostly_0 ~ x", {"tails": "student"}, "values tie"),
+        ("I(y * (g > 1)) ~ x + C(g)", {"sigma_formula": "~ C(g)"}, "whose y is constant"),
     ],
 )
 def test_what_cannot_be_fitted_is_refused_by_name(formula, options, message):

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from ..._learning.mixed import student_fit
 from ..._learning.mixed.mixture import Mixture
-from ..._learning.noise import serial, student_sums
+from ..._learning.noise import serial, student_sums, tails
 from ..._learning.noise.mixing import Noises, Residuals
 from ..._model import student
 from ..answers import Answer, Draws, Live
@@ -29,6 +29,10 @@ from .timeline import Chains, Places
 from .whitening import Parameters, Table, Whitening
 
 Both = Float[np.ndarray, "2 4 P"]  # the `Marginal` without the noise, and with it
+
+# A mean residual counts beyond so many standard errors, and this share of the residuals' SD.
+_CLEAR, _SLIGHT = 3.3, 0.05
+_FEW_ROWS = 20  # with fewer independent ones, that SD is too rough
 
 
 class NewRows(NamedTuple):
@@ -235,10 +239,30 @@ class NoisyAnswers(MixedAnswers):
             yield chunk, mean - chunk.offset, scale, noise / np.sqrt(chunk.noises())
 
     @cached_property
+    def _residuals(self) -> Values:
+        """Of all the rows at the maximum, without their neighbours."""
+        data, best = self.table.data, self.nodes[0]
+        combinations, shift = queries.in_coordinates(best.model, data.residuals(data.rows))
+        return -best._at_maximum.moments(combinations)[0] - shift
+
+    @property
     def residual(self) -> float:
-        rows, best = self.table.data.rows, self.nodes[0]
-        combinations, shift = queries.in_coordinates(best.model, self.table.data.residuals(rows))
-        return float(rows.weights @ (best._at_maximum.moments(combinations)[0] + shift) ** 2)
+        return float(self.table.data.rows.weights @ self._residuals**2)
+
+    @cached_property
+    def lopsided(self) -> str:
+        """A sentence if the rows' precisions have clearly moved the fit away from their mean."""
+        phi, rows, e = self.parameters[0].phi, self.whitening.rows, self._residuals[self.noise.used]
+        if self.noise.heavy:
+            e = e[abs(e) <= tails.GROSS * np.median(abs(e))]
+        independent = max(len(e) * min(1, (1 - phi) / (1 + phi)), len(np.unique(rows.series)))
+        least = e.std() * max(_CLEAR / np.sqrt(independent), _SLIGHT)
+        if independent < _FEW_ROWS or abs(e.mean()) <= least:
+            return ""
+        return (
+            f"The residuals average {e.mean():.3g}, so means and totals are off by about that much "
+            "in each row. Transform y if it is skewed, or add a curve or a trend that is missing."
+        )
 
     @cached_property
     def _integrated(self) -> "NoisyAnswers":

@@ -22,7 +22,7 @@ Point = Float[np.ndarray, " P"]
 
 # Beyond these, z and a row's relative log SD meet a wall. A series without shocks, or a level whose
 # rows tie, would otherwise have no maximum.
-MOST_Z, _MOST_LOG_SD = 9.0, 7.0
+MOST_Z, MOST_LOG_SD = 9.0, 7.0
 _DIFFERENCE = 1e-4  # in z
 _ROUNDING = 1e-6  # if a step with a smaller gain fails, it is for the rounding of the evidence
 _MAX_STEPS, _HALVINGS = 200, 8
@@ -80,7 +80,7 @@ class Trial:
             whitening.coefficients(self.parameters.phi),
         )
         logs, z = likelihood.columns @ x[likelihood.serial :], x[: likelihood.serial]
-        self._beyond = z - z.clip(-MOST_Z, MOST_Z), logs - logs.clip(-_MOST_LOG_SD, _MOST_LOG_SD)
+        self._beyond = z - z.clip(-MOST_Z, MOST_Z), logs - logs.clip(-MOST_LOG_SD, MOST_LOG_SD)
         wall = len(logs) * (self._beyond[0] ** 2).sum() + (self._beyond[1] ** 2).sum()
         self.value = self.top.value + self.model.log_jacobian - wall
 
@@ -100,6 +100,12 @@ class Trial:
     def residuals(self) -> tuple[Each, Each]:
         """The means and the variances of the whitened ones, without their precisions."""
         return self._moments(self._k, -self._k * self._rho)
+
+    @property
+    def penalty(self) -> float:
+        """What the priors add to the sum of squares."""
+        fit = self.top.last.fitted
+        return float((fit.mean[: len(fit.mean) - fit.system.fixed.flat] ** 2).sum())
 
     def gradient(self) -> Point:
         """It is the posterior mean of that of the rows' log density."""

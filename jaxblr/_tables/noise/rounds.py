@@ -13,7 +13,7 @@ from .likelihood import Likelihood, Trial, climb
 from .whitening import Each, Table, Whitening
 
 _MAX_ROUNDS, _SETTLED = 200, 1e-4
-_SHIFT = 3  # so many gross errors at the end of a series may be a new level
+_SHIFT = 2  # so many gross errors at the end of a series may be a new level
 
 
 class Tails(NamedTuple):
@@ -38,7 +38,7 @@ class Start(NamedTuple):
 
 def round_of(top: Trial) -> Round:
     (residuals, variances), ones = top.residuals, np.ones(len(top.residuals[0]))
-    parts: Any = residuals, variances, top.precisions * ones, ones
+    parts: Any = residuals, variances, top.precisions * ones, ones, top.penalty
     return Round(*parts)
 
 

@@ -8,7 +8,7 @@ from scipy import special
 
 from ..._learning.integrated import central
 from . import rounds
-from .likelihood import Likelihood, Trial, climb
+from .likelihood import MOST_LOG_SD, Likelihood, Trial, climb
 from .rounds import Start, Tails
 from .whitening import Table, Whitening
 
@@ -52,6 +52,7 @@ def maximum(table: Table, tick: Callable[[], object]) -> Found:
             break
     if heavy:
         rounds.require_spread(top, heavy, start.used)
+    _require_noise(top)
     return Found(top, start, heavy, pooling, converged)
 
 
@@ -64,6 +65,20 @@ def _start(table: Table, tick: Callable[[], object]) -> Start:
         top = max(top, *others, key=lambda trial: trial.value)
         likelihood.near = top.top.last.axes
     return Start(top, used, 0.0)
+
+
+def _require_noise(top: Trial) -> None:
+    """Rows that are fitted exactly would get no noise, and then decide all the weights."""
+    logs = top.likelihood.whitening.S @ top.parameters.gamma
+    if abs(logs).max() <= MOST_LOG_SD:
+        return
+    least, fit = logs < logs.min() + 1, rounds.round_of(top)
+    if (fit.precisions * fit.residuals**2)[least].sum() < top.noise * fit.free[least].sum() / 4:
+        raise ValueError(
+            f"Under sigma_formula, the noise of {least.sum():,} rows goes to 0, as it does in a "
+            "level whose y is constant. Those rows would then decide all the weights. Drop them, "
+            "merge their levels with others, or take that term out of sigma_formula."
+        )
 
 
 def efficiency(heavy: Tails | None) -> float:

@@ -8,6 +8,7 @@ from scipy import special
 from ..._learning.mixed import integral, sampler
 from ..._learning.terms import lattice
 from ..answers import Answer
+from ..clock import Clock
 from ..expressions import label
 from ..mixed import variances as of_terms
 from ..mixed.model import MixedModel
@@ -49,7 +50,10 @@ def table(
     rows = list[tuple]()
     if whitening.spacing and (call := design.formula.serial):
         phis = np.append(noise.phis[0], next(bounds)) ** (1 / whitening.spacing.typical)
-        rows.append(("ar1", label(call.arguments[0]), "next step", *phis, None))
+        time = label(call.arguments[0])
+        dated = design.kinds.get(time, "numbers") != "numbers"
+        step = Clock(**design.constants[call.text]).in_words(time, dated)
+        rows.append(("ar1", time, f"{step.partition(' in ')[0]} later", *phis, None))
     for name, gamma in zip(design.names(design.formula.sigma_terms)[1:], noise.gammas[0]):
         rows.append(("sigma_formula", name, None, gamma, *next(bounds), None))
     if noise.heavy:
