@@ -190,6 +190,7 @@ def test_a_damaged_model_is_refused(tmp_path):
         arrays = dict(file)
     header = json.loads(str(arrays["header"]))
     present = [name for name, value in header["result"].items() if value is not None]
+    present.remove("suggestions")  # they are optional
     formulas = "wage ~ education", f"{WAGE} + (1 | region)"
     for change in [{name: None} for name in present] + [{"formula": text} for text in formulas]:
         text = json.dumps(header | {"result": header["result"] | change})

@@ -53,7 +53,7 @@ def coordinates(
     centre, f = np.where(prior.flat | ~used, 0, prior.mean - origin * np.eye(1, d)[0]), flat.sum()
     X, y = top[:, :-1], top[:, -1] - top[:, :-1] @ centre
     R = triangle(np.column_stack([X[:, flat], X[:, proper] * prior.scale[proper], y]))
-    inverse = linalg.solve_triangular(R[:f, :f], np.eye(f))
+    inverse = np.linalg.inv(R[:f, :f])
     regressions, turn = inverse @ R[:f, f:], np.linalg.svd(R[f:, f:-1])[2].T
 
     axes, r = np.zeros((d, len(R) - 1)), len(turn)

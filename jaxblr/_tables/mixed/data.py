@@ -175,8 +175,6 @@ def fixed_basis(top: Float[np.ndarray, "D+1 D+1"]) -> Float[np.ndarray, "D+1 D+1
     kept, null = dependence.find(top[:, :-1])
     basis, columns = linalg.block_diag(null, 1), np.flatnonzero(kept)
     R = triangle(top[:, [*kept, True]])
-    basis[columns[:, None], columns] = inverse = linalg.solve_triangular(
-        R[:-1, :-1], np.eye(len(R) - 1)
-    )
+    basis[columns[:, None], columns] = inverse = np.linalg.inv(R[:-1, :-1])
     basis[columns, -1] = -inverse @ R[:-1, -1]
     return basis

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy import linalg
 from tqdm.auto import tqdm
 
 from ..._base.status import Status
@@ -72,7 +71,7 @@ class MixedModel:
     def system(self) -> System:
         options, rows = self.options, float(self.fixed.groups.count.sum())
         terms = mixed_data.terms_of(self.design, self.groupings, self.data.keys)
-        change = linalg.solve_triangular(self.data.basis, self.coordinates.change())
+        change = np.linalg.solve(self.data.basis, self.coordinates.change())
         sums, proper = self.data.sums.with_columns(change), self.coordinates.proper
         if options.prior == "learned" and proper:
             terms, proper = [*terms, Term("prior", proper, (1,))], 0

@@ -31,12 +31,14 @@ class KeptRows(NamedTuple):
     series: Int[np.ndarray, " N"]
     times: Float[np.ndarray, " N"]  # in steps. These two are 0 without ar1
 
-    def taken(self, rows: np.ndarray) -> "KeptRows":
-        return KeptRows._make(a[rows] for a in self)
+    def taken(self, rows: Int[np.ndarray, " M"]) -> "KeptRows":
+        # X lies by columns, along which this is several times faster than indexing.
+        return KeptRows._make(a.T.take(rows, -1).T for a in self)
 
     def gaps(self) -> Float[np.ndarray, " N"]:
         """The steps since the row before, which are infinite for the first of a series."""
-        gaps = np.diff(self.times, prepend=-np.inf)
+        gaps = np.full(len(self.times), np.inf)
+        np.subtract(self.times[1:], self.times[:-1], out=gaps[1:])
         gaps[1:][self.series[1:] != self.series[:-1]] = np.inf
         return gaps
 
@@ -128,7 +130,9 @@ def read(
 def _in_order(design: Design, rows: KeptRows, positions: np.ndarray | None) -> KeptRows:
     """`positions` are those of the rows in their table, if they come from one."""
     serial = design.formula.serial
-    if not serial or ((rows.series[1:] >= rows.series[:-1]).all() and (rows.gaps() > 0).all()):
+    series, times = rows.series, rows.times
+    later = (series[1:] > series[:-1]) | ((series[1:] == series[:-1]) & (times[1:] > times[:-1]))
+    if not serial or later.all():
         return rows
     order = np.argsort(rows.times)
     if rows.series.any():

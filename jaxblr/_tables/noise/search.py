@@ -58,7 +58,7 @@ def maximum(table: Table, tick: Callable[[], object]) -> Found:
 
 def _start(table: Table, tick: Callable[[], object]) -> Start:
     used = np.ones(len(table.data.rows.y), bool)
-    likelihood = Likelihood(Whitening(table, used, exact=False), tick)
+    likelihood = Likelihood(Whitening(table, used, compress=True), tick)
     top = likelihood.at(np.zeros(likelihood.size))
     if (spacing := likelihood.whitening.spacing) and top.model.system.terms:
         others = (likelihood.at(np.append(spacing.z(phi), top.x[1:])) for phi in _STARTS)

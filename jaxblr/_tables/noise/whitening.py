@@ -63,10 +63,14 @@ class Whitening:
     """
 
     def __init__(
-        self, table: Table, used: Bool[np.ndarray, " N"], in_time: bool = True, exact: bool = True
+        self,
+        table: Table,
+        used: Bool[np.ndarray, " N"],
+        in_time: bool = True,
+        compress: bool = False,
     ) -> None:
         data, self.table = table.data, table
-        self.rows = rows = data.rows if used.all() else data.rows.taken(used)
+        self.rows = rows = data.rows if used.all() else data.rows.taken(np.flatnonzero(used))
         n, self.spacing, self.centre = len(rows.y), None, rows.S.mean(0)
         self.pairs, self.S = data.residuals(rows), rows.S - self.centre
         self.now, self.before = np.arange(n), np.arange(-1, n - 1).clip(0)
@@ -83,17 +87,17 @@ class Whitening:
                 raise ValueError(f"In {call.text}, no series has two rows. Drop that term, or by.")
             self.spacing = Spacing.of(gaps[gaps < np.inf])
             self.gaps = gaps / self.spacing.typical
-            if data.tails == "normal" and not (self.S.size or self.pairs.Z):
-                self._compress(exact)
+            if compress and not (self.S.size or self.pairs.Z):
+                self._compress()
         self.pairs = self.pairs._replace(X=np.ascontiguousarray(self.pairs.X))
 
-    def _compress(self, exact: bool) -> None:
+    def _compress(self) -> None:
         """Pairs with one gap are whitened alike, so any with the same sums of products serve.
 
-        Unless it is `exact`, gaps that differ by less than a percent count as one.
+        Gaps that differ by less than a percent count as one.
         """
         columns = *self.pairs.X.T, self.pairs.offset
-        beside = lambda rows: np.stack([c[r] for r in (rows, rows - 1) for c in columns]).T
+        beside = lambda rows: np.stack([c.take(r) for r in (rows, rows - 1) for c in columns]).T
         width = 2 * len(columns)
         bins = (np.log(self.gaps).clip(-50, 50) / _ALIKE + 50.5 / _ALIKE).astype(np.int16)
         sizes = np.bincount(bins)
@@ -102,11 +106,11 @@ class Whitening:
         for k in np.flatnonzero(sizes > _MANY_ALIKE * width):
             rows = order[ends[k] - sizes[k] : ends[k]]
             own = self.gaps[rows]
-            if (equal := own.min() == own.max()) or not exact:
-                tops.append(tall_triangle(beside, rows))
-                gaps.append(own[0] if equal else own.mean())
-                counts.append(len(rows) / width)
-                alone[rows], self.rounded = False, self.rounded or not equal
+            equal = own.min() == own.max()
+            tops.append(tall_triangle(beside, rows))
+            gaps.append(own[0] if equal else own.mean())
+            counts.append(len(rows) / width)
+            alone[rows], self.rounded = False, self.rounded or not equal
         if not tops:
             return
         both = np.vstack([beside(np.flatnonzero(alone)), *tops]).reshape(-1, len(columns))
