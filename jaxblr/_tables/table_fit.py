@@ -549,8 +549,8 @@ def fitted(
     made = partial(TableFit, design, options, keys, data, prior, _sample=sample)
     if isinstance(held, NoisyData):
         table = Table(design, options, data, prior, held)
-        noise, solution, whitening, nodes = noisy_model.learn(table)
-        source = NoisyAnswers(table, noise, solution.estimates, whitening, nodes)
+        noise, solution, parts = noisy_model.learn(table)
+        source = NoisyAnswers(table, noise, solution.estimates, parts)
         solution = source.with_population(solution) if options.by else solution
         model = made(solution, _noisy=Noisy(held, noise))
         vars(model)["_answers"] = source

@@ -189,6 +189,18 @@ def test_many_rows_with_one_gap_give_what_they_do_one_by_one(jitter):
     assert abs((found - expected) / expected[:, 1:2]).max() < (1e-3 if jitter else 2e-5)
 
 
+@pytest.mark.parametrize("term", ["ar1(clock)", "(1 | g) + ar1(t, by=g)"])
+def test_many_rows_that_leave_phi_open_still_give_intervals(term):
+    """Independent noise at uneven times, and two visits whose likeness either term explains."""
+    rng, (g, t) = np.random.default_rng(0), np.divmod(np.arange(6000), 2)
+    y = rng.normal(size=6000) + ("g" in term) * rng.normal(size=3000)[g]
+    rows = pd.DataFrame({"y": y, "g": g, "t": t, "clock": rng.uniform(0.5, 1.5, 6000).cumsum()})
+    model = blr.fit_table(rows, f"y ~ {term}")
+    new = model.predict(rows[:1].assign(g=-1, clock=1e5))
+    assert np.isfinite(model.log_evidence)
+    assert_allclose(new["std"], y.std(), 0.02)
+
+
 CALENDARS = {
     "month starts": lambda n: pd.date_range("2001", periods=n, freq="MS"),
     "last working days": lambda n: pd.date_range("2001", periods=n, freq="BME"),

@@ -12,21 +12,19 @@ from ..._learning.mixed import student_fit
 from ..._learning.mixed.mixture import Mixture
 from ..._learning.noise import serial, student_sums, tails
 from ..._learning.noise.mixing import Noises, Residuals
-from ..._model import student
 from ..answers import Answer, Draws, Live
 from ..design import Chunk
-from ..estimates import Estimates, Prediction, Values
+from ..estimates import Estimates, Prediction, Student, Values
 from ..mixed import queries
 from ..mixed.answers import MixedAnswers
-from ..mixed.model import MixedModel
 from ..mixed.queries import Query
 from ..table import Frame
 from . import data as noisy_data
 from . import model as noisy_model
 from . import timeline, variances
-from .model import Noise
+from .model import Made, Noise
 from .timeline import Chains, Places
-from .whitening import Parameters, Table, Whitening
+from .whitening import Parameters, Table
 
 Both = Float[np.ndarray, "2 4 P"]  # the `Marginal` without the noise, and with it
 
@@ -49,23 +47,13 @@ class NoisyAnswers(MixedAnswers):
     """It mixes the answers of each node. Its own model is that of the maximum."""
 
     def __init__(
-        self,
-        table: Table,
-        noise: Noise,
-        fits: Estimates,
-        whitening: Whitening | None = None,
-        made: Sequence[tuple[MixedModel, Mixture]] = (),
+        self, table: Table, noise: Noise, fits: Estimates, made: Made | None = None
     ) -> None:
         self.table, self.noise = table, noise
-        self.whitening = whitening or Whitening(table, noise.used)
+        self.whitening, models, mixtures = made or Made.again(table, noise)
         self.parameters, self.nodes = list(map(Parameters, noise.phis, noise.gammas)), []
-        for k, learned in enumerate(noise.learned):
-            model = (
-                made[k][0]
-                if made
-                else noisy_model.model_at(self.whitening, self.parameters[k], noise.heavy)
-            )
-            node = MixedAnswers(model, learned, fits, made[k][1] if made else None)
+        for model, learned, mixture in zip(models, noise.learned, mixtures):
+            node = MixedAnswers(model, learned, fits, mixture)
             if noise.heavy and table.options.integrate and table.options.sigma_y is None:
                 node._mixture.dof = noise.heavy.spare  # its fit took the scale as known
             self.nodes.append(node)
@@ -91,16 +79,11 @@ class NoisyAnswers(MixedAnswers):
             return both
         (_, latent_std, latent_scale, _), (mean, std, scale, dof) = both
         with np.errstate(all="ignore"):
-            wider, inverse = student_sums.fitted(
-                heavy.dof, np.nan_to_num(1 - (latent_scale / scale) ** 2), np.fmax(shocks, 1)
-            )
-            noise = student.inflate(np.fmax(std**2 - latent_std**2, 0), np.float64(heavy.dof), 1)  # type: ignore[arg-type]
-            return np.array(
-                [
-                    both[0],
-                    [mean, np.sqrt(latent_std**2 + noise), scale * wider, 1 / (1 / dof + inverse)],
-                ]
-            )
+            shares = np.nan_to_num(1 - (latent_scale / scale) ** 2)
+            wider, inverse = student_sums.fitted(heavy.dof, shares, np.fmax(shocks, 1))
+            noise = Student(mean, np.sqrt(np.fmax(std**2 - latent_std**2, 0)), np.array(heavy.dof))
+            observed = mean, np.hypot(latent_std, noise.std), scale * wider, 1 / (1 / dof + inverse)
+        return np.array([both[0], observed])
 
     def _new_rows(
         self,
@@ -270,8 +253,8 @@ class NoisyAnswers(MixedAnswers):
         if self.noise.quantiles is not None:
             return self
         table = self.table._replace(options=self.table.options._replace(integrate=True, reml=True))
-        noise, solution, *made = noisy_model.learn(table)
-        return NoisyAnswers(table, noise, solution.estimates, *made)  # type: ignore[arg-type]
+        noise, solution, made = noisy_model.learn(table)
+        return NoisyAnswers(table, noise, solution.estimates, made)
 
     def variances(self, level: float) -> Answer:
         other = self._integrated

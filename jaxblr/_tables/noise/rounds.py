@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from ..._learning.noise import tails
-from ..._learning.noise.mixing import Noises
+from ..._learning.noise.mixing import Noises, Residuals
 from ..._learning.noise.tails import Round
 from .likelihood import Likelihood, Trial, climb
 from .whitening import Each, Table, Whitening
@@ -40,6 +40,10 @@ def round_of(top: Trial) -> Round:
     (residuals, variances), ones = top.residuals, np.ones(len(top.residuals[0]))
     parts: Any = residuals, variances, top.precisions * ones, ones, top.penalty
     return Round(*parts)
+
+
+def each_row(squares: Any) -> Residuals:
+    return Residuals._make([squares, 1.0])
 
 
 def settled(top: Trial, before: Tails | None = None) -> tuple[Trial, Tails]:
