@@ -175,16 +175,17 @@ class Rounds {
   void add_products(long start, long end) {
     for (long j = 0; j < d_; j++)
       for (long k = j; k <= d_; k += 4)
-        with_size<4>(d_ + 1 - k, [&](auto K) {
+        with_size<4>(d_ + 1 - k, [&](auto size) {
+          constexpr int K = size();
           const View<V> others(A_, k);
           const V *own = A_[j], *weights = weights_.data();
-          Vec sums[K()] = {};
+          Vec sums[K] = {};
           for_vectors<V>(start, end, [&](long i) {
             const Vec weighted = load(weights + i) * load(own + i);
 #pragma GCC unroll 4
-            for (int c = 0; c < K(); c++) sums[c] += weighted * load(others[c] + i);
+            for (int c = 0; c < K; c++) sums[c] += weighted * load(others[c] + i);
           });
-          for (int c = 0; c < K(); c++) G_[j][k + c] += total(sums[c]);
+          for (int c = 0; c < K; c++) G_[j][k + c] += total(sums[c]);
         });
   }
 
