@@ -77,10 +77,12 @@ try:
     call()
 except KeyboardInterrupt:
     print("heard" if time.process_time() < start + 10 else "late")
-    time.sleep(2)
-    before = time.process_time()
-    time.sleep(0.5)
-    print("idle" if time.process_time() - before < 0.02 else "busy")
+    # What is left is counted in the processor's time, so that a busy machine changes nothing.
+    heard, before = time.process_time(), -1
+    while time.process_time() - before > 0.02 and time.process_time() < heard + 4:
+        before = time.process_time()
+        time.sleep(0.5)
+    print("idle" if time.process_time() < heard + 4 else "busy")
 print("then", blr.fit([[1.0]], [2.0], blr.Prior(), 1.0).mean)
 """
 

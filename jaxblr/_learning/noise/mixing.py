@@ -52,7 +52,7 @@ class Noises(NamedTuple):
     def with_better_variance(
         self, seen: Residuals, counts: Float[Array, " G"] | float = 1.0
     ) -> "Noises":
-        weights = counts * self.precisions(seen)
+        weights = counts / (self.dof + seen.squares / self.variance)
         variance = (weights * seen.squares).sum() / (weights * seen.dof).sum()
         return self._replace(
             variance=namespace(variance).where(variance > 0, variance, self.variance)
