@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import narwhals as nw
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from . import cells, key_order
 from . import table as tables
@@ -29,12 +29,7 @@ class Clock(NamedTuple):
     ticks: float  # in one step
 
     @classmethod
-    def of(cls, column: Column, rows: Int[np.ndarray, " M"]) -> "Clock":
-        column = column[rows] if len(rows) < len(column) else column
-        return cls.of_times(*read(column), column.name)
-
-    @classmethod
-    def of_times(cls, times: Times, dated: bool, name: str) -> "Clock":
+    def of(cls, times: Times, dated: bool, name: str) -> "Clock":
         times = times if (times[1:] > times[:-1]).all() else np.unique(times)
         if not dated:
             _require_no_digits(name, times)
@@ -53,20 +48,17 @@ class Clock(NamedTuple):
                 return clock
         return cls(float(times[0]), 1.0, 0.0, 1.0)
 
-    def in_words(self, name: str, dated: bool) -> str:
+    def in_words(self, dated: bool) -> str:
         """How long a step lasts."""
         length = self.tick * self.ticks
         if not dated:
-            return f"{length:g} in {name!r}"
+            return f"{length:g}"
         counts = {unit: length / days for unit, days in _UNITS.items()}
         whole = (unit for unit, n in counts.items() if n > 0.5 and np.isclose(n, round(n), 1e-6))
         unit = next(whole, "second")
         return f"{counts[unit]:g} {unit}{'' if np.isclose(counts[unit], 1) else 's'}"
 
-    def steps(self, column: Column, rows: Int[np.ndarray, " M"]) -> Times:
-        return self.steps_of(read(column[rows])[0])
-
-    def steps_of(self, times: Times) -> Times:
+    def steps(self, times: Times) -> Times:
         ticks = (times - self.origin) / self.tick
         if self.slack:
             ticks = np.where(abs(ticks - ticks.round()) <= 2 * self.slack, ticks.round(), ticks)

@@ -89,7 +89,7 @@ class Design:
             levels = len(self.levels.get(self._by(call), ()))
             self.constants[call.text] = smooths.learned(call, self.inputs(call, df, rows), levels)
         if formula.serial:
-            clock = Clock.of_times(*self._times(df, rows), label(formula.serial.arguments[0]))
+            clock = Clock.of(*self._times(df, rows), label(formula.serial.arguments[0]))
             self.constants[formula.serial.text] = clock._asdict()
         terms = self.terms
         if len(set(terms)) < len(terms):
@@ -166,7 +166,7 @@ class Design:
     def steps(self, df: Frame, rows: Int[np.ndarray, " M"]) -> Float[np.ndarray, " M"]:
         """The times of ar1, counted by the first table's clock."""
         assert self.formula.serial
-        return Clock(**self.constants[self.formula.serial.text]).steps_of(self._times(df, rows)[0])
+        return Clock(**self.constants[self.formula.serial.text]).steps(self._times(df, rows)[0])
 
     def _category(self, factor: Expression, df: Frame, rows: np.ndarray) -> key_order.Column:
         source = factor.arguments[0] if isinstance(factor, Call) else factor

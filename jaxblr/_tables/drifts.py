@@ -71,6 +71,7 @@ class Drifts(NamedTuple):
 
 def read_times(column: Column) -> tuple[Float[np.ndarray, " T"], str]:
     """The times as numbers of steps, and how long a step lasts."""
-    rows = np.arange(len(column))
-    found = clock.Clock.of(column, rows)
-    return found.steps(column, rows), found.in_words(column.name, clock.read(column[:1])[1])
+    times, dated = clock.read(column)
+    found = clock.Clock.of(times, dated, column.name)
+    unit = "" if dated else f" in {column.name!r}"
+    return found.steps(times), found.in_words(dated) + unit

@@ -52,8 +52,8 @@ def table(
         phis = np.append(noise.phis[0], next(bounds)) ** (1 / whitening.spacing.typical)
         time = label(call.arguments[0])
         dated = design.kinds.get(time, "numbers") != "numbers"
-        step = Clock(**design.constants[call.text]).in_words(time, dated)
-        rows.append(("ar1", time, f"{step.partition(' in ')[0]} later", *phis, None))
+        step = Clock(**design.constants[call.text]).in_words(dated)
+        rows.append(("ar1", time, f"{step} later", *phis, None))
     for name, gamma in zip(design.names(design.formula.sigma_terms)[1:], noise.gammas[0]):
         rows.append(("sigma_formula", name, None, gamma, *next(bounds), None))
     if noise.heavy:
