@@ -118,8 +118,8 @@ def _climb(here: Scores, tol: float, tick: Callable[[], object]) -> Maximum:
 def _squares(here: Scores, step: Float[np.ndarray, " P"]) -> tuple[float, float]:
     """The noise and the residual after a small step."""
     fitted, fixed = here.fitted, here.fitted.system.fixed
-    u, ratio = fitted.mean[: len(fitted.mean) - fixed.flat], np.exp(-step @ here.explained)
-    residual = (fitted.rss - (u * u).sum()) * ratio
+    ratio = np.exp(-step @ here.explained)
+    residual = (fitted.rss - fitted.penalty) * ratio
     return fitted.noise * (ratio if fixed.noise is None else 1), residual
 
 

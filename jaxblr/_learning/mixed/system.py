@@ -225,6 +225,11 @@ class Fit:
         mean[: len(self._regressions)] += self._regressions[:, -1]
         return mean
 
+    @property
+    def penalty(self) -> float:
+        """What the priors add to the sum of squares."""
+        return float((self.mean[: len(self.mean) - self.system.fixed.flat] ** 2).sum())
+
     def whiten(self, x: Float[np.ndarray, "U+M P"]) -> Float[np.ndarray, "U+M P"]:
         return np.vstack(
             [self.reduced.levels.whiten(x[: len(self._coupling)]), times(self.through.T, x)]

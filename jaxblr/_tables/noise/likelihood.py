@@ -75,10 +75,8 @@ class Trial:
         self.parameters, whitening = likelihood.parameters(x), likelihood.whitening
         self.model = whitening.model(self.parameters, Reweighting(precisions), likelihood.options)
         self.top = self.model.maximum(likelihood.near)
-        self.noise, (self._k, self._rho) = (
-            self.top.noise,
-            whitening.coefficients(self.parameters.phi),
-        )
+        self.noise = self.top.noise
+        self._k, self._rho = whitening.coefficients(self.parameters.phi)
         logs, z = likelihood.columns @ x[likelihood.serial :], x[: likelihood.serial]
         self._beyond = z - z.clip(-MOST_Z, MOST_Z), logs - logs.clip(-MOST_LOG_SD, MOST_LOG_SD)
         wall = len(logs) * (self._beyond[0] ** 2).sum() + (self._beyond[1] ** 2).sum()
@@ -100,12 +98,6 @@ class Trial:
     def residuals(self) -> tuple[Each, Each]:
         """The means and the variances of the whitened ones, without their precisions."""
         return self._moments(self._k, -self._k * self._rho)
-
-    @property
-    def penalty(self) -> float:
-        """What the priors add to the sum of squares."""
-        fit = self.top.last.fitted
-        return float((fit.mean[: len(fit.mean) - fit.system.fixed.flat] ** 2).sum())
 
     def gradient(self) -> Point:
         """It is the posterior mean of that of the rows' log density."""
@@ -166,10 +158,8 @@ def climb(start: Trial, prior_sd: float, tol: float) -> tuple[Trial, bool]:
                     break
         else:
             break
-        move, fall = (
-            there.x - here.x,
-            gradient - (gradient := there.gradient() - shrinkage * there.x),
-        )
+        before, gradient = gradient, there.gradient() - shrinkage * there.x
+        move, fall = there.x - here.x, before - gradient
         # Powell's damping keeps the curvature positive.
         pushed = curvature @ move
         if move @ fall < 0.2 * move @ pushed:

@@ -38,7 +38,7 @@ class Start(NamedTuple):
 
 def round_of(top: Trial) -> Round:
     (residuals, variances), ones = top.residuals, np.ones(len(top.residuals[0]))
-    parts: Any = residuals, variances, top.precisions * ones, ones, top.penalty
+    parts: Any = residuals, variances, top.precisions * ones, ones, top.top.last.fitted.penalty
     return Round(*parts)
 
 
