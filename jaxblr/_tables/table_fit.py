@@ -133,8 +133,10 @@ class TableFit:
         """
         data, each = needing(self._data, "r_squared"), bool(self._options.by) > self._options.pool
         fits, total = self._solution.estimates, explained.total(data, self._design.intercept, each)
-        if isinstance(self._answers, MixedAnswers):
-            left: Any = self._answers.residual
+        if self._mixed:
+            left: Any = self._mixed.learned.residual
+        elif isinstance(self._answers, NoisyAnswers):
+            left = self._answers.residual
         else:
             left = explained.residual(data, fits, each)
         with np.errstate(all="ignore"):

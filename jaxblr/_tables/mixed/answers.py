@@ -157,11 +157,6 @@ class MixedAnswers:
         draws = variances.values(self.model, self._nodes)
         return variances.table(self.model, self.learned, draws, self._nodes.weights, level)
 
-    @property
-    def residual(self) -> float:
-        """The weighted sum of squares that the fitted values leave."""
-        return self.learned.residual
-
     def effects(self, name: str, level: float, backend: Any) -> tuple[Frame, Answer]:
         """Keys, and for each of them an equal share of the answer's rows."""
         model, spaceless = self.model, lambda text: "".join(str(text).split())

@@ -230,6 +230,7 @@ class NoisyAnswers(MixedAnswers):
 
     @property
     def residual(self) -> float:
+        """The weighted sum of squares that the fitted values leave."""
         return float(self.table.data.rows.weights @ self._residuals**2)
 
     @cached_property
