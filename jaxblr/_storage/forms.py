@@ -1,6 +1,19 @@
 """The stored quantities of the forms that a posterior may hold in place of its triangles.
 
 They have the batch, D and K of that posterior. As in `results`, the names are in users' files.
+
+- `Spectral`: Output k has the weights `mean` + `directions` v. The entries of v have the
+  `variances` `(D, K)`, plus the products of the rows of `spread` `(Q, D, K)`. Those that move a
+  weight with a proper prior are then multiplied by entry k of `multiples`. The outputs share
+  `prior_scale` and `basis`, which give a T, and the rows' triangle `R`. With `directions` = T B, B
+  has the `inverse` and the log determinant `log_volume`. `reach` holds the squares that cancel in
+  `R` `directions`.
+- `Deferred`: The rows `X`, or their triangle, and optionally their `weights` and the `mask`
+  `(N, K)`. Each output's R is made from those.
+- `LowRank`: `span`, `(N, D)`, has orthonormal rows, in the `units` of the prior's scales. `slots`
+  are the indices of the flat weights, padded with D. `inner` is the posterior of the offsets from
+  `prior_mean`: along the span, at the slots, and along one direction that stands for all the
+  others. `skew` and `leak` bound the span's errors.
 """
 
 import numpy as np

@@ -1,6 +1,25 @@
-"""Tables of keys as records. `docs/files.md` describes them.
+"""Tables of keys as records.
 
 Arrow and Polars encode their own columns. pandas cannot without Arrow, which its users may lack.
+
+A table is its `library`, the `names` of its columns, and a record for each in `columns`. The pandas
+table of a rolling fit also has an `index`: pairs of a level's name and its record. A column's
+record has one of these as its `type`:
+
+- `arrow`: Arrow, Polars, or pandas with an `ArrowDtype`. `values`: the bytes of an Arrow IPC stream
+  with one column.
+- `numpy`: pandas numbers, booleans, durations, timestamps without a zone. `values`, and the pandas
+  `dtype`.
+- `instants`: pandas timestamps with a zone. `values` in UTC, and `zone`: a name, or an offset in
+  seconds. A `dateutil` zone has neither, and comes back as UTC.
+- `periods`: pandas periods. `values`: the ordinals, and `dtype`.
+- `intervals`: pandas intervals. The records `left` and `right`, and `closed`.
+- `categories`: pandas categories. `values`: the codes, the record `categories`, and `ordered`.
+- `objects`: pandas text, and Python objects. `dtype`, and `values`: a JSON list. Text, integers,
+  floats and booleans are themselves. Bytes, decimals, fractions, complex numbers, dates and times,
+  periods, intervals, UUIDs, paths, IP addresses and tuples of these are `[kind, parts...]`.
+- `gaps`: pandas, with missing values. The booleans `missing`, and a record of the other rows in
+  `present`.
 """
 
 import datetime

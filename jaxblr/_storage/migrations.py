@@ -1,6 +1,16 @@
 """From the records of each earlier version to those of the next. `unversioned` leads to version 2.
 
 A step hands on or refuses every field that it does not know, so that none is ever dropped.
+
+Each version is read as the next in this way:
+
+- Pickles of 0.1.0, and Flax checkpoints: They hold a result's leaves by position, which are given
+  the names of version 2.
+- Version 1: A prior is flat where its scale is infinite. A summary's `error` is 2⁻⁴⁶ in float32 and
+  0 in float64, and a posterior's `offset` is half its `log_weight`.
+- Version 2: The booleans `flat` become infinite scales, `scalar` and `per_output` become `rank`,
+  and `integrated` an `origin` of 2. A table's fit gets the `Dense` form. A `GroupFit` becomes a
+  `TableFit` without `data`, since it kept none.
 """
 
 import datetime

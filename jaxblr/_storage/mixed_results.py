@@ -1,7 +1,18 @@
-"""The stored quantities of a model with bars or smooths. `docs/files.md` says what each means.
+"""The stored quantities of a model with bars or smooths.
 
 These names are in users' files. The axes are V effects, B dense columns and S nodes. Each grouping
 has axes of its own: L levels and Q effects.
+
+- `Mixed`: For a formula with bars or smooths. For each grouping, its `keys`, and in `bases` the
+  matrix that turns its effects into columns Z. `basis` does that for [X y]. The sums of weighted
+  products: `squares` `(Q, Q, L)` within each level, `products` between groupings 1 and 0, 2 and 0,
+  2 and 1 and so on, `ZX` with the dense columns, and `XX` among those, where the smooths' blocks
+  come first. At the maximum: the `root` of all terms, in units in which the average level has Z'Z =
+  I, the variance of the `noise`, each effect's `edf`, and the `residual` sum of squares. If it is
+  integrated, the records `nodes` and `kept`, and in `doubts` the variance of each fixed weight's
+  log variance that `kept` leaves out.
+- `Sparse`: `shape`, `data`, `indices` and `indptr`, as in SciPy's CSR.
+- `Nodes`: `roots`, the variances in `noises`, and `weights`.
 """
 
 import dataclasses

@@ -1,7 +1,18 @@
-"""The stored quantities of a model with ar1, sigma_formula or tails. See `docs/files.md`.
+"""The stored quantities of a model with ar1, sigma_formula or tails.
 
 These names are in users' files. The axes are R rows, of which U are used, B dense columns, P
 columns of sigma_formula, T groupings with Q effects in all, and W nodes.
+
+- `Noisy`: For a model of the noise. `tails` as it was given; `keys` and `bases` as in `Mixed`, and
+  optionally `series_keys`. For each row: its dense columns `X`, `y` less the offsets and the
+  origin, `weights`, the columns `S` of `sigma_formula`, its `levels` and `values` in each grouping,
+  its `series`, its steps in `times`, and whether it is `used`. For each node, of which the first is
+  the maximum: `phis`, `gammas`, `shares`, and in `learned` a record of `Variances`. Optionally the
+  record `heavy`, and the `quantiles` of φ, each γ and the dof, at 241 even normal scores from -6 to
+  6. Its `Estimates` have one member, even with groups.
+- `Variances`: `root`, `noise`, `edf`, `residual`, `nodes`, `kept` and `doubts`, as in `Mixed`.
+- `Heavy`: The Student-t's `dof`, its squared scale in `variance`, the `spare` rows, and the number
+  of `gross` errors. For each used row, the `precisions` and the `shifts` of y in the last fit.
 """
 
 import numpy as np

@@ -1,6 +1,73 @@
-"""The stored quantities of the pytrees. `docs/files.md` says what each means.
+"""The stored quantities of the pytrees.
 
 These names are in users' files: change one only with a new `VERSION` and a migration.
+
+Any batch axes come before the shapes given here. Each record has a `dtype`, in which the result
+works. A float32 result holds its triangular matrices as pairs of float32 numbers, which have about
+48 bits, and the file keeps all of those bits. A result made from data frames has `names`: for `X`
+and for `y`, a list of its columns.
+
+A `Prior` is w = `mean` + T u. Each entry of u is standard normal, or flat with density 1.
+
+- `rank`: The number of axes of `mean`: 0, 1 or 2.
+- `mean`: A scalar, `(D,)`, or `(D, K)` for a mean for each output.
+- `scale`: The shape of `mean`, or `(D,)` if the outputs share it. It is infinite where u is flat,
+  and elsewhere the SD of each weight that no flat direction moves.
+- `root`: Optional. T, `(D, D)`, or `(K, D, D)` if `scale` is `(D, K)`. Without it, T is the
+  diagonal of `scale`, with 1 for an infinite entry.
+
+A `Summary` has:
+
+- `R`, `z`, `residual`: `(D, D)`, `(D, K)` and `(K,)`: the weighted sum of squares at w is ‖z - R
+  w‖² + `residual`².
+- `count`, `log_weight`: The number of rows, and the sum of their log weights.
+- `error`: The relative error of the columns of `R`, from storage and from dropping nearly dependent
+  ones.
+- `status`: A `Status`.
+- `outputs`: The shape of a row of y.
+
+A `Posterior` has:
+
+- `mean`: `(D, K)`.
+- `prior_scale`, `basis`: The prior's `scale` and optional `root`, which give T. If each output has
+  its own, they have a first axis K.
+- `R`: Upper triangular, `(D, D)`, or `(K, D, D)` if `sigma_y` is per output. With known noise the
+  covariance is T (R'R)⁻¹ T'.
+- `factor`: In place of `R`, a record of one of the kinds in `forms.py`.
+- `sigma_y`, `noise_dof`: As given to the fit. A known noise has an infinite `noise_dof`.
+- `rss`: `(K,)`, as in `docs/model.md`.
+- `magnitude`: `(K,)`: the size of the numbers that were subtracted to get `rss`. The larger it is,
+  the larger the rounding error of `rss` can be.
+- `count`, `status`: As in a summary. The count is `(K,)` if the outputs have masks of their own.
+- `status_per_output`: `(K,)`, if K is above 1. Without it, every output has `status`.
+- `log_evidence`: For each output, in the shape of a row of y.
+- `offset`: `(K,)`: the part of the log evidence that does not follow from `R`, `rss`, `count`, the
+  flat columns and the noise. After a fit it is half the sum of the rows' log weights, and `drift`
+  adds to it.
+- `origin`: 0 for a prior times a likelihood. 1 for a mixture over hyperparameters, whose T is the
+  root of a typical prior. 2 for a mixture that has no such prior.
+
+The other kinds are:
+
+- `Predictive`: `mean`, `scale` and `latent_scale` in the shape of y; `dof`, `status`.
+- `CorrelatedSummary`: Those of a `Summary`, and in `joint` the summary whose columns are those of X
+  and y together.
+- `CorrelatedPosterior`: Those of a `Posterior`; `joint_log_evidence` and its `joint_offset`; and
+  `noise_root`, a `(K, K)` triangle whose product with itself is `noise_dof` I plus the residuals'
+  products, in units of `sigma_y`.
+- `CorrelatedPredictive`: Those of a `Predictive`, and the triangular `correlation_root` of the
+  noise. From `loo`, also each row's `whole_scale`, which is from the noise of all the rows, its
+  whitened residual `pull`, and `rest`, which is 1 - ‖`pull`‖².
+- `Screening`: `mean`, `scale`, `log_bayes_factor` and `status` for each candidate, and whether it
+  is `flat`; the `dof` without one.
+- `StudentPosterior`, `StudentPredictive`: Those of a `Posterior` or a `Predictive`, and `tail_dof`,
+  the degrees of freedom of each output's noise.
+- `Learned`: The records `prior` and `posterior`; `sigma_y`, `log_evidence`, `converged`, `steps`;
+  optionally `noise_dof` and `block_scales`. With heavy tails, also `tail_dof` and `row_weights`.
+- `Pooled`: Those of `Learned`, and `mean_cov`; optionally `mean_dof`.
+
+A pickle holds each field as memory does, so that nothing is computed: a pair is `x` and `x_low`, a
+posterior's triangle is `packed_R`, and a summary also has the leaves that carry its derivatives.
 """
 
 import dataclasses

@@ -1,6 +1,19 @@
-"""The stored quantities of regressions through time. `docs/files.md` says what each means.
+"""The stored quantities of regressions through time.
 
 These names are in users' files. The axes are N rows, D terms, M fits, P forecasts and G series.
+
+- `RollingFit`: The records `posterior` and `forecast`; `log_evidence`, `log_evidence_per_row`;
+  optionally the prior `drift`, and `elapsed`.
+- `RollingTableFit`: `terms`; `keys`, a table of the columns `by` and `order`; `fits`, a record of
+  `Marginals`, `Mixtures` or `Estimates`; for each row, its member in `fit_of` or -1, and whether it
+  is `predicted`; the record `forecast`, and optionally `drifts`.
+- `Marginals`: For each member and weight, the `mean`, the `scale` and whether the rows leave it
+  `open`. For each member, `dof` and `status`.
+- `Mixtures`: Those of `Marginals`, with a `dof` for each member and weight.
+- `Drifts`: `smoothed`, a record of `Mixtures`. For each series: `sds`, of the noise and then of
+  each term's step; their `quantiles`, at 31 even normal scores from -3 to 3; and one of its rows in
+  the table, in `rows`. `step` says in words how long a step lasts.
+- `Forecast`: For each predicted row, `mean`, `scale`, `latent_scale`, `dof` and `status`.
 """
 
 from typing import Any

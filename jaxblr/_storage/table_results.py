@@ -1,7 +1,47 @@
-"""The stored quantities of the fits of tables. `docs/files.md` says what each means.
+"""The stored quantities of the fits of tables.
 
 These names are in users' files: change one only with a new `VERSION` and a migration. The axes are
 D terms, of which Q vary, G groups, and M members: the groups and a new one.
+
+A table without groups has one member.
+
+- `TableFit`: The records `design`, `options`, `prior`, `solution` and optionally `data`, and
+  `mixed` or `noisy`; the `suggestions` that it prints; `keys`, a table of the groups. `formula`:
+  its text with `.` written out, or a record of `Columns` or `Formulas`. `terms`: the names of the
+  weights. `kinds`: pairs of a column and what it held, such as numbers or dates. `levels`: pairs of
+  a factor's number and a table of its levels. `constants`: pairs of a transform's text and its
+  state in formulaic, which is pairs too. A smooth's state lists for each column its `knots`, `mean`
+  and `period`, and the `coefficients` of each penalised column. Those multiply how far x goes into
+  each interval, its squares, its cubes, how far x is beyond each end, and 1. Its `ranges` hold the
+  ends of each column in each level. A power or a reciprocal on the left side has the `sign` of its
+  argument, which is 0 if it had both. The time x of an `ar1` counts (x - `origin`) / `tick` ticks,
+  which are rounded within twice the `slack`, and a step has so many `ticks`.
+- `Columns`: `y`, `x` and `intercept`, as given to `fit_groups`.
+- `Formulas`: `text` and `sigma_formula`.
+- `Options`: The arguments `by`, `pool`, `sigma_y`, `weights`, `missing`, `noise`, `cov`, `reml` and
+  `integrate`. `prior` is its name, or `"given"`, or `"population"`. `varying` has a boolean for
+  each term, and with `default_varying`, `update` chooses those again. With `maximised`, the
+  evidence and the noise are those of the maximum. With `tuple_labels`, each label is a tuple.
+- `TablePrior`: `mean`, `scale` and optionally `root`, as in a `Prior` of rank 1.
+- `Data`: For each group, `R` `(G, H, D)` with H = D or Q, and `z`, `residual`, `count`,
+  `log_weight`, `error` and `status` as in a summary. `shared`: the remaining rows of [X y], which
+  belong to no group. `origin`: a number that was taken from y. `checksum`: a sum of hashes of the
+  responses and weights.
+- `Solution`: The record `estimates`; the number of `rows`, `sigma_y`, `log_evidence`, `converged`,
+  and in `cause` what the rows leave open. Optionally `noise_dof`, and the records `evidence`,
+  `means` and `population`, which is a `TablePrior`.
+- `Evidence`: What `compare` needs, in the shape of `log_evidence`: the log evidence under `flat`
+  priors of density 1, the log `peak` of the weak weights' posterior, the number of `weak` columns,
+  and the `rows` less the other flat columns.
+- `Means`: For each term, the population's `mean`, its `std` and `dof`, and `between_std`.
+- `Estimates`: `weights`, a record of one of the next two forms. For each member, the `noise` scale,
+  `dof`, `status` and a `pattern`. For each pattern, `open_directions` `(D, D)` along which the rows
+  leave the weights undetermined, and the sizes of X's columns in `units`.
+- `Dense`: Member m has the weights `mean[m] + root[m] t`, for a standard Student-t vector t. `mean`
+  is `(M, D)` and `root` `(M, D, D)`.
+- `Blocked`: Member m has the weights `mean` + v, with v = `shared_root` t. To those at the indices
+  `varying` it adds `deviations[m] + through[m] t + level_root[m] t[m]`. All the t are one standard
+  Student-t vector. `deviations` is `(M, Q)`, `through` `(M, Q, D)` and `level_root` `(M, Q, Q)`.
 """
 
 from collections.abc import Sequence

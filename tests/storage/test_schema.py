@@ -54,8 +54,7 @@ def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     schemas = [s for module in modules for s in vars(module).values() if isinstance(s, Schema)]
     schemas += results.POSTERIOR.fields["factor"].schemas
     assert {s.kind for s in schemas} == {d["kind"] for d in dicts(headers) if "kind" in d}
-    manual = (HERE.parent / "docs" / "files.md").read_text()
-    documented = set(re.findall(r"`(\w+)`", manual))
+    documented = set(re.findall(r"`(\w+)`", "".join(module.__doc__ for module in modules)))
     assert not {name for s in schemas for name in (s.kind, *s.recorded)} - documented
 
 
