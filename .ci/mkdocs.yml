@@ -10,25 +10,20 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
-  - Which function for which job: choosing.md
-  - Tutorials:
-      - From a table to a forecast: tutorial.md
+  - Arrays:
       - The core functions: guide.md
-  - How-to guides:
-      - Tables and formulas: tables.md
-      - Groups and mixed models: groups.md
-      - Correlated, unequal or heavy-tailed noise: noise.md
-      - The estimator and plots: everyday.md
+      - Batches and large data: scaling.md
       - Learning the noise and the prior: learning.md
-      - Smooths and structured priors: priors.md
-      - Many outputs, candidates or features: shared.md
-      - Regressions through time: time.md
-      - Scaling up: scaling.md
       - Inside larger programs: embedding.md
-      - Coming from another library: coming-from.md
+      - Regressions through time: time.md
+  - Tables:
+      - Tables and formulas: tables.md
+      - Groups, smooths and noise: mixed.md
+      - With and from other libraries: coming-from.md
   - Reference:
-      - The model: model.md
+      - Installing, JAX and limits: reference.md
       - Precision and troubleshooting: precision.md
+      - The model: model.md
       - Saved results: files.md
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md

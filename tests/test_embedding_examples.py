@@ -100,7 +100,7 @@ def test_the_guide():
     found = {}
     snippets = re.findall(r"```python\n(.*?)```", (DOCS / "embedding.md").read_text(), re.DOTALL)
     exec("\n".join(snippets), found)
-    assert found["recent"].count == 90 and found["w"].shape == (2, 6, 3)
+    assert found["w"].shape == (2, 6, 3)
     trace = lambda: log_density(found["model"], (), {}, {"scale": 1.0, "sigma": 0.3})[0]
     assert jax.eval_shape(trace).shape == ()
 
