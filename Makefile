@@ -77,7 +77,7 @@ gpu-compile: build/cuda/ready
 # The other GPU targets install and build nothing: they use $(PYTHON) as it is. Each part can be run
 # alone. With DEVICE=cpu they rehearse without a card.
 DEVICE ?= gpu
-GPU_PARTS = gpu-core gpu-derivatives gpu-learning gpu-tables gpu-speed gpu-large
+GPU_PARTS = gpu-core gpu-derivatives gpu-learning gpu-tables gpu-speed gpu-large gpu-jobs gpu-streamed
 # The workers share the card, so XLA could not time its kernels to choose among them.
 GPU_PYTEST = XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1 --xla_gpu_autotune_level=0" \
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal -m "not slow"
@@ -112,3 +112,9 @@ gpu-speed:
 
 gpu-large:
 	$(BENCH) $(PYTHON) -m benchmarks.model.fit large --torch
+
+gpu-jobs:
+	$(BENCH) $(PYTHON) -m benchmarks.backend.jobs
+
+gpu-streamed:
+	$(BENCH) $(PYTHON) -m benchmarks.batch.streamed --rounds 1

@@ -36,6 +36,19 @@ def textbook_evidence(X, y, scale, sigma):
     return _evidence(jnp, n, d, scale, sigma, y @ y, z, z, L)
 
 
+def textbook_learning(X, y, steps=20):
+    """The posterior mean at the evidence's maximum, by MacKay's updates on the eigenvalues."""
+    squares, V = jnp.linalg.eigh(jnp.einsum("ni,nj->ij", X, X))
+    b, yy = y @ X @ V, y @ y
+
+    def step(_, ridge):
+        u, used = b / (squares + ridge), (squares / (squares + ridge)).sum()
+        noise = (yy - u @ (2 * b - squares * u)) / (len(y) - used)
+        return noise * used / (u @ u)
+
+    return V @ (b / (squares + jax.lax.fori_loop(0, steps, step, jnp.ones((), X.dtype))))
+
+
 def textbook(X, y, scale, sigma):
     return jax.vmap(one_textbook, (0 if X.ndim == 3 else None, 0, None, None))(X, y, scale, sigma)
 
