@@ -42,6 +42,7 @@ class Operation:
         resume: If given, the result of the functions above is `(result, saved)`, and
             `resume(saved, ...)` returns it again, cheaply and with the right derivatives. JAX
             differentiates it in place of `compute`, and so never a reflection or a search.
+        resume_attempt: A `resume` with a faster derivative, which returns `(result, trusted)`.
         chunk: The most members that the JAX path computes at once, given how many numbers fit.
         tiny: Whether the matrices of `attempt` are so small that a GPU should compute a large batch
             of them entry by entry.
@@ -54,6 +55,7 @@ class Operation:
     kernel: Callable[..., Kernel | None] | None = None
     attempt: Callable[..., PyTree] | None = None
     resume: Callable[..., PyTree] | None = None
+    resume_attempt: Callable[..., PyTree] | None = None
     chunk: Callable[..., int] | None = None
     tiny: Callable[..., bool] | None = None
     shares: Callable[..., bool] | None = None

@@ -119,11 +119,12 @@ class Source:
         result, trusted = returned if fast else (returned, True)
         return jax.tree.leaves(result)[: len(self.outputs)], trusted
 
-    def resume(self, saved: Sequence[Array], values: Sequence[Array]) -> Results:
-        assert self.operation.resume
+    def resume(self, fast: bool, saved: Sequence[Array], values: Sequence[Array]) -> Results:
+        function: Any = self.operation.resume_attempt if fast else self.operation.resume
         trees = self.saved.values.unflatten(saved), *self.arguments.values.unflatten(values)
-        result = self.operation.resume(*trees, **dict(self.static))
-        return jax.tree.leaves(result)[: len(self.outputs)], True
+        returned = function(*trees, **dict(self.static))
+        result, trusted = returned if fast else (returned, True)
+        return jax.tree.leaves(result)[: len(self.outputs)], trusted
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,9 @@ class Tangent:
 
     @property
     def two_routes(self) -> bool:
-        return self.parent.two_routes and not self.resumes
+        if self.resumes:
+            return self.source.operation.resume_attempt is not None
+        return self.parent.two_routes
 
     def apply(self, fast: bool, values: Sequence[Array]) -> Results:
         function, point = self.differentiated(fast, values)
@@ -172,7 +175,7 @@ class Tangent:
         def function(*moving: Array) -> Results:
             inputs = weave(self.moving, moving, fixed)
             outs, trusted = (
-                self.source.resume(saved, inputs)
+                self.source.resume(fast, saved, inputs)
                 if self.resumes
                 else self.parent.apply(fast, inputs)
             )

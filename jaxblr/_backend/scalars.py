@@ -29,7 +29,7 @@ Entries = np.ndarray  # of dtype object, with a `Scalar` in each entry
 _FOLDED = {name: getattr(operator, name) for name in ("add", "eq", "ne", "lt", "le", "gt", "ge")}
 _ELEMENTWISE = {*_FOLDED, "sub", "mul", "div", "neg", "abs", "min", "max", "integer_pow", "square"}
 _ELEMENTWISE |= {"sqrt", "log", "log1p", "lgamma", "and", "or", "not", "select_n", "is_finite"}
-_ELEMENTWISE |= {"convert_element_type", "reduce_precision", "stop_gradient"}
+_ELEMENTWISE |= {"convert_element_type", "reduce_precision", "stop_gradient", "add_any"}
 _REDUCTIONS = {"sum": lax.add, "max": lax.max, "and": lax.bitwise_and, "or": lax.bitwise_or}
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
 

@@ -57,7 +57,7 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
     flat = [a.reshape(((size,) if b else ()) + a.shape[depth:]) for a, b in zip(args, batched)]
 
     # Unrolling is for GPUs. On a CPU, tiny fits are the work of the native kernels.
-    tiny = not cpu and isinstance(program, Source) and program.operation.tiny
+    tiny = not cpu and program.source.operation.tiny
     by_entries = size >= _LEAST_UNROLLED and tiny and program.source.ask(tiny)
 
     def route(fast: bool, take: Take) -> Results:

@@ -9,6 +9,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
+from .._backend.schedule import in_chunks
+
 # jaxlib 0.10 spreads a batched LAPACK call of this many operations over XLA's threads and blocks
 # one of them until the rest finish. A few such calls at once block them all, for ever.
 _THREADED_WORK = 200_000 if jax.__version_info__ < (0, 11, 2) else 2**62
@@ -26,7 +28,7 @@ def without_deadlock(function: Callable[..., Array]) -> Callable[..., Array]:
 
         def in_pieces(*args: Array) -> Array:
             flat = [a.reshape(-1, *a.shape[-2:]) for a in args]
-            results = lax.map(lambda a: function(*a), flat, batch_size=piece)
+            results = in_chunks(lambda take: function(*map(take, flat)), len(flat[0]), piece)
             return results.reshape(*batch, *results.shape[1:])
 
         return lax.platform_dependent(*args, cpu=in_pieces, default=function)

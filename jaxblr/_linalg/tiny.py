@@ -20,6 +20,13 @@ def total(a: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
     return reduce(jnp.add, (lax.index_in_dim(a, i, axis, False) for i in range(a.shape[axis])))
 
 
+def inner(A: Float[Array, "N D"], B: Float[Array, "N M"]) -> Float[Array, "D M"]:
+    """A'B. With few columns it is a sum, which XLA fuses with what makes and uses the rows."""
+    if max(A.shape[1], B.shape[1]) > triangular.MAX_UNROLLED:
+        return A.T @ B
+    return (A[:, :, None] * B[:, None, :]).sum(0)
+
+
 def batch_last(function: Callable[..., tuple[Array, ...]]) -> Callable[..., Any]:
     """Under `vmap`, give `function` the batch as a last axis, along which XLA vectorises."""
     wrapped = custom_vmap(function)

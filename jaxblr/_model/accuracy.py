@@ -20,6 +20,9 @@ PAIR_EPS = 2.0**-46
 # A column is dependent if less than this fraction of it is new.
 RANK_TOLERANCE = 2.0**-43
 
+# By how much the shorter rule of a fit's derivative may magnify rounding.
+MOST_SQUARED = 1e8
+
 # Leave-one-out predictions divide by 1 - leverage. They may lose this fraction of a variance and
 # this many SDs of a mean. A leverage further above 1 than the last figure is not from the fit.
 LOO_VARIANCE, LOO_MEAN, LOO_EXCESS_LEVERAGE = 2e-3, 0.02, 1e-3
@@ -238,6 +241,20 @@ def cholesky_suffices(limits: Limits, how: Sensitivity, fit: Outcome, n: int) ->
     allowed = jnp.minimum(limits.cholesky_error * (1 + fit.n), limits.cholesky_rss)
     allowed = fit.noise_ratio * allowed + limits.cholesky_rss_share * fit.rss
     return well_conditioned(limits, how, rounding(n)) & (rounding(n) * how.magnitude <= allowed)
+
+
+def may_square(problem: Problem, R: Float[Array, "D D"], u: Float[Array, "D K"]) -> Array:
+    """Whether a solution's derivative keeps its digits with plain residuals and products of rows.
+
+    The residuals' products with X cancel down to the prior's pull, however weak that is.
+    """
+    X, Y = problem.rows.weighted()
+    terms = abs(Y) + abs(X) @ abs(problem.mean + problem.basis.apply(u))
+    norms = (R * R).sum(0)
+    condition = norms @ triangular.variances(R)
+    strength = jnp.where(problem.basis.flat(len(R)), 0, norms).max()
+    magnitude = (terms * terms).sum(0) / problem.sigma**2 + strength + condition
+    return jnp.sqrt(condition) * magnitude <= MOST_SQUARED
 
 
 def downdate_suffices(

@@ -223,13 +223,23 @@ def _solve(
 
 
 def _resume(
-    saved: _SavedFit, start: Start, data: Data, outputs: tuple[int, ...] | None, dtype: DTypeLike
-) -> tuple[Posterior | Evidence, _SavedFit]:
+    squared: bool,
+    saved: _SavedFit,
+    start: Start,
+    data: Data,
+    outputs: tuple[int, ...] | None,
+    dtype: DTypeLike,
+) -> Any:
+    """The result with one of the rules of its derivative, and for the squared one its verdict."""
     problem, context = _pose(start, data, dtype)
     if len(saved.statuses) > 1:
         problem, context, saved = _without_failures(problem, context, saved)
     R = triangular.unpack(saved.factor)
-    R, u, rss = for_each_noise(derivatives.solution, problem, R, saved.u, saved.rss)
+    judge = lambda problem, R, u: (R, accuracy.may_square(problem, R, u))
+    if squared:
+        sound = for_each_noise(judge, *jax.lax.stop_gradient((problem, R, saved.u)))[1]
+    rule = partial(derivatives.solution, squared=squared)
+    R, u, rss = for_each_noise(rule, problem, R, saved.u, saved.rss)
     context = context._replace(magnitude=jax.lax.stop_gradient(context.magnitude))
     # The evidence of an improper step is NaN. A scan gives it a cotangent of 0 even if the loss
     # ignores it, and 0 * NaN would spoil the gradient. The primitive's transpose gives 0 there.
@@ -237,7 +247,7 @@ def _resume(
     result, saved = _result(start, problem, context, R, u, rss, saved.statuses, outputs, times)
     if isinstance(start, Settings) and isinstance(result, Posterior) and problem.basis.root is None:
         result = _with_still_scales(result)
-    return result, saved
+    return ((result, saved), sound.all()) if squared else (result, saved)
 
 
 def _without_failures(
@@ -360,10 +370,13 @@ def _shares_factor(mapped: tuple[Start, Data], start: Start, data: Data, **_: ob
     return not any(jax.tree.leaves((given.prior._scale, given.prior._root, given.sigma)))
 
 
-_ONE_ROUTE = Operation(partial(_solve, False), _declare, _kernel, resume=_resume, chunk=_chunk)
+_ONE_ROUTE = Operation(
+    partial(_solve, False), _declare, _kernel, resume=partial(_resume, False), chunk=_chunk
+)
 _TWO_ROUTES = dataclasses.replace(
     _ONE_ROUTE,
     attempt=partial(_solve, True),
+    resume_attempt=partial(_resume, True),
     tiny=lambda start, data, **_: is_tiny(*sizes(data)),
     shares=_shares_factor,
 )

@@ -15,12 +15,13 @@ from jaxtyping import Array, Bool, Float
 from .._base.rows import Rows
 from .._base.status import nan_unless
 from .._linalg.residuals import residuals, times_by_group
+from .._linalg.tiny import inner
 from .._linalg.triangular import cholesky, determined, invertible, solve, upper_half
 from . import accuracy
 from .problem import Problem
 
 Share = Float[Array, "N 1"] | None  # see `_awakened`
-_SolutionInputs = tuple[Problem, Share, Array, Array, Array, Array]
+_SolutionInputs = tuple[Problem, Share, Array, Array, Array, Array | None]
 _SummaryInputs = tuple[Array, Array, Share, Array, Array, Array, Array | None]
 
 _REFINEMENTS = 2  # each one shrinks the rounding error by the factor eps * condition number
@@ -50,8 +51,13 @@ def _change(share: Share, d_share: Share, a: Float[Array, "N M"], da: Array) -> 
     return da if share is None or d_share is None else share * da + d_share * a / 2
 
 
-def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, Array, Array]:
-    """Return a problem's solution, with its derivative in the problem."""
+def solution(
+    problem: Problem, R: Array, u: Array, rss: Array, squared: bool = False
+) -> tuple[Array, Array, Array]:
+    """Return a problem's solution, with its derivative in the problem.
+
+    The `squared` rule makes fewer passes over the rows. `accuracy.may_square` says when it holds.
+    """
     rows = problem.rows
     # If R is singular, a change of X can change its rank, which no triangular tangent expresses.
     # So can a weight that leaves 0. Changes of anything else cannot, and keep their derivatives.
@@ -61,14 +67,14 @@ def solution(problem: Problem, R: Array, u: Array, rss: Array) -> tuple[Array, A
     rows, share = _awakened(rows, lambda: determined(R).all())
     if share is not None:  # the prior's rows follow those of the data
         share = jnp.pad(share, ((0, len(R)), (0, 0)), constant_values=1)
-    e = residuals(rows, problem.mean + problem.basis.apply(u))
+    e = None if squared else residuals(rows, problem.mean + problem.basis.apply(u))
     problem = problem._replace(rows=Rows(*rows.weighted()), P=problem.prior_factor())
     return _solution(problem, share, R, u, rss, e)
 
 
 @jax.custom_jvp
 def _solution(
-    problem: Problem, share: Share, R: Array, u: Array, rss: Array, e: Array
+    problem: Problem, share: Share, R: Array, u: Array, rss: Array, e: Array | None
 ) -> tuple[Array, Array, Array]:
     return R, u, rss
 
@@ -80,6 +86,7 @@ def _solution_rule(
     """With Z the stacked rows and r the residuals, R'R = Z'Z, Z'r = 0 and rss = r'r keep holding.
 
     So  dR = upper_half(M + M') R  with  M = (Z R⁻¹)'(dZ R⁻¹),  dZ'r + Z'dr = 0  and  drss = 2 r'dr.
+    Without the accurate residuals `e`, the products of rows come first, as in a Gram matrix.
     """
     (problem, share, R, u, rss, e), (change, d_share) = primals, tangents[:2]
 
@@ -97,29 +104,37 @@ def _solution_rule(
         """Z, r, and what a summary adds to Z'r and to r'r."""
         X, Y, w = p.rows.X, p.rows.Y, p.mean + p.basis.apply(u)
         Z = jnp.vstack([p.basis.adjoint(X.T).T / p.sigma, p.P])
-        r = jnp.vstack([_with_value(e, Y - X @ w) / p.sigma, -p.P @ u])
+        misfit = Y - X @ w if e is None else _with_value(e, Y - X @ w)
+        r = jnp.vstack([misfit / p.sigma, -p.P @ u])
         rest = p.rss - 2 * (w * p.cross).sum(0)
         return Z, r, p.basis.adjoint(p.cross) / p.sigma**2, rest / p.sigma**2
 
     (Z, r, cross, _), (dZ, dr, d_cross, d_rest) = jax.jvp(stacked, (problem,), (change,))
-    # Rounding leaves Q = Z R⁻¹ slightly off orthonormal. With few rows and a small noise, that
-    # would give the derivative a relative error of eps times the squared condition number.
-    # So we factor Q'Q = U'U and whiten with U R instead of R, which makes Q orthonormal.
-    Q = _whiten(R, Z.T, once=True)
-    U = cholesky(jax.lax.stop_gradient(Q @ _shared(share, Q.T)) + jnp.diag(~determined(R)))
-    Q = solve(U, Q, transposed=True).T
-    whiten = lambda B: solve(U, _whiten(R, B), transposed=True)
+    dZ = _change(share, d_share, Z, dZ)
+    if e is None:
+        dr = _change(share, d_share, r, dr)
+        du = solve(R, solve(R, inner(Z, dr) + inner(dZ, r) + d_cross, transposed=True))
+        M = solve(R, solve(R, inner(dZ, Z), transposed=True).T, transposed=True)
+    else:
+        # Rounding leaves Q = Z R⁻¹ slightly off orthonormal. With few rows and a small noise, that
+        # would give the derivative a relative error of eps times the squared condition number.
+        # So we factor Q'Q = U'U and whiten with U R instead of R, which makes Q orthonormal.
+        Q = _whiten(R, Z.T, once=True)
+        U = cholesky(jax.lax.stop_gradient(Q @ _shared(share, Q.T)) + jnp.diag(~determined(R)))
+        Q = solve(U, Q, transposed=True).T
+        whiten = lambda B: solve(U, _whiten(R, B), transposed=True)
 
-    r -= Q @ (Q.T @ _shared(share, r) + whiten(cross))
-    dZ, dr = _change(share, d_share, Z, dZ), _change(share, d_share, r, dr)
-    step = Q.T @ dr + whiten(dZ.T @ r + d_cross)
-    du, dr = solve(invertible(R), solve(U, step)), dr - _shared(share, Q @ step)
-    # M must belong to R as it was rounded, not to U R. Where a prior's root moves, a prediction
-    # cancels M against terms of that R, and both are as large as the condition number.
-    M = solve(U, Q.T @ _whiten(R, dZ.T).T)
+        r -= Q @ (Q.T @ _shared(share, r) + whiten(cross))
+        dr = _change(share, d_share, r, dr)
+        step = Q.T @ dr + whiten(dZ.T @ r + d_cross)
+        du = solve(invertible(R), solve(U, step))
+        # The step leaves rss as it is, but its rounding error cancels that of r'dr.
+        dr, d_rest = dr - _shared(share, Q @ step), d_rest - 2 * (du * cross).sum(0)
+        # M must belong to R as it was rounded, not to U R. Where a prior's root moves, a
+        # prediction cancels M against terms of that R, both as large as the condition number.
+        M = solve(U, Q.T @ _whiten(R, dZ.T).T)
     dR = upper_half(M + M.T) @ R + R * stretch
-    d_rss = 2 * (r * dr).sum(0) + d_rest - 2 * (du * cross).sum(0)
-    return (R, u, rss), (dR, du - stretch[:, None] * u, d_rss)
+    return (R, u, rss), (dR, du - stretch[:, None] * u, 2 * (r * dr).sum(0) + d_rest)
 
 
 def _with_value(value: Array, x: Array) -> Array:

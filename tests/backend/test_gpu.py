@@ -13,7 +13,7 @@ import jaxblr as blr
 from jaxblr._backend import library, schedule
 from jaxblr._base.rows import Rows
 from jaxblr._linalg import gram
-from jaxblr._model import rotation
+from jaxblr._model import accuracy, rotation
 
 from ..problems import ordinary
 from .test_paths import (
@@ -108,6 +108,41 @@ def test_the_unrolled_arithmetic_of_a_gpu(route, dtype, shape, full, monkeypatch
     assert np.count_nonzero(np.nan_to_num(results[0][1])) >= 5
     for a, b in zip(*results):
         np.testing.assert_allclose(a, b, *[1e-5 if dtype == "float32" else 1e-8] * 2)
+
+
+@pytest.mark.parametrize(
+    "route, shape, full, cpu",
+    [
+        (known_noise, (12, 2, 1), False, False),
+        pytest.param(fitted, (25, 9, 2), True, True, marks=pytest.mark.slow),
+        pytest.param(updated, (24, 3, 1), False, True, marks=pytest.mark.slow),
+    ],
+)
+def test_the_squared_rule_of_a_derivative(x64, route, shape, full, cpu, monkeypatch):
+    """Wherever it is trusted it equals the careful rule, also entry by entry as on a GPU."""
+    members = [member(i, fault, *shape, full) for i, fault in enumerate(FAULTS * 3)]
+    batch = [np.stack(a) for a in zip(*members)]
+    batch[5][len(FAULTS) :] /= 1e6 if full else 1e3  # the rule is not trusted under a vague prior
+
+    def loss(*arguments):
+        post = route(*arguments)
+        return post.log_evidence + jnp.sin(post.mean).sum() + post.scale.sum()
+
+    def gradients(bound):
+        monkeypatch.setattr(accuracy, "MOST_SQUARED", bound)
+        with library.forced("jax"):
+            found = jax.jit(jax.vmap(jax.grad(lambda *a: loss(*a), (0, 1, 2, 4, 5, 6))))(*batch)
+        return [np.reshape(a, (len(members), -1)) for a in found]
+
+    run = schedule.run
+    monkeypatch.setattr(schedule, "run", lambda *a, **k: run(*a, **k | {"cpu": cpu}))
+    monkeypatch.setattr(schedule, "_LEAST_UNROLLED", 2)
+    default, careful = gradients(accuracy.MOST_SQUARED), gradients(0)
+    for a, b in zip(default, careful):
+        np.testing.assert_array_equal(np.isnan(a), np.isnan(b))
+        assert not (abs(a - b) > 1e-7 * (1e-3 + abs(np.nan_to_num(b)).max(1)[:, None])).any()
+    # Their last bits differ where the squared rule was taken.
+    assert 4 <= (abs(default[0] - careful[0]) > 0).any(1).sum() < len(members)
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="there is no GPU")
