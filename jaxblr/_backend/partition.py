@@ -1,92 +1,139 @@
-"""The JAX path over a sharded batch: each device computes its own members, and none are moved.
+"""The JAX path over a sharded batch: each device computes its own members, under `shard_map`.
 
 Left to itself, XLA would gather the batch for the loops over chunks and over doubtful members.
+`custom_partitioning` would be told how XLA splits the batch, but it puts a pointer in the program,
+which defeats the persistent cache. So the split is read off the shardings that the program states.
+Any split gives the right result: one that is not the data's only costs an exchange.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, lower_with_sharding_in_types
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from .native import lower_with_sharding_in_types
+Names = tuple[str, ...]  # the axes of the mesh that divide one axis of an array
 
 
-def suits(ctx: Any, depth: int) -> bool:
-    """An exported program cannot call back into Python, which the partitioning needs."""
+class Split(NamedTuple):
+    """How the axes of an array, or of a batch, are divided among the devices."""
+
+    mesh: dict[str, int]
+    shape: tuple[int, ...]
+    names: tuple[Names, ...]
+
+    @property
+    def parts(self) -> int:
+        return math.prod(self.mesh[name] for names in self.names for name in names)
+
+    def axes(self, shape: tuple[int, ...]) -> list[tuple[int, Names]]:
+        """The length and the names of each axis of an array, without those that members share."""
+        names = itertools.chain(self.names, itertools.repeat(()))
+        return [(n, own) for n, own in zip(shape, names) if n != 1]
+
+
+def split_of(ctx: Any, depth: int) -> Split | None:
+    """How to share the batch among the devices, or None to leave the call whole."""
     context = ctx.module_context.axis_context
-    if ctx.module_context.lowering_parameters.for_export or not ctx.avals_out:
-        return False
-    several = isinstance(context, mlir.ShardingContext) and context.num_devices > 1
-    return several and math.prod(ctx.avals_out[0].shape[:depth]) > 1
+    if not isinstance(context, mlir.ShardingContext) or context.num_devices == 1:
+        return None
+    if not depth or not ctx.avals_out:
+        return None
+    batch, typed = ctx.avals_out[0].shape[:depth], ctx.avals_out[0].sharding
+    if typed.mesh.are_all_axes_explicit:
+        names = tuple(tuple(jax.tree.leaves(names)) for names in tuple(typed.spec)[:depth])
+        return Split(dict(typed.mesh.shape), batch, names) if any(names) else None
+    if jax.config.values["jax_use_shardy_partitioner"]:
+        stated = [array for array in _stated(ctx.module_context.module) if array.parts > 1]
+        meshes = list({str(array.mesh): array.mesh for array in stated}.values())
+    else:  # the older partitioner's shardings name no axes, so all the devices get a share
+        stated, meshes = [], [{"devices": context.num_devices}]
+    splits = (split for mesh in meshes for split in _even_splits(mesh, batch) if split.parts > 1)
+    operands = [aval.shape for aval in ctx.avals_in]
+    return max(splits, key=lambda split: _merit(split, operands, stated), default=None)
 
 
 def lower(
-    ctx: Any, args: Sequence[ir.Value], function: Callable[..., list[jax.Array]], depth: int
+    ctx: Any, args: Sequence[ir.Value], function: Callable[..., list[jax.Array]], split: Split
 ) -> Any:
-    """`function`, which maps over `depth` leading axes, as a call that XLA splits along those."""
-    meshes = (a.sharding.mesh for a in ctx.avals_in)
+    """`function`, which maps over the batch's axes, on each device's members."""
+    automatic = (AxisType.Auto,) * len(split.mesh)
+    mesh = AbstractMesh(tuple(split.mesh.values()), tuple(split.mesh), automatic)
     ins, outs = (
         [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
         for avals in (ctx.avals_in, ctx.avals_out)
     )
-    fresh = itertools.count()
-    batch = outs[0].shape[:depth]
 
-    def mapped(aval: jax.core.ShapedArray) -> list[bool]:
-        return [axis < depth and n == batch[axis] > 1 for axis, n in enumerate(aval.shape)]
+    def spec(aval: jax.core.ShapedArray) -> PartitionSpec:
+        """Each device gets a copy of what the members share."""
+        return PartitionSpec(*(names if n > 1 else () for names, n in zip(split.names, aval.shape)))
 
-    def factors(aval: jax.core.ShapedArray) -> Any:
-        return tuple(f"b{i}" if m else f"o{next(fresh)}" for i, m in enumerate(mapped(aval)))
-
-    def partition(mesh: Mesh, arguments: Any, results: Any) -> Any:
-        """Follow the first array that is split along the batch. Shared operands are copied."""
-
-        def sharding(spec: Sequence[tuple[str, ...]], aval: Any) -> NamedSharding:
-            axes = (axes if m and axes else None for axes, m in zip(spec, mapped(aval)))
-            return NamedSharding(mesh, PartitionSpec(*axes))
-
-        specs = list(_even_splits(mesh, batch))
-        matches = (
-            spec
-            for a in (*results, *arguments)
-            for spec in specs
-            if not a.sharding.is_fully_replicated
-            and a.sharding.is_equivalent_to(sharding(spec, a), a.ndim)
-        )
-        spec = next(matches, ((),) * depth)
-        return (
-            mesh,
-            function,
-            [sharding(spec, a) for a in outs],
-            tuple(sharding(spec, a) for a in ins),
-        )
-
-    call = custom_partitioning(lambda *args: function(*args))
-    rule = SdyShardingRule(tuple(map(factors, ins)), tuple(map(factors, outs)))
-    call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    # JAX names the mesh and its devices only if it saw such a call before lowering. Only the shape
-    # of the mesh matters here, so any device can stand for all.
-    context = ctx.module_context.axis_context
-    count = context.num_devices
-    mesh = next((m for m in meshes if m.size == count), AbstractMesh((count,), ("devices",)))
-    context = mlir.ShardingContext(count, tuple(jax.devices()[:1]) * count, mesh)
-    module = ctx.module_context.replace(axis_context=context)
-    results = mlir.lower_fun(call)(
-        ctx.replace(module_context=module, avals_in=ins, avals_out=outs), *args
-    )
+    specs: Any = {"in_specs": tuple(map(spec, ins)), "out_specs": list(map(spec, outs))}
+    local = jax.shard_map(function, mesh=mesh, check_vma=False, **specs)
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        results = mlir.lower_fun(local)(ctx.replace(avals_in=ins, avals_out=outs), *args)
     return [lower_with_sharding_in_types(ctx, r, a) for r, a in zip(results, ctx.avals_out)]
 
 
-def _even_splits(mesh: Mesh, batch: tuple[int, ...]) -> Iterator[tuple[tuple[str, ...], ...]]:
-    """Each way to give the mesh's axes to the batch's, such that every device has equal shares."""
-    for names in itertools.permutations(name for name, n in mesh.shape.items() if n > 1):
-        for ends in itertools.combinations_with_replacement(range(len(names) + 1), len(batch)):
-            spec = tuple(names[a:b] for a, b in itertools.pairwise((0, *ends)))
-            if not any(n % math.prod(map(mesh.shape.get, axes)) for n, axes in zip(batch, spec)):
-                yield spec
+def _even_splits(mesh: dict[str, int], batch: tuple[int, ...]) -> Iterator[Split]:
+    """Each way to give the mesh's axes to the batch's, such that every device has equal shares.
+
+    Those that divide the first axis most come first.
+    """
+    for order in itertools.permutations(name for name, n in mesh.items() if n > 1):
+        ends = itertools.combinations_with_replacement(range(len(order), -1, -1), len(batch))
+        for falling in ends:
+            names = tuple(order[a:b] for a, b in itertools.pairwise((0, *falling[::-1])))
+            if not any(n % math.prod(mesh[name] for name in own) for n, own in zip(batch, names)):
+                yield Split(mesh, batch, names)
+
+
+def _merit(split: Split, operands: list[tuple[int, ...]], stated: list[Split]) -> tuple[int, ...]:
+    """How well a split agrees with the stated arrays, with the surest sign first."""
+    arrays = [array.axes(array.shape) for array in stated if array.mesh == split.mesh]
+    batch = split.axes(split.shape)
+    divided = {axis for axis in batch if axis[1]}
+    return (
+        max((math.prod(shape) for shape in operands if split.axes(shape) in arrays), default=0),
+        any(axes[: len(batch)] == batch for axes in arrays),
+        any(divided <= set(axes) for axes in arrays),
+        split.parts,
+    )
+
+
+def _stated(module: ir.Module) -> list[Split]:
+    """The program's arguments and results, and its constraints and `shard_map`s so far."""
+    found: list[tuple[Any, Any]] = []
+
+    def constraint(op: Any) -> ir.WalkResult:
+        found.append((op.result.type, op.attributes["sharding"]))
+        return ir.WalkResult.ADVANCE
+
+    def mapped(op: Any) -> ir.WalkResult:
+        shardings = sdy.TensorShardingPerValueAttr(op.attributes["out_shardings"]).shardings
+        found.extend(zip(op.results.types[:1], shardings))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(constraint, op_class=sdy.ShardingConstraintOp)
+    module.operation.walk(mapped, op_class=sdy.ManualComputationOp)
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    for types, name in (main.type.inputs, "arg_attrs"), (main.type.results, "res_attrs"):
+        each = zip(types, main.attributes.get(name, ()))
+        found += [(kind, held["sdy.sharding"]) for kind, held in each if "sdy.sharding" in held]
+    return [_read(module, *pair) for pair in found if isinstance(pair[0], ir.RankedTensorType)]
+
+
+def _read(module: ir.Module, kind: ir.RankedTensorType, attribute: ir.Attribute) -> Split:
+    sharding = sdy.TensorShardingAttr(attribute)
+    mesh = sharding.mesh_or_ref
+    if isinstance(mesh, ir.FlatSymbolRefAttr):  # as in an exported function that the program calls
+        mesh = ir.SymbolTable(module.operation)[mesh.value].attributes["mesh"]
+    sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+    axes = (sdy.DimensionShardingAttr(axis).axes for axis in sharding.dimension_shardings)
+    names = tuple(tuple(sdy.AxisRefAttr(name).name for name in axis) for axis in axes)
+    return Split(sizes, tuple(kind.shape), names)

@@ -154,9 +154,8 @@ def _eager(*args: Array, **params: Any) -> list[Array]:
 
 
 def _lower(ctx: Any, *args: ir.Value, program: Program, depth: int, cpu: bool) -> Any:
-    if lacking := _WITHOUT_FLOAT64.intersection(
-        map(str.lower, ctx.platforms or ctx.module_context.platforms)
-    ):
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if lacking := _WITHOUT_FLOAT64.intersection(map(str.lower, platforms)):
         raise NotImplementedError(
             f"jaxblr computes in float64, which the platform {lacking.pop()!r} does not have. Run "
             "it on a CPU or an NVIDIA or AMD GPU, for example under "
@@ -166,16 +165,23 @@ def _lower(ctx: Any, *args: ir.Value, program: Program, depth: int, cpu: bool) -
     if kernel is not None:
         return native.lower(ctx, args, program, depth, kernel)
 
+    if split := partition.split_of(ctx, depth):
+        bound = partial(_primitive.bind, program=program, depth=depth)
+        return partition.lower(ctx, args, bound, split)
+
     def plain(avals: Sequence[jax.core.ShapedArray]) -> list[jax.core.ShapedArray]:
         return [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
 
+    ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+    function = partial(schedule.run, program=program, depth=depth, cpu=cpu)
     with _scope():
-        if partition.suits(ctx, depth):
-            bound = partial(_primitive.bind, program=program, depth=depth)
-            return partition.lower(ctx, args, bound, depth)
-        ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
-        function = partial(schedule.run, program=program, depth=depth, cpu=cpu)
-        return mlir.lower_fun(function)(ctx, *args)
+        if not ctx.dim_var_values:
+            return mlir.lower_fun(function)(ctx, *args)
+        # In an export for several platforms or shapes, every function takes their numbers, in
+        # integers whose width depends on x64. A module of its own keeps the two widths apart.
+        shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype) for a in ctx.avals_in)
+        exported = jax.export.export(jax.jit(function), platforms=platforms)(*shapes)
+    return mlir.lower_fun(exported.call)(ctx, *args)
 
 
 def _batch(
@@ -239,7 +245,8 @@ def _transpose(
 _primitive.def_impl(_eager)
 _primitive.def_abstract_eval(_abstract)
 mlir.register_lowering(_primitive, partial(_lower, cpu=False))
-mlir.register_lowering(_primitive, partial(_lower, cpu=True), platform="cpu")
+for _name in "cpu", "cuda", "rocm":  # with a rule for each, an export lowers for one at a time
+    mlir.register_lowering(_primitive, partial(_lower, cpu=_name == "cpu"), platform=_name)
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose

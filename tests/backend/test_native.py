@@ -107,15 +107,13 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
         slow(*MESHES[3], slope_of_learning, None),
     ],
 )
-def test_a_sharded_batch_stays_where_it_is(kind, shape, work, path, monkeypatch):
+def test_a_sharded_batch_stays_where_it_is(kind, shape, work, path):
     mesh = jax.make_mesh(shape, ("a", "b")[: len(shape)], (kind,) * len(shape))
     mapped = jax.vmap(work, (0, 0, None))
     expected = jax.jit(mapped)(X, y, X[0])
     data = X, y
     if len(shape) == 2:
         mapped, data = jax.vmap(mapped, (0, 0, None)), (X.reshape(4, 4, 12, 3), y.reshape(4, 4, 12))
-    if path:  # XLA partitions on a thread of its own, which does not see `forced`
-        monkeypatch.setattr(library, "backend", lambda: path)
     with jax.set_mesh(mesh), library.forced(path):
         data = jax.device_put(data, NamedSharding(mesh, jax.P(*mesh.axis_names)))
         program = jax.jit(mapped).lower(*data, X[0]).compile()
