@@ -85,7 +85,7 @@ def gather(tree: T) -> T:
 
     def fetch(a: jax.Array) -> np.ndarray:
         if isinstance(a, np.ndarray) or a.is_fully_addressable or a.is_fully_replicated:
-            return np.asarray(a)
+            return jax.device_get(a)
         return multihost_utils.process_allgather(a, tiled=True)
 
     return jax.tree.map(fetch, tree)

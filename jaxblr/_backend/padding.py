@@ -6,10 +6,10 @@ to one of a few lengths, and the padding is masked out.
 
 import math
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -26,6 +26,9 @@ _MAX_OUTPUTS_COPY = 2**24
 _CALLS_TO_REPAY, _MOST_LENGTHS = 100, 16
 _calls: Counter[int] = Counter()
 _frequent: set[int] = set()
+# In bytes that go to the host and back: what any trip costs, and what a small program does.
+_LEAST_TRIP, _PROGRAM_COST = 2**19, 2**26
+_travelled: Counter[tuple[tuple[int, ...], int]] = Counter()
 
 
 def is_frequent(n: int) -> bool:
@@ -83,22 +86,42 @@ def resized(a: Any, length: int | None, axis: int = 0, fill: int = 0) -> Any:
         longer = np.zeros((length, *a.shape[1:]), a.dtype)
         longer[: len(a)] = a
         return longer
+    if isinstance(a, jax.Array) and not _goes_by_host(a, length):
+        return _resized(a, length, axis, fill)
     shape = list(a.shape)
     shape[axis] = length
     common = tuple(map(slice, map(min, shape, a.shape)))
-    if isinstance(a, jax.Array) and not _on_host(a):
-        widths = [(0, max(new - old, 0)) for new, old in zip(shape, a.shape)]
-        return jnp.pad(a[common], widths, constant_values=fill)
     result = np.full(shape, fill, a.dtype)
     result[common] = np.asarray(a)[common]
+    if not isinstance(a, jax.Array):
+        return result
+    if a.committed:
+        return jax.device_put(result, a.sharding)
     # A longer array is on its way into `jit`, which moves it faster than `device_put` does.
-    return jax.device_put(result) if isinstance(a, jax.Array) and length < a.shape[axis] else result
+    return jax.device_put(result) if length < a.shape[axis] else result
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _resized(a: Array, length: int, axis: int, fill: int) -> Array:
+    widths = [(0, 0, 0)] * a.ndim
+    widths[axis] = 0, length - a.shape[axis], 0
+    return jax.lax.pad(a, np.array(fill, a.dtype), widths)
+
+
+def _goes_by_host(a: jax.Array, length: int) -> bool:
+    """Whether NumPy should do the work. Any change of shape on a device takes a program.
+
+    An accelerator's array makes the trip until the trips of its shape have cost as much as that.
+    """
+    if _is_spread(a):
+        return False
+    if _on_host(a):
+        return True
+    _travelled[a.shape, length] += max(a.nbytes, _LEAST_TRIP)
+    return _travelled[a.shape, length] <= _PROGRAM_COST
 
 
 def _on_host(a: jax.Array) -> bool:
-    """Whether NumPy can do the work, which compiles nothing, and JAX will put the result back."""
-    if isinstance(a, jax.core.Tracer) or a.committed:
-        return False
     return all(device.platform == "cpu" for device in a.devices())
 
 

@@ -14,6 +14,10 @@ with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
 
 
+def is_eager() -> bool:
+    return get_opaque_trace_state() == _EAGER
+
+
 def would_be_rounded() -> bool:
     """Whether x64 is off and may be switched on. Under a transformation, that would not last."""
     return not jax.enable_x64.value and get_opaque_trace_state() == _EAGER

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from . import columns
+from .guards import deliberate, mark_members
 from .status import warn
 
 T = TypeVar("T")
@@ -32,7 +34,29 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     frozen = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
-    return jax.tree_util.register_dataclass(frozen)
+    fields = [field.name for field in dataclasses.fields(frozen)]  # type: ignore[arg-type]
+    return exportable(jax.tree_util.register_dataclass(frozen), fields)
+
+
+def exportable(cls: type[T], fields: Sequence[str]) -> type[T]:
+    """Let `jax.export` serialise a pytree node, whose static part is numbers or tuples of them.
+
+    An export holds the arrays by position. The name lists the fields, so that a version of the
+    library with other fields refuses it.
+    """
+    name = f"jaxblr.{cls.__name__}({', '.join(fields)})"
+    if issubclass(cls, tuple):
+        return jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+    return jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=name,
+        serialize_auxdata=lambda static: json.dumps(static).encode(),
+        deserialize_auxdata=lambda text: _with_tuples(json.loads(text)),
+    )
+
+
+def _with_tuples(value: object) -> object:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 _RESULT_TYPES: list[type] = []
@@ -53,6 +77,7 @@ class Batchable:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        mark_members(cls)
         _RESULT_TYPES.append(cls)
         for action in _ACTIONS:
             action(cls)
@@ -61,6 +86,7 @@ class Batchable:
     def _batch_shape(self) -> tuple[int, ...]:
         raise NotImplementedError
 
+    @deliberate
     def __getitem__(self, index: Any) -> Self:
         """Pick members of a batch."""
         shape = self._batch_shape

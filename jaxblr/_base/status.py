@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .guards import deliberate
+
 _PACKAGE = __name__.partition(".")[0] + "."
 
 
@@ -46,6 +48,7 @@ NOT_CONVERGED = (
 )
 
 
+@deliberate
 def check(result: Any) -> None:
     """Raise `ValueError` unless every member of a result is `OK`. Call it outside `jit`.
 

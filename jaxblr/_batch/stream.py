@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from .._backend import devices
 from .._backend.padding import bucket
 from .._base import columns, digits, inputs
+from .._base.guards import deliberate
 from .._base.inputs import Input
 from .._base.rows import Rows
 from .._base.status import Status, report
@@ -39,15 +40,16 @@ def summarize_stream(
         for block, count in _blocks(_checked(chunks, "chunk", names), plan):
             with digits.kept_for(*block):  # but not while the caller's generator runs
                 total = _extended(total, block, mesh)
-            if int(total.status) == Status.INVALID_INPUT:
+            if jax.device_get(total.status) == Status.INVALID_INPUT:
                 cause = inputs.bad_rows(block, first=done) or "the values are too large."
                 raise ValueError(f"INVALID_INPUT: counting all the rows of the stream, {cause}")
             done += count
             bar.update(count)
     if total is None:
         raise ValueError("chunks is empty. A generator can be read only once.")
+    total = devices.gather(total)
     report(total.status, lambda: None)
-    return columns.attach(jax.device_put(devices.gather(total)), names)
+    return columns.attach(jax.device_put(total), names)
 
 
 def _checked(pieces: Iterable[Sequence[Input]], noun: str, names: columns.Names) -> Iterator[Rows]:
@@ -62,13 +64,17 @@ def _checked(pieces: Iterable[Sequence[Input]], noun: str, names: columns.Names)
         try:
             X, y = (columns.in_order(name, value, names) for name, value in zip("Xy", piece))
             weights, mask = (*piece, None, None)[2:4]
-            rows = inputs.rows(X, y, weights, mask)[0]
+            rows = inputs.rows(*map(_fetched, (X, y, weights, mask)))[0]
         except (TypeError, ValueError) as error:
             raise type(error)(f"In {noun} {i}: {error}") from None
         shapes = rows.X.shape[1:], rows.y.shape[1:]
         if shapes != (first := first or shapes):
             raise ValueError(f"In {noun} {i}: rows of X and y have shapes {shapes}, not {first}.")
         yield Rows._make(a if a is None else np.asarray(a) for a in rows)
+
+
+def _fetched(value: Input) -> Input:
+    return jax.device_get(value) if isinstance(value, jax.Array) else value
 
 
 def _row_bytes(rows: Rows) -> int:
@@ -110,6 +116,7 @@ def _padded(pieces: Sequence[Rows], length: int) -> Rows:
     return Rows._make([joined(X, None), joined(y, None), precisions, joined(mask, True), None])
 
 
+@deliberate
 def _extended(total: Summary | None, block: Rows, mesh: Mesh | None) -> Summary:
     outputs = block.y.shape[1:]
     if mesh is None:  # all blocks have one length, so padding them would only be another copy

@@ -1,6 +1,8 @@
 """The joint distribution of the outputs of each new row, where their noises are correlated."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -22,6 +24,8 @@ from .correlated_summary import fields_of
 from .density import broadcast
 from .posterior import Factored, Posterior, require_room, safe_sqrt
 from .predictive import Predictive, leading_shape
+
+_MOST_PADDED = 2**24  # numbers in the rows' covariances. A padded copy of more takes much memory
 
 
 class LeftOut(NamedTuple):
@@ -52,7 +56,7 @@ class CorrelatedPredictive(Predictive):
     def cov(self) -> Float[Array, "*batch M K K"]:
         """The covariance of the outputs of each new observation."""
         require_room("cov", *self.mean.shape, self.mean.shape[-1])
-        return per_member(_cov, self.status.ndim, self, dtype=self.mean.dtype)
+        return self._jointly(partial(per_member, _cov, self.status.ndim, dtype=self.mean.dtype))
 
     @by_name
     @keeps_float64
@@ -73,10 +77,28 @@ class CorrelatedPredictive(Predictive):
         # Each member takes all of its own leading axes at once.
         depth, dtype = self.status.ndim, inputs.result_dtype(y, self.mean)
         extra = len(lead) - depth
-        y = jnp.moveaxis(jnp.broadcast_to(y, lead + member), range(extra), range(depth, len(lead)))
-        densities = per_member(_log_prob, depth, (broadcast(self, lead[extra:]), y), dtype=dtype)
-        densities = jnp.moveaxis(densities, range(depth, len(lead)), range(extra))
+        if lead:
+            ahead, behind = range(extra), range(depth, len(lead))
+            y = jnp.moveaxis(jnp.broadcast_to(y, lead + member), ahead, behind)
+            members = broadcast(self, lead[extra:]), y
+            densities = per_member(_log_prob, depth, members, dtype=dtype)
+            densities = jnp.moveaxis(densities, behind, ahead)
+        else:
+            densities = self._jointly(lambda *pair: per_member(_log_prob, 0, pair, dtype=dtype), y)
         return densities if gaps is None else jnp.where(gaps, 0, densities)
+
+    def _jointly(self, function: Callable[..., Array], *others: Array) -> Array:
+        """`_by_row` for a function of the whole predictive, and of other arrays with its rows."""
+        if self.mean.ndim < 2 or self.mean.size * self.mean.shape[-1] > _MOST_PADDED:
+            return function(self, *others)
+        fields = {name: vars(self)[name] for name in ("mean", "scale", "latent_scale", "_left_out")}
+        arrays, tree = jax.tree.flatten((others, fields))
+
+        def apply(*arrays: Array) -> Array:
+            others, fields = jax.tree.unflatten(tree, arrays)
+            return function(dataclasses.replace(self, **fields), *others)
+
+        return self._by_row(apply, *arrays)
 
 
 def _with_root(

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from .._base import columns, digits
+from .._base.guards import deliberate
 from .._base.pytree import Batchable, holds_float64
 from .._base.status import Status, warn
 from . import accuracy
@@ -25,7 +26,7 @@ _ROUNDING = 2.0**-24  # the largest relative error of rounding to float32
 
 
 def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    return columns.by_name(_keeps_digits(function))
+    return deliberate(columns.by_name(_keeps_digits(function)))
 
 
 def _keeps_digits(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

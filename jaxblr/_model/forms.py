@@ -13,16 +13,27 @@ from typing import NamedTuple
 
 from jax.typing import DTypeLike
 
+from .._base.pair import Pair
+from .._base.pytree import exportable
 from .._base.rows import Rows
 from . import conditioning, correlated, counts, deferred, few_rows, reduction, spectral, wide
 from .conditioning import Evidence, Settings
-from .posterior import Posterior, dense
+from .correlated_predictive import LeftOut
+from .low_rank import Frame
+from .posterior import Posterior, State, dense
+from .problem import Basis
+from .spectral_factor import Design
 from .summary import Data, has_gaps, sizes
 
 # Each output keeps a triangle, unless there are many outputs and those would be large together.
 _MOST_NUMBERS, _MANY_OUTPUTS = 2**17, 64
 # Outputs with gaps share one decomposition, if there are enough to repay it and its compilation.
 _LEAST_DOWNDATED, _LEAST_WORK = 16, 2**24
+
+# The named tuples that results are made of, in any of these forms.
+_FORMS = wide.LowRank, Frame, deferred.Deferred, spectral.Spectral, Design
+for _part in Pair, Basis, State, correlated.Noise, LeftOut, *_FORMS:
+    exportable(_part, _part._fields)
 
 
 class Plan(NamedTuple):

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from .._backend import host, padding
 from .._base import inputs
+from .._base.guards import deliberate
 from .._base.inputs import Input
 from .._base.pytree import require_one
 from .._base.rows import Rows
@@ -30,6 +31,7 @@ from .summary import Summary
 Forgetful = TypeVar("Forgetful", Summary, Posterior)
 
 
+@deliberate
 def init(
     n_features: int,
     prior: Prior,

@@ -15,7 +15,7 @@ from .._backend import per_member
 from .._base import digits, display, inputs
 from .._base.inputs import Input
 from .._base.pair import Precise, leading
-from .._base.pytree import Batchable, PyTree
+from .._base.pytree import Batchable, PyTree, exportable
 from . import covariance, roots
 from .problem import Basis
 
@@ -215,6 +215,7 @@ class Prior(Batchable):
 
 _LEAVES = "mean", "_scale", "_root"
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("mean", "scale", "_root")))
+exportable(Prior, _LEAVES)
 
 
 def _matrix(name: str, value: Input, shape: str, remedy: str) -> Array:
