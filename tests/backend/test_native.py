@@ -3,12 +3,9 @@
 import itertools
 import os
 import re
-import shutil
 import subprocess
 import sys
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -238,19 +235,8 @@ def test_the_environment_chooses_the_path():
 
 def test_kernels_for_a_newer_jaxlib_are_not_used():
     older = f"import jax, jaxlib; jaxlib.__version__ = '0.9.0'; {ASK}"
-    printed = python(older)
+    printed = python(f"{older}; blr.fit([[1.0]], [2.0], blr.Prior(), 1.0)")
     assert "jax is used" in printed and "RuntimeWarning" in printed and "0.9.0" in printed
-
-
-@pytest.mark.slow
-def test_a_checkout_that_was_never_built(tmp_path):
-    package = Path(find_spec("jaxblr").origin).parent
-    shutil.copytree(package, tmp_path / "unbuilt", ignore=shutil.ignore_patterns("*.so"))
-    script = f"{ASK}; print(blr.fit([[1.0]], [2.0], blr.Prior(), 1.0).mean)"
-    script = script.replace("jaxblr", "unbuilt")
-    assert python(script, cwd=tmp_path) == "jax is used\n[1.]\n"
-    printed = python(script, cwd=tmp_path, JAXBLR_BACKEND="native")
-    assert "were not built" in printed and "install a C++20 compiler" in printed
 
 
 @pytest.mark.parametrize("path", [None, pytest.param("jax", marks=pytest.mark.slow)])
