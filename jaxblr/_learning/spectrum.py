@@ -132,8 +132,13 @@ def repeats(reduced: Reduced, tolerance: float, hidden_columns: int = 0) -> Floa
     spare, squares = reduced.n - rank, reduced.z**2
 
     left = reduced.rss + total(jnp.where(faint, squares, 0))
-    rounded = tolerance**2 * (1 + rank * reduced.least_squares)  # of y, and of X times the weights
-    vanishes = left <= jnp.where(faint.any(), gap * spare * total(squares) / rank, rounded)
+    # The rounding of y, and of X times the weights. Larger weights than these fit only noise, or
+    # belong to small columns, whose rounding is as small.
+    weights = total(jnp.where((e > 0) & ~faint, squares / or_one(e), 0))
+    rounded = tolerance**2 * (1 + jnp.minimum(weights, rank / gap))
+    # A residual beyond all the columns is noise, however collinear those are.
+    vanishes = reduced.rss <= rounded
+    vanishes &= ~faint.any() | (left <= gap * spare * total(squares) / rank)
     columns = (reduced.A != 0).any(0).sum() + hidden_columns
     most = jnp.maximum(rank * (columns - rank + _SPARE_SHARE), rank > 1)
     return jnp.where(vanishes & (spare > 0) & (spare <= most), spare, 0)

@@ -193,6 +193,18 @@ def test_centring_one_row_more_than_features_keeps_the_noise(x64, dtype, d):
     assert_allclose(found.posterior.scale, expected.posterior.scale[:, 1:], 0.02)
 
 
+@pytest.mark.accuracy
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_collinear_columns_do_not_pass_for_repeated_rows(x64, dtype):
+    """A spare row measures the noise, however little of a column is new."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50, 5, 4))
+    X[..., 3] = X[..., 2] + 1e-6 * X[..., 3]
+    y = X.sum(2) + 1e-3 * rng.normal(size=(50, 5))
+    post = jax.vmap(blr.learn)(X.astype(dtype), y.astype(dtype)).posterior
+    assert (post.dof == 5).mean() > 0.95  # a residual may be as small as rounding by chance
+
+
 @pytest.mark.parametrize("count", [2, 3])
 def test_a_few_groups_that_clearly_differ_give_the_t_interval(count):
     g, levels = np.arange(count).repeat(10), np.array([100, 250, 160])[:count]

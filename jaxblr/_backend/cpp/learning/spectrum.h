@@ -97,21 +97,25 @@ class Spectrum {
   V repeats(double tolerance, double hidden_columns = 0) const {
     const double gap = constants_.gap * constants_.gap;
     if (!any(rss <= gap * n)) return V{};
-    V total{}, faint_rows{}, faint_squares{}, highest_faint{}, lowest_clear = splat<V>(kInf);
+    V total{}, faint_rows{}, faint_squares{}, clear_weights{}, highest_faint{},
+        lowest_clear = splat<V>(kInf);
     for (long i = 0; i < count; i++) total += spectrum[i];
     for (long i = 0; i < count; i++) {
       const V e = spectrum[i];
       const Mask<V> faint = (e > 0) & (e <= gap * total / rank), clear = (e > 0) & !faint;
       faint_rows += count_if<V>(faint);
       faint_squares += faint ? squares[i] : V{};
+      clear_weights += clear ? squares[i] / e : V{};
       highest_faint = faint ? larger(highest_faint, e) : highest_faint;
       lowest_clear = clear ? smaller(lowest_clear, e) : lowest_clear;
     }
     const Mask<V> apart =
         (faint_rows > 0) & (highest_faint <= gap * lowest_clear) & (2 * faint_rows <= rank);
     const V clear_rows = apart ? rank - faint_rows : rank, extra = n - clear_rows;
-    const Mask<V> vanishes = apart ? rss + faint_squares <= gap * extra * explained() / clear_rows
-                                   : rss <= tolerance * tolerance * (1 + rank * least_squares());
+    const V weights = apart ? clear_weights : rank * least_squares();
+    const Mask<V> vanishes =
+        (rss <= tolerance * tolerance * (1 + smaller(weights, clear_rows / gap))) &
+        ((!apart) | (rss + faint_squares <= gap * extra * explained() / clear_rows));
     const V most =
         larger(clear_rows * (columns + hidden_columns - clear_rows + constants_.spare_share),
                count_if<V>(clear_rows > 1));
