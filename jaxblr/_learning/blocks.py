@@ -25,7 +25,7 @@ from . import integrated, spectrum
 from .ascent import Options
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain, Regression
 from .spectrum import or_one
-from .terms import quadrature, search
+from .terms import quadrature, rival, search
 from .terms.model import Model, Structure, fit
 
 _EXACT_NOISE = 1e-11  # the noise variance of an exact fit, over the sum of the squares of y
@@ -97,7 +97,8 @@ def _as_terms(
     ranks = (1 - (inverse**2).sum(1) * ridge) @ member
     spare, used = n - ranks.sum(), seen @ member > 0
     # Under a flat tail, a direction that no row sees has a variance only beside three that some do.
-    finite = used & ((ranks > 2.5) | (ranks > counts - 0.5))
+    # Two blocks get half each of a direction that they share, so the bar must not lie at a half.
+    finite = used & (ranks > jnp.minimum(counts, 3) - 0.45)
     signal = jnp.where(used, integrated.signal(G, flat) @ member, 1) * jnp.maximum(used.sum(), 1)
 
     apart = z - A @ jnp.where(flat, z @ A, 0)
@@ -198,9 +199,8 @@ def _integrate(
     structure, model, regression, x_unit, y_unit, ranks = _as_terms(
         data, given, blocks, learn_noise, plain.repeats
     )
-    root = jnp.diag(jnp.fmin(best.multipliers * x_unit / best.sigma, 1e15))
-    proposal = quadrature.proposal(structure, *lax.stop_gradient((model, root)))
-    nodes = quadrature.nodes(structure, model, proposal)
+    root = jnp.diag(jnp.fmin(best.multipliers * x_unit / best.sigma, 1e70))
+    nodes = rival.nodes(structure, model, root)
     conditioning = lambda one: (
         (one.factor.rest.T**2).sum(1) @ model.gram.diagonal()[:-1] / one.noise
     )
@@ -233,9 +233,8 @@ def _declare(
 def _kernel(
     data: Data, *_: object, blocks: tuple[int, ...], learn_noise: bool, dtype: DTypeLike
 ) -> Kernel | None:
-    return Kernel(
-        "block_mixture", constants(data, blocks, learn_noise, dtype) | quadrature.CONSTANTS
-    )
+    own = constants(data, blocks, learn_noise, dtype)
+    return Kernel("block_mixture", {**own, **quadrature.CONSTANTS, **rival.CONSTANTS})
 
 
 _OPERATION = Operation(_integrate, _declare, _kernel)

@@ -119,6 +119,9 @@ def blocked(kind, n=30):
         X[:, 1:] = np.hstack([np.eye(k)[rng.integers(k, size=n)] for k in (4, 3, 3)])
     if kind == "empty block":
         X[:, -3:] = 0
+    if kind == "rivals":
+        X[:, 1:5] *= [10, 10, 10, 0]
+        X[:, 5:8] = X[:, 1:4] + 0.1 * X[:, 5:8]
     y = X @ (rng.normal(size=11) * np.array([1, 0.3, 0])[BLOCKS]) + rng.normal(size=n)
     y[0] = np.nan if kind == "nan" else y[0]
     return X, y, np.arange(n) < {"one spare row": 12, "wide": 8, "no rows": 0}.get(kind, n)
@@ -155,6 +158,24 @@ def test_intervals_of_blocks_hold_a_strong_signal_with_few_spare_rows(x64, spare
     assert 0.93 < ((lower < w) & (w < upper)).mean() < 0.99
 
 
+@pytest.mark.accuracy
+def test_either_of_two_equal_blocks_may_explain_y(x64):
+    """The posterior has a peak for each, so by symmetry each gets half, and as large an SD."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(30, 1))
+    post = blr.learn(np.c_[x, x], 1000 * x[:, 0] + rng.normal(size=30), blocks=[0, 1]).posterior
+    assert (post.std > 450).all() and (abs(post.mean - 500) < 0.1 * post.std).all()
+
+
+@pytest.mark.accuracy
+def test_the_smallest_column_of_a_block_may_carry_the_signal(x64):
+    rng = np.random.default_rng(0)
+    X, units = rng.normal(size=(40, 4)), np.array([1, 1e-12, 1, 1e-10])
+    y = X.sum(1) + 0.01 * rng.normal(size=40)
+    post = blr.learn(X * units, y, blocks=[0, 0, 1, 1]).posterior
+    assert_allclose(post.mean * units, np.linalg.lstsq(X, y)[0], 1e-4)
+
+
 def test_the_order_of_blocks_does_not_matter(x64):
     first = learned_blocks(*blocked("dummies"))
     other = learned_blocks(*blocked("dummies"), slice(None, None, -1), (1, 2, 0))
@@ -167,7 +188,7 @@ def test_the_order_of_blocks_does_not_matter(x64):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"sigma_y": 0.8, "noise_dof": 4}], ids=str)
 def test_both_paths_agree_on_blocks(x64, options):
-    kinds = "plain", "dummies", "empty block", "one spare row", "wide", "no rows", "nan"
+    kinds = "plain", "dummies", "empty block", "one spare row", "wide", "rivals", "no rows", "nan"
     batch = [np.stack(a) for a in zip(*map(blocked, kinds))]
 
     def readings():
@@ -179,7 +200,7 @@ def test_both_paths_agree_on_blocks(x64, options):
 
     with library.forced("jax"):
         expected = readings()
-    assert expected[3].tolist() == [0] * 5 + [blr.Status.IMPROPER, blr.Status.INVALID_INPUT]
+    assert expected[3].tolist() == [0] * 6 + [blr.Status.IMPROPER, blr.Status.INVALID_INPUT]
     for instructions in library.instruction_sets():
         with library.forced(instructions):
             for a, b in zip(readings(), expected):

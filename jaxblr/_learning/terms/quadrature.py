@@ -36,6 +36,8 @@ class Effort(NamedTuple):
 EFFORT = Effort()
 CONSTANTS = {**EFFORT._asdict(), **lattice.CONSTANTS}
 
+Wall = Float[Array, " P+1"] | None  # a node's log odds of lying on its side are linear in the node
+
 
 class Proposal(NamedTuple):
     directions: Root
@@ -76,20 +78,21 @@ def _triangle(structure: Structure, node: Float[Array, " P"]) -> tuple[Root, Flo
     return L, logs @ np.bincount(j) + jnp.log(widths).sum(where=i != j)
 
 
-def _height(structure: Structure, model: Model, directions: Root, node: Array) -> Array:
-    """The log of the posterior density."""
+def height(structure: Structure, model: Model, directions: Root, wall: Wall, node: Array) -> Array:
+    """The log of the posterior density, or of its share on one side of a wall."""
     L, jacobian = _triangle(structure, node)
     root, pattern = directions @ L, structure.pattern
     ratios = root.T @ jnp.where(pattern, model.signal, 0) @ root
     pivots = factors.cholesky(jnp.eye(len(L)) + ratios).diagonal()
     prior = -2 * (pattern.sum(1) * model.tail) @ jnp.log(pivots)
-    return evidence(structure._replace(reml=True), model, root) + prior + jacobian
+    share = 0 if wall is None else jax.nn.log_sigmoid(wall[:-1] @ node + wall[-1])
+    return evidence(structure._replace(reml=True), model, root) + prior + jacobian + share
 
 
-def proposal(structure: Structure, model: Model, best: Root) -> Proposal:
+def proposal(structure: Structure, model: Model, best: Root, wall: Wall = None) -> Proposal:
     """Start from the best root with the widths of a balanced design, and adapt to the weights."""
     (j, i), (directions, variances) = structure.entries, axes.principal(structure, model, best)
-    height = partial(_height, structure, model, directions)
+    density = partial(height, structure, model, directions, wall)
 
     def start(size: Array) -> tuple[Array, Array]:
         """The centre and the variances of the nodes, for a multiple of the best covariance."""
@@ -101,7 +104,7 @@ def proposal(structure: Structure, model: Model, best: Root) -> Proposal:
     sizes = (10 * (1 + variances.max())) ** -jnp.linspace(0, 1, EFFORT.starts)
     centres, spreads = jax.vmap(start)(sizes)
     few = (model.spare < EFFORT.few_spare_rows) & (model.noise is None)
-    scanned = lambda: jax.nn.softmax(jnp.fmax(lax.map(height, centres), -jnp.inf))
+    scanned = lambda: jax.nn.softmax(jnp.fmax(lax.map(density, centres), -jnp.inf))
     weights = lax.cond(few, scanned, lambda: jnp.eye(EFFORT.starts)[0])
     spread = weights @ spreads
     if structure.rest:
@@ -113,7 +116,7 @@ def proposal(structure: Structure, model: Model, best: Root) -> Proposal:
     order = jnp.argsort(jnp.argsort(rank[j] * structure.size + rank[i])).astype(jnp.int32)
     # The rest's terms can leave so few rows that the noise is in doubt, and it moves all the roots.
     guess = lattice.matched(centres, weights, spread, order, sheared=bool(structure.rest))
-    return Proposal(directions, lattice.adapted(height, guess, _coarseness(structure, model)))
+    return Proposal(directions, lattice.adapted(density, guess, _coarseness(structure, model)))
 
 
 def _uncertainty(structure: Structure, model: Model, root: Root) -> Float[Array, " K"]:
@@ -128,10 +131,10 @@ def _uncertainty(structure: Structure, model: Model, root: Root) -> Float[Array,
     return 1 / jnp.fmax(2 * squares, 1)
 
 
-def nodes(structure: Structure, model: Model, proposal: Proposal) -> Nodes:
-    height = partial(_height, structure, model, proposal.directions)
+def nodes(structure: Structure, model: Model, proposal: Proposal, wall: Wall = None) -> Nodes:
+    density = partial(height, structure, model, proposal.directions, wall)
     points, weights, integral = lattice.weighted(
-        height, proposal.logistic, _coarseness(structure, model)
+        density, proposal.logistic, _coarseness(structure, model)
     )
     root = lambda node: proposal.directions @ _triangle(structure, node)[0]
     roots = jax.vmap(root)(jnp.where(weights[:, None] > 0, points, 0))

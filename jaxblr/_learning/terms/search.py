@@ -77,6 +77,8 @@ def maximum(structure: Structure, model: Model, options: Options) -> Maximum:
     thorough = sum(levels * effects for levels, effects in structure.rest) <= SCHEDULE.many_columns
     few = (model.counts.max() < SCHEDULE.many_levels) | (structure.cells != (structure.leading,))
     fixed = jnp.where(few & thorough, len(spreads), 1)
+    if not structure.leading:  # the last start is needed only if it lies beyond the others
+        fixed -= thorough & ~((model.spare > 0.5) & (spreads[-1] > spreads[1]).any())
 
     def refined(_: Array, spread: Root) -> Root:
         return spread @ scores.em_step(structure, rescaled(structure, model, spread))
@@ -155,7 +157,22 @@ def _starts(structure: Structure, model: Model) -> Float[Array, "S K K"]:
         inverse = factors.solve(factors.cholesky(model.ZZ.sum(0) / model.counts[0]), eye[:q, :q])
         inflation = jnp.nan_to_num(jnp.linalg.norm(inverse, axis=1), nan=1)
         starts.append(3 * eye.at[:q, :q].multiply(inflation))
+    if not q:
+        starts.append(jnp.diag(_freeing(structure, model)))
     return jnp.stack(starts)
+
+
+def _freeing(structure: Structure, model: Model) -> Float[Array, " K"]:
+    """For each of the rest's effects, the SD that leaves the least certain of its weights free.
+
+    A column that is small or collinear within its term has a maximum of its own that far out.
+    """
+    gram = model.gram[:-1, :-1]
+    seen = (gram.diagonal() > 0) & ~model.flat
+    ridge = jnp.where(gram.diagonal() > 0, gram.diagonal() / SCHEDULE.huge_root**2, 1)
+    inverse = factors.solve(factors.cholesky(gram + jnp.diag(ridge)), jnp.eye(len(gram)))
+    sizes = jnp.where(seen, jnp.linalg.norm(inverse, axis=1), 0)
+    return jnp.ones(structure.size).at[model.effect].max(sizes)
 
 
 def _scan(structure: Structure, model: Model, noise: Array, top: Summit, spread: Root) -> _Peaks:
@@ -166,10 +183,12 @@ def _scan(structure: Structure, model: Model, noise: Array, top: Summit, spread:
     """
     k, least = structure.size, jnp.sqrt(0.1 / model.counts.max())
     most = jnp.sqrt(10 * model.n / model.counts.min() / noise)
-    ratio = (most / least) ** (1 / (SCHEDULE.scan_sizes - 1))
-    grid = least * ratio ** jnp.arange(SCHEDULE.scan_sizes)
     directions, variances = axes.principal(structure, model, spread @ structure.root(top.x))
     lengths = jnp.fmax(jnp.sqrt(variances), least)
+    if not structure.leading:  # see `_freeing`
+        most = jnp.maximum(most, lengths.max())
+    ratio = (most / least) ** (1 / (SCHEDULE.scan_sizes - 1))
+    grid = least * ratio ** jnp.arange(SCHEDULE.scan_sizes)
 
     rays = np.vstack([np.eye(k, dtype=bool), *[np.ones(k, bool)] * (k > 1)])  # the axes that move
     growth = grid / jnp.where(rays, lengths, 0).max(1, keepdims=True)

@@ -4,6 +4,7 @@
 #include "learning/found.h"
 #include "learning/integrated.h"
 #include "learning/terms/moments.h"
+#include "learning/terms/rival.h"
 #include "learning/terms/search.h"
 
 namespace jaxblr::INSTRUCTION_SET::terms {
@@ -96,7 +97,7 @@ class BlockModel : public Model {
       ranks[effect[j]] += 1 - inner(m, inverse[j], inverse[j]) * ridge(j);
     spare = n - sum_over(structure.size, [&](long b) { return ranks[b]; });
     for (long b = 0; b < structure.size; b++) {
-      const bool finite = x_unit[b] > 0 && (ranks[b] > 2.5 || ranks[b] > counts[b] - 0.5);
+      const bool finite = x_unit[b] > 0 && ranks[b] > smaller(counts[b], 3.0) - 0.45;
       tail.push_back(spare > 0.5 && finite ? constants.flat_tail : constants.half_cauchy);
     }
   }
@@ -167,9 +168,8 @@ inline void integrate_blocks(const Call& call, long member) {
   const long d = model.m, p = model.structure.size;
   Dense root(p, p);
   for (long b = 0; b < p; b++)
-    root[b][b] = fmin(one.read(best.multipliers, b) * model.x_unit[b] / one.read(best.sigma), 1e15);
-  const Effort effort{call};
-  const Nodes nodes = Proposal(model, effort, root).nodes();
+    root[b][b] = fmin(one.read(best.multipliers, b) * model.x_unit[b] / one.read(best.sigma), 1e70);
+  const Nodes nodes = Rivalry(call, model).nodes(root);
   double condition = 0;
   const Moments post(model, nodes, [&](double weight, double noise, const Dense& scale) {
     condition +=

@@ -30,7 +30,8 @@ class Proposal {
   std::vector<double> centre, width, slope;
   std::vector<long> order;
 
-  Proposal(const Model& model, const Effort& effort, const Dense& best)
+  Proposal(const Model& model, const Effort& effort, const Dense& best,
+           std::vector<double> wall = {})
       : axes(model, best),
         centre(model.structure.parameters()),
         width(centre.size()),
@@ -40,7 +41,8 @@ class Proposal {
         entries_(model.structure.entries),
         effort_(effort),
         k_(best.rows),
-        size_(centre.size()) {
+        size_(centre.size()),
+        wall_(std::move(wall)) {
     const auto effects = descending(k_, [&](long i) { return axes.variances[i]; });
     auto rank = [&](long i) { return std::ranges::find(effects, i) - effects.begin(); };
     const auto entries = descending(size_, [&](long p) {
@@ -79,7 +81,7 @@ class Proposal {
     return each;
   }
 
-  // `_triangle` and the prior of `_height`.
+  // `_triangle` and the prior of `height`.
   Node node(const double* point) const {
     Dense L(k_, k_);
     std::vector<double> logs(k_);
@@ -103,6 +105,10 @@ class Proposal {
       }));
       for (long i = 0; i < cell.width; i++)
         prior -= 2 * cell.width * model_.tail[cell.first] * log(pivots[i][i]);
+    }
+    if (!wall_.empty()) {
+      const double odds = inner(size_, wall_.data(), point) + wall_[size_];
+      prior += smaller(odds, 0.0) - log(1 + exp(-abs(odds)));
     }
     return {axes.directions * L, prior};
   }
@@ -220,6 +226,7 @@ class Proposal {
   const std::vector<std::pair<long, long>>& entries_;
   const Effort& effort_;
   const long k_, size_;
+  const std::vector<double> wall_;  // `Wall`, or empty
   long pilot_;
 };
 

@@ -35,6 +35,11 @@ class Maximum {
                diagonal = structure_.cells[0].width < q;
     const bool few = !q || diagonal || model.counts[0] < schedule.many_levels;
     for (int i = 0; i < (few && thorough ? 3 + diagonal : 1); i++) climb(refined(first_spread(i)));
+    if (!q && thorough && model.spare > 0.5) {
+      const Dense far = freeing(), second = first_spread(1);
+      if (sum_over(k_, [&](long b) { return far[b][b] > second[b][b] ? 1.0 : 0.0; }) > 0)
+        climb(refined(1 * far));
+    }
     std::vector<Peak> peaks;
     if (thorough && k_ - q <= schedule.many_effects) peaks = scan();
     for (int i = 0; i < schedule.max_restarts && !peaks.empty(); i++) {
@@ -74,6 +79,22 @@ class Maximum {
     const Dense inverse = inverted(cholesky_factor((1 / model_.counts[0]) * ZZ), k_);
     for (long j = 0; j < k_; j++) start[j][j] *= fmax(sqrt(inner(k_, inverse[j], inverse[j])), 1);
     return start;
+  }
+
+  // `_freeing`, over the noise SD.
+  Dense freeing() const {
+    const long m = model_.m;
+    auto raised = [&](long i, long j) {
+      const double entry = model_.gram[i][j];
+      return i != j ? entry : entry > 0 ? entry + entry / std::pow(schedule_.huge_root, 2) : 1;
+    };
+    const Dense inverse = inverted(cholesky_factor(tabulate(m, m, raised)), m);
+    Dense start = identity(k_);
+    for (long j = 0; j < m; j++) {
+      double& size = start[model_.effect[j]][model_.effect[j]];
+      if (model_.gram[j][j] > 0) size = larger(size, sqrt(inner(m, inverse[j], inverse[j])));
+    }
+    return 1 / sqrt(noise_) * start;
   }
 
   Dense refined(Dense start) const {
@@ -132,10 +153,12 @@ class Maximum {
     const long count = schedule_.scan_sizes;
     const auto [fewest, most] = std::ranges::minmax(model_.counts);
     const double least = sqrt(0.1 / most);
-    const double ratio = std::pow(sqrt(10 * model_.n / fewest / noise_) / least, 1.0 / (count - 1));
     const Axes axes(model_, root());
     std::vector<double> lengths;
     for (double variance : axes.variances) lengths.push_back(fmax(sqrt(variance), least));
+    const double reached = structure_.leading ? 0 : std::ranges::max(lengths);
+    const double longest = larger(sqrt(10 * model_.n / fewest / noise_), reached);
+    const double ratio = std::pow(longest / least, 1.0 / (count - 1));
 
     std::vector<Peak> peaks;
     for (long ray = 0; ray < k_ + (k_ > 1); ray++) {

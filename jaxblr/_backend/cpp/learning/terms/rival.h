@@ -1,0 +1,106 @@
+// The integral over blocks, one of which may take another's place: `_learning/terms/rival.py`.
+#pragma once
+
+#include "learning/terms/quadrature.h"
+
+namespace jaxblr::INSTRUCTION_SET::terms {
+
+class Rivalry {
+ public:
+  Rivalry(const Call& call, const Model& model)
+      : effort_{call}, own_{call}, model_(model), k_(model.structure.size) {}
+
+  Nodes nodes(const Dense& root) const {
+    Logs best(k_);
+    for (long b = 0; b < k_; b++) best[b] = fmax(log(root[b][b]), 0);
+    const Logs other = k_ > 1 && k_ <= own_.rival_effects ? rival(best) : Logs();
+    if (other.empty()) return Proposal(model_, effort_, root).nodes();
+
+    const double distance =
+        sqrt(sum_over(k_, [&](long b) { return std::pow(best[b] - other[b], 2); }));
+    std::vector<double> wall(k_ + 1);
+    for (long b = 0; b < k_; b++) {
+      wall[b] = 2 * (best[b] - other[b]) / distance;
+      wall[k_] -= wall[b] * (best[b] + other[b]) / 2;
+    }
+    Nodes all = Proposal(model_, effort_, root, wall).nodes();
+    for (double& entry : wall) entry = -entry;
+    Nodes more = Proposal(model_, effort_, diagonal(other), wall).nodes();
+    if (!std::isfinite(more.log_integral)) return all;
+
+    if (more.log_integral > all.log_integral) std::swap(all, more);
+    const double odds = exp(more.log_integral - all.log_integral);
+    for (double& weight : all.weights) weight /= 1 + odds;
+    for (double weight : more.weights) all.weights.push_back(weight * odds / (1 + odds));
+    for (Dense& one : more.roots) all.roots.push_back(std::move(one));
+    all.log_integral += log(1 + odds);
+    return all;
+  }
+
+ private:
+  using Logs = std::vector<double>;
+
+  // `rival.CONSTANTS`.
+  struct Constants {
+    const Call& call;
+    double CONSTANT(rival_steps), CONSTANT(rival_start), CONSTANT(rival_distance),
+        CONSTANT(rival_depth), CONSTANT(rival_effects);
+  };
+
+  Dense diagonal(const Logs& logs) const {
+    return tabulate(k_, k_, [&](long i, long j) { return i == j ? exp(logs[i]) : 0.0; });
+  }
+
+  // `quadrature.height`, for a diagonal root.
+  double height(const Logs& logs) const {
+    return Fit(model_, diagonal(logs), true).log_evidence + sum_over(k_, [&](long b) {
+             return logs[b] - model_.tail[b] * log(1 + model_.signal[b] * exp(2 * logs[b]));
+           });
+  }
+
+  Logs without(const Logs& best, long absent) const {
+    Logs logs(k_, std::ranges::max(best) + log(own_.rival_start));
+    logs[absent] = 0;
+    for (int step = 0; step < own_.rival_steps; step++) {
+      const Fit fit(model_, diagonal(logs), true);
+      const Dense inverse = inverted(fit.R, model_.m);
+      std::vector<double> squares(k_), shares(k_);
+      for (long j = 0; j < model_.m; j++) {
+        squares[model_.effect[j]] += std::pow(fit.residual[j], 2);
+        shares[model_.effect[j]] += 1 - inner(model_.m, inverse[j], inverse[j]);
+      }
+      for (long b = 0; b < k_; b++) {
+        const double moved = fmax(log(squares[b] / fit.noise / shares[b]) / 2, 0);
+        logs[b] = b != absent && shares[b] > 0 ? moved : 0;
+      }
+    }
+    return logs;
+  }
+
+  // It is empty if there is none.
+  Logs rival(const Logs& best) const {
+    Logs found;
+    double highest = height(best) - own_.rival_depth;
+    for (long absent = 0; absent < k_; absent++) {
+      const Logs logs = without(best, absent);
+      double fall = 0, rise = 0;
+      for (long b = 0; b < k_; b++) {
+        fall = larger(fall, best[b] - logs[b]);
+        rise = larger(rise, logs[b] - best[b]);
+      }
+      if (!(smaller(fall, rise) > own_.rival_distance)) continue;
+      if (const double value = height(logs); value > highest) {
+        highest = value;
+        found = logs;
+      }
+    }
+    return found;
+  }
+
+  const Effort effort_;
+  const Constants own_;
+  const Model& model_;
+  const long k_;
+};
+
+}  // namespace jaxblr::INSTRUCTION_SET::terms
