@@ -79,12 +79,13 @@ def find(X: Float[np.ndarray, "*batch N D"], tolerance: float = EXACTLY) -> Depe
     kept, unit, d = independent(X, tolerance), lengths(X), X.shape[-1]
     if kept.all():
         return Dependence(kept, np.zeros((*kept.shape, d)))
-    # Each dependent column is regressed on the kept ones before it.
+    # Each dependent column is regressed on all the kept ones. Beside a huge offset, what is left of
+    # it may lie within the tolerance, and yet be all that determines a later column's weight.
     X = X / unit
     rows = with_stand_ins(X, ~kept)
     Q, R = np.linalg.qr(rows)
     targets = Q[..., :-d, :].mT @ np.where(kept[..., None, :], 0, X)
-    weights = np.linalg.solve(R, np.where(kept[..., None], np.triu(targets), 0))
+    weights = np.linalg.solve(R, np.where(kept[..., None], targets, 0))
     return Dependence(kept, (rows[..., -d:, :] - weights) * unit / unit.mT)
 
 

@@ -16,11 +16,13 @@ from .._linalg import triangular
 from .._linalg.factors import Blocked, Dense
 from .._model import accuracy, formulas, student
 from .._model.posterior import Posterior
+from .dependence import EXACTLY
 
 Values = Float[np.ndarray, "*shape"]
 Members = Int[np.ndarray, " P"]
 
 _BLOCK = 2**19  # the numbers that are gathered at a time
+_OWN_SHARE = 1e-4  # a move of this size beside that of a direction's own column is no rounding
 NO_UNIT = 1e-100  # the size of a column of zeros, beside which any value in it counts
 
 
@@ -216,7 +218,13 @@ class OpenDirections(NamedTuple):
         return moves
 
     def _rounding(self) -> Float[np.ndarray, "K D"]:
-        return accuracy.OPEN_SHARE * np.linalg.norm(self.directions * self.units[..., None], axis=1)
+        """Columns that cancel, as a timestamp and the intercept do, make a direction very long.
+
+        That must not hide the weights which move about as much as that of its own column.
+        """
+        moves = self.directions * self.units[..., None]
+        length, own = np.linalg.norm(moves, axis=1), abs(np.linalg.diagonal(moves))
+        return np.minimum(accuracy.OPEN_SHARE * length, _OWN_SHARE * own + EXACTLY * length)
 
 
 def open_directions(

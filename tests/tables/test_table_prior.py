@@ -66,6 +66,17 @@ def test_an_update_determines_what_the_first_table_left_open():
     is_least_squares(model.coefficients(), model.sigma_y, "y ~ promo", t)
 
 
+@pytest.mark.parametrize("own, offset", [(0, 1e9), (1e-4, 2e8)])
+def test_a_huge_offset_hides_no_weight_that_is_open(own, offset):
+    """c is a combination of t and b, so none of the three weights is determined."""
+    a, b, y = np.random.default_rng(0).normal(size=(3, 20))
+    b = a + own * b if own else b
+    t = pd.DataFrame({"t": a + offset, "b": b, "c": a + 2 * b, "z": np.cos(np.arange(20)), "y": y})
+    with pytest.warns((UserWarning, RuntimeWarning), match="is a combination"):
+        found = blr.fit_table(t, "y ~ t + b + c + z").coefficients()
+    assert list(found["mean"].isna()) == [True] * 4 + [False]
+
+
 def test_a_saturated_fit_has_means_and_no_confidence():
     t = pd.DataFrame({"g": [0, 0, 1, 2, 2, 2], "x": [1, 3, 1, 1, 2, 3], "y": [2, 8, 5, 1, 2, 4]})
     with pytest.warns(RuntimeWarning, match="(?s)IMPROPER in 2 of 3.*infinite intervals"):

@@ -84,7 +84,13 @@ class System:
         """The effects of the terms that, with the smaller ones, may fit every row exactly."""
         sizes = np.array([term.size for term in self.terms])
         marks = (sizes <= sizes[:, None]) @ sizes + self.fixed.proper >= self.dof
-        return self.by_effect(marks & (self.fixed.noise is None))
+        marks &= self.fixed.noise is None
+        if marks.any() and not self.plan.order:  # groupings share directions, which spares rows
+            gram = self.gram[:-1, :-1]
+            norms = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+            rank = np.linalg.matrix_rank(gram / norms / norms[:, None], hermitian=True)
+            marks &= rank - self.fixed.flat >= self.dof
+        return self.by_effect(marks)
 
     def by_effect(self, values: ArrayLike) -> np.ndarray:
         """Each term's value, for each of its effects."""
