@@ -23,15 +23,17 @@ from . import oracle
 KINDS = list(itertools.product([2, 5, 10], ["float32", "float64"], ["known", "unknown"]))
 
 
-def problem(seed, d, dtype, noise):
+def problem(seed, d, dtype, noise, rows=None):
     """X, y, weights, and the prior mean, prior scale, sigma_y and noise_dof."""
     rng = np.random.default_rng([seed, d, dtype == "float32", noise == "known"])
     sometimes = lambda share: rng.uniform() < share
     powers = lambda limit, size=None: 10 ** rng.uniform(-limit, limit, size)
-    rows = max(40, 3 * d // 2)  # fewer are masked
+    rows = rows or max(40, 3 * d // 2)  # fewer are masked
     X = rng.normal(size=(rows, d))
     if sometimes(0.5):
-        X = X * np.logspace(0, -rng.uniform(0, 12), d) @ np.linalg.qr(rng.normal(size=(d, d)))[0]
+        spectrum = np.logspace(0, -rng.uniform(0, 12), rank := min(rows, d))
+        rotation = np.linalg.qr(rng.normal(size=(rank, rank)))[0]
+        X = X * spectrum @ rotation if rank == d else rotation * spectrum @ X
     if sometimes(0.3):
         X[:, 0], X[:, 1 % d] = 1, X[:, 1 % d] + 10 ** rng.uniform(0, 9)
     if sometimes(0.15):
@@ -41,7 +43,7 @@ def problem(seed, d, dtype, noise):
     units = powers(12, d) if sometimes(0.4) else np.ones(d)
     size = powers(6) if sometimes(0.4) else 1.0
     weights = powers(rng.uniform(0, 8), rows) if sometimes(0.3) else np.ones(rows)
-    weights[rng.integers(rows + 1 if sometimes(0.6) else d + 2) :] = 0
+    weights[rng.integers(rows + 1 if sometimes(0.6) else min(d, rows) + 2) :] = 0
 
     w, sigma = size * rng.normal(size=d) / units, size * 10 ** rng.uniform(-4, 1)
     y = X * units @ w + sigma * rng.normal(size=rows) / np.sqrt(np.where(weights, weights, 1))

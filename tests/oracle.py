@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import flint
 import numpy as np
 from flint import arb, arb_mat
+from scipy import linalg
 
 flint.ctx.prec = 600
 
@@ -25,6 +26,14 @@ class Prior(NamedTuple):
 def matrix(a):
     a = np.asarray(a, float)
     return arb_mat(len(a), a.size // max(len(a), 1), a.ravel().tolist())
+
+
+def exact(a):
+    """An array of exact numbers, for arithmetic entry by entry."""
+    return np.frompyfunc(arb, 1, 1)(np.asarray(a).astype(object))
+
+
+middle = np.frompyfunc(arb.mid, 1, 1)
 
 
 def floats(A):
@@ -72,20 +81,71 @@ def fit(X, y, weights, mean, prior, sigma, dof):
     if not (det := A.det()) > 0:
         return None
     cov = A.solve(prior.C, algorithm="approx")
-    shift, ratio = cov * b, 1
+    shift = cov * b
     rss -= (b.transpose() * shift)[0, 0]
-    evidence = (log_weight + prior.log_det - det.log() - free * (2 * arb.pi()).log()) / 2
-    evidence -= n * sigma.log()
-    if dof is None:
-        evidence -= rss / 2
-    else:
-        half, total = (arb(float(dof)) + free) / 2, (arb(float(dof)) + rss) / 2
-        if not total > 1e-100:
+    evidence = (log_weight + prior.log_det - det.log()) / 2 - n * sigma.log()
+    noise = with_noise(evidence, rss, free, dof)
+    return noise and result(m + shift, cov * noise[0], noise[1])
+
+
+def wide(X, y, weights, mean, scale, sigma, dof, chosen):
+    """`fit` by the covariance of the rows, for the chosen weights. Flat is an SD of 2^200."""
+    live, flat, sigma = weights > 0, np.isinf(scale), arb(float(sigma))
+    n, free, dof = int(live.sum()), int(live.sum() - flat.sum()), dof if dof is None else float(dof)
+    if dof is not None and free + dof <= 0:
+        return None
+    if not n:
+        return fit(X[:, chosen], y, weights, mean[chosen], diagonal(scale[chosen]), sigma, dof)
+    with flint.ctx.workprec(1600):
+        sd = np.where(flat, 2.0**200, scale.astype(float))
+        B = arb_mat((exact(X[live]) * exact(sd)).tolist())
+        V = B * B.transpose() + diag([sigma**2 / w for w in weights[live].tolist()])
+        e, seen = matrix(y[live]) - matrix(X[live]) * matrix(mean), matrix(X[live][:, chosen])
+        C, inverse = diagonal(sd[chosen]).C, V.solve(diag([1] * n), algorithm="approx")
+        gain = C * seen.transpose() * inverse
+        evidence = (200 * arb(2).log()) * int(flat.sum()) - V.det().log() / 2
+        rss = (e.transpose() * inverse * e)[0, 0]
+        if (noise := with_noise(evidence, rss, free, dof)) is None:
             return None
-        ratio, evidence = total / half, evidence + half.lgamma() - half * total.log()
-        if dof:
-            evidence += (half := arb(float(dof)) / 2) * half.log() - half.lgamma()
-    return result(m + shift, cov * ratio, evidence)
+        found = result(matrix(mean[chosen]) + gain * e, (C - gain * seen * C) * noise[0], noise[1])
+    return found if (found.scale < 2.0**160).all() else None
+
+
+def with_noise(evidence, rss, free, dof):
+    """The factor on the covariance, and the evidence with its terms in rss. None if improper."""
+    evidence -= free * (2 * arb.pi()).log() / 2
+    if dof is None:
+        return 1, evidence - rss / 2
+    half, total = (arb(float(dof)) + free) / 2, (arb(float(dof)) + rss) / 2
+    if not total > 1e-100:
+        return None
+    ratio, evidence = total / half, evidence + half.lgamma() - half * total.log()
+    if dof:
+        evidence += (half := arb(float(dof)) / 2) * half.log() - half.lgamma()
+    return ratio, evidence
+
+
+def triangle(A, tolerances):
+    """The Cholesky factor of A'A, rounded.
+
+    A column gets no row if what is new in it is within its tolerance, relative to the terms of the
+    combination of earlier columns that explains it.
+    """
+    d = A.shape[1]
+    if not len(A):
+        return np.zeros((d, d))
+    A = arb_mat(A.tolist())
+    G, R = np.array((A.transpose() * A).tolist()), np.zeros((d, d))
+    squares = G.diagonal().astype(float)
+    for j in range(d):
+        kept = R.diagonal() > 0
+        terms = linalg.solve_triangular(R[kept][:, kept], R[kept, j]) if tolerances[j] else 0
+        size = squares[j] + np.sum(terms**2 * squares[kept])
+        if G[j, j] > size * max(tolerances[j] ** 2, 1e-100):
+            row = G[j, j:] / G[j, j].sqrt()
+            G[j:, j:] = middle(G[j:, j:] - np.outer(row, row))
+            R[j, j:] = row
+    return R
 
 
 def filtered(X, y, weights, mean, scale, sigma, step):

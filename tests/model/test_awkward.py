@@ -1,5 +1,7 @@
 """No answer is silently wrong."""
 
+from types import SimpleNamespace
+
 import mpmath
 import pytest
 from numpy.testing import assert_allclose
@@ -9,6 +11,8 @@ from .. import exact
 pytest.importorskip("flint")
 
 from .. import awkward, survey
+from ..survey import fits
+from ..survey.family import FEATURES
 
 
 @pytest.mark.accuracy
@@ -29,7 +33,27 @@ def test_every_result_is_right_or_flagged(kind, route):
     assert (ours[solved] == "flagged").sum() <= 1
 
 
-@pytest.mark.parametrize("name", survey.FAMILIES)
+OF_ALL_SIZES = [name for name, (one, _) in survey.FAMILIES.items() if one.features is FEATURES]
+OF_FEW_SIZES = [name for name in survey.FAMILIES if name not in OF_ALL_SIZES]
+# These integrals miss their tolerances on so many of the slice's problems, which must not grow.
+SHORTFALL = {"integrated ARD": 7, "integrated blocks": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OF_FEW_SIZES)
+def test_a_slice_of_the_costly_families_and_their_judges(name):
+    judge, kind = survey.FAMILIES[name][0].judge, survey.kinds_of(name)[-1]
+    answered = [one for one in survey.answers(name, kind, range(30)) if not one[0].flagged]
+    right = [(found, problem) for found, problem in answered if judge(found, *problem)]
+    assert len(answered) >= 10 and len(answered) - len(right) <= SHORTFALL.get(name, 0)
+
+    # A few stay right, such as an exact fit, or an answer whose SD is infinite or under an ulp.
+    for change in lambda a: {"mean": a.mean + a.scale}, lambda a: {"scale": a.scale / 2}:
+        spoiled = ((vars(found) | change(found), problem) for found, problem in right[:6])
+        assert sum(judge(SimpleNamespace(**values), *problem) for values, problem in spoiled) <= 2
+
+
+@pytest.mark.parametrize("name", OF_ALL_SIZES)
 def test_a_slice_of_the_survey(name):
     i = list(survey.FAMILIES).index(name)
     kind = (2, 5, 20)[i % 3], ("float32", "float64")[i % 2], ("known", "unknown")[i // 2 % 2]
@@ -41,7 +65,7 @@ def test_a_slice_of_the_survey(name):
         solved[:], allowed = True, 0
     if name == "from_precision":  # it also refuses a rank that is unclear in the given units
         problems = (survey.prepared(name, kind, seed) for seed in range(60))
-        solved &= [survey.truth_with_matrix(name, *problem) is not None for problem in problems]
+        solved &= [fits.truth_with_matrix(name, *problem) is not None for problem in problems]
         allowed = 6
     assert solved.sum() > 35 and (found[solved] == "flagged").sum() <= allowed
 
