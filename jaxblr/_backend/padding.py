@@ -26,6 +26,7 @@ _MAX_OUTPUTS_COPY = 2**24
 _CALLS_TO_REPAY, _MOST_LENGTHS = 100, 16
 _calls: Counter[int] = Counter()
 _frequent: set[int] = set()
+_HOST = "cpu"  # the platform whose arrays NumPy reads in place
 # In bytes that go to the host and back: what any trip costs, and what a small program does.
 _LEAST_TRIP, _PROGRAM_COST = 2**19, 2**26
 _travelled: Counter[tuple[tuple[int, ...], int]] = Counter()
@@ -113,16 +114,12 @@ def _goes_by_host(a: jax.Array, length: int) -> bool:
 
     An accelerator's array makes the trip until the trips of its shape have cost as much as that.
     """
-    if _is_spread(a):
+    if isinstance(a, jax.core.Tracer) or len(devices := a.devices()) > 1:
         return False
-    if _on_host(a):
+    if next(iter(devices)).platform == _HOST:
         return True
     _travelled[a.shape, length] += max(a.nbytes, _LEAST_TRIP)
     return _travelled[a.shape, length] <= _PROGRAM_COST
-
-
-def _on_host(a: jax.Array) -> bool:
-    return all(device.platform == "cpu" for device in a.devices())
 
 
 def padded(rows: Rows, *others: PyTree) -> Rows:

@@ -273,7 +273,7 @@ def test_padding_leaves_joint_predictions_as_they_are():
 
 
 def test_an_accelerator_compiles_its_padding_only_for_a_length_that_repays_it(monkeypatch):
-    monkeypatch.setattr(padding, "_on_host", lambda a: False)
+    monkeypatch.setattr(padding, "_HOST", "none")
     device, column = jax.devices("cpu")[1], np.arange(40, dtype="f4")
 
     def there_and_back(n):
