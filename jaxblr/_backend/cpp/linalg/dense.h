@@ -13,51 +13,51 @@ using Dense = Matrix<double>;
 template <class N>
 [[gnu::always_inline]] inline void repeat(N n, auto f) {
   if constexpr (std::is_arithmetic_v<N>) {
-    for (long i = 0; i < long(n); i++) f(i);
+    for (Index i = 0; i < Index(n); i++) f(i);
   } else if constexpr (N::value > 0) {
-    constexpr std::integral_constant<long, N::value - 1> last;
+    constexpr std::integral_constant<Index, N::value - 1> last;
     repeat(last, f);
     f(last);
   }
 }
 
 // One more, which is a compile-time constant if n is.
-inline long next(long n) { return n + 1; }
-template <long N>
-std::integral_constant<long, N + 1> next(std::integral_constant<long, N>) {
+inline Index next(Index n) { return n + 1; }
+template <Index N>
+std::integral_constant<Index, N + 1> next(std::integral_constant<Index, N>) {
   return {};
 }
 
 // f(0) + ... + f(n - 1).
 [[gnu::always_inline]] inline auto sum_over(auto n, auto f) {
   decltype(f(0)) total{};
-  repeat(n, [&](long i) JAXBLR_INLINE { total += f(i); });
+  repeat(n, [&](Index i) JAXBLR_INLINE { total += f(i); });
   return total;
 }
 
 // The matrix with the entries f(i, j).
-Dense tabulate(long rows, long columns, auto f) {
+Dense tabulate(Index rows, Index columns, auto f) {
   Dense A(rows, columns);
-  for (long i = 0; i < rows; i++)
-    for (long j = 0; j < columns; j++) A[i][j] = f(i, j);
+  for (Index i = 0; i < rows; i++)
+    for (Index j = 0; j < columns; j++) A[i][j] = f(i, j);
   return A;
 }
 
-inline Dense identity(long n) {
-  return tabulate(n, n, [](long i, long j) { return i == j; });
+inline Dense identity(Index n) {
+  return tabulate(n, n, [](Index i, Index j) { return i == j; });
 }
 
 inline Dense transposed(const Dense& A) {
-  return tabulate(A.columns, A.rows, [&](long i, long j) { return A[j][i]; });
+  return tabulate(A.columns, A.rows, [&](Index i, Index j) { return A[j][i]; });
 }
 
 inline Dense operator*(double factor, const Dense& A) {
-  return tabulate(A.rows, A.columns, [&](long i, long j) { return factor * A[i][j]; });
+  return tabulate(A.rows, A.columns, [&](Index i, Index j) { return factor * A[i][j]; });
 }
 
 // to += factor * row, for the first n entries of rows of matrices.
-inline void add_row(long n, double factor, const double* row, double* to) {
-  for_vectors<double>(0, n, [&](long c) { store(to + c, load(to + c) + factor * load(row + c)); });
+inline void add_row(Index n, double factor, const double* row, double* to) {
+  for_vectors<double>(0, n, [&](Index c) { store(to + c, load(to + c) + factor * load(row + c)); });
 }
 
 inline Dense operator*(const Dense& A, const Dense& B) {
@@ -66,45 +66,45 @@ inline Dense operator*(const Dense& A, const Dense& B) {
   return C;
 }
 
-inline double inner(long n, const double* a, const double* b) {
-  return sum_over(n, [&](long i) { return a[i] * b[i]; });
+inline double inner(Index n, const double* a, const double* b) {
+  return sum_over(n, [&](Index i) { return a[i] * b[i]; });
 }
 
 inline double trace(const Dense& A) {
-  return sum_over(A.rows, [&](long i) { return A[i][i]; });
+  return sum_over(A.rows, [&](Index i) { return A[i][i]; });
 }
 
 inline Dense finite_or_zero(const Dense& A) {
   return tabulate(A.rows, A.columns,
-                  [&](long i, long j) { return is_finite(A[i][j]) ? A[i][j] : 0; });
+                  [&](Index i, Index j) { return is_finite(A[i][j]) ? A[i][j] : 0; });
 }
 
-inline double column_norm(const Dense& A, long j) {
-  return sqrt(sum_over(A.rows, [&](long i) { return A[i][j] * A[i][j]; }));
+inline double column_norm(const Dense& A, Index j) {
+  return sqrt(sum_over(A.rows, [&](Index i) { return A[i][j] * A[i][j]; }));
 }
 
 // The upper triangular R with R'R = A. It reads only the upper triangle of A.
 inline Dense cholesky_factor(Dense A) {
   cholesky(A, A.rows, A.rows, Vector<double>(A.rows).data());
-  return tabulate(A.rows, A.rows, [&](long i, long j) { return i <= j ? A[i][j] : 0; });
+  return tabulate(A.rows, A.rows, [&](Index i, Index j) { return i <= j ? A[i][j] : 0; });
 }
 
 // The solution of R x = B, for the upper left corner of a triangular R that has B's height.
 inline Dense solved(const Dense& R, Dense B) {
   Vector<double> reciprocals(B.rows);
-  for (long i = 0; i < B.rows; i++) reciprocals[i] = 1 / R[i][i];
+  for (Index i = 0; i < B.rows; i++) reciprocals[i] = 1 / R[i][i];
   solve<double>(R, reciprocals.data(), B.rows, B, B.columns);
   return B;
 }
 
 // The inverse of the upper left d × d corner of a triangular R. A column ends at the diagonal.
-inline Dense inverted(const Dense& R, long d) {
+inline Dense inverted(const Dense& R, Index d) {
   Dense B = identity(d);
   Vector<double> reciprocals(d);
-  for (long i = 0; i < d; i++) reciprocals[i] = 1 / R[i][i];
-  constexpr long kColumns = 96;
-  for (long first = 0; first < d; first += kColumns) {
-    const long last = std::min(d, first + kColumns);
+  for (Index i = 0; i < d; i++) reciprocals[i] = 1 / R[i][i];
+  constexpr Index kColumns = 96;
+  for (Index first = 0; first < d; first += kColumns) {
+    const Index last = std::min(d, first + kColumns);
     solve<double>(R, reciprocals.data(), last, {B, 0, first}, last - first);
   }
   return B;
@@ -113,7 +113,7 @@ inline Dense inverted(const Dense& R, long d) {
 // The solution of R'x = B.
 inline Dense solved_transposed(const Dense& R, Dense B) {
   Vector<double> reciprocals(B.rows);
-  for (long i = 0; i < B.rows; i++) reciprocals[i] = 1 / R[i][i];
+  for (Index i = 0; i < B.rows; i++) reciprocals[i] = 1 / R[i][i];
   solve_transposed<double>(R, reciprocals.data(), B.rows, B, B.columns);
   return B;
 }

@@ -10,17 +10,17 @@ template <class T>
 class Lanes {
  public:
   // `width` is the number of entries in a row.
-  Lanes(const Field& field, const RowRanges& ranges, long width) {
+  Lanes(const Field& field, const RowRanges& ranges, Index width) {
     for (int l = 0; l < kWidth; l++)
       data_[l] = static_cast<const T*>(field.high) + field.start(ranges.member[l]) +
                  l * ranges.step * width + ranges.first * width;
-    const long size = ranges.count * width;
+    const Index size = ranges.count * width;
     next_ = reinterpret_cast<uintptr_t>(data_[0]) +
             (size <= kMostFetched ? kWidth * size * sizeof(T) : 0);
   }
 
   // The square of entries from one on. Meanwhile it fetches as much of the next ranges.
-  [[gnu::always_inline]] void read(long from, Vec (&square)[kWidth]) {
+  [[gnu::always_inline]] void read(Index from, Vec (&square)[kWidth]) {
 #pragma GCC unroll 8
     for (int l = 0; l < kWidth; l++) {
       square[l] = widen(data_[l] + from);
@@ -39,14 +39,14 @@ class Lanes {
 template <int D, class T>
 void sum_rows(const Data& data, const RowRanges& ranges, View<Vec> upper, Vec& square,
               Tally<Vec>& tally) {
-  const long n = ranges.count;
+  const Index n = ranges.count;
   const bool masked = bool(data.rows.mask);
   Lanes<T> X(data.rows.X, ranges, D), y(data.rows.y, ranges, 1);
   Lanes<uint8_t> mask(masked ? data.rows.mask : data.rows.y, ranges, 1);
   Vec sums[D + 1][D + 1] = {}, count{};
   // The last square of rows ends with the data, and leaves out those that are counted already.
-  for (long done = 0; done < n; done += kWidth) {
-    const long first = std::min(done, n - kWidth);
+  for (Index done = 0; done < n; done += kWidth) {
+    const Index first = std::min(done, n - kWidth);
     const bool partial = masked || first < done;
     Vec x[D][kWidth], targets[kWidth], live[kWidth] = {};
     y.read(first, targets);

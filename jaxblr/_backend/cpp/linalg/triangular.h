@@ -7,14 +7,14 @@ namespace jaxblr::INSTRUCTION_SET {
 
 // Call f(first, last) for the panels of a triangle's rows. A small triangle is one panel.
 template <class V>
-[[gnu::always_inline]] inline void for_panels(long d, auto f) {
-  const long height = kLanes<V> == 1 && d >= kLargeSize ? kPanel : d;
-  for (long first = 0; first < d; first += height) f(first, std::min(d, first + height));
+[[gnu::always_inline]] inline void for_panels(Index d, auto f) {
+  const Index height = kLanes<V> == 1 && d >= kLargeSize ? kPanel : d;
+  for (Index first = 0; first < d; first += height) f(first, std::min(d, first + height));
 }
 
 // A vector of a triangle's row i from the column c on, with zeros before the diagonal.
 template <class V>
-[[gnu::always_inline]] inline Vec from_diagonal(Vec x, long i, long c) {
+[[gnu::always_inline]] inline Vec from_diagonal(Vec x, Index i, Index c) {
   if constexpr (kLanes<V> == 1) return lane_numbers() < double(i - c) ? Vec{} : x;
   return x;
 }
@@ -22,30 +22,30 @@ template <class V>
 // Overwrite the upper triangle of [A B] with [R z], where R'R = A and R'z = B, and set the
 // reciprocals of R's diagonal. If A is not positive definite, some of those are not finite.
 template <class V>
-void cholesky(Matrix<V>& matrix, long d, long columns, V* reciprocals) {
+void cholesky(Matrix<V>& matrix, Index d, Index columns, V* reciprocals) {
   const View<V> A = matrix;
-  for_panels<V>(d, [&](long first, long last) {
+  for_panels<V>(d, [&](Index first, Index last) {
     add_product<V>(last - first, columns - first, first, A.from(0, first), A.from(0, first),
                    A.from(first, first), -1);
-    for (long block = first; block < last; block += kTileRows) {
-      const long end = std::min(last, block + kTileRows), left = matrix.aligned(block);
+    for (Index block = first; block < last; block += kTileRows) {
+      const Index end = std::min(last, block + kTileRows), left = matrix.aligned(block);
       add_product<V>(end - block, columns - left, block - first, A.from(first, block),
                      A.from(first, left), A.from(block, left), -1);
-      for (long i = block; i < end; i++) {
+      for (Index i = block; i < end; i++) {
         // The next pivot waits for the division alone, and not for the root.
         const V inverse = 1 / A[i][i];
-        for (long k = i + 1; k < end; k++) {
+        for (Index k = i + 1; k < end; k++) {
           const V factor = A[i][k] * inverse;
-          for_vectors<V>(k, columns, [&](long c) {
+          for_vectors<V>(k, columns, [&](Index c) {
             store(A[k] + c, load(A[k] + c) - factor * load(A[i] + c));
           });
         }
         const V reciprocal = reciprocals[i] = sqrt(inverse);
-        for_vectors<V>(i, columns, [&](long c) {
+        for_vectors<V>(i, columns, [&](Index c) {
           store(A[i] + c, from_diagonal<V>(reciprocal * load(A[i] + c), i, c));
         });
         for_vectors<V>(first ? first : left, matrix.aligned(i),
-                       [&](long c) { store(A[i] + c, Vec{}); });
+                       [&](Index c) { store(A[i] + c, Vec{}); });
       }
     }
   });
@@ -53,25 +53,25 @@ void cholesky(Matrix<V>& matrix, long d, long columns, V* reciprocals) {
 
 // The reciprocals of R's diagonal, with 1 for a zero pivot: see `triangular.invertible`.
 template <class V>
-void invert_diagonal(const Matrix<V>& R, long d, V* reciprocals) {
-  for (long i = 0; i < d; i++) reciprocals[i] = 1 / (R[i][i] == 0 ? splat<V>(1) : R[i][i]);
+void invert_diagonal(const Matrix<V>& R, Index d, V* reciprocals) {
+  for (Index i = 0; i < d; i++) reciprocals[i] = 1 / (R[i][i] == 0 ? splat<V>(1) : R[i][i]);
 }
 
 // Overwrite B with the solution of R x = B.
 template <class V>
-void solve(View<V> R, const V* reciprocals, long d, View<V> B, long columns) {
-  for_panels<V>(d, [&](long below, long through) {
-    const long top = d - through, end = d - below;
+void solve(View<V> R, const V* reciprocals, Index d, View<V> B, Index columns) {
+  for_panels<V>(d, [&](Index below, Index through) {
+    const Index top = d - through, end = d - below;
     if (below)
       add_plain_product<V>(end - top, columns, below, R.from(top, end), B.from(end, 0),
                            B.from(top, 0), -1);
-    for (long i = end - 1; i >= top; i--) {
-      const long first = end - i > 8 ? end : i + 1;  // a short sum is not worth a call
+    for (Index i = end - 1; i >= top; i--) {
+      const Index first = end - i > 8 ? end : i + 1;  // a short sum is not worth a call
       add_product<V>(1, columns, first - 1 - i, {R[i] + i + 1, 1}, B.from(i + 1, 0), B.from(i, 0),
                      -1);
-      for_vectors<V>(0, columns, [&](long c) {
+      for_vectors<V>(0, columns, [&](Index c) {
         Vec x = load(B[i] + c);
-        for (long j = end - 1; j >= first; j--) x -= R[i][j] * load(B[j] + c);
+        for (Index j = end - 1; j >= first; j--) x -= R[i][j] * load(B[j] + c);
         store(B[i] + c, x * reciprocals[i]);
       });
     }
@@ -80,15 +80,15 @@ void solve(View<V> R, const V* reciprocals, long d, View<V> B, long columns) {
 
 // Overwrite B with the solution of R'x = B.
 template <class V>
-void solve_transposed(View<V> R, const V* reciprocals, long d, View<V> B, long columns) {
-  for_panels<V>(d, [&](long first, long last) {
+void solve_transposed(View<V> R, const V* reciprocals, Index d, View<V> B, Index columns) {
+  for_panels<V>(d, [&](Index first, Index last) {
     add_product<V>(last - first, columns, first, R.from(0, first), B, B.from(first, 0), -1);
-    for (long block = first; block < last; block += kTileRows) {
-      const long rows = std::min<long>(kTileRows, last - block);
+    for (Index block = first; block < last; block += kTileRows) {
+      const Index rows = std::min<Index>(kTileRows, last - block);
       add_product<V>(rows, columns, block - first, R.from(first, block), B.from(first, 0),
                      B.from(block, 0), -1);
       with_size<kTileRows>(rows, [&](auto I) {
-        for_vectors<V>(0, columns, [&](long c) {
+        for_vectors<V>(0, columns, [&](Index c) {
           constexpr int size = decltype(I)::value;
           Vec x[size];
 #pragma GCC unroll 8
@@ -105,8 +105,8 @@ void solve_transposed(View<V> R, const V* reciprocals, long d, View<V> B, long c
 }
 
 // Entry (i, p) of the matrix from which `triangular.variances` estimates.
-constexpr long kProbes = 4;
-inline double probe(long d, long i, long p) {
+constexpr Index kProbes = 4;
+inline double probe(Index d, Index i, Index p) {
   if (d <= kProbes) return i == p;
   uint32_t bits = uint32_t(i * kProbes + p + 1) * 0x9E3779B9u;
   bits = (bits ^ bits >> 15) * 0x85EBCA6Bu;
@@ -117,12 +117,12 @@ inline double probe(long d, long i, long p) {
 // Rows [X Y] reduced to |Y - X u|² = |z - R u|² + rss.
 template <class V>
 struct Triangle {
-  long d, k;
+  Index d, k;
   Matrix<V> top;  // [R z]
   Vector<V> rss, reciprocals;
   V dropped{};  // see `householder.Triangle`
 
-  Triangle(long d, long k) : d(d), k(k), top(d, d + k), rss(k), reciprocals(d) {}
+  Triangle(Index d, Index k) : d(d), k(k), top(d, d + k), rss(k), reciprocals(d) {}
   void clear() {
     top.clear();
     rss.clear();
@@ -134,36 +134,36 @@ struct Triangle {
 template <class V>
 class Reflector {
  public:
-  explicit Reflector(long columns) : dots_(columns), norms_(columns) {}
+  explicit Reflector(Index columns) : dots_(columns), norms_(columns) {}
 
   // The block of rows is destroyed.
-  void absorb(Triangle<V>& form, View<V> block, long rows, double tolerance) {
+  void absorb(Triangle<V>& form, View<V> block, Index rows, double tolerance) {
     const bool singular = begin(form, block, rows, tolerance);
-    long done = 0;
+    Index done = 0;
     if constexpr (kLanes<V> == 1) {
       if (rows == 1 && !singular) done = rotate(form, block[0]);
       for (; rows >= kBatch && done + 3 * kBatch < form.d; done += kBatch)
         reflect_together(form, block, rows, tolerance, done);
     }
     if (done < form.d)
-      reflect(form, block, rows, tolerance, done, form.d, form.d + form.k, [](long, V, V, V) {});
+      reflect(form, block, rows, tolerance, done, form.d, form.d + form.k, [](Index, V, V, V) {});
     add_residuals(form, block, rows);
   }
 
   // `note(j, old, inverse, step)` hears of each reflection, whose vector is the block's column j.
-  void absorb(Triangle<V>& form, View<V> block, long rows, double tolerance, auto note) {
+  void absorb(Triangle<V>& form, View<V> block, Index rows, double tolerance, auto note) {
     begin(form, block, rows, tolerance);
     reflect(form, block, rows, tolerance, 0, form.d, form.d + form.k, note);
     add_residuals(form, block, rows);
   }
 
  private:
-  static constexpr long kBatch = 32;  // so many reflections are applied by one product
+  static constexpr Index kBatch = 32;  // so many reflections are applied by one product
 
   // Measure the columns if the rank is in question, and say whether it is.
-  bool begin(const Triangle<V>& form, View<V> block, long rows, double tolerance) {
+  bool begin(const Triangle<V>& form, View<V> block, Index rows, double tolerance) {
     Mask<V> zero{};
-    for (long j = 0; j < form.d; j++) zero |= form.top[j][j] == 0;
+    for (Index j = 0; j < form.d; j++) zero |= form.top[j][j] == 0;
     singular_ = any(zero);
     norms_.clear();
     if (singular_ && tolerance > 0) {
@@ -174,13 +174,13 @@ class Reflector {
   }
 
   // The reflections from `first` to `last`, applied up to the given column.
-  void reflect(Triangle<V>& form, View<V> block, long rows, double tolerance, long first, long last,
-               long columns, auto note) {
+  void reflect(Triangle<V>& form, View<V> block, Index rows, double tolerance, Index first,
+               Index last, Index columns, auto note) {
     V *dots = dots_.data(), *norms = norms_.data();
-    for (long j = first; j < last && rows; j++) {
+    for (Index j = first; j < last && rows; j++) {
       V* top = form.top[j];
-      const long left = form.top.aligned(j);
-      for_vectors<V>(j, columns, [&](long c) { store(dots + c, Vec{}); });
+      const Index left = form.top.aligned(j);
+      for_vectors<V>(j, columns, [&](Index c) { store(dots + c, Vec{}); });
       add_product<V>(1, columns - left, rows, block.from(0, j), block.from(0, left),
                      {dots + left, 0});
 
@@ -190,16 +190,16 @@ class Reflector {
       const V pivot = sqrt(old * old + square);
       const V inverse = dependent ? V{} : 1 / pivot, step = dependent ? V{} : 1 / (old + pivot);
       note(j, old, inverse, step);
-      for_vectors<V>(j, columns, [&](long c) {
+      for_vectors<V>(j, columns, [&](Index c) {
         const Vec before = load(top + c), after = (old * before + load(dots + c)) * inverse;
         store(top + c, from_diagonal<V>(after, j, c));
         store(dots + c, (before + after) * step);
       });
-      for (long i = 0; i < rows; i++) {
+      for (Index i = 0; i < rows; i++) {
         V* row = block[i];
         const V v = row[j];
         for_vectors<V>(j + 1, columns,
-                       [&](long c) { store(row + c, load(row + c) - v * load(dots + c)); });
+                       [&](Index c) { store(row + c, load(row + c) - v * load(dots + c)); });
       }
     }
   }
@@ -207,28 +207,30 @@ class Reflector {
   // A batch of reflections, found from their own columns and then applied to all the later ones.
   // What the earlier ones of the batch do to a reflection's dots follows from the vectors'
   // products.
-  void reflect_together(Triangle<V>& form, View<V> block, long rows, double tolerance, long first) {
+  void reflect_together(Triangle<V>& form, View<V> block, Index rows, double tolerance,
+                        Index first) {
     stop_if_interrupted();
-    const long last = first + kBatch, columns = form.d + form.k - last;
+    const Index last = first + kBatch, columns = form.d + form.k - last;
     if (vectors_.rows < rows) vectors_ = Matrix<V>(rows, kBatch);
     if (changes_.columns < columns) changes_ = Matrix<V>(kBatch, columns);
     if (!overlaps_.rows) overlaps_ = Matrix<V>(kBatch, kBatch);
     struct {
       V old, inverse, step;
     } noted[kBatch];
-    reflect(form, block, rows, tolerance, first, last, last, [&](long j, V old, V inverse, V step) {
-      noted[j - first] = {old, inverse, step};
-      for (long i = 0; i < rows; i++) vectors_[i][j - first] = block[i][j];
-    });
+    reflect(form, block, rows, tolerance, first, last, last,
+            [&](Index j, V old, V inverse, V step) {
+              noted[j - first] = {old, inverse, step};
+              for (Index i = 0; i < rows; i++) vectors_[i][j - first] = block[i][j];
+            });
     overlaps_.clear();
     changes_.clear();
     add_lower_gram(kBatch, rows, vectors_, overlaps_);
     add_product<V>(kBatch, columns, rows, vectors_, block.from(0, last), changes_);
-    for (long j = 0; j < kBatch; j++) {
+    for (Index j = 0; j < kBatch; j++) {
       const V old = noted[j].old, inverse = noted[j].inverse, step = noted[j].step;
       V *top = form.top[first + j] + last, *dots = changes_[j];
       add_product<V>(1, columns, j, {overlaps_[j], 1}, changes_, {dots, 0}, -1);
-      for_vectors<V>(0, columns, [&](long c) {
+      for_vectors<V>(0, columns, [&](Index c) {
         const Vec before = load(top + c), after = (old * before + load(dots + c)) * inverse;
         store(top + c, after);
         store(dots + c, (before + after) * step);
@@ -239,16 +241,16 @@ class Reflector {
 
   // Add one row by Givens rotations. What is left of the row is held times sqrt(t), so that no
   // rotation waits for a root. It stops before t would overflow, and returns how far it came.
-  long rotate(Triangle<V>& form, V* row) {
-    const long columns = form.d + form.k;
+  Index rotate(Triangle<V>& form, V* row) {
+    const Index columns = form.d + form.k;
     V t = 1;
-    long j = 0;
+    Index j = 0;
     for (; j < form.d; j++) {
       V* top = form.top[j];
       const V p = row[j] * (1 / top[j]), next = t + p * p;
       if (!(next < 1e100)) break;
       const V inverse = 1 / sqrt(t * next), cos = t * inverse, sin = p * inverse;
-      for_vectors<V>(j, columns, [&](long c) {
+      for_vectors<V>(j, columns, [&](Index c) {
         const Vec before = load(top + c), x = load(row + c);
         store(row + c, x - p * before);
         store(top + c, from_diagonal<V>(cos * before + sin * x, j, c));
@@ -259,10 +261,10 @@ class Reflector {
     return j;
   }
 
-  void add_residuals(Triangle<V>& form, View<V> block, long rows) {
+  void add_residuals(Triangle<V>& form, View<V> block, Index rows) {
     norms_.clear();
     add_squares<V>(rows, form.d, form.d + form.k, block, norms_.data());
-    for (long k = 0; k < form.k; k++) form.rss[k] += norms_[form.d + k];
+    for (Index k = 0; k < form.k; k++) form.rss[k] += norms_[form.d + k];
   }
 
   Vector<V> dots_, norms_;
@@ -276,22 +278,22 @@ struct BackSubstitution {
   Matrix<V> u;  // the first K columns, and then the probes
   Vector<V> variances;
 
-  BackSubstitution(long d, long k)
+  BackSubstitution(Index d, Index k)
       : u(d, k + std::min(d, kProbes)), variances(d), probes_(d, kProbes) {
-    for (long i = 0; i < d; i++)
-      for (long p = 0; p < kProbes; p++) probes_[i][p] = probe(d, i, p);
+    for (Index i = 0; i < d; i++)
+      for (Index p = 0; p < kProbes; p++) probes_[i][p] = probe(d, i, p);
   }
 
-  void operator()(const Triangle<V>& form, long d, long k) {
-    const long columns = k + std::min(d, kProbes);
-    for (long i = 0; i < d; i++) {
-      for (long c = 0; c < k; c++) u[i][c] = form.top[i][d + c];
-      for (long c = k; c < columns; c++) u[i][c] = splat<V>(probes_[i][c - k]);
+  void operator()(const Triangle<V>& form, Index d, Index k) {
+    const Index columns = k + std::min(d, kProbes);
+    for (Index i = 0; i < d; i++) {
+      for (Index c = 0; c < k; c++) u[i][c] = form.top[i][d + c];
+      for (Index c = k; c < columns; c++) u[i][c] = splat<V>(probes_[i][c - k]);
     }
     solve<V>(form.top, form.reciprocals.data(), d, u, columns);
-    for (long i = 0; i < d; i++) {
+    for (Index i = 0; i < d; i++) {
       V total{};
-      for (long c = k; c < columns; c++) total += u[i][c] * u[i][c];
+      for (Index c = k; c < columns; c++) total += u[i][c] * u[i][c];
       variances[i] = total;
     }
   }

@@ -42,7 +42,7 @@ class Fit {
         evidences_(a.data.k),
         statuses_(a.data.k) {}
 
-  long outputs() const { return k_; }
+  Index outputs() const { return k_; }
 
   Mask<V> by_cholesky(const Members<V>& members, Gram<V>& gram) {
     tally_ = gram.tally;
@@ -51,7 +51,7 @@ class Fit {
       if constexpr (kLanes<V> > 1)
         with_size<kMaxFixedFeatures>(d_, [&](auto D) { with_fixed_size<D()>(members, gram); });
     } else {
-      for (long factor = 0; factor < a_.factors; factor++) {
+      for (Index factor = 0; factor < a_.factors; factor++) {
         start_.read(members, factor);
         factorize(shape(), gram, factor * k_);
         finish(shape(), members, factor, true);
@@ -59,23 +59,23 @@ class Fit {
     }
     write_shared(members);
     Mask<V> trusted = best_status(statuses_.data(), a_.data.k) == kOk;
-    for (long c = 0; c < a_.data.k; c++)
+    for (Index c = 0; c < a_.data.k; c++)
       trusted &= (statuses_[c] == kOk) | (statuses_[c] == kInvalid);
     return trusted;
   }
 
   void by_householder(const Members<V>& members, Householder<V>& householder) {
-    for (long factor = 0; factor < a_.factors; factor++) {
+    for (Index factor = 0; factor < a_.factors; factor++) {
       start_.read(members, factor);
       begin(form_);
       householder(members, form_, limits_.rank_tolerance,
-                  [&](View<V> rows, long count, View<V> to) {
+                  [&](View<V> rows, Index count, View<V> to) {
                     return start_.whiten(rows, count, factor * k_, to);
                   });
       tally_ = householder.tally;
       a_.data.complete(members, limits_, tally_, rest_.data());
       std::copy_n(&householder.norms[0], d_, x_norms_.data());
-      for (long c = 0; c < k_; c++) {
+      for (Index c = 0; c < k_; c++) {
         y_norms_[c] = householder.norms[d_ + factor * k_ + c];
         form_.rss[c] += rest_[factor * k_ + c] * start_.precision;
       }
@@ -88,12 +88,12 @@ class Fit {
  protected:
   // The numbers of features and of outputs. They are passed on, so that they can be constants.
   struct Shape {
-    long d, k;
+    Index d, k;
   };
   Shape shape() const { return {d_, k_}; }
 
   // With all its steps inlined, the compiler unrolls their loops.
-  template <long D>
+  template <Index D>
   [[gnu::flatten, gnu::noinline]] void with_fixed_size(const Members<V>& members, Gram<V>& gram) {
     start_.read(members, 0);
     factorize({D, 1}, gram, 0);
@@ -101,20 +101,20 @@ class Fit {
   }
 
   // `formulas.posterior` up to R, z and rss, for the outputs from `first` on.
-  void factorize(Shape shape, Gram<V>& gram, long first) {
-    const long d = shape.d, k = shape.k;
+  void factorize(Shape shape, Gram<V>& gram, Index first) {
+    const Index d = shape.d, k = shape.k;
     const Basis<V>& T = start_.T;
     const V precision = start_.precision;
     Matrix<V>&G = gram.upper, &A = form_.top, &XY = mean_, &right = back_.u;
     if (T.full || !start_.centred)
-      for_blocks(d, d, [&](long i, long j) {
+      for_blocks(d, d, [&](Index i, Index j) {
         if (j < i) G[i][j] = G[j][i];
       });
-    for (long i = 0; i < d; i++) {
+    for (Index i = 0; i < d; i++) {
       x_norms_[i] = G[i][i];
-      for (long c = 0; c < k; c++) XY[i][c] = G[i][d + first + c];
+      for (Index c = 0; c < k; c++) XY[i][c] = G[i][d + first + c];
     }
-    for (long c = 0; c < k; c++)
+    for (Index c = 0; c < k; c++)
       form_.rss[c] = (y_norms_[c] = gram.squares[d + first + c]) + rest_[first + c];
     whiten_sums(d, G, start_.centred ? nullptr : &start_.mean, k, XY, form_.rss.data(), right);
 
@@ -123,37 +123,37 @@ class Fit {
       T.adjoint(G, d, A);
       transpose<V>(d, d, A, square_);
       T.adjoint(square_, d, A);
-      for (long i = 0; i < d; i++) {
+      for (Index i = 0; i < d; i++) {
         std::fill_n(A[i], i, V{});
         scale_row(A[i], i, d, precision);
       }
     } else {
-      for (long i = 0; i < d; i++) {
+      for (Index i = 0; i < d; i++) {
         const V left = T.diagonal[i] * precision;
         for_vectors<V>(
-            i, d, [&](long c) { store(A[i] + c, left * load(G[i] + c) * load(&T.diagonal[c])); });
+            i, d, [&](Index c) { store(A[i] + c, left * load(G[i] + c) * load(&T.diagonal[c])); });
       }
     }
-    for (long i = 0; i < d && !start_.P.rows; i++) A[i][i] += start_.ridge(i);
-    for (long i = 0; i < start_.P.rows; i += kTileRows) {
-      const long end = std::min(d, i + kTileRows), left = A.aligned(i);
+    for (Index i = 0; i < d && !start_.P.rows; i++) A[i][i] += start_.ridge(i);
+    for (Index i = 0; i < start_.P.rows; i += kTileRows) {
+      const Index end = std::min(d, i + kTileRows), left = A.aligned(i);
       add_product<V>(end - i, d - left, end, {start_.P, 0, i}, {start_.P, 0, left}, {A, i, left});
     }
-    for (long i = 0; i < d; i++)
-      for (long c = 0; c < k; c++) A[i][d + c] = right[i][c];
+    for (Index i = 0; i < d; i++)
+      for (Index c = 0; c < k; c++) A[i][d + c] = right[i][c];
 
     cholesky(A, d, d + k, form_.reciprocals.data());
-    for (long i = 0; i < d; i++)
-      for (long c = 0; c < k; c++) form_.rss[c] -= A[i][d + c] * A[i][d + c];
+    for (Index i = 0; i < d; i++)
+      for (Index c = 0; c < k; c++) form_.rss[c] -= A[i][d + c] * A[i][d + c];
   }
 
   // With e = Y - X m, turn y'y into e'e / sigma², and set `to` to T'X'e / sigma². XY is destroyed.
-  void whiten_sums(long d, View<V> XX, const Matrix<V>* m, long count, View<V> XY, V* squares,
+  void whiten_sums(Index d, View<V> XX, const Matrix<V>* m, Index count, View<V> XY, V* squares,
                    View<V> to) const {
     auto subtract_products = [&] {
-      for_vectors<V>(0, count, [&](long c) {
+      for_vectors<V>(0, count, [&](Index c) {
         Vec total = load(squares + c);
-        for (long i = 0; i < d; i++) total -= load((*m)[i] + c) * load(XY[i] + c);
+        for (Index i = 0; i < d; i++) total -= load((*m)[i] + c) * load(XY[i] + c);
         store(squares + c, total);
       });
     };
@@ -164,13 +164,13 @@ class Fit {
     }
     scale_row(squares, 0, count, start_.precision);
     start_.T.adjoint(XY, count, to);
-    for (long i = 0; i < d; i++) scale_row(to[i], 0, count, start_.precision);
+    for (Index i = 0; i < d; i++) scale_row(to[i], 0, count, start_.precision);
   }
 
   // The triangle P, to which the whitened rows are added.
   void begin(Triangle<V>& form) const {
     form.clear();
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       if (start_.P.rows)
         std::copy(start_.P[i] + i, start_.P[i] + d_, form.top[i] + i);
       else
@@ -179,12 +179,12 @@ class Fit {
   }
 
   // The squared norms of the columns of the whitened problem: see `accuracy.sensitivity`.
-  void measure_columns(long d, V precision) {
+  void measure_columns(Index d, V precision) {
     const Basis<V>& T = start_.T;
-    for (long j = 0; j < d; j++)
+    for (Index j = 0; j < d; j++)
       sizes_[j] = T.full ? V{} : T.diagonal[j] * (T.diagonal[j] * x_norms_[j]) * precision;
-    for (long i = 0; i < T.root.rows; i++)
-      for (long j = 0; j < d; j++)
+    for (Index i = 0; i < T.root.rows; i++)
+      for (Index j = 0; j < d; j++)
         sizes_[j] += T.root[i][j] * T.root[i][j] * x_norms_[i] * precision;
     if (d > 1) add_squares<V>(start_.P.rows, 0, d, start_.P, sizes_.data());
   }
@@ -196,7 +196,7 @@ class Fit {
 
   // Solve the triangular form, and measure its factor.
   [[gnu::always_inline]] Common assess(Shape shape) {
-    const long d = shape.d;
+    const Index d = shape.d;
     const Matrix<V>& R = form_.top;
     back_(form_, d, shape.k);
     measure_columns(d, start_.precision);
@@ -204,7 +204,7 @@ class Fit {
     LogSum<V> log_det;
     Mask<V> valid = start_.valid, proper = yes<V>();
     const double tolerance = limits_.rank_tolerance * limits_.rank_tolerance;
-    for (long j = 0; j < d; j++) {
+    for (Index j = 0; j < d; j++) {
       const V share = sizes_[j] * back_.variances[j];
       condition += share;
       extent += sizes_[j] + back_.variances[j];
@@ -229,26 +229,26 @@ class Fit {
 
   // The solutions of some outputs. The prior's mean is absent if it is 0.
   struct Solved {
-    long d;
+    Index d;
     const Matrix<V>*prior_mean, &u, &mean;
   };
 
   // Add the new rows to the outcome of the earlier ones, and judge it. W is V for the output in
   // column c, or Vec for a vector of one member's outputs. `norm` is y'y.
   template <class W>
-  [[gnu::always_inline]] Outcome<W> judge(const Common& common, const Solved& solved, long c,
+  [[gnu::always_inline]] Outcome<W> judge(const Common& common, const Solved& solved, Index c,
                                           Outcome<W> fit, W norm, W new_rss, Mask<W> by_cholesky,
                                           StudentDensity& density) const {
-    const long d = solved.d;
+    const Index d = solved.d;
     auto wide = [](V x) -> W { return x - W{}; };
     const Mask<W> valid = is_finite(norm) & (fit.status != kInvalid);
     W magnitude = norm, size{};
-    for (long j = 0; j < d && solved.prior_mean; j++) {
+    for (Index j = 0; j < d && solved.prior_mean; j++) {
       const W m = load_as<W>((*solved.prior_mean)[j] + c);
       magnitude += x_norms_[j] * m * m;
     }
     magnitude *= start_.precision;
-    for (long j = 0; j < d; j++) {
+    for (Index j = 0; j < d; j++) {
       const W u = load_as<W>(solved.u[j] + c), mean = load_as<W>(solved.mean[j] + c);
       magnitude += sizes_[j] * u * u;
       size += mean * mean;
@@ -285,16 +285,16 @@ class Fit {
   }
 
   // Solve the triangular form, and write the results for one noise.
-  void finish(Shape shape, const Members<V>& members, long factor, bool by_cholesky) {
-    const long d = shape.d, k = shape.k;
+  void finish(Shape shape, const Members<V>& members, Index factor, bool by_cholesky) {
+    const Index d = shape.d, k = shape.k;
     const PosteriorFields &start = a_.start, &post = a_.post;
     const Common common = assess(shape);
     const Matrix<V>& u = back_.u;
-    for (long i = 0; i < d; i++) std::copy_n(start_.mean[i], k, mean_[i]);
+    for (Index i = 0; i < d; i++) std::copy_n(start_.mean[i], k, mean_[i]);
     start_.T.add_applied(u, k, mean_);
     const Solved solved{d, start_.centred ? nullptr : &start_.mean, u, mean_};
-    for (long c = 0; c < k; c++) {
-      const long output = factor * k + c;
+    for (Index c = 0; c < k; c++) {
+      const Index output = factor * k + c;
       Outcome<V> fit{.status = start_.statuses[c]};
       if (a_.constants.update) {
         const V earlier = members.read(start.magnitude, output);
@@ -319,7 +319,7 @@ class Fit {
     members.write(post.sigma, start_.sigma, factor);
   }
 
-  void write_columns(const Members<V>& members, const Field& field, long factor,
+  void write_columns(const Members<V>& members, const Field& field, Index factor,
                      const Matrix<V>& values) const {
     if (!field) return;
     if (a_.factors == 1) return members.write(field, 0, d_, k_, values);
@@ -331,10 +331,10 @@ class Fit {
     write_shared(members, a_.data.k, evidences_.data(), statuses_.data());
   }
 
-  void write_shared(const Members<V>& members, long k, V* evidences, const V* statuses) const {
+  void write_shared(const Members<V>& members, Index k, V* evidences, const V* statuses) const {
     const PosteriorFields& post = a_.post;
     V total{}, status{};
-    for (long c = 0; c < k; c++) {
+    for (Index c = 0; c < k; c++) {
       total += evidences[c] *= nan_unless<V>(statuses[c] < kImproper);
       status = larger(status, statuses[c]);
     }
@@ -357,7 +357,7 @@ class Fit {
 
   const FitArguments& a_;
   const Limits& limits_;
-  const long d_, k_;
+  const Index d_, k_;
   const double rounding_ = limits_.rounding(1.0 * a_.data.total_rows());
   Start<V> start_;
   Tally<V> tally_;

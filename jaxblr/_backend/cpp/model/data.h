@@ -13,20 +13,20 @@ struct Tally {
 
 class Data {
  public:
-  static constexpr long kMaxBlock = 512, kMaxLaneBlock = 64;  // the most rows for one `load`
+  static constexpr Index kMaxBlock = 512, kMaxLaneBlock = 64;  // the most rows for one `load`
 
-  long d, k;
+  Index d, k;
   RowFields rows;
   std::vector<SummaryFields> summaries;
 
   // For groups, member g has the rows order[starts[g]] to order[starts[g + 1] - 1] of `table`.
   const uint32_t *order = nullptr, *starts = nullptr;
-  long table = 0;
+  Index table = 0;
   double status = kOk;
 
   Data(const Call& call, size_t argument, bool summarized) {
     if (summarized) {
-      for (long i = 0; i < call.count<SummaryFields>(argument); i++)
+      for (Index i = 0; i < call.count<SummaryFields>(argument); i++)
         summaries.push_back(call.argument<SummaryFields>(argument, i));
       d = summaries.at(0).z.shape[0];
       k = summaries[0].z.shape[1];
@@ -39,8 +39,8 @@ class Data {
     }
   }
 
-  long total_rows() const { return n_; }
-  long length(long member) const { return order ? starts[member + 1] - starts[member] : n_; }
+  Index total_rows() const { return n_; }
+  Index length(Index member) const { return order ? starts[member + 1] - starts[member] : n_; }
 
   // The same rows with no outputs.
   Data without_outputs() const {
@@ -55,20 +55,20 @@ class Data {
   }
 
   // Write those of the `count` rows from `first` on that exist, and return how many do.
-  long load(long member, long first, long count, View<double> to, Tally<double>& tally) const {
+  Index load(Index member, Index first, Index count, View<double> to, Tally<double>& tally) const {
     if (!summaries.empty())
       return load_summaries(Members<double>(member, member + 1), first, count, to);
-    auto one = [](long) { return 1.0; };
+    auto one = [](Index) { return 1.0; };
     if (!rows.weights && !rows.mask && !order) {
-      copy_rows(member, count, to, [=](long i) { return first + i; }, one);
+      copy_rows(member, count, to, [=](Index i) { return first + i; }, one);
       tally.count += count;
       return count;
     }
-    long chosen[kMaxBlock];
+    Index chosen[kMaxBlock];
     double roots[kMaxBlock + kWidth];
     count = choose(member, first, count, chosen, roots);
     tally.count += count;
-    auto row = [&](long i) { return chosen[i]; };
+    auto row = [&](Index i) { return chosen[i]; };
     if (order) member = table;
     if (!rows.weights) {
       copy_rows(member, count, to, row, one);
@@ -76,18 +76,18 @@ class Data {
     }
     LogSum<Vec> logs;
     store(roots + count, splat<Vec>(1));
-    for (long i = 0; i < count; i += kWidth) {
+    for (Index i = 0; i < count; i += kWidth) {
       logs.add(widen(roots + i));
       store(roots + i, sqrt(widen(roots + i)));
     }
     tally.log_weight += sum(logs.value());
-    copy_rows(member, count, to, row, [&](long i) { return roots[i]; });
+    copy_rows(member, count, to, row, [&](Index i) { return roots[i]; });
     return count;
   }
 
   // The same for a vector of members that are not groups. A row that does not exist becomes zeros.
   // Without `with_X`, the columns of X are left as they are.
-  void load(const Members<Vec>& members, long first, long count, View<Vec> to, Tally<Vec>& tally,
+  void load(const Members<Vec>& members, Index first, Index count, View<Vec> to, Tally<Vec>& tally,
             bool with_X = true, Prefetch* fetch = nullptr) const {
     if (!summaries.empty()) {
       load_summaries(members, first, count, to);
@@ -102,9 +102,9 @@ class Data {
     Vec weights[kMaxLaneBlock], mask[kMaxLaneBlock], kept{};
     if (rows.weights) members.read(rows.weights, first, count, weights);
     if (rows.mask) members.read(rows.mask, first, count, mask);
-    const long begin = with_X ? 0 : d, end = d + k;
+    const Index begin = with_X ? 0 : d, end = d + k;
     if (!rows.weights) {
-      for (long i = 0; i < count; i++) {
+      for (Index i = 0; i < count; i++) {
         const Mask<Vec> live = mask[i] != 0;
         for (Vec *x = to[i] + begin, *last = to[i] + end; x < last; x++) *x = live ? *x : Vec{};
         kept += mask[i];
@@ -113,7 +113,7 @@ class Data {
       return;
     }
     LogSum<Vec> logs;
-    for (long i = 0; i < count; i++) {
+    for (Index i = 0; i < count; i++) {
       if (rows.mask) weights[i] = mask[i] != 0 ? weights[i] : Vec{};
       const Mask<Vec> live = weights[i] != 0;
       const Vec weight = live ? weights[i] : splat<Vec>(1), root = sqrt(weight);
@@ -127,11 +127,11 @@ class Data {
   }
 
   // The rows that exist among `count` from `first` on, and their weights.
-  long choose(long member, long first, long count, long* chosen, double* weights) const {
-    long kept = 0;
+  Index choose(Index member, Index first, Index count, Index* chosen, double* weights) const {
+    Index kept = 0;
     if (order) {  // only rows that exist are in a group
       for (; kept < count; kept++) chosen[kept] = order[starts[member] + first + kept];
-      for (long i = 0; i < count && rows.weights; i++)
+      for (Index i = 0; i < count && rows.weights; i++)
         convert(rows.weights, rows.weights.start(table) + chosen[i], 1, weights + i);
       return kept;
     }
@@ -139,14 +139,14 @@ class Data {
         rows.mask ? static_cast<const uint8_t*>(rows.mask.high) + rows.mask.start(member) : nullptr;
     if (rows.weights) {
       convert(rows.weights, rows.weights.start(member) + first, count, weights);
-      for (long i = 0; i < count; i++) {
+      for (Index i = 0; i < count; i++) {
         const double weight = weights[i];
         chosen[kept] = first + i;
         weights[kept] = weight;
         kept += (weight != 0) & (!mask || mask[first + i]);
       }
     } else {
-      for (long i = first; i < first + count; i++) {
+      for (Index i = first; i < first + count; i++) {
         chosen[kept] = i;
         kept += !mask || mask[i];
       }
@@ -155,9 +155,9 @@ class Data {
   }
 
   // Where X goes on from a row, and how many bytes each row has.
-  Prefetch following(long member, long row) const {
+  Prefetch following(Index member, Index row) const {
     if (!rows.X || order) return {};
-    const long bytes = rows.X.type == Type::f64 ? 8 : 4;
+    const Index bytes = rows.X.type == Type::f64 ? 8 : 4;
     return {reinterpret_cast<uintptr_t>(rows.X.high) + (rows.X.start(member) + row * d) * bytes,
             d * bytes};
   }
@@ -172,7 +172,7 @@ class Data {
       tally.log_weight += members.read(summary.log_weight);
       tally.error = larger(tally.error, members.read(summary.error));
       tally.status = larger(tally.status, common_status(members, summary));
-      for (long c = 0; c < k; c++) {
+      for (Index c = 0; c < k; c++) {
         const V residual = members.read(summary.residual, c);
         rss[c] += residual * residual;
       }
@@ -186,7 +186,7 @@ class Data {
   static V common_status(const Members<V>& members, const SummaryFields& summary) {
     const V status = members.read(summary.status);
     Mask<V> lost{}, kept{};
-    for (long c = 0; c < summary.residual.size && any(status == kInvalid); c++) {
+    for (Index c = 0; c < summary.residual.size && any(status == kInvalid); c++) {
       const V residual = members.read(summary.residual, c);
       lost |= residual != residual;
       kept |= residual == residual;
@@ -195,10 +195,10 @@ class Data {
   }
 
   template <class V>
-  long load_summaries(const Members<V>& members, long first, long count, View<V> to) const {
-    for (long i = 0, length; i < count; i += length) {
+  Index load_summaries(const Members<V>& members, Index first, Index count, View<V> to) const {
+    for (Index i = 0, length; i < count; i += length) {
       const SummaryFields& summary = summaries[(first + i) / d];
-      const long row = (first + i) % d;
+      const Index row = (first + i) % d;
       length = std::min(d - row, count - i);
       members.read(summary.R, row * d, length, d, to.from(i, 0));
       members.read(summary.z, row * k, length, k, to.from(i, d));
@@ -207,49 +207,49 @@ class Data {
   }
 
   // Row i of the block is row(i) of the data times factor(i).
-  void copy_rows(long member, long count, View<double> to, auto row, auto factor) const {
+  void copy_rows(Index member, Index count, View<double> to, auto row, auto factor) const {
     copy(rows.X, member, d, count, to, row, factor, true);
     copy(rows.y, member, k, count, to.from(0, d), row, factor, false);
   }
 
   // With `whole`, it copies whole vectors, and so spills into the columns that follow.
-  void copy(const Field& field, long member, long width, long count, View<double> to, auto row,
+  void copy(const Field& field, Index member, Index width, Index count, View<double> to, auto row,
             auto factor, bool whole) const {
     auto as = [&]<class T>(T) {
       const T* data = static_cast<const T*>(field.high) + field.start(member);
-      long i = 0;
+      Index i = 0;
       if (order)
-        for (long j = 0; j < count; j++) __builtin_prefetch(data + row(j) * width);
+        for (Index j = 0; j < count; j++) __builtin_prefetch(data + row(j) * width);
       if (whole) {
         // Reading whole vectors must not run past the member's last row.
-        const long padded = Matrix<double>::padded(width), last = n_ * width - padded;
-        long safe = count;
+        const Index padded = Matrix<double>::padded(width), last = n_ * width - padded;
+        Index safe = count;
         while (safe > 0 && row(safe - 1) * width > last) safe--;
         if (padded == kWidth)
           for (; i < safe; i++) store(to[i], factor(i) * widen(data + row(i) * width));
         for (; i < safe; i++)
-          for (long c = 0; c < width; c += kWidth)
+          for (Index c = 0; c < width; c += kWidth)
             store(to[i] + c, factor(i) * widen(data + row(i) * width + c));
       }
       if (width == 1)
         for (; i < count; i++) to[i][0] = factor(i) * data[row(i)];
       for (; i < count; i++)
-        for (long c = 0; c < width; c++) to[i][c] = factor(i) * data[row(i) * width + c];
+        for (Index c = 0; c < width; c++) to[i][c] = factor(i) * data[row(i) * width + c];
     };
     if (field.type == Type::f32) return as(float{});
     if (field.type == Type::f64) return as(double{});
-    for (long i = 0; i < count; i++) {
+    for (Index i = 0; i < count; i++) {
       convert(field, field.start(member) + row(i) * width, width, to[i]);
-      for (long c = 0; c < width; c++) to[i][c] *= factor(i);
+      for (Index c = 0; c < width; c++) to[i][c] *= factor(i);
     }
   }
 
-  long n_;
+  Index n_;
 };
 
 // The number of stretches into which one member's rows are split, so that threads can share them.
 // It depends on the shape alone. Each stretch pays for a whole triangle of its own.
-inline long stretches(long n, long d) {
+inline Index stretches(Index n, Index d) {
   const double most = std::min({n * (d + 8.0) * (d + 8) / 4e6, n / (4.0 * d), 0x1p24 / d / d});
   return std::bit_floor<size_t>(std::clamp(most, 1.0, 32.0));
 }

@@ -12,7 +12,7 @@ struct CompleteFields {
 
 // What the outputs of one member share.
 struct CompleteRows {
-  const long n, d, k;
+  const Index n, d, k;
   Matrix<double> X_transposed, images, directions_transposed, tally;
   Vector<double> x_norms, roots, spectrum, flat, penalty;
   const uint8_t* mask;
@@ -47,22 +47,24 @@ struct CompleteRows {
   }
 
   // The outputs of a block: whole tiles of a product, and enough blocks for the threads.
-  long width() const { return 24 * std::clamp<long>(k / 192, 1, std::clamp<long>(800 / d, 4, 10)); }
+  Index width() const {
+    return 24 * std::clamp<Index>(k / 192, 1, std::clamp<Index>(800 / d, 4, 10));
+  }
 };
 
 // Where the outputs of a block lack a row that exists.
 struct BlockGaps {
-  std::vector<std::pair<long, long>> entries;  // rows and columns, row by row
-  std::vector<std::vector<long>> rows;         // of each column
+  std::vector<std::pair<Index, Index>> entries;  // rows and columns, row by row
+  std::vector<std::vector<Index>> rows;          // of each column
 
-  void find(const CompleteRows& all, long first, long columns) {
+  void find(const CompleteRows& all, Index first, Index columns) {
     entries.clear();
     rows.resize(columns);
     for (auto& own : rows) own.clear();
-    for (long i = 0; i < all.n; i++) {
+    for (Index i = 0; i < all.n; i++) {
       if (all.roots[i] == 0) continue;
       const uint8_t *start = all.mask + i * all.k + first, *end = start + columns;
-      for (long c = 0; c < columns; c += 64) __builtin_prefetch(start + 8 * all.k + c);
+      for (Index c = 0; c < columns; c += 64) __builtin_prefetch(start + 8 * all.k + c);
       for (const uint8_t* at = start; at < end; at++) {
         if (!(at = static_cast<const uint8_t*>(std::memchr(at, 0, end - at)))) break;
         entries.emplace_back(i, at - start);
@@ -76,7 +78,7 @@ struct BlockGaps {
 class Downdate {
  public:
   Vector<double> S;
-  long rank = 0;  // the rows of W
+  Index rank = 0;  // the rows of W
   double log_det = 0, amplification = 1;
 
   explicit Downdate(const CompleteRows& all)
@@ -89,33 +91,33 @@ class Downdate {
         reflector_(d_),
         reciprocals_(d_) {}
 
-  double* W(long row) const { return work_[row] + Matrix<double>::padded(rank); }
+  double* W(Index row) const { return work_[row] + Matrix<double>::padded(rank); }
 
   double dot(const double* a, const double* b) const {
     Vec total{};
-    for_vectors<double>(0, d_, [&](long c) { total += load(a + c) * load(b + c); });
+    for_vectors<double>(0, d_, [&](Index c) { total += load(a + c) * load(b + c); });
     return sum(total);
   }
 
   // With V for the missing rows times S, it factors I - V V' = L L', and W is L⁻¹V.
-  void operator()(const std::vector<long>& gaps, double penalty) {
+  void operator()(const std::vector<Index>& gaps, double penalty) {
     if (std::exchange(penalty_, penalty) != penalty)
-      for (long i = 0; i < d_; i++) S[i] = all_.flat[i] ? 1 : 1 / sqrt(penalty + all_.spectrum[i]);
-    const long count = gaps.size();
+      for (Index i = 0; i < d_; i++) S[i] = all_.flat[i] ? 1 : 1 / sqrt(penalty + all_.spectrum[i]);
+    const Index count = gaps.size();
     rank = std::min(count, d_);
     if (count > d_) shorten(gaps);
-    for (long q = 0; q < rank; q++) {
+    for (Index q = 0; q < rank; q++) {
       const double* row = count > d_ ? many_.top[q] : all_.images[gaps[q]];
-      for_vectors<double>(0, d_, [&](long c) { store(W(q) + c, load(row + c) * load(&S[c])); });
-      for_vectors<double>(0, rank, [&](long c) { store(work_[q] + c, Vec{}); });
-      for (long p = 0; p <= q; p++) work_[p][q] = (p == q) - dot(W(p), W(q));
+      for_vectors<double>(0, d_, [&](Index c) { store(W(q) + c, load(row + c) * load(&S[c])); });
+      for_vectors<double>(0, rank, [&](Index c) { store(work_[q] + c, Vec{}); });
+      for (Index p = 0; p <= q; p++) work_[p][q] = (p == q) - dot(W(p), W(q));
     }
     log_det = 0;
     amplification = 1;
     if (!rank) return;
     cholesky(work_, rank, W(0) - work_[0] + d_, reciprocals_.data());
     LogSum<double> logs;
-    for (long q = 0; q < rank; q++) {
+    for (Index q = 0; q < rank; q++) {
       logs.add(reciprocals_[q]);
       amplification += dot(W(q), W(q));
     }
@@ -124,18 +126,18 @@ class Downdate {
 
  private:
   // More missing rows than features act as their triangle does.
-  void shorten(const std::vector<long>& gaps) {
+  void shorten(const std::vector<Index>& gaps) {
     many_.clear();
     for (size_t first = 0; first < gaps.size(); first += block_.rows) {
-      const long count = std::min<long>(block_.rows, gaps.size() - first);
+      const Index count = std::min<Index>(block_.rows, gaps.size() - first);
       fill<double>(count, d_, block_,
-                   [&](long i, long c) { return load(all_.images[gaps[first + i]] + c); });
+                   [&](Index i, Index c) { return load(all_.images[gaps[first + i]] + c); });
       reflector_.absorb(many_, block_, count, 0);
     }
   }
 
   const CompleteRows& all_;
-  const long d_;
+  const Index d_;
   Matrix<double> work_, block_;
   Triangle<double> many_;
   Reflector<double> reflector_;
@@ -170,13 +172,13 @@ class DowndatedFit {
         log_dets_(Y_.columns),
         amplifications_(Y_.columns) {}
 
-  void operator()(long first, long columns) {
+  void operator()(Index first, Index columns) {
     gaps_.find(all_, first, columns);
     missing_.clear();
     for (auto [row, c] : gaps_.entries)
-      for (long part : {0, 1}) missing_[part][c] += all_.tally[row][part];
+      for (Index part : {0, 1}) missing_[part][c] += all_.tally[row][part];
     bool moved = false;
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       if (prior_.shape[1] == 1)
         std::fill_n(mean_[i], columns, member_.read(prior_, i));
       else
@@ -198,10 +200,10 @@ class DowndatedFit {
   }
 
  private:
-  void write_sizes(long first, long columns) {
-    for_vectors<double>(0, columns, [&](long c) {
+  void write_sizes(Index first, Index columns) {
+    for_vectors<double>(0, columns, [&](Index c) {
       Vec magnitude = load(&y_norms_[c]), squares{};
-      for (long i = 0; i < d_; i++) {
+      for (Index i = 0; i < d_; i++) {
         const Vec mean = load(mean_[i] + c), start = load(start_[i] + c);
         magnitude += all_.x_norms[i] * (start * start + (mean - start) * (mean - start));
         squares += mean * mean;
@@ -214,20 +216,20 @@ class DowndatedFit {
   }
 
   // The squares of the residuals of `mean_`, and their products with the images.
-  void sum_residuals(long first, long columns, bool moved) {
+  void sum_residuals(Index first, Index columns, bool moved) {
     squares_.clear();
     y_norms_.clear();
     sums_.clear();
     auto gap = gaps_.entries.begin();
-    for (long row = 0; row < all_.n; row += Y_.rows) {
-      const long count = std::min(Y_.rows, all_.n - row);
+    for (Index row = 0; row < all_.n; row += Y_.rows) {
+      const Index count = std::min(Y_.rows, all_.n - row);
       const auto end =
           std::find_if(gap, gaps_.entries.end(), [&](auto at) { return at.first >= row + count; });
       auto blank = [&] {
         for (auto at = gap; at < end; at++) Y_[at->first - row][at->second] = 0;
       };
       member_.read_columns(y_, row * all_.k + first, all_.k, count, columns, Y_);
-      for (long i = 0; i < count; i++) {
+      for (Index i = 0; i < count; i++) {
         const double root = all_.roots[row + i];
         if (root == 0) std::fill_n(Y_[i], columns, 0.0);
         if (root != 1) scale_row(Y_[i], 0, columns, root);
@@ -247,11 +249,11 @@ class DowndatedFit {
   }
 
   // Move `mean_` to the minimum. It returns whether few enough squares cancelled on the way.
-  bool newton_step(long first, long columns, bool moved) {
+  bool newton_step(Index first, Index columns, bool moved) {
     sum_residuals(first, columns, moved);
     transpose<double>(d_, columns, sums_, pulls_);
     bool settled = true;
-    for (long c = 0; c < columns; c++) {
+    for (Index c = 0; c < columns; c++) {
       solve(c, all_.penalty[first + c]);
       settled &= !(explained_[c] * amplifications_[c] > most_cancelled * squares_[c]);
     }
@@ -262,28 +264,28 @@ class DowndatedFit {
 
   // Replace an output's products by its step along the directions, and its squares by their
   // minimum.
-  void solve(long c, double penalty) {
+  void solve(Index c, double penalty) {
     downdate_(gaps_.rows[c], penalty);
     log_dets_[c] = downdate_.log_det;
     amplifications_[c] = downdate_.amplification;
     double *pull = pulls_[c], *offset = offsets_[c];
     Vec penalties{};
-    for_vectors<double>(0, d_, [&](long i) {
+    for_vectors<double>(0, d_, [&](Index i) {
       const Vec at = load(offset + i);
       const Vec back = ((load(&all_.flat[i]) != 0) | (at == 0)) ? Vec{} : penalty * at;
       penalties += back * at;
       store(pull + i, (load(pull + i) - back) * load(&downdate_.S[i]));
       store(&step_[i], load(pull + i));
     });
-    for (long q = 0; q < downdate_.rank; q++) {
+    for (Index q = 0; q < downdate_.rank; q++) {
       const double *row = downdate_.W(q), along = downdate_.dot(row, pull);
       for_vectors<double>(
-          0, d_, [&](long i) { store(&step_[i], load(&step_[i]) + along * load(row + i)); });
+          0, d_, [&](Index i) { store(&step_[i], load(&step_[i]) + along * load(row + i)); });
     }
     explained_[c] = downdate_.dot(step_.data(), pull);
     squares_[c] += sum(penalties) - explained_[c];
     // The padding must stay 0 for the next output, even if this one is not finite.
-    for (long i = 0; i < d_; i++) offset[i] += pull[i] = step_[i] * downdate_.S[i];
+    for (Index i = 0; i < d_; i++) offset[i] += pull[i] = step_[i] * downdate_.S[i];
     std::fill(pull + d_, pull + Matrix<double>::padded(d_), 0.0);
   }
 
@@ -293,7 +295,7 @@ class DowndatedFit {
   const DowndatedFields out_ = call.result<DowndatedFields>();
   const CompleteRows& all_;
   const Members<double> member_;
-  const long d_;
+  const Index d_;
   BlockGaps gaps_;
   Downdate downdate_;
   Matrix<double> Y_, mean_, start_, sums_, pulls_, offsets_;
@@ -313,7 +315,7 @@ class DowndatedVariances {
         d_(all.d),
         m_(transposed_.shape[1]),
         downdate_(all),
-        rows_(d_, std::clamp<long>(m_, 1, 240)),
+        rows_(d_, std::clamp<Index>(m_, 1, 240)),
         scaled_(d_, d_),
         spread_(d_, d_),
         products_(d_, rows_.columns),
@@ -322,13 +324,13 @@ class DowndatedVariances {
         amplifications_(all.width()) {}
 
   // A piece of the rows stays in the cache for all the outputs of the block.
-  void operator()(long first, long columns) {
+  void operator()(Index first, Index columns) {
     gaps_.find(all_, first, columns);
-    for (long row = 0; row < m_; row += rows_.columns) {
-      const long count = std::min(rows_.columns, m_ - row);
+    for (Index row = 0; row < m_; row += rows_.columns) {
+      const Index count = std::min(rows_.columns, m_ - row);
       member_.read_columns(transposed_, row, m_, d_, count, rows_);
       added_.clear();
-      for (long c = 0; c < columns; c++) {
+      for (Index c = 0; c < columns; c++) {
         downdate_(gaps_.rows[c], all_.penalty[first + c]);
         amplifications_[c] = downdate_.amplification;
         if (downdate_.rank) add_spread(count, added_[c]);
@@ -340,12 +342,13 @@ class DowndatedVariances {
   }
 
  private:
-  void add_spread(long count, double* added) {
-    const long rank = downdate_.rank;
-    fill<double>(rank, d_, scaled_,
-                 [&](long q, long i) { return load(downdate_.W(q) + i) * load(&downdate_.S[i]); });
+  void add_spread(Index count, double* added) {
+    const Index rank = downdate_.rank;
+    fill<double>(rank, d_, scaled_, [&](Index q, Index i) {
+      return load(downdate_.W(q) + i) * load(&downdate_.S[i]);
+    });
     transpose<double>(std::min(d_, Matrix<double>::padded(rank)), d_, scaled_, spread_);
-    fill<double>(rank, count, products_, [](long, long) { return Vec{}; });
+    fill<double>(rank, count, products_, [](Index, Index) { return Vec{}; });
     add_product<double>(rank, count, d_, spread_, rows_, products_);
     add_squares<double>(rank, 0, count, products_, added);
   }
@@ -356,7 +359,7 @@ class DowndatedVariances {
   } out_;
   const CompleteRows& all_;
   const Members<double> member_;
-  const long d_, m_;
+  const Index d_, m_;
   BlockGaps gaps_;
   Downdate downdate_;
   Matrix<double> rows_, scaled_, spread_, products_, added_, turned_;
@@ -365,12 +368,12 @@ class DowndatedVariances {
 
 // For each member, `make(all, member)` gives a function of a block's first output and its width.
 void for_gap_blocks(const Call& call, auto make) {
-  for (long index = 0; index < call.members; index++) {
+  for (Index index = 0; index < call.members; index++) {
     const Members<double> member(index, index + 1);
     const CompleteRows all(call.argument<CompleteFields>(0), member);
-    const long width = all.width();
+    const Index width = all.width();
     call.threads.run(ceil_div(all.k, width), kInf, [&] {
-      return [&, task = make(all, member)](long i) mutable {
+      return [&, task = make(all, member)](Index i) mutable {
         task(i * width, std::min(width, all.k - i * width));
       };
     });

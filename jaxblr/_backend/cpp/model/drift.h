@@ -27,7 +27,7 @@ class Step {
   bool shifts = false;  // whether the mean is not 0
   V cancelled{};        // in the last `widen`, as in `_widened`
 
-  Step(const StepConstants& constants, const PriorFields& fields, long d, long k, bool full_basis)
+  Step(const StepConstants& constants, const PriorFields& fields, Index d, Index k, bool full_basis)
       : mean(d, k),
         constants_(constants),
         fields_(fields),
@@ -48,7 +48,7 @@ class Step {
     read_mean(members, fields_.mean, 0, mean);
     valid = yes<V>();
     B_.clear();
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       valid &= (S_.scale[i] >= 0) & (S_.scale[i] < kInf);
       B_[i][i] = S_.scale[i];
       std::copy_n(mean[i], k_, B_[i] + d_);
@@ -56,21 +56,21 @@ class Step {
       V unit = T.diagonal[i];
       if (T.full) unit = sqrt(std::inner_product(T.root[i], T.root[i] + d_, T.root[i], V{}));
       const V inverse = unit == 0 ? splat<V>(1) : 1 / unit;
-      for (long j = diagonal_ ? i : 0; j < d_ + k_; j = diagonal_ && j == i ? d_ : j + 1) {
+      for (Index j = diagonal_ ? i : 0; j < d_ + k_; j = diagonal_ && j == i ? d_ : j + 1) {
         valid &= is_finite(B_[i][j]);
         valid &= (unit != 0) | (B_[i][j] == 0);
         B_[i][j] *= inverse;
       }
-      for (long j = 0; j < d_ && T.full; j++) C_[i][j] = T.root[i][j] * inverse;
+      for (Index j = 0; j < d_ && T.full; j++) C_[i][j] = T.root[i][j] * inverse;
     }
     shifts = false;
-    for (long i = 0; i < d_; i++)
-      for (long c = 0; c < k_; c++) shifts |= any(mean[i][c] != 0);
+    for (Index i = 0; i < d_; i++)
+      for (Index c = 0; c < k_; c++) shifts |= any(mean[i][c] != 0);
     if (T.full) solve_for_basis();
   }
 
   // Overwrite [R z] with U⁻¹[R z], and return log det U. The step's variance is times `steps`.
-  V widen(Matrix<V>& R, long columns, V steps = splat<V>(1)) {
+  V widen(Matrix<V>& R, Index columns, V steps = splat<V>(1)) {
     if (!diagonal_) {
       C_.clear();
       add_plain_product<V>(d_, d_, d_, R, B_, C_);
@@ -79,20 +79,20 @@ class Step {
     const View<V> reversed(R[d_ - 1], -R.stride);
     if (diagonal_) {
       transpose<V>(d_, d_, reversed, rows_);
-      for (long j = 0; j < d_; j++) scale_row(rows_[j], 0, d_, B_[j][j]);
+      for (Index j = 0; j < d_; j++) scale_row(rows_[j], 0, d_, B_[j][j]);
     } else {
       transpose<V>(d_, d_, {C_[d_ - 1], -C_.stride}, rows_);
     }
     if (any(steps != 1)) {
       const V root = sqrt(steps);
-      for (long i = 0; i < d_; i++)
-        for (long j = 0; j < d_; j++) rows_[i][j] = steps == 0 ? V{} : root * rows_[i][j];
+      for (Index i = 0; i < d_; i++)
+        for (Index j = 0; j < d_; j++) rows_[i][j] = steps == 0 ? V{} : root * rows_[i][j];
     }
     norms_.clear();
     add_squares<V>(d_, 0, d_, rows_, norms_.data());
     V squares = splat<V>(d_), largest{};
     Mask<V> determined = yes<V>();
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       squares += norms_[i];
       largest = larger(largest, norms_[i]);
       determined &= R[i][i] != 0;
@@ -100,13 +100,13 @@ class Step {
     cancelled = constants_.margin * sqrt(squares);
     cancelled = determined ? cancelled : cancelled * cancelled;
     U_.top.clear();
-    for (long i = 0; i < d_; i++) U_.top[i][i] = splat<V>(1);
+    for (Index i = 0; i < d_; i++) U_.top[i][i] = splat<V>(1);
     // Squaring loses nothing beside the identity, unless the step is far larger than the SDs.
     if (kLanes<V> == 1 && any(largest <= constants_.modest_step)) {
-      for (long i = 0; i < d_; i += kTileRows) {
-        const long left = rows_.aligned(i),
-                   zeros = diagonal_ ? d_ - std::min(d_, i + kTileRows) : 0;
-        add_product<V>(std::min<long>(kTileRows, d_ - i), d_ - left, d_ - zeros, {rows_, zeros, i},
+      for (Index i = 0; i < d_; i += kTileRows) {
+        const Index left = rows_.aligned(i),
+                    zeros = diagonal_ ? d_ - std::min(d_, i + kTileRows) : 0;
+        add_product<V>(std::min<Index>(kTileRows, d_ - i), d_ - left, d_ - zeros, {rows_, zeros, i},
                        {rows_, zeros, left}, {U_.top, i, left});
       }
       cholesky(U_.top, d_, d_, U_.reciprocals.data());
@@ -116,16 +116,16 @@ class Step {
     }
     solve_transposed<V>(U_.top, U_.reciprocals.data(), d_, reversed, columns);
     LogSum<V> log_det;
-    for (long i = 0; i < d_; i++) log_det.add(U_.top[i][i]);
+    for (Index i = 0; i < d_; i++) log_det.add(U_.top[i][i]);
     return log_det.value();
   }
 
   // The variance that the step adds to x'w.
   V variance(View<V> x) const {
     V total{};
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       V along = S_.full ? V{} : S_.scale[j] * x[j][0];
-      for (long i = 0; i < S_.root.rows; i++) along += S_.root[i][j] * x[i][0];
+      for (Index i = 0; i < S_.root.rows; i++) along += S_.root[i][j] * x[i][0];
       total += along * along;
     }
     return total;
@@ -134,23 +134,23 @@ class Step {
  private:
   // Overwrite B with the least-squares solution of C x = B, which must leave no residual.
   void solve_for_basis() {
-    const long width = d_ + k_;
+    const Index width = d_ + k_;
     Triangle<V> form(d_, width);
     Matrix<V> both(d_, d_ + width);
     Vector<V> sizes(width);
     add_squares<V>(d_, 0, width, B_, sizes.data());
-    for (long i = 0; i < d_; i++) std::copy_n(B_[i], width, std::copy_n(C_[i], d_, both[i]));
+    for (Index i = 0; i < d_; i++) std::copy_n(B_[i], width, std::copy_n(C_[i], d_, both[i]));
     reflector_.absorb(form, both, d_, constants_.rank_tolerance);
-    for (long c = 0; c < width; c++)
+    for (Index c = 0; c < width; c++)
       valid &= form.rss[c] <= constants_.off_range * constants_.off_range * sizes[c];
-    for (long i = 0; i < d_; i++) std::copy_n(form.top[i] + d_, width, B_[i]);
+    for (Index i = 0; i < d_; i++) std::copy_n(form.top[i] + d_, width, B_[i]);
     invert_diagonal(form.top, d_, form.reciprocals.data());
     solve<V>(form.top, form.reciprocals.data(), d_, B_, width);
   }
 
   const StepConstants& constants_;
   const PriorFields& fields_;
-  const long d_, k_;
+  const Index d_, k_;
   const bool diagonal_;  // whether B is
   Basis<V> S_;
   Matrix<V> B_, C_, rows_;
@@ -186,10 +186,10 @@ class Drift {
     const V factor = a_.factor ? members.read(a_.factor) : V{};
     if (!a_.factor) step_.read(members, T_);
     const Mask<V> valid = a_.factor ? (factor > 0) & (factor < kInf) : step_.valid;
-    const long outputs = k_ / in.sigma.size;
+    const Index outputs = k_ / in.sigma.size;
     const V before = members.read(in.status);
     V status = before;
-    for (long f = 0; f < in.sigma.size; f++) {
+    for (Index f = 0; f < in.sigma.size; f++) {
       R_.clear();  // its zeros may have become NaN
       packed_.read(members, in.factor, f, R_);
       const V log_det = a_.factor ? discount(factor) : step_.widen(R_, d_);
@@ -197,7 +197,7 @@ class Drift {
       const Mask<V> accurate = !(cancelled > a_.constants.most_cancelled);
       status = worst(status, valid, yes<V>(), accurate);
       packed_.write(members, out.factor, f, R_);
-      for (long c = f * outputs; c < (f + 1) * outputs; c++) {
+      for (Index c = f * outputs; c < (f + 1) * outputs; c++) {
         const V earlier = members.read(in.magnitude, c);
         members.write(out.magnitude, sqrt(earlier * earlier + cancelled * cancelled), c);
         members.write(out.offset, members.read(in.offset, c) - log_det, c);
@@ -208,22 +208,22 @@ class Drift {
       }
     }
     fill<V>(d_, k_, mean_,
-            [&](long i, long c) { return load(mean_[i] + c) + load(step_.mean[i] + c); });
+            [&](Index i, Index c) { return load(mean_[i] + c) + load(step_.mean[i] + c); });
     members.write(out.mean, 0, d_, k_, mean_);
     members.write(out.status, status);
     for (auto field : {&PosteriorFields::rss, &PosteriorFields::count, &PosteriorFields::scale,
                        &PosteriorFields::root, &PosteriorFields::sigma, &PosteriorFields::noise_dof,
                        &PosteriorFields::origin})
-      for (long i = 0; i < (out.*field).size; i++)
+      for (Index i = 0; i < (out.*field).size; i++)
         members.write(out.*field, members.read(in.*field, i), i);
   }
 
  private:
   V discount(V factor) {
     V rank{};
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       Mask<V> free = T_.full ? Mask<V>{} : T_.diagonal[j] != 0;
-      for (long i = 0; i < T_.root.rows; i++) free |= T_.root[i][j] != 0;
+      for (Index i = 0; i < T_.root.rows; i++) free |= T_.root[i][j] != 0;
       free &= R_[j][j] != 0;
       scale_row(R_[j], j, d_, free ? sqrt(factor) : splat<V>(1));
       rank += free ? splat<V>(1) : V{};
@@ -232,7 +232,7 @@ class Drift {
   }
 
   const DriftArguments& a_;
-  const long d_, k_;
+  const Index d_, k_;
   Basis<V> T_;
   Step<V> step_;
   Matrix<V> R_, mean_;

@@ -12,7 +12,7 @@ namespace {
 
 struct FilterArguments : FitArguments {
   StepConstants step_constants;
-  long window, skipped;  // the first rows have no results
+  Index window, skipped;  // the first rows have no results
   Field factor, starts, elapsed;
   PriorFields step;
   struct Result {
@@ -50,7 +50,7 @@ struct Stretch {
   V count{}, log_weight{};
   V elapsed{};  // the time for which the weights have drifted, or NaN after a bad one
 
-  Stretch(long d, long k) : form(d, k), norms(d + k) {}
+  Stretch(Index d, Index k) : form(d, k), norms(d + k) {}
   void clear() {
     form.clear();
     norms.clear();
@@ -66,17 +66,17 @@ struct Stretch {
       else
         set_lane(to, l, from);
     };
-    const long columns = form.d + form.k;
-    for (long i = 0; i < form.d; i++) {
+    const Index columns = form.d + form.k;
+    for (Index i = 0; i < form.d; i++) {
       const Other* from = other.form.top[i];
       V* to = form.top[i];
       if constexpr (std::is_same_v<Other, V>)
-        for_vectors<V>(i, columns, [&](long c) { store(to + c, load(from + c)); });
+        for_vectors<V>(i, columns, [&](Index c) { store(to + c, load(from + c)); });
       else
-        for (long c = i; c < columns; c++) copy(from[c], to[c]);
+        for (Index c = i; c < columns; c++) copy(from[c], to[c]);
     }
-    for (long c = 0; c < form.k; c++) copy(other.form.rss[c], form.rss[c]);
-    for (long c = 0; c < columns; c++) copy(other.norms[c], norms[c]);
+    for (Index c = 0; c < form.k; c++) copy(other.form.rss[c], form.rss[c]);
+    for (Index c = 0; c < columns; c++) copy(other.norms[c], norms[c]);
     copy(other.form.dropped, form.dropped);
     copy(other.count, count);
     copy(other.log_weight, log_weight);
@@ -113,13 +113,13 @@ class Reports : Fit<W> {
     total_ = W{};
     if (!a_.step.scale) return;
     step_.read(members, start_.T);
-    fill<W>(d_, k_, first_mean_, [&](long i, long c) { return load(start_.mean[i] + c); });
+    fill<W>(d_, k_, first_mean_, [&](Index i, Index c) { return load(start_.mean[i] + c); });
     start_.centred &= !step_.shifts;
   }
 
   // Report the time t, whose fit has the recent rows with the prior, and any earlier ones.
   template <class V>
-  void add(long t, const Stretch<V>& recent, const Stretch<V>* earlier) {
+  void add(Index t, const Stretch<V>& recent, const Stretch<V>* earlier) {
     times_.add(t);
     recent_.assign(recent, times_.count - 1);
     if (earlier) earlier_.assign(*earlier, times_.count - 1);
@@ -148,7 +148,7 @@ class Reports : Fit<W> {
   Members<W> places(bool next) const {
     Members<W> found;
     for (int l = 0; l < std::max(members_.count, times_.count); l++)
-      if (const long t = times_.index[l] + next; t < n_)
+      if (const Index t = times_.index[l] + next; t < n_)
         found.add(members_.index[l] * (n_ - a_.skipped) + t - a_.skipped);
     return found;
   }
@@ -158,16 +158,16 @@ class Reports : Fit<W> {
   void move_start(W steps) {
     start_.valid = valid_ & can_move(steps);
     if (!step_.shifts) return;
-    for (long i = 0; i < d_; i++)
-      for (long c = 0; c < k_; c++)
+    for (Index i = 0; i < d_; i++)
+      for (Index c = 0; c < k_; c++)
         start_.mean[i][c] = first_mean_[i][c] + (steps == 0 ? W{} : steps * step_.mean[i][c]);
   }
 
   void fit() {
     if (std::exchange(any_earlier_, false)) {
       reflector_.absorb(recent_.form, earlier_.form.top, d_, a_.step_constants.rank_tolerance);
-      for (long j = 0; j < d_ + k_; j++) recent_.norms[j] += earlier_.norms[j];
-      for (long c = 0; c < k_; c++) recent_.form.rss[c] += earlier_.form.rss[c];
+      for (Index j = 0; j < d_ + k_; j++) recent_.norms[j] += earlier_.norms[j];
+      for (Index c = 0; c < k_; c++) recent_.form.rss[c] += earlier_.form.rss[c];
       recent_.count += earlier_.count;
       recent_.log_weight += earlier_.log_weight;
       recent_.form.dropped += earlier_.form.dropped;
@@ -182,12 +182,12 @@ class Reports : Fit<W> {
   }
 
   // The entries of a field at the rows that follow the times.
-  void read_next(const Field& field, long width, View<W> to) const {
+  void read_next(const Field& field, Index width, View<W> to) const {
     if (!along_time_) return members_.read(field, (times_.index[0] + 1) * width, width, 1, to);
     Field rows = field;
     rows.stride = rows.size = width;
     Members<W> next;
-    for (long t : times_.index) next.add(std::min(t + 1, n_ - 1));
+    for (Index t : times_.index) next.add(std::min(t + 1, n_ - 1));
     next.read(rows, field.start(members_.index[0]), width, 1, to);
   }
 
@@ -201,22 +201,22 @@ class Reports : Fit<W> {
     if (rows.mask) read_next(rows.mask, 1, {&exists, 1});
     const Mask<W> live = (weight != 0) & (exists != 0);
     Mask<W> usable = is_finite(weight) & (weight >= 0);
-    for (long j = 0; j < d_; j++) usable &= is_finite(x_[j][0]);
+    for (Index j = 0; j < d_; j++) usable &= is_finite(x_[j][0]);
     const Mask<W> valid = usable | !live;
     weight = usable ? weight : W{};
-    for (long j = 0; j < d_; j++) x_[j][0] = is_finite(x_[j][0]) ? x_[j][0] : W{};
+    for (Index j = 0; j < d_; j++) x_[j][0] = is_finite(x_[j][0]) ? x_[j][0] : W{};
     start_.T.adjoint(x_, 1, whitened_);
     solve_transposed<W>(form_.top, form_.reciprocals.data(), d_, whitened_, 1);
     W variance{}, density{};
-    for (long j = 0; j < d_; j++) variance += whitened_[j][0] * whitened_[j][0];
+    for (Index j = 0; j < d_; j++) variance += whitened_[j][0] * whitened_[j][0];
     if (a_.step.scale) {
       W steps = splat<W>(1);
       if (a_.elapsed) read_next(a_.elapsed, 1, {&steps, 1});
       moved &= steps != 0;
       variance += moved ? steps * step_.variance(x_) : W{};
-      for (long c = 0; c < k_; c++) {
+      for (Index c = 0; c < k_; c++) {
         statuses_[c] = (moved & !can_move(steps)) ? splat<W>(kInvalid) : statuses_[c];
-        for (long j = 0; j < d_; j++) mean_[j][c] += moved ? steps * step_.mean[j][c] : W{};
+        for (Index j = 0; j < d_; j++) mean_[j][c] += moved ? steps * step_.mean[j][c] : W{};
       }
     }
 
@@ -225,11 +225,11 @@ class Reports : Fit<W> {
     const W dof =
         (start_.dof + free) * nan_unless<W>(best_status(statuses_.data(), k_) < kImproper);
     const Members<W> next = places(true);
-    for (long c = 0; c < k_; c++) {
+    for (Index c = 0; c < k_; c++) {
       const W spoil = nan_unless<W>(valid & (statuses_[c] < kImproper));
       status = larger(status, statuses_[c]);
       W mean{}, noise = noise_ratio(form_.rss[c], free, start_.dof) * spoil;
-      for (long j = 0; j < d_; j++) mean += x_[j][0] * mean_[j][c];
+      for (Index j = 0; j < d_; j++) mean += x_[j][0] * mean_[j][c];
       const W square = (variance + start_.sigma * start_.sigma / weight) * noise;
       next.write(a_.result.mean, mean * spoil, c);
       next.write(a_.result.scale, sqrt(square), c);
@@ -247,7 +247,7 @@ class Reports : Fit<W> {
   }
 
   const FilterArguments& a_;
-  const long n_;
+  const Index n_;
   Members<W> members_, times_;
   Stretch<W> recent_, earlier_;
   bool along_time_ = false, any_earlier_ = false;
@@ -290,10 +290,10 @@ class Filter {
     faded_.clear();
     restart();
     if (!a_.skipped) reports_.template add<V>(-1, recent_, nullptr);
-    for (long t = 0; t < a_.data.total_rows(); t++) {
+    for (Index t = 0; t < a_.data.total_rows(); t++) {
       stop_if_interrupted();
       if (a_.step.scale && t) move(a_.elapsed ? members.read(a_.elapsed, t) : splat<V>(1));
-      const long start = std::max(window_start(t), first_);
+      const Index start = std::max(window_start(t), first_);
       if (start > middle_) next_block(start, t);
       if (a_.factor) fade(faded_, factor(t));
       add(t, a_.factor ? faded_ : recent_);
@@ -308,31 +308,31 @@ class Filter {
 
   void restart() {
     recent_.clear();
-    for (long j = 0; j < d_; j++) recent_.form.top[j][j] = start_.ridge(j);
+    for (Index j = 0; j < d_; j++) recent_.form.top[j][j] = start_.ridge(j);
   }
 
-  V factor(long t) const {
+  V factor(Index t) const {
     if (!a_.factor.shape.empty()) return members_.read(a_.factor, t);
     const V factor = members_.read(a_.factor);
     return factor * nan_unless<V>((factor > 0) & (factor <= 1));
   }
 
-  long window_start(long t) const {
-    const long least = a_.window ? std::max(t + 1 - a_.window, 0L) : 0;
+  Index window_start(Index t) const {
+    const Index least = a_.window ? std::max<Index>(t + 1 - a_.window, 0) : 0;
     if (!a_.starts) return least;
-    return std::clamp<long>(lane(members_.read(a_.starts, t), 0), least, t);
+    return std::clamp<Index>(lane(members_.read(a_.starts, t), 0), least, t);
   }
 
   // The block that ends now runs from `first` up to the row t. Its endings are found backwards.
-  void next_block(long first, long t) {
+  void next_block(Index first, Index t) {
     first_ = first;
     middle_ = t;
-    const long count = ceil_div(t - first, spacing_);
+    const Index count = ceil_div(t - first, spacing_);
     while (std::ssize(endings_) <= count) endings_.emplace_back(d_, k_);
     endings_[count].clear();
-    for (long i = count - 1; i >= 0; i--) {
+    for (Index i = count - 1; i >= 0; i--) {
       endings_[i].assign(endings_[i + 1]);
-      for (long row = std::min(t, first + (i + 1) * spacing_); row-- > first + i * spacing_;)
+      for (Index row = std::min(t, first + (i + 1) * spacing_); row-- > first + i * spacing_;)
         add(row, endings_[i]);
     }
     filled_ = -1;
@@ -340,13 +340,13 @@ class Filter {
   }
 
   // The rows from `start` up to the current block. Those between the kept ones are found again.
-  const Stretch<V>& ending(long start) {
-    const long i = (start - first_) / spacing_, begin = first_ + i * spacing_;
+  const Stretch<V>& ending(Index start) {
+    const Index i = (start - first_) / spacing_, begin = first_ + i * spacing_;
     if (start == begin) return endings_[i];
     if (std::exchange(filled_, i) != i) {
       while (std::ssize(between_) < spacing_) between_.emplace_back(d_, k_);
       const Stretch<V>* later = &endings_[i + 1];
-      for (long row = std::min(middle_, begin + spacing_) - 1; row > begin; row--) {
+      for (Index row = std::min(middle_, begin + spacing_) - 1; row > begin; row--) {
         between_[row - begin].assign(*later);
         add(row, between_[row - begin]);
         later = &between_[row - begin];
@@ -355,7 +355,7 @@ class Filter {
     return between_[start - begin];
   }
 
-  void add(long t, Stretch<V>& to) {
+  void add(Index t, Stretch<V>& to) {
     Tally<V> tally;
     if constexpr (kLanes<V> > 1)
       a_.data.load(members_, t, 1, row_, tally);
@@ -373,18 +373,18 @@ class Filter {
     if (!any(factor != 1)) return;
     Triangle<V>& form = stretch.form;
     const V root = sqrt(factor);
-    for (long i = 0; i < d_; i++) scale_row(form.top[i], i, d_ + k_, root);
+    for (Index i = 0; i < d_; i++) scale_row(form.top[i], i, d_ + k_, root);
     scale_row(form.rss.data(), 0, k_, factor);
     scale_row(stretch.norms.data(), 0, d_ + k_, factor);
     stretch.count *= factor;
     stretch.log_weight *= factor;
     // A pivot that is no longer renewed decays for ever. Drop it before its square underflows.
     bool gone = false;
-    for (long j = 0; j < d_; j++) gone |= any((form.top[j][j] > 0) & (form.top[j][j] < 1e-140));
+    for (Index j = 0; j < d_; j++) gone |= any((form.top[j][j] > 0) & (form.top[j][j] < 1e-140));
     if (!gone) return;
     Matrix<V> rows(d_, d_ + k_);
-    for (long i = 0; i < d_; i++)
-      for (long j = 0; j < d_ + k_; j++)
+    for (Index i = 0; i < d_; i++)
+      for (Index j = 0; j < d_ + k_; j++)
         rows[i][j] = abs(form.top[i][j]) < 1e-130 ? V{} : form.top[i][j];
     form.top.clear();
     reflector_.absorb(form, rows, d_, a_.step_constants.rank_tolerance);
@@ -395,22 +395,22 @@ class Filter {
     recent_.elapsed += steps * nan_unless<V>(is_duration(steps));
     recent_.log_weight -= 2 * step_.widen(recent_.form.top, d_ + k_, steps);
     const V cancelled = step_.cancelled * start_.sigma;
-    for (long c = 0; c < k_; c++) recent_.norms[d_ + c] += cancelled * cancelled;
+    for (Index c = 0; c < k_; c++) recent_.norms[d_ + c] += cancelled * cancelled;
     if (!step_.shifts) return;
     start_.centred = false;
-    for (long i = 0; i < d_; i++)
-      for (long c = 0; c < k_; c++)
+    for (Index i = 0; i < d_; i++)
+      for (Index c = 0; c < k_; c++)
         start_.mean[i][c] += steps == 0 ? V{} : steps * step_.mean[i][c];
   }
 
   const FilterArguments& a_;
-  const long d_, k_;
+  const Index d_, k_;
   Members<V> members_;
   Start<V> start_;
-  Stretch<V> recent_, faded_;    // the first holds the prior
-  long first_ = 0, middle_ = 0;  // the first rows of the last block, and of `recent_`
-  const long spacing_;           // of the rows at which the kept endings begin
-  long filled_ = -1;             // the ending after which `between_` holds the next ones
+  Stretch<V> recent_, faded_;     // the first holds the prior
+  Index first_ = 0, middle_ = 0;  // the first rows of the last block, and of `recent_`
+  const Index spacing_;           // of the rows at which the kept endings begin
+  Index filled_ = -1;             // the ending after which `between_` holds the next ones
   std::vector<Stretch<V>> endings_, between_;
   Step<V> step_;
   Reflector<V> reflector_;

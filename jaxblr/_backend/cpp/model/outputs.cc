@@ -15,20 +15,20 @@
 namespace jaxblr::INSTRUCTION_SET {
 namespace {
 
-constexpr long kTileColumns = 24;  // whole tiles of a product, for every width of a vector
+constexpr Index kTileColumns = 24;  // whole tiles of a product, for every width of a vector
 
 // A number for each output of each member, which blocks write as they do a result.
 class PerOutput {
  public:
   Field field;
 
-  PerOutput(long members, long k) : values_(new double[members * k]) {
+  PerOutput(Index members, Index k) : values_(new double[members * k]) {
     field.present = true;
     field.high = values_.get();
     field.size = field.stride = k;
   }
 
-  double* operator[](long member) const { return values_.get() + member * field.size; }
+  double* operator[](Index member) const { return values_.get() + member * field.size; }
 
  private:
   std::unique_ptr<double[]> values_;
@@ -54,7 +54,7 @@ class CarefulFactor {
 
   static Solver<double> solver(const Triangle<double>& form) {
     Solver<double> solver(form.d);
-    for (long i = 0; i < form.d; i++) std::copy_n(form.top[i], form.d, solver.R[i]);
+    for (Index i = 0; i < form.d; i++) std::copy_n(form.top[i], form.d, solver.R[i]);
     solver.prepare();
     return solver;
   }
@@ -67,7 +67,7 @@ class CarefulFactor {
 // Take R from the reflections, and the squared norms of the columns of X from the rows.
 void adopt_reflections(const Orthonormal& basis, const KeptRows& rows, Triangle<double>& form,
                        Vector<double>& norms) {
-  for (long i = 0; i < form.d; i++) std::copy_n(basis.form.top[i], form.d, form.top[i]);
+  for (Index i = 0; i < form.d; i++) std::copy_n(basis.form.top[i], form.d, form.top[i]);
   form.dropped = basis.form.dropped;
   invert_diagonal(form.top, form.d, form.reciprocals.data());
   norms.clear();
@@ -79,9 +79,9 @@ struct BlockSolution {
   OutputPasses passes;
   Matrix<double> z, u;
   Vector<double> norms, rest, rss, statuses, spare;
-  std::vector<long> doubtful;
+  std::vector<Index> doubtful;
 
-  BlockSolution(const KeptRows& rows, long width)
+  BlockSolution(const KeptRows& rows, Index width)
       : passes(rows, width),
         z(rows.X.columns, width),
         u(z.rows, width),
@@ -92,20 +92,20 @@ struct BlockSolution {
         spare(width) {}
 
   // rss -= the squares of the columns of a solution.
-  void subtract_squares(const Matrix<double>& solution, long columns) {
+  void subtract_squares(const Matrix<double>& solution, Index columns) {
     spare.clear();
     add_squares<double>(solution.rows, 0, columns, solution, spare.data());
-    for (long c = 0; c < columns; c++) rss[c] -= spare[c];
+    for (Index c = 0; c < columns; c++) rss[c] -= spare[c];
   }
 
-  void doubt_all(long columns) {
+  void doubt_all(Index columns) {
     doubtful.resize(columns);
     std::iota(doubtful.begin(), doubtful.end(), 0);
   }
 
   // Move the first columns of `from` to the places of the doubtful outputs.
-  void place(long rows, View<double> from, View<double> to) const {
-    for (long i = 0; i < rows; i++)
+  void place(Index rows, View<double> from, View<double> to) const {
+    for (Index i = 0; i < rows; i++)
       for (size_t c = 0; c < doubtful.size(); c++) to[i][doubtful[c]] = from[i][c];
   }
 };
@@ -117,7 +117,7 @@ class BlockFit : Fit<double> {
     FitArguments design;  // the same with no outputs
     PerOutput evidences, statuses;
 
-    Arguments(const FitArguments& a, long members)
+    Arguments(const FitArguments& a, Index members)
         : whole(a), design(a), evidences(members, a.data.k), statuses(members, a.data.k) {
       design.data.k = design.outputs = 0;
     }
@@ -128,13 +128,13 @@ class BlockFit : Fit<double> {
     Vector<double> by_cholesky;
     struct Totals {
       Vector<double> rss, magnitude, offset;
-      explicit Totals(long width) : rss(width), magnitude(width), offset(width) {}
+      explicit Totals(Index width) : rss(width), magnitude(width), offset(width) {}
     } before, after;
     Vector<double> inherited, evidences;
     bool centred = false, has_mean = false;
     StudentDensity density;
 
-    Block(const KeptRows& rows, long width)
+    Block(const KeptRows& rows, Index width)
         : BlockSolution(rows, width),
           prior_mean(z.rows, width),
           mean(z.rows, width),
@@ -145,7 +145,7 @@ class BlockFit : Fit<double> {
           evidences(width) {}
   };
 
-  BlockFit(const Arguments& a, const KeptRows& rows, long member)
+  BlockFit(const Arguments& a, const KeptRows& rows, Index member)
       : Fit(a.design), all_(a), rows_(rows), member_(member, member + 1) {
     start_.read(member_, 0);
     start_.centred = false;
@@ -174,17 +174,17 @@ class BlockFit : Fit<double> {
 
   void read(const OutputBlock& block, Block& b) const {
     const PosteriorFields& start = a_.start;
-    const long columns = block.columns();
+    const Index columns = block.columns();
     rows_.read_rest(block, b.rest, b.spare);
     // A mean that all outputs share is still there from the last block, which was no narrower.
     if (std::exchange(b.has_mean, start.mean.shape.size() < 2 && start.mean.shared())) return;
-    block.for_parts(b.prior_mean, [&](const auto& members, long first, long count, auto part) {
+    block.for_parts(b.prior_mean, [&](const auto& members, Index first, Index count, auto part) {
       read_mean(members, start.mean, first, d_, count, part);
     });
     Mask<Vec> moved{};
-    for_vectors<double>(0, columns, [&](long c) {
+    for_vectors<double>(0, columns, [&](Index c) {
       Mask<Vec> valid = yes<Vec>();
-      for (long i = 0; i < d_; i++) {
+      for (Index i = 0; i < d_; i++) {
         valid &= is_finite(load(b.prior_mean[i] + c));
         moved |= load(b.prior_mean[i] + c) != 0;
       }
@@ -196,15 +196,15 @@ class BlockFit : Fit<double> {
     block.read(start.magnitude, b.before.magnitude);
     block.read(start.offset, b.before.offset);
     block.for_parts({b.inherited.data(), 0},
-                    [&](const auto& members, long first, long count, auto part) {
+                    [&](const auto& members, Index first, Index count, auto part) {
                       start.read_statuses(members, first, count, part.data);
                     });
   }
 
   void by_cholesky(const OutputBlock& block, Block& b) const {
-    const long columns = block.columns();
+    const Index columns = block.columns();
     b.passes.sum(block, b.z, b.norms);
-    for (long c = 0; c < columns; c++) b.rss[c] = b.norms[c] + b.rest[c];
+    for (Index c = 0; c < columns; c++) b.rss[c] = b.norms[c] + b.rest[c];
     whiten_sums(d_, XX_, b.centred ? nullptr : &b.prior_mean, columns, b.z, b.rss.data(), b.u);
     R_->transposed(b.u, columns);
     b.subtract_squares(b.u, columns);
@@ -212,7 +212,7 @@ class BlockFit : Fit<double> {
     std::fill_n(b.by_cholesky.data(), Matrix<double>::padded(columns), 1);
     judge_all(columns, b);
     b.doubtful.clear();
-    for (long c = 0; c < columns; c++)
+    for (Index c = 0; c < columns; c++)
       if (b.statuses[c] != kOk && b.statuses[c] != kInvalid) b.doubtful.push_back(c);
   }
 
@@ -223,7 +223,7 @@ class BlockFit : Fit<double> {
     R.plain(b.z, b.doubtful.size());
     b.place(d_, b.z, b.u);
     for (size_t i = 0; i < b.doubtful.size(); i++) {
-      const long c = b.doubtful[i];
+      const Index c = b.doubtful[i];
       b.rss[c] = b.spare[i] + b.rest[c] * start_.precision;
       b.by_cholesky[c] = 0;
     }
@@ -241,7 +241,7 @@ class BlockFit : Fit<double> {
     block.write(all_.statuses.field, b.statuses);
   }
 
-  void conclude(long member) const {
+  void conclude(Index member) const {
     const Members<double> to(member, member + 1);
     for (const Field* field : {&a_.post.factor, &a_.saved.factor})
       if (*field && member != member_.index[0]) copy_factor(*field, member);
@@ -255,17 +255,17 @@ class BlockFit : Fit<double> {
       Triangle<double> prior(d_, 0);
       begin(prior);
       return Orthonormal(std::move(prior), rows_.n, limits_.rank_tolerance,
-                         [&](long first, long count, View<double> to) {
+                         [&](Index first, Index count, View<double> to) {
                            start_.whiten({rows_.X, first}, count, 0, to);
                          });
     });
   }
 
-  void judge_all(long columns, Block& b) const {
-    fill<double>(d_, columns, b.mean, [&](long i, long c) { return load(b.prior_mean[i] + c); });
+  void judge_all(Index columns, Block& b) const {
+    fill<double>(d_, columns, b.mean, [&](Index i, Index c) { return load(b.prior_mean[i] + c); });
     start_.T.add_applied(b.u, columns, b.mean);
     const Solved solved{d_, b.centred ? nullptr : &b.prior_mean, b.u, b.mean};
-    for_vectors<double>(0, columns, [&](long c) {
+    for_vectors<double>(0, columns, [&](Index c) {
       const Vec earlier = load(&b.before.magnitude[c]);
       Outcome<Vec> fit{.rss = load(&b.before.rss[c]),
                        .magnitude = earlier * earlier,
@@ -281,7 +281,7 @@ class BlockFit : Fit<double> {
     });
   }
 
-  void copy_factor(const Field& field, long member) const {
+  void copy_factor(const Field& field, Index member) const {
     auto copy = [&](auto* data) {
       std::copy_n(data + member_.index[0] * field.size, field.size, data + member * field.size);
     };
@@ -306,14 +306,14 @@ class BlockSummary : Summarize<double> {
     SummaryArguments design;  // the same with no outputs
     PerOutput statuses;
 
-    Arguments(const SummaryArguments& a, long members)
+    Arguments(const SummaryArguments& a, Index members)
         : whole(a), design(a), statuses(members, a.data.k) {
       design.data.k = 0;
     }
   };
   using Block = BlockSolution;
 
-  BlockSummary(const Arguments& a, const KeptRows& rows, long)
+  BlockSummary(const Arguments& a, const KeptRows& rows, Index)
       : Summarize(a.design), all_(a), rows_(rows) {}
 
   // It returns whether any output can trust the factor.
@@ -337,23 +337,23 @@ class BlockSummary : Summarize<double> {
   void read(const OutputBlock& block, Block& b) const { rows_.read_rest(block, b.rest, b.spare); }
 
   void by_cholesky(const OutputBlock& block, Block& b) const {
-    const long columns = block.columns();
+    const Index columns = block.columns();
     b.passes.sum(block, b.z, b.norms);
     R_->transposed(b.z, columns);
     std::copy_n(b.norms.data(), columns, b.rss.data());
     b.subtract_squares(b.z, columns);
-    fill<double>(d_, columns, b.u, [&](long i, long c) { return load(b.z[i] + c); });
+    fill<double>(d_, columns, b.u, [&](Index i, Index c) { return load(b.z[i] + c); });
     R_->plain(b.u, columns);
-    for_vectors<double>(0, columns, [&](long c) {
+    for_vectors<double>(0, columns, [&](Index c) {
       const Vec norm = load(&b.norms[c]), status = a_.limits.column_status(Vec{}, norm);
       Vec magnitude = norm;
-      for (long j = 0; j < d_; j++) magnitude += norms_[j] * load(b.u[j] + c) * load(b.u[j] + c);
+      for (Index j = 0; j < d_; j++) magnitude += norms_[j] * load(b.u[j] + c) * load(b.u[j] + c);
       const Mask<Vec> accurate =
           a_.limits.keeps_residual(splat<Vec>(error_), magnitude, load(&b.rss[c]));
       store(&b.statuses[c], worst(status, yes<Vec>(), yes<Vec>(), accurate));
     });
     b.doubtful.clear();
-    for (long c = 0; c < columns; c++)
+    for (Index c = 0; c < columns; c++)
       if (b.statuses[c] == kIllConditioned) b.doubtful.push_back(c);
   }
 
@@ -361,7 +361,7 @@ class BlockSummary : Summarize<double> {
     const auto& [basis, R] = careful();
     if (!R_) return b.passes.project(block, b.doubtful, basis, nullptr, 1, b.z, b.rss, b.norms);
     // z must belong to the factor that is stored, so it is that factor times the minimiser.
-    const long count = b.doubtful.size();
+    const Index count = b.doubtful.size();
     b.passes.project(block, b.doubtful, basis, nullptr, 1, b.u, b.spare, b.norms);
     b.place(1, {b.spare.data(), 0}, {b.rss.data(), 0});
     R.plain(b.u, count);
@@ -371,11 +371,11 @@ class BlockSummary : Summarize<double> {
   }
 
   void write(const OutputBlock& block, Block& b) const {
-    for_vectors<double>(0, block.columns(), [&](long c) {
+    for_vectors<double>(0, block.columns(), [&](Index c) {
       const Vec rest = load(&b.rest[c]);
       const Vec status = a_.limits.column_status(splat<Vec>(common_), load(&b.norms[c]) + rest);
       const Vec spoil = nan_unless<Vec>(status != kInvalid);
-      for (long i = 0; i < d_; i++) store(b.z[i] + c, load(b.z[i] + c) * spoil);
+      for (Index i = 0; i < d_; i++) store(b.z[i] + c, load(b.z[i] + c) * spoil);
       store(&b.rss[c], sqrt(load(&b.rss[c]) + rest) * spoil);
       store(&b.statuses[c], status);
     });
@@ -389,13 +389,13 @@ class BlockSummary : Summarize<double> {
   }
 
   // See `reduction._kept`.
-  void conclude(long member) const {
+  void conclude(Index member) const {
     const Members<double> to(member, member + 1);
     const SummaryFields& out = a_.summary;
-    const long k = all_.whole.data.k;
+    const Index k = all_.whole.data.k;
     const double *each = all_.statuses[member], status = *std::max_element(each, each + k);
     const bool kept = status != kInvalid || best_status(each, k) == kOk;
-    for (long c = 0; c < k && status == kInvalid; c++) {
+    for (Index c = 0; c < k && status == kInvalid; c++) {
       if (each[c] != kIllConditioned) continue;
       to.write(out.residual, kNaN, c);
       for (const Field* z : {&out.z, &a_.saved.z}) to.write_column(*z, c, k, d_, &kNaN, 0);
@@ -413,8 +413,8 @@ class BlockSummary : Summarize<double> {
   const CarefulFactor::Parts& careful() {
     return careful_.get([&] {
       return Orthonormal(Triangle<double>(d_, 0), rows_.n, a_.limits.rank_tolerance,
-                         [&](long first, long count, View<double> to) {
-                           for (long i = 0; i < count; i++)
+                         [&](Index first, Index count, View<double> to) {
+                           for (Index i = 0; i < count; i++)
                              std::copy_n(rows_.X[first + i], d_, to[i]);
                          });
     });
@@ -431,18 +431,18 @@ class BlockSummary : Summarize<double> {
 
 // How the outputs of a call are cut into blocks. It depends on the shapes alone.
 struct BlockPlan {
-  long k, members;  // of those that share one factor
-  long step;        // the outputs or the members of each block
+  Index k, members;  // of those that share one factor
+  Index step;        // the outputs or the members of each block
 
   // There is none if the outputs are too few to repay a float64 copy of X, or to keep as many
   // threads busy as stretches of the rows would. `same_start` says that members differ only in y.
   static std::optional<BlockPlan> of(const Call& call, const Data& data, bool same_start) {
-    const long n = data.total_rows(), d = data.d, k = data.k;
+    const Index n = data.total_rows(), d = data.d, k = data.k;
     if (k * call.members < 2 * kTileColumns) return {};
-    const long least = std::max({2 * kTileColumns, 2 * d, 6 * stretches(n, d)});
-    const long most = d >= kLargeSize ? 40 : std::clamp<long>(800 / d, 4, 10);
-    auto width = [&](long outputs) {
-      return kTileColumns * std::clamp<long>(outputs / (8 * kTileColumns), 1, most);
+    const Index least = std::max({2 * kTileColumns, 2 * d, 6 * stretches(n, d)});
+    const Index most = d >= kLargeSize ? 40 : std::clamp<Index>(800 / d, 4, 10);
+    auto width = [&](Index outputs) {
+      return kTileColumns * std::clamp<Index>(outputs / (8 * kTileColumns), 1, most);
     };
     const bool shared = same_start && call.members > 1 && data.shares_X();
     if (shared && k < 256 / kWidth && k * call.members >= least && d > 4)
@@ -451,10 +451,10 @@ struct BlockPlan {
     return BlockPlan{k, 1, width(k)};
   }
 
-  long blocks() const { return ceil_div(members > 1 ? members : k, step); }
-  long width() const { return members > 1 ? step * k : step; }
+  Index blocks() const { return ceil_div(members > 1 ? members : k, step); }
+  Index width() const { return members > 1 ? step * k : step; }
 
-  OutputBlock block(long member, long i) const {
+  OutputBlock block(Index member, Index i) const {
     if (members > 1) return {k, true, i * step, std::min(members, (i + 1) * step), 0, k};
     return {k, false, member, member + 1, i * step, std::min(k, (i + 1) * step)};
   }
@@ -463,7 +463,7 @@ struct BlockPlan {
 // Job is BlockFit or BlockSummary.
 template <class Job>
 void solve_blocks(const typename Job::Arguments& a, const Limits& limits, const BlockPlan& plan,
-                  long member, bool cholesky, const Threads& threads) {
+                  Index member, bool cholesky, const Threads& threads) {
   const KeptRows rows(a.whole.data, limits, member);
   Job job(a, rows, member);
   if (cholesky) {
@@ -484,7 +484,7 @@ void solve_blocks(const typename Job::Arguments& a, const Limits& limits, const 
 
   const double d = rows.X.columns, work = (rows.n + d) * (d + 16) / 8 * plan.k * plan.members;
   threads.run(plan.blocks(), work, [&] {
-    return [&, b = typename Job::Block(rows, plan.width())](long i) mutable {
+    return [&, b = typename Job::Block(rows, plan.width())](Index i) mutable {
       const OutputBlock block = plan.block(member, i);
       job.read(block, b);
       if (cholesky)
@@ -496,7 +496,7 @@ void solve_blocks(const typename Job::Arguments& a, const Limits& limits, const 
     };
   });
   for_ranges(threads, plan.members, 200 + d * d / 2, 1, [&] {
-    return [&](long first, long last) {
+    return [&](Index first, Index last) {
       for (; first < last; first++) job.conclude(member + first);
     };
   });
@@ -508,10 +508,10 @@ bool run_blocks(const Call& call, const auto& arguments, const Limits& limits, b
   const auto plan = BlockPlan::of(call, arguments.data, same_start);
   if (!plan) return false;
   const typename Job::Arguments a(arguments, call.members);
-  const long factors = call.members / plan->members;
+  const Index factors = call.members / plan->members;
   const Threads& inner = threads_within(call, factors);
   call.threads.run(factors, kInf, [&] {
-    return [&](long member) { solve_blocks<Job>(a, limits, *plan, member, cholesky, inner); };
+    return [&](Index member) { solve_blocks<Job>(a, limits, *plan, member, cholesky, inner); };
   });
   return true;
 }

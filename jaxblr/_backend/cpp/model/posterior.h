@@ -28,14 +28,14 @@ class Describe {
         cov_(a.quantity == Quantity::cov ? post_.d : 1, post_.d),
         row_(post_.d) {}
 
-  void operator()(const Members<V>& members, long block = 0) {
+  void operator()(const Members<V>& members, Index block = 0) {
     if (a_.quantity == Quantity::dof && block) return;
     post_.read(members, block, a_.quantity == Quantity::mean);
-    const long d = post_.d, k = post_.k;
+    const Index d = post_.d, k = post_.k;
     if (a_.quantity == Quantity::dof) return members.write(a_.result, post_.dof);
     if (a_.quantity == Quantity::cov) return write_covariances(members);
     if (a_.quantity == Quantity::sigma_y) {
-      for (long c = 0; c < k; c++) post_.sigma[c] *= post_.spread[c];
+      for (Index c = 0; c < k; c++) post_.sigma[c] *= post_.spread[c];
       return members.write(a_.result, post_.first, k, post_.sigma.data());
     }
     if (a_.quantity != Quantity::mean) find_scales(members);
@@ -45,22 +45,22 @@ class Describe {
  private:
   // The scales or the SDs. They take the place of the means.
   void find_scales(const Members<V>& members) {
-    for (long factor = 0; factor < post_.factors; factor++) {
+    for (Index factor = 0; factor < post_.factors; factor++) {
       unit_covariance(members, factor);
-      for_vectors<V>(0, post_.d, [&](long j) { store(&row_[j], sqrt(load(cov_[0] + j))); });
+      for_vectors<V>(0, post_.d, [&](Index j) { store(&row_[j], sqrt(load(cov_[0] + j))); });
       if (post_.outputs == 1)
         spread_out<V>(factor);
       else
-        for_vectors<V>(0, post_.k, [&](long c) { spread_out<Vec>(c); });
+        for_vectors<V>(0, post_.k, [&](Index c) { spread_out<Vec>(c); });
     }
   }
 
   // From the scales at unit spread, for the output c or for a vector of outputs.
   template <class W>
-  void spread_out(long c) {
+  void spread_out(Index c) {
     const W spread = load_as<W>(&post_.spread[c]);
     const W wider = a_.quantity == Quantity::std ? inflate(spread, post_.dof - W{}, true) : spread;
-    for (long j = 0; j < post_.d; j++) {
+    for (Index j = 0; j < post_.d; j++) {
       // A pinned weight has the SD 0 even where the others' are infinite.
       const W unit = row_[j] - W{}, value = unit * (unit == 0 ? spread : wider);
       std::memcpy(post_.mean[j] + c, &value, sizeof value);
@@ -68,12 +68,12 @@ class Describe {
   }
 
   void write_covariances(const Members<V>& members) {
-    const long d = post_.d;
-    for (long c = 0; c < post_.k; c++) {
+    const Index d = post_.d;
+    for (Index c = 0; c < post_.k; c++) {
       const V spread = post_.spread[c];
       if (c % post_.outputs == 0) unit_covariance(members, c / post_.outputs);
-      for (long i = 0; i < d; i++) {
-        for (long j = 0; j < d; j++)
+      for (Index i = 0; i < d; i++) {
+        for (Index j = 0; j < d; j++)
           row_[j] = inflate(cov_[i][j] * spread * spread, post_.dof, false);
         members.write(a_.result, ((post_.first + c) * d + i) * d, d, row_.data());
       }
@@ -81,13 +81,13 @@ class Describe {
   }
 
   // The covariance at unit spread, or only its diagonal.
-  void unit_covariance(const Members<V>& members, long factor) {
-    const long d = post_.d;
+  void unit_covariance(const Members<V>& members, Index factor) {
+    const Index d = post_.d;
     if (!post_.read_factor(members, factor)) return;
     root_.clear();
     cov_.clear();
     if (post_.T.full) transpose<V>(d, d, post_.T.root, root_);
-    for (long i = 0; i < d && !post_.T.full; i++) root_[i][i] = post_.T.diagonal[i];
+    for (Index i = 0; i < d && !post_.T.full; i++) root_[i][i] = post_.T.diagonal[i];
     solve_transposed<V>(post_.R, post_.reciprocals.data(), d, root_, d);
     if (a_.quantity == Quantity::cov)
       add_product<V>(d, d, d, root_, root_, cov_);
@@ -123,23 +123,23 @@ class Sample {
         count_(a.normal.size / (post_.d * post_.all)),
         group_(kLanes<V> == 1 && post_.outputs >= 2 * kWidth ? 48 : 1),
         normal_(group_ > 1 ? post_.d : 0, kWidth),
-        t_(post_.d, group_ * std::clamp<long>(count_, 1, group_ > 1 ? kWidth : 64)),
+        t_(post_.d, group_ * std::clamp<Index>(count_, 1, group_ > 1 ? kWidth : 64)),
         offsets_(post_.d, t_.columns),
         w_(std::max(post_.d, group_)) {}
 
-  void operator()(const Members<V>& members, long block = 0) {
+  void operator()(const Members<V>& members, Index block = 0) {
     post_.read(members, block);
-    const long d = post_.d, most = t_.columns / group_;
-    for (long c = 0; c < post_.k; c += group_) {
+    const Index d = post_.d, most = t_.columns / group_;
+    for (Index c = 0; c < post_.k; c += group_) {
       if (c % post_.outputs == 0) post_.read_factor(members, c / post_.outputs);
-      const long outputs = std::min(group_, post_.k - c);
-      for (long first = 0; first < count_; first += most) {
-        const long n = std::min(most, count_ - first);
+      const Index outputs = std::min(group_, post_.k - c);
+      for (Index first = 0; first < count_; first += most) {
+        const Index n = std::min(most, count_ - first);
         read_normals(members, post_.first + c, outputs, first, n);
         solve<V>(post_.R, post_.reciprocals.data(), d, t_, n * group_);
         offsets_.clear();
         post_.T.add_applied(t_, n * group_, offsets_);
-        for (long i = 0; i < n; i++)
+        for (Index i = 0; i < n; i++)
           write(members, c, outputs, first + i, {offsets_, 0, i * group_});
       }
     }
@@ -147,22 +147,22 @@ class Sample {
 
  private:
   // Draw i of the group's output c goes to the column i * group + c.
-  void read_normals(const Members<V>& members, long output, long outputs, long first, long n) {
-    const long d = post_.d;
-    for (long c = 0; c < outputs; c++) {
-      const long from = (output + c) * d * count_ + first;
+  void read_normals(const Members<V>& members, Index output, Index outputs, Index first, Index n) {
+    const Index d = post_.d;
+    for (Index c = 0; c < outputs; c++) {
+      const Index from = (output + c) * d * count_ + first;
       members.read_columns(a_.normal, from, count_, d, n, group_ > 1 ? normal_ : t_);
-      for (long j = 0; j < normal_.rows; j++)
-        for (long i = 0; i < n; i++) t_[j][i * group_ + c] = normal_[j][i];
+      for (Index j = 0; j < normal_.rows; j++)
+        for (Index i = 0; i < n; i++) t_[j][i * group_ + c] = normal_[j][i];
     }
   }
 
   // One draw of some outputs from c on.
-  void write(const Members<V>& members, long c, long outputs, long draw, View<V> offsets) {
-    const long d = post_.d, all = post_.all, output = post_.first + c;
+  void write(const Members<V>& members, Index c, Index outputs, Index draw, View<V> offsets) {
+    const Index d = post_.d, all = post_.all, output = post_.first + c;
     V* spread = w_.data();
     if (a_.log_ratio) members.read(a_.log_ratio, draw * all + output, outputs, spread);
-    for (long i = 0; i < outputs; i++) {
+    for (Index i = 0; i < outputs; i++) {
       const V log_ratio = a_.log_ratio ? spread[i] : V{};
       spread[i] = post_.spread[c + i];
       for (int l = 0; l < kLanes<V> && any(log_ratio != 0); l++)
@@ -170,10 +170,10 @@ class Sample {
     }
     if (group_ == 1) {
       const V only = spread[0];
-      for (long j = 0; j < d; j++) w_[j] = post_.mean[j][c] + only * offsets[j][0];
+      for (Index j = 0; j < d; j++) w_[j] = post_.mean[j][c] + only * offsets[j][0];
       return members.write_column(a_.draws, draw * d * all + output, all, d, w_.data());
     }
-    fill<V>(d, outputs, offsets, [&](long j, long i) {
+    fill<V>(d, outputs, offsets, [&](Index j, Index i) {
       return load(post_.mean[j] + c + i) + load(spread + i) * load(offsets[j] + i);
     });
     members.write_columns(a_.draws, draw * d * all + output, all, d, outputs, offsets);
@@ -181,7 +181,7 @@ class Sample {
 
   const SampleArguments& a_;
   Factored<V> post_;
-  const long count_, group_;  // the draws of each output, and the outputs that are drawn together
+  const Index count_, group_;  // the draws of each output, and the outputs that are drawn together
   Matrix<V> normal_, t_, offsets_;
   Vector<V> w_;
 };
@@ -206,8 +206,8 @@ inline void interval(const Call& call) {
   const Field tails = call.argument<Field>(1);
   for_ranges(call.threads, call.members, 100 + 4.0 * in.mean.size, 1, [&] {
     // The members of a batch have few distinct degrees of freedom, and a quantile is costly.
-    return [&, known = std::unordered_map<double, double>(), known_tail = kNaN](long first,
-                                                                                long last) mutable {
+    return [&, known = std::unordered_map<double, double>(), known_tail = kNaN](
+               Index first, Index last) mutable {
       for (; first < last; first++) {
         const Members<double> member(first, last);
         const double tail = member.read(tails), dof = member.read(in.dof);
@@ -222,13 +222,13 @@ inline void interval(const Call& call) {
             entry->second = dof < kInf ? student_quantile(tail, dof) : normal_quantile(tail);
           quantile = entry->second;
         }
-        constexpr long kBlock = 256;
+        constexpr Index kBlock = 256;
         double lower[kBlock], upper[kBlock];
-        for (long from = 0; from < in.mean.size; from += kBlock) {
-          const long count = std::min(kBlock, in.mean.size - from);
+        for (Index from = 0; from < in.mean.size; from += kBlock) {
+          const Index count = std::min(kBlock, in.mean.size - from);
           member.read(in.mean, from, count, lower);
           member.read(in.scale, from, count, upper);
-          for (long i = 0; i < count; i++) {
+          for (Index i = 0; i < count; i++) {
             const double half = upper[i] == 0 && std::isinf(quantile) ? 0 : quantile * upper[i];
             upper[i] = lower[i] + half;
             lower[i] -= half;

@@ -22,11 +22,11 @@ struct NewRows {
   Matrix<V> X, whitened, means;
   Vector<V> stored, weights, spoil, variances, scales, latent;
 
-  NewRows(long d, long k, long m)
-      : X(d, std::clamp<long>(m, 1,
-                              kLanes<V> > 1     ? 16
-                              : d >= kLargeSize ? 192
-                                                : 96)),
+  NewRows(Index d, Index k, Index m)
+      : X(d, std::clamp<Index>(m, 1,
+                               kLanes<V> > 1     ? 16
+                               : d >= kLargeSize ? 192
+                                                 : 96)),
         whitened(d, X.columns),
         means(k, X.columns),
         stored(X.columns * std::max(d, k)),
@@ -37,16 +37,16 @@ struct NewRows {
         latent(X.columns) {}
 
   // Read `count` rows, and set `spoil` to NaN for the bad ones and to 0 for the rest.
-  void read(const Members<V>& members, const Field& rows, const Field& given, long first,
-            long count) {
-    const long d = X.rows;
+  void read(const Members<V>& members, const Field& rows, const Field& given, Index first,
+            Index count) {
+    const Index d = X.rows;
     members.read(rows, first * d, count * d, stored.data());
     transpose<V>(count, d, {stored.data(), d}, X);
     if (given) members.read(given, first, count, weights.data());
-    for_vectors<V>(0, count, [&](long c) {
+    for_vectors<V>(0, count, [&](Index c) {
       const Vec weight = given ? load(&weights[c]) : splat<Vec>(1);
       Vec bad = (weight >= 0) & is_finite(weight) ? Vec{} : splat<Vec>(kNaN);
-      for (long j = 0; j < d; j++) {
+      for (Index j = 0; j < d; j++) {
         Vec x = load(X[j] + c);
         if (given) store(X[j] + c, x = ((weight == 0) & !is_finite(x)) ? Vec{} : x);
         bad += x * 0;
@@ -67,23 +67,23 @@ class Predict {
         along_outputs_(kLanes<V> == 1 && post_.outputs >= 2 * kWidth),
         rows_(new_rows()) {}
 
-  void operator()(const Members<V>& members, long block = 0) {
+  void operator()(const Members<V>& members, Index block = 0) {
     post_.read(members, block);
     V spoil{};
-    for (long factor = 0; factor < post_.factors; factor++) {
+    for (Index factor = 0; factor < post_.factors; factor++) {
       post_.read_factor(members, factor);
-      const long length = (post_.d < 64 ? 16 : 1) * rows_.X.columns, tasks = ceil_div(m_, length);
+      const Index length = (post_.d < 64 ? 16 : 1) * rows_.X.columns, tasks = ceil_div(m_, length);
       if (kLanes<V> > 1 || tasks <= 1) {
         spoil += predict(members, factor, rows_, 0, m_);
         continue;
       }
       Vector<V> spoils(tasks);
       a_.threads.run(tasks, kInf, [&] {
-        return [&, rows = new_rows()](long i) mutable {
+        return [&, rows = new_rows()](Index i) mutable {
           spoils[i] = predict(members, factor, rows, i * length, std::min(m_, (i + 1) * length));
         };
       });
-      for (long i = 0; i < tasks; i++) spoil += spoils[i];
+      for (Index i = 0; i < tasks; i++) spoil += spoils[i];
     }
     if (block) return;
     members.write(a_.result.dof, post_.dof);
@@ -99,18 +99,19 @@ class Predict {
   }
 
   // Write the predictions for a range of rows, and return NaN if any of them is bad.
-  V predict(const Members<V>& members, long factor, NewRows<V>& rows, long first, long last) const {
-    const long d = post_.d, outputs = post_.outputs;
+  V predict(const Members<V>& members, Index factor, NewRows<V>& rows, Index first,
+            Index last) const {
+    const Index d = post_.d, outputs = post_.outputs;
     V spoil{};
     for (; first < last; first += rows.X.columns) {
-      const long count = std::min(rows.X.columns, last - first);
+      const Index count = std::min(rows.X.columns, last - first);
       rows.read(members, a_.X, a_.weights, first, count);
-      for (long i = 0; i < count; i++) spoil += rows.spoil[i];
+      for (Index i = 0; i < count; i++) spoil += rows.spoil[i];
       post_.whiten(rows.X, count, rows.whitened);
       std::copy_n(rows.spoil.data(), count, rows.variances.data());
       add_squares<V>(d, 0, count, rows.whitened, rows.variances.data());
       const V noise = post_.sigma[factor] * post_.sigma[factor];
-      for_vectors<V>(0, count, [&](long i) {
+      for_vectors<V>(0, count, [&](Index i) {
         const Vec variance = load(&rows.variances[i]), weight = load(&rows.weights[i]);
         store(&rows.scales[i], sqrt(a_.weights ? variance + noise / (weight == 0 ? Vec{} : weight)
                                                : variance + noise));
@@ -120,31 +121,32 @@ class Predict {
         write_along_outputs(members, rows, first, count);
         continue;
       }
-      for (long c = 0; c < outputs; c++) std::copy_n(rows.spoil.data(), count, rows.means[c]);
+      for (Index c = 0; c < outputs; c++) std::copy_n(rows.spoil.data(), count, rows.means[c]);
       add_product<V>(outputs, count, d, {post_.mean, 0, factor}, rows.X, rows.means);
       write(members, a_.result.mean, factor, rows, first, count,
-            [&](long i, long c) { return rows.means[c][i]; });
+            [&](Index i, Index c) { return rows.means[c][i]; });
       write(members, a_.result.scale, factor, rows, first, count,
-            [&](long i, long c) { return rows.scales[i] * post_.spread[factor + c]; });
+            [&](Index i, Index c) { return rows.scales[i] * post_.spread[factor + c]; });
       write(members, a_.result.latent_scale, factor, rows, first, count,
-            [&](long i, long c) { return rows.latent[i] * post_.spread[factor + c]; });
+            [&](Index i, Index c) { return rows.latent[i] * post_.spread[factor + c]; });
     }
     return spoil;
   }
 
   // Here `rows.means` holds a few rows of each result in turn, as they are stored.
-  void write_along_outputs(const Members<V>& members, NewRows<V>& rows, long first,
-                           long count) const {
-    const long k = post_.k, all = post_.all;
+  void write_along_outputs(const Members<V>& members, NewRows<V>& rows, Index first,
+                           Index count) const {
+    const Index k = post_.k, all = post_.all;
     Matrix<V>& strip = rows.means;
-    for (long top = 0; top < count; top += strip.rows) {
-      const long height = std::min(strip.rows, count - top);
-      const long from = (first + top) * all + post_.first;
-      fill<V>(height, k, strip, [&](long i, long) { return rows.spoil[top + i] - Vec{}; });
+    for (Index top = 0; top < count; top += strip.rows) {
+      const Index height = std::min(strip.rows, count - top);
+      const Index from = (first + top) * all + post_.first;
+      fill<V>(height, k, strip, [&](Index i, Index) { return rows.spoil[top + i] - Vec{}; });
       add_product<V>(height, k, post_.d, {rows.X, 0, top}, post_.mean, strip);
       members.write_columns(a_.result.mean, from, all, height, k, strip);
       auto write_scaled = [&](const Field& field, const V* unit) {
-        fill<V>(height, k, strip, [&](long i, long c) { return unit[i] * load(&post_.spread[c]); });
+        fill<V>(height, k, strip,
+                [&](Index i, Index c) { return unit[i] * load(&post_.spread[c]); });
         members.write_columns(field, from, all, height, k, strip);
       };
       write_scaled(a_.result.scale, &rows.scales[top]);
@@ -152,20 +154,20 @@ class Predict {
     }
   }
 
-  void write(const Members<V>& members, const Field& field, long factor, NewRows<V>& rows,
-             long first, long count, auto value) const {
-    const long k = post_.k;
+  void write(const Members<V>& members, const Field& field, Index factor, NewRows<V>& rows,
+             Index first, Index count, auto value) const {
+    const Index k = post_.k;
     if (post_.factors > 1) {
-      for (long i = 0; i < count; i++) members.write(field, value(i, 0), (first + i) * k + factor);
+      for (Index i = 0; i < count; i++) members.write(field, value(i, 0), (first + i) * k + factor);
       return;
     }
-    for (long c = 0; c < k; c++)
-      for (long i = 0; i < count; i++) rows.stored[i * k + c] = value(i, c);
+    for (Index c = 0; c < k; c++)
+      for (Index i = 0; i < count; i++) rows.stored[i * k + c] = value(i, c);
     members.write(field, first * k, count * k, rows.stored.data());
   }
 
   const PredictArguments& a_;
-  const long m_;
+  const Index m_;
   Factored<V> post_;
   const bool along_outputs_;  // whether the loops run along the outputs, and not the rows
   NewRows<V> rows_;
@@ -173,7 +175,7 @@ class Predict {
 
 inline void predict(const Call& call) {
   const Field X = call.argument<Field>(1);
-  const long m = X.shape[0], d = X.shape[1];
+  const Index m = X.shape[0], d = X.shape[1];
   const PredictArguments a{call.argument<PosteriorFields>(0), X, call.argument<Field>(2),
                            call.result<PredictiveFields>(), threads_within(call, call.members)};
   for_output_blocks<Predict>(call, a, 100 + (m + 8.0) * (10 + d * (d + 16.0) / 16),

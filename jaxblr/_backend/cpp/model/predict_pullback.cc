@@ -37,7 +37,7 @@ class PredictPullback {
         spread_bar_(k_),
         sigma_bar_(k_),
         weights_bar_(rows_.X.columns) {
-    for (long factor = 0; factor < post_.factors; factor++) {
+    for (Index factor = 0; factor < post_.factors; factor++) {
       solvers_.emplace_back(d_);
       R_bars_.emplace_back(d_, d_);
     }
@@ -50,14 +50,14 @@ class PredictPullback {
          {&a_.given.mean, &a_.given.scale, &a_.given.latent_scale, &a_.given.dof})
       io.note(*field);
     post_.read(members);
-    for (long c = 0; c < k_; c++) {
+    for (Index c = 0; c < k_; c++) {
       if (!any(failed(c))) continue;
-      for (long j = 0; j < d_; j++) post_.mean[j][c] = failed(c) ? V{} : post_.mean[j][c];
+      for (Index j = 0; j < d_; j++) post_.mean[j][c] = failed(c) ? V{} : post_.mean[j][c];
       post_.spread[c] = failed(c) ? splat<V>(1) : post_.spread[c];
       if (post_.factors > 1) post_.sigma[c] = failed(c) ? splat<V>(1) : post_.sigma[c];
     }
     T_.read(members, a_.post.scale, a_.post.root);
-    for (long factor = 0; factor < post_.factors; factor++) {
+    for (Index factor = 0; factor < post_.factors; factor++) {
       packed_.read(members, a_.post.factor, factor, solvers_[factor].R);
       if (post_.factors > 1) solvers_[factor].stand_in(failed(factor));
       solvers_[factor].prepare();
@@ -68,15 +68,15 @@ class PredictPullback {
     scale_bar_.clear();
     spread_bar_.clear();
     sigma_bar_.clear();
-    for (long first = 0; first < m_; first += rows_.X.columns)
+    for (Index first = 0; first < m_; first += rows_.X.columns)
       pull_rows(members, io, first, std::min(rows_.X.columns, m_ - first));
 
     const V good = nan_unless<V>(post_.best < kImproper);
-    for (long factor = 0; factor < post_.factors && out.factor; factor++) {
+    for (Index factor = 0; factor < post_.factors && out.factor; factor++) {
       io.screen(d_, d_, R_bars_[factor]);
       packed_.write_cotangent(members, out.factor, factor, R_bars_[factor]);
     }
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       scale_row(mean_bar_[j], 0, k_, good);
       scale_bar_[j] = T_.flat(j) ? V{} : scale_bar_[j];
     }
@@ -88,7 +88,7 @@ class PredictPullback {
     // spread² = (noise_dof + rss) / dof, and dof = noise_dof + count - flat weights.
     const Mask<V> known = members.read(a_.post.noise_dof) == kInf;
     V count_bar = known ? V{} : io.read(a_.given.dof) * good, rss_total{};
-    for (long c = 0; c < k_; c++) {
+    for (Index c = 0; c < k_; c++) {
       const V spread = post_.spread[c];
       const V rss_bar = known ? V{} : spread_bar_[c] / (2 * spread * post_.dof);
       count_bar -= known ? V{} : rss_bar * spread * spread;
@@ -103,18 +103,18 @@ class PredictPullback {
 
  private:
   // Such an output gets finite stand-ins and no cotangents: see `failures.withheld`.
-  Mask<V> failed(long c) const { return failed_alone(post_.statuses[c], post_.best); }
+  Mask<V> failed(Index c) const { return failed_alone(post_.statuses[c], post_.best); }
 
-  void pull_rows(const Members<V>& members, const Cotangents<V>& io, long first, long count) {
+  void pull_rows(const Members<V>& members, const Cotangents<V>& io, Index first, Index count) {
     NewRows<V>& b = rows_;
     b.read(members, a_.X, a_.weights, first, count);
-    fill<V>(d_, count, b.X, [&](long i, long c) { return load(b.X[i] + c) + load(&b.spoil[c]); });
-    long row = 0;
+    fill<V>(d_, count, b.X, [&](Index i, Index c) { return load(b.X[i] + c) + load(&b.spoil[c]); });
+    Index row = 0;
     for (const Field* field : {&a_.given.mean, &a_.given.scale, &a_.given.latent_scale}) {
       members.read(*field, first * k_, count * k_, b.stored.data());
       transpose<V>(count, k_, {b.stored.data(), k_}, {given_, row});
-      for (long c = 0; c < k_; c++)
-        for (long i = 0; i < count && any(failed(c)); i++)
+      for (Index c = 0; c < k_; c++)
+        for (Index i = 0; i < count && any(failed(c)); i++)
           given_[row + c][i] = failed(c) ? V{} : given_[row + c][i];
       row += k_;
     }
@@ -123,7 +123,7 @@ class PredictPullback {
     add_plain_product<V>(d_, count, k_, post_.mean, given_, X_bar_);
     if (a_.post_bar.mean) products_.add(d_, k_, count, b.X, given_, mean_bar_);
 
-    for (long factor = 0; factor < post_.factors && (a_.given.scale || a_.given.latent_scale);
+    for (Index factor = 0; factor < post_.factors && (a_.given.scale || a_.given.latent_scale);
          factor++) {
       T_.adjoint(b.X, count, b.whitened);
       solvers_[factor].transposed(b.whitened, count);
@@ -131,12 +131,12 @@ class PredictPullback {
       add_squares<V>(d_, 0, count, b.whitened, b.variances.data());
       const V sigma = post_.sigma[factor];
       // From here on `variances` holds twice their cotangents.
-      for (long i = 0; i < count; i++) {
+      for (Index i = 0; i < count; i++) {
         const Mask<V> live = b.weights[i] != 0;
         const V noise = sigma * sigma / b.weights[i], variance = std::exchange(b.variances[i], V{});
         const V scale = sqrt(variance + noise),
                 latent = a_.given.latent_scale ? sqrt(variance) : V{};
-        for (long c = factor; c < factor + post_.outputs; c++) {
+        for (Index c = factor; c < factor + post_.outputs; c++) {
           const V scale_bar = given_[k_ + c][i], latent_bar = given_[2 * k_ + c][i];
           const V slope = live ? scale_bar * post_.spread[c] / scale : V{},
                   noise_share = live ? slope * noise : V{};
@@ -149,14 +149,14 @@ class PredictPullback {
         }
       }
       fill<V>(d_, count, a_rows_,
-              [&](long i, long c) { return load(&b.variances[c]) * load(b.whitened[i] + c); });
+              [&](Index i, Index c) { return load(&b.variances[c]) * load(b.whitened[i] + c); });
       solvers_[factor].plain(a_rows_, count);
       T_.add_applied(a_rows_, count, X_bar_);
       if (a_.post_bar.factor)
         products_.add(d_, d_, count, b.whitened, a_rows_, R_bars_[factor], -1);
       if (a_.post_bar.root) products_.add(d_, d_, count, b.X, a_rows_, root_bar_);
-      for (long j = 0; j < d_ && !T_.full; j++)
-        for (long i = 0; i < count; i++) scale_bar_[j] += b.X[j][i] * a_rows_[j][i];
+      for (Index j = 0; j < d_ && !T_.full; j++)
+        for (Index i = 0; i < count; i++) scale_bar_[j] += b.X[j][i] * a_rows_[j][i];
     }
     io.write(a_.weights_bar, first, count, 1, {weights_bar_.data(), 1});
     if (!a_.X_bar) return;
@@ -165,10 +165,10 @@ class PredictPullback {
   }
 
   const PredictPullbackArguments& a_;
-  const long m_;
+  const Index m_;
   Factored<V> post_;
   Basis<V> T_;
-  const long d_, k_;
+  const Index d_, k_;
   NewRows<V> rows_;
   OuterProducts<V> products_;
   Packed<V> packed_;
@@ -188,7 +188,7 @@ void predict_pullback(const Call& call) {
                                    back.bar<PosteriorFields>(kPosterior),
                                    back.bar<Field>(kX),
                                    back.bar<Field>(kWeights)};
-  const long m = a.X.shape[0], d = a.X.shape[1];
+  const Index m = a.X.shape[0], d = a.X.shape[1];
   for_members<PredictPullback>(call, a, d, 200 + (m + 8.0) * (30 + d * (d + 16.0) / 4),
                                d <= 2 * kWidth || m <= 16);
 }

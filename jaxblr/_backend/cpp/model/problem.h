@@ -14,8 +14,8 @@ struct FitInputs {
     bool CONSTANT(update), CONSTANT(summarized), CONSTANT(with_state), CONSTANT(cholesky);
   } constants;
   Data data;
-  PosteriorFields start;  // a prior fills only some of these
-  long factors, outputs;  // the number of distinct noises, and of outputs that share each
+  PosteriorFields start;   // a prior fills only some of these
+  Index factors, outputs;  // the number of distinct noises, and of outputs that share each
 
   explicit FitInputs(const Call& call) : constants{call}, data(call, kData, constants.summarized) {
     start = constants.update ? call.argument<PosteriorFields>(kStart)
@@ -67,13 +67,13 @@ class Start {
   }
 
   // Read the members' problem for one of their noises. Unless `afresh`, those go in order.
-  void read(const Members<V>& members, long factor, bool afresh = false) {
+  void read(const Members<V>& members, Index factor, bool afresh = false) {
     if (!std::exchange(ready_, fixed_)) read_anew(members, factor, afresh);
   }
 
-  [[gnu::noinline]] void read_anew(const Members<V>& members, long factor, bool afresh) {
+  [[gnu::noinline]] void read_anew(const Members<V>& members, Index factor, bool afresh) {
     const PosteriorFields& s = in_.start;
-    const long d = T.d, k = in_.outputs;
+    const Index d = T.d, k = in_.outputs;
     if (factor == 0 || afresh) {
       T.read(members, s.scale, s.root);
       dof = s.noise_dof ? members.read(s.noise_dof) : splat<V>(kInf);
@@ -85,7 +85,7 @@ class Start {
       if (in_.factors == 1)
         members.read(s.mean, 0, d, k, mean);
       else
-        for (long i = 0; i < d; i++) mean[i][0] = members.read(s.mean, i * in_.factors + factor);
+        for (Index i = 0; i < d; i++) mean[i][0] = members.read(s.mean, i * in_.factors + factor);
       packed_.read(members, s.factor, factor, P);
       count = members.read(s.count);
       s.read_statuses(members, factor * k, k, statuses.data());
@@ -96,9 +96,9 @@ class Start {
     valid = is_finite(sigma) & (sigma > 0) & (dof >= 0);
     Mask<V> moved{};
     statuses.clear();
-    for (long i = 0; i < d; i++) {
+    for (Index i = 0; i < d; i++) {
       valid &= T.scale[i] >= 0;
-      for (long c = 0; c < k; c++) {
+      for (Index c = 0; c < k; c++) {
         statuses[c] = is_finite(mean[i][c]) ? statuses[c] : splat<V>(kInvalid);
         moved |= mean[i][c] != 0;
       }
@@ -110,26 +110,26 @@ class Start {
   void forget() { ready_ = false; }
 
   // The rows [X T, Y - X m] / sigma, for the outputs from `first` on.
-  View<V> whiten(View<V> rows, long count, long first, View<V> to) const {
-    const long d = T.d, k = mean.columns;
+  View<V> whiten(View<V> rows, Index count, Index first, View<V> to) const {
+    const Index d = T.d, k = mean.columns;
     const V inverse = 1 / sigma;
-    for (long i = 0; i < count; i++)
-      for_vectors<V>(0, d, [&](long c) {
+    for (Index i = 0; i < count; i++)
+      for_vectors<V>(0, d, [&](Index c) {
         store(to[i] + c, T.full ? Vec{} : load(rows[i] + c) * load(&T.diagonal[c]) * inverse);
       });
     if (T.full) add_plain_product<V>(count, d, d, rows, T.root, to);
-    for (long i = 0; i < count; i++) {
+    for (Index i = 0; i < count; i++) {
       if (T.full) scale_row(to[i], 0, d, inverse);
-      for (long c = 0; c < k; c++) {
+      for (Index c = 0; c < k; c++) {
         V e = rows[i][d + first + c];
-        for (long j = 0; j < d && !centred; j++) e -= rows[i][j] * mean[j][c];
+        for (Index j = 0; j < d && !centred; j++) e -= rows[i][j] * mean[j][c];
         to[i][d + c] = e * inverse;
       }
     }
     return to;
   }
 
-  V ridge(long j) const { return T.flat(j) ? V{} : splat<V>(1); }
+  V ridge(Index j) const { return T.flat(j) ? V{} : splat<V>(1); }
 
  private:
   const FitInputs& in_;

@@ -16,47 +16,47 @@ class Cotangents {
   // Call it with every field that will be read, before the first `write`.
   void note(const Field& field) {
     V values[16];
-    for (long first = 0; first < field.size && any(!used_); first += 16) {
-      const long count = std::min(16L, field.size - first);
+    for (Index first = 0; first < field.size && any(!used_); first += 16) {
+      const Index count = std::min<Index>(16, field.size - first);
       members_.read(field, first, count, values);
-      for (long i = 0; i < count; i++) used_ |= values[i] != 0;
+      for (Index i = 0; i < count; i++) used_ |= values[i] != 0;
     }
   }
 
-  V read(const Field& field, long entry = 0) const {
+  V read(const Field& field, Index entry = 0) const {
     return field ? members_.read(field, entry) : V{};
   }
 
-  void screen(long rows, long columns, View<V> values) const {
+  void screen(Index rows, Index columns, View<V> values) const {
     if (!any(!used_)) return;
-    for (long i = 0; i < rows; i++)
-      for (long j = 0; j < columns; j++) values[i][j] = used_ ? values[i][j] : V{};
+    for (Index i = 0; i < rows; i++)
+      for (Index j = 0; j < columns; j++) values[i][j] = used_ ? values[i][j] : V{};
   }
 
-  void write(const Field& field, long from, long rows, long columns, View<V> values) const {
+  void write(const Field& field, Index from, Index rows, Index columns, View<V> values) const {
     if (field) {
       screen(rows, columns, values);
       members_.write(field, from, rows, columns, values);
     }
   }
 
-  void write(const Field& field, V value, long entry = 0) const {
+  void write(const Field& field, V value, Index entry = 0) const {
     write(field, entry, 1, 1, {&value, 1});
   }
 
   // The cotangent of a field that has `size` entries, or is a scalar that stands for all of them.
-  void write_broadcast(const Field& field, long size, V* values) const {
-    for (long i = 1; i < size && field.size == 1; i++) values[0] += values[i];
+  void write_broadcast(const Field& field, Index size, V* values) const {
+    for (Index i = 1; i < size && field.size == 1; i++) values[0] += values[i];
     write(field, 0, field.size, 1, {values, 1});
   }
 
   // values += what was given for a field that the operation only passed on.
-  void add_given(const Field& field, long rows, long columns, View<V> values) const {
+  void add_given(const Field& field, Index rows, Index columns, View<V> values) const {
     if (!field) return;
     Matrix<V> given(rows, columns);
     members_.read(field, 0, rows, columns, given);
-    for (long i = 0; i < rows; i++)
-      for (long j = 0; j < columns; j++) values[i][j] += given[i][j];
+    for (Index i = 0; i < rows; i++)
+      for (Index j = 0; j < columns; j++) values[i][j] += given[i][j];
   }
 
  private:
@@ -71,39 +71,39 @@ class Solver {
   Matrix<V> R;
   Mask<V> singular{};
 
-  explicit Solver(long d)
+  explicit Solver(Index d)
       : R(d, d), d_(d), flipped_(d < kLargeSize ? d : 0, d), reciprocals_(d), reversed_(d) {}
 
   // Put the identity in place of the factors that have `failed`.
   void stand_in(Mask<V> failed) {
-    for (long i = 0; i < d_ && any(failed); i++)
-      for (long j = i; j < d_; j++) R[i][j] = failed ? splat<V>(i == j) : R[i][j];
+    for (Index i = 0; i < d_ && any(failed); i++)
+      for (Index j = i; j < d_; j++) R[i][j] = failed ? splat<V>(i == j) : R[i][j];
   }
 
   // Call it once R is set.
   void prepare() {
     singular = Mask<V>{};
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       singular |= R[i][i] == 0;
       reversed_[d_ - 1 - i] = reciprocals_[i] = R[i][i] == 0 ? V{} : 1 / R[i][i];
-      for (long j = i; j < d_ && flipped_.rows; j++) flipped_[d_ - 1 - j][d_ - 1 - i] = R[i][j];
+      for (Index j = i; j < d_ && flipped_.rows; j++) flipped_[d_ - 1 - j][d_ - 1 - i] = R[i][j];
     }
   }
 
-  void transposed(View<V> B, long columns) const {
+  void transposed(View<V> B, Index columns) const {
     solve_transposed<V>(R, reciprocals_.data(), d_, B, columns);
   }
 
   // With the unknowns in reverse order, this is the blocked forward substitution.
-  void plain(View<V> B, long columns) const {
+  void plain(View<V> B, Index columns) const {
     if (!flipped_.rows) return solve<V>(R, reciprocals_.data(), d_, B, columns);
     solve_transposed<V>(flipped_, reversed_.data(), d_, {B[d_ - 1], -B.stride}, columns);
   }
 
-  V reciprocal(long i) const { return reciprocals_[i]; }
+  V reciprocal(Index i) const { return reciprocals_[i]; }
 
  private:
-  long d_;
+  Index d_;
   Matrix<V> flipped_;
   Vector<V> reciprocals_, reversed_;
 };
@@ -113,9 +113,10 @@ class Solver {
 template <class V>
 class OuterProducts {
  public:
-  OuterProducts(long size, long depth) : A_(depth, size), B_(depth, size) {}
+  OuterProducts(Index size, Index depth) : A_(depth, size), B_(depth, size) {}
 
-  void add(long rows, long columns, long depth, View<V> A, View<V> B, View<V> C, double sign = 1) {
+  void add(Index rows, Index columns, Index depth, View<V> A, View<V> B, View<V> C,
+           double sign = 1) {
     transpose<V>(rows, depth, A, A_);
     transpose<V>(columns, depth, B, B_);
     add_product<V>(rows, columns, depth, A_, B_, C, sign);

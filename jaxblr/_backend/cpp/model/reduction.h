@@ -16,7 +16,7 @@ struct SummaryArguments {
   Data data;
   SummaryFields summary;
   SavedSummary saved;
-  long offset = 0;  // of the first member among the results
+  Index offset = 0;  // of the first member among the results
 };
 
 template <class V>
@@ -32,7 +32,7 @@ class Summarize {
         rest_(k_),
         spoils_(k_) {}
 
-  long outputs() const { return k_; }
+  Index outputs() const { return k_; }
 
   Mask<V> by_cholesky(const Members<V>& members, const Gram<V>& gram) {
     const Matrix<V>& A = form_.top;
@@ -41,9 +41,9 @@ class Summarize {
     for (int l = 0; l < kLanes<V>; l++) set_lane(n, l, a_.data.length(members.index[l]));
     const V error = a_.limits.rounding(n);
     Mask<V> trusted = a_.limits.well_conditioned(condition, error);
-    for (long c = 0; c < k_; c++) {
+    for (Index c = 0; c < k_; c++) {
       V rss = norms_[d_ + c] = gram.squares[d_ + c], magnitude = rss;
-      for (long j = 0; j < d_; j++) {
+      for (Index j = 0; j < d_; j++) {
         rss -= A[j][d_ + c] * A[j][d_ + c];
         magnitude += norms_[j] * back_.u[j][c] * back_.u[j][c];
       }
@@ -57,7 +57,7 @@ class Summarize {
   void by_householder(const Members<V>& members, Householder<V>& householder) {
     form_.clear();
     householder(members, form_, a_.limits.rank_tolerance,
-                [](View<V> rows, long, View<V>) { return rows; });
+                [](View<V> rows, Index, View<V>) { return rows; });
     std::copy_n(householder.norms.data(), d_ + k_, norms_.data());
     write(members, householder.tally);
   }
@@ -66,21 +66,21 @@ class Summarize {
   // It returns the squared condition number.
   V factorize(const Gram<V>& gram) {
     Matrix<V>& A = form_.top;
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       std::copy(gram.upper[i] + i, gram.upper[i] + d_ + k_, A[i] + i);
       norms_[i] = A[i][i];
     }
     cholesky(A, d_, d_ + k_, form_.reciprocals.data());
     back_(form_, d_, k_);
     V condition{};
-    for (long j = 0; j < d_; j++) condition += norms_[j] * back_.variances[j];
+    for (Index j = 0; j < d_; j++) condition += norms_[j] * back_.variances[j];
     return condition;
   }
 
   // The status that all the outputs have at least.
   V common_status(const Tally<V>& tally) const {
     V common = tally.status;
-    for (long j = 0; j < d_; j++) common = a_.limits.column_status(common, norms_[j]);
+    for (Index j = 0; j < d_; j++) common = a_.limits.column_status(common, norms_[j]);
     return common;
   }
 
@@ -100,31 +100,31 @@ class Summarize {
   Mask<V> write(Members<V> members, Tally<V> tally) {
     a_.data.complete(members, a_.limits, tally, rest_.data());
     const V common = common_status(tally);
-    auto status_of = [&](long c) {
+    auto status_of = [&](Index c) {
       return a_.limits.column_status(common, norms_[d_ + c] + rest_[c]);
     };
     V status = common;
-    for (long c = 0; c < k_; c++) status = larger(status, status_of(c));
+    for (Index c = 0; c < k_; c++) status = larger(status, status_of(c));
     const bool spoilt = any(status == kInvalid);
     Mask<V> kept = status != kInvalid;
-    for (long c = 0; c < k_; c++) {
+    for (Index c = 0; c < k_; c++) {
       spoils_[c] = splat<V>(1);
       if (!spoilt) continue;
       spoils_[c] = nan_unless<V>((status != kInvalid) | (status_of(c) == kOk));
       kept |= status_of(c) == kOk;
-      for (long i = 0; i < d_; i++) form_.top[i][d_ + c] *= spoils_[c];
+      for (Index i = 0; i < d_; i++) form_.top[i][d_ + c] *= spoils_[c];
     }
     const V spoil = nan_unless<V>(kept);
-    for (long i = 0; i < d_ && spoilt; i++) scale_row(form_.top[i], 0, d_ + k_, spoil);
+    for (Index i = 0; i < d_ && spoilt; i++) scale_row(form_.top[i], 0, d_ + k_, spoil);
 
     const SummaryFields& out = a_.summary;
-    for (long& index : members.index) index += a_.offset;
+    for (Index& index : members.index) index += a_.offset;
     for (const SavedSummary& to : {SavedSummary{out.R, out.z, out.status}, a_.saved}) {
       if (!to.R) continue;
       members.write(to.R, 0, d_, d_, form_.top);
       members.write(to.z, 0, d_, k_, {form_.top, 0, d_});
     }
-    for (long c = 0; c < k_; c++)
+    for (Index c = 0; c < k_; c++)
       members.write(out.residual, sqrt(form_.rss[c] + rest_[c]) * spoils_[c], c);
     const V zero{};
     members.write(out.cross, 0, d_ * k_, &zero, 0);
@@ -135,7 +135,7 @@ class Summarize {
   }
 
   const SummaryArguments& a_;
-  const long d_, k_;
+  const Index d_, k_;
   Triangle<V> form_;
   BackSubstitution<V> back_;
   Vector<V> norms_, rest_, spoils_;
@@ -154,30 +154,30 @@ inline void summarize(const Call& call) {
 }
 
 // Sort the numbers of the rows that exist by their group. Returns whether every id was in range.
-inline bool sort_rows(const Data& data, const Field& ids, long table, std::vector<uint32_t>& starts,
-                      uint32_t* order) {
-  const long n = data.total_rows(), groups = starts.size() - 2;
+inline bool sort_rows(const Data& data, const Field& ids, Index table,
+                      std::vector<uint32_t>& starts, uint32_t* order) {
+  const Index n = data.total_rows(), groups = starts.size() - 2;
   bool known = true;
   auto for_rows = [&](auto f) {
-    long chosen[Data::kMaxBlock];
+    Index chosen[Data::kMaxBlock];
     double values[Data::kMaxBlock];
-    for (long first = 0; first < n; first += Data::kMaxBlock) {
-      const long length = std::min(Data::kMaxBlock, n - first),
-                 count = data.choose(table, first, length, chosen, values);
+    for (Index first = 0; first < n; first += Data::kMaxBlock) {
+      const Index length = std::min(Data::kMaxBlock, n - first),
+                  count = data.choose(table, first, length, chosen, values);
       convert(ids, ids.start(table) + first, length, values);
-      for (long i = 0; i < count; i++) {
+      for (Index i = 0; i < count; i++) {
         const double id = values[chosen[i] - first];
         if (id >= 0 && id < groups)
-          f(chosen[i], long(id));
+          f(chosen[i], Index(id));
         else
           known = false;
       }
     }
   };
   std::fill(starts.begin(), starts.end(), 0);
-  for_rows([&](long, long id) { starts[id + 2]++; });
+  for_rows([&](Index, Index id) { starts[id + 2]++; });
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for_rows([&](long row, long id) { order[starts[id + 1]++] = row; });
+  for_rows([&](Index row, Index id) { order[starts[id + 1]++] = row; });
   return known;
 }
 
@@ -187,14 +187,14 @@ inline void summarize_groups(const Call& call) {
     throw std::length_error(
         "summarize_groups takes under 2^32 rows. Merge the results for parts of them.");
   SummaryArguments a{Limits{call}, rows, call.result<SummaryFields>(), call.saved<SavedSummary>()};
-  const long groups = a.summary.status.size;
+  const Index groups = a.summary.status.size;
   auto& [R, z, residual, cross, rss, count, log_weight, error, status, copies] = a.summary;
   for (Field* field : {&R, &z, &residual, &cross, &rss, &count, &log_weight, &error, &status,
                        &copies, &a.saved.R, &a.saved.z, &a.saved.status})
     *field = field->unstacked();
   std::vector<uint32_t> starts(groups + 2);
   const std::unique_ptr<uint32_t[]> order(new uint32_t[rows.total_rows() + 1]);
-  for (long table = 0; table < call.members; table++) {
+  for (Index table = 0; table < call.members; table++) {
     a.data.status =
         sort_rows(rows, call.argument<Field>(1), table, starts, order.get()) ? kOk : kInvalid;
     a.data.order = order.get();
@@ -231,15 +231,15 @@ class Discount {
     members.read(in.z, 0, d_, k_, {rows_, 0, d_});
     std::fill_n(rows_[d_], d_, V{});
     members.read(in.residual, 0, k_, rows_[d_] + d_);
-    for (long i = 0; i <= d_; i++) scale_row(rows_[i], 0, d_ + k_, sqrt(factor));
+    for (Index i = 0; i <= d_; i++) scale_row(rows_[i], 0, d_ + k_, sqrt(factor));
     norms_.clear();
     add_squares<V>(d_ + 1, 0, d_ + k_, rows_, norms_.data());
 
     const double big = a_.limits.largest * a_.limits.largest;
     Mask<V> storable = yes<V>();
-    for (long c = 0; c < d_ + k_; c++) {
+    for (Index c = 0; c < d_ + k_; c++) {
       storable &= norms_[c] < big;
-      for (long i = 0; i <= d_; i++) rows_[i][c] = norms_[c] < 4 / big ? V{} : rows_[i][c];
+      for (Index i = 0; i <= d_; i++) rows_[i][c] = norms_[c] < 4 / big ? V{} : rows_[i][c];
     }
     members.write(out.R, 0, d_, d_, rows_);
     members.write(out.z, 0, d_, k_, {rows_, 0, d_});
@@ -256,7 +256,7 @@ class Discount {
 
  private:
   const DiscountArguments& a_;
-  const long d_, k_;
+  const Index d_, k_;
   Matrix<V> rows_;
   Vector<V> norms_;
 };

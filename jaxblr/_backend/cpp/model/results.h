@@ -34,7 +34,7 @@ struct PosteriorFields {
 
   // `Posterior.status_per_output`, for `count` outputs from `first` on.
   template <class V>
-  void read_statuses(const Members<V>& members, long first, long count, V* to) const {
+  void read_statuses(const Members<V>& members, Index first, Index count, V* to) const {
     if (statuses) return members.read(statuses, first, count, to);
     std::fill_n(to, count, members.read(status));
   }
@@ -42,15 +42,15 @@ struct PosteriorFields {
 
 // A prior's mean for the outputs from `first` on. It is a scalar, a column, or one for each output.
 template <class V>
-void read_mean(const Members<V>& members, const Field& mean, long first, long d, long count,
+void read_mean(const Members<V>& members, const Field& mean, Index first, Index d, Index count,
                View<V> to) {
   if (mean.shape.size() == 2) return members.read_columns(mean, first, mean.shape[1], d, count, to);
   members.read(mean, 0, mean.size > 1 ? d : 1, 1, to);
-  for (long i = 0; i < d; i++) std::fill_n(to[i], count, V{to[mean.size > 1 ? i : 0][0]});
+  for (Index i = 0; i < d; i++) std::fill_n(to[i], count, V{to[mean.size > 1 ? i : 0][0]});
 }
 
 template <class V>
-void read_mean(const Members<V>& members, const Field& mean, long first, Matrix<V>& to) {
+void read_mean(const Members<V>& members, const Field& mean, Index first, Matrix<V>& to) {
   read_mean<V>(members, mean, first, to.rows, to.columns, to);
 }
 
@@ -67,9 +67,9 @@ V worst(V inherited, Mask<V> valid, Mask<V> proper, Mask<V> accurate) {
 
 // The lowest of the outputs' statuses.
 template <class V>
-V best_status(const V* statuses, long k) {
+V best_status(const V* statuses, Index k) {
   V best = statuses[0];
-  for (long c = 1; c < k; c++) best = smaller(best, statuses[c]);
+  for (Index c = 1; c < k; c++) best = smaller(best, statuses[c]);
   return best;
 }
 
@@ -131,46 +131,46 @@ struct Limits {
 // The matrix T of `problem.Basis`.
 template <class V>
 struct Basis {
-  long d;
+  Index d;
   bool full;
   Vector<V> scale, diagonal;  // as stored, and with 1 for a flat weight
   Matrix<V> root;
   V flat_count{};
 
-  Basis(long d, const Field& stored_root)
+  Basis(Index d, const Field& stored_root)
       : d(d), full(stored_root), scale(d), diagonal(d), root(full ? d : 0, d) {}
 
-  Mask<V> flat(long j) const { return scale[j] == kInf; }
+  Mask<V> flat(Index j) const { return scale[j] == kInf; }
 
   // If each output has its own basis, this reads that of `output`.
   void read(const Members<V>& members, const Field& stored_scale, const Field& stored_root,
-            long output = 0) {
+            Index output = 0) {
     if (stored_scale.shape.size() == 2)
       members.read(stored_scale, output * d, d, scale.data());
     else
       members.read_broadcast(stored_scale, d, scale.data());
     if (full) members.read(stored_root, output * d * d, d, d, root);
     flat_count = V{};
-    for (long j = 0; j < d; j++) {
+    for (Index j = 0; j < d; j++) {
       diagonal[j] = flat(j) ? splat<V>(1) : scale[j];
       flat_count += flat(j) ? splat<V>(1) : V{};
     }
   }
 
   // to = T'x, for a D × columns matrix x.
-  void adjoint(View<V> x, long columns, View<V> to) const {
-    for (long i = 0; i < d; i++)
-      for_vectors<V>(0, columns, [&](long c) {
+  void adjoint(View<V> x, Index columns, View<V> to) const {
+    for (Index i = 0; i < d; i++)
+      for_vectors<V>(0, columns, [&](Index c) {
         store(to[i] + c, full ? Vec{} : diagonal[i] * load(x[i] + c));
       });
     if (full) add_product<V>(d, columns, d, root, x, to);
   }
 
   // to += T u.
-  void add_applied(View<V> u, long columns, View<V> to) const {
+  void add_applied(View<V> u, Index columns, View<V> to) const {
     if (full) return add_plain_product<V>(d, columns, d, root, u, to);
-    for (long i = 0; i < d; i++)
-      for_vectors<V>(0, columns, [&](long c) {
+    for (Index i = 0; i < d; i++)
+      for_vectors<V>(0, columns, [&](Index c) {
         store(to[i] + c, load(to[i] + c) + diagonal[i] * load(u[i] + c));
       });
   }

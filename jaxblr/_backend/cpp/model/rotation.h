@@ -15,9 +15,9 @@ struct RotationConstants {
 
 // It works on whole vectors, so the products around the range must be zero.
 template <class V>
-[[gnu::always_inline]] inline V dot(const V* a, const V* b, long first, long last) {
+[[gnu::always_inline]] inline V dot(const V* a, const V* b, Index first, Index last) {
   Vec total{};
-  for_vectors<V>(first, last, [&](long c) { total += load(a + c) * load(b + c); });
+  for_vectors<V>(first, last, [&](Index c) { total += load(a + c) * load(b + c); });
   if constexpr (kLanes<V> == 1)
     return sum(total);
   else
@@ -25,9 +25,9 @@ template <class V>
 }
 
 template <class V>
-void add_multiple(V factor, const V* row, long first, long last, V* to) {
+void add_multiple(V factor, const V* row, Index first, Index last, V* to) {
   for_vectors<V>(first, last,
-                 [&](long c) { store(to + c, load(to + c) + factor * load(row + c)); });
+                 [&](Index c) { store(to + c, load(to + c) + factor * load(row + c)); });
 }
 
 // The rotation that takes (x, y) to (length, 0).
@@ -47,8 +47,8 @@ struct Givens {
     b = cos * b - sin * old;
   }
 
-  [[gnu::always_inline]] void operator()(V* a, V* b, long first, long last) const {
-    for_vectors<V>(first, last, [&](long c) {
+  [[gnu::always_inline]] void operator()(V* a, V* b, Index first, Index last) const {
+    for_vectors<V>(first, last, [&](Index c) {
       Vec x = load(a + c), y = load(b + c);
       (*this)(x, y);
       store(a + c, x);
@@ -59,26 +59,26 @@ struct Givens {
 
 class Jacobi {
  public:
-  Jacobi(const RotationConstants& constants, long rows, long d) : constants_(constants), d_(d) {
+  Jacobi(const RotationConstants& constants, Index rows, Index d) : constants_(constants), d_(d) {
     // A round-robin tournament. The rotations of one round are independent, and so overlap.
-    const long seats = rows + rows % 2 - 1;
-    for (long round = 0; round < seats; round++)
-      for (long i = 0; i <= seats / 2; i++)
+    const Index seats = rows + rows % 2 - 1;
+    for (Index round = 0; round < seats; round++)
+      for (Index i = 0; i <= seats / 2; i++)
         pairs_.emplace_back((round + i) % seats, i ? (round + seats - i) % seats : seats);
   }
 
   // Set the squared norm of each rotated row of A, with 0 for one that is rounding error for
   // columns of these original `norms`. Returns whether the rotations settled.
   template <class V>
-  Mask<V> operator()(Matrix<V>& rows, long count, const V* norms, double tolerance,
+  Mask<V> operator()(Matrix<V>& rows, Index count, const V* norms, double tolerance,
                      V* spectrum) const {
     const double settled = constants_.settled_cosine * constants_.settled_cosine;
     Mask<V> pending = yes<V>();
-    for (long sweep = 0;; sweep++) {
+    for (Index sweep = 0;; sweep++) {
       stop_if_interrupted();
-      for (long i = 0; i < count; i++) {
+      for (Index i = 0; i < count; i++) {
         Mask<V> real{};
-        for (long j = 0; j < d_; j++) real |= abs(rows[i][j]) > tolerance * norms[j];
+        for (Index j = 0; j < d_; j++) real |= abs(rows[i][j]) > tolerance * norms[j];
         if (any(!real)) scale_row(rows[i], 0, d_, real ? splat<V>(1) : V{});
         spectrum[i] = dot(rows[i], rows[i], 0, d_);
       }
@@ -102,8 +102,8 @@ class Jacobi {
 
  private:
   RotationConstants constants_;
-  long d_;
-  std::vector<std::pair<long, long>> pairs_;
+  Index d_;
+  std::vector<std::pair<Index, Index>> pairs_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::single

@@ -14,15 +14,15 @@ class Householder {
   Tally<V> tally;
 
   // The triangle has `outputs` columns of z.
-  Householder(const Data& data, const Threads& threads, long outputs)
+  Householder(const Data& data, const Threads& threads, Index outputs)
       : norms(data.d + data.k),
         data_(data),
         threads_(threads),
         outputs_(outputs),
-        loaded_(std::clamp<long>(data.total_rows(), 1,
-                                 kLanes<V> > 1         ? 32
-                                 : data.d < kLargeSize ? 128
-                                                       : 256),
+        loaded_(std::clamp<Index>(data.total_rows(), 1,
+                                  kLanes<V> > 1         ? 32
+                                  : data.d < kLargeSize ? 128
+                                                        : 256),
                 data.d + data.k),
         rows_(kLanes<V> > 1 ? loaded_.rows : 0, loaded_.columns),
         block_(loaded_.rows, data.d + outputs),
@@ -32,23 +32,23 @@ class Householder {
   template <class Transform>
   void operator()(const Members<V>& members, Triangle<V>& form, double tolerance,
                   const Transform& transform) {
-    long n = 0;
-    for (long member : members.index) n = std::max(n, data_.length(member));
+    Index n = 0;
+    for (Index member : members.index) n = std::max(n, data_.length(member));
     if constexpr (kLanes<V> == 1) {
       if (stretches(n, data_.d) > 1) return by_stretches(members, n, form, tolerance, transform);
     }
     for_blocks(members, 0, n, transform,
-               [&](View<V> rows, long count) { reflector_.absorb(form, rows, count, tolerance); });
+               [&](View<V> rows, Index count) { reflector_.absorb(form, rows, count, tolerance); });
   }
 
  private:
-  void for_blocks(const Members<V>& members, long first, long last, const auto& transform,
+  void for_blocks(const Members<V>& members, Index first, Index last, const auto& transform,
                   auto use) {
     norms.clear();
     tally = {};
     for (; first < last; first += loaded_.rows) {
       stop_if_interrupted();
-      const long count = load(members, first, std::min(last, first + loaded_.rows));
+      const Index count = load(members, first, std::min(last, first + loaded_.rows));
       View<V> rows(rows_[0], rows_.stride);
       if constexpr (kLanes<V> == 1) rows = loaded_;
       add_squares<V>(count, 0, loaded_.columns, rows, norms.data());
@@ -57,43 +57,43 @@ class Householder {
   }
 
   // Members with fewer rows than the others get rows of zeros.
-  long load(const Members<V>& members, long first, long last) {
+  Index load(const Members<V>& members, Index first, Index last) {
     if constexpr (kLanes<V> > 1) {
       if (!data_.order) {
         data_.load(members, first, last - first, rows_, tally);
         return last - first;
       }
     }
-    long counts[kLanes<V>] = {}, longest = 0;
+    Index counts[kLanes<V>] = {}, longest = 0;
     for (int l = 0; l < members.count; l++) {
       Tally<double> one;
-      const long wanted = std::min(last, data_.length(members.index[l])) - first;
+      const Index wanted = std::min(last, data_.length(members.index[l])) - first;
       if (wanted > 0) counts[l] = data_.load(members.index[l], first, wanted, loaded_, one);
       longest = std::max(longest, counts[l]);
       set_lane(tally.count, l, lane(tally.count, l) + one.count);
       set_lane(tally.log_weight, l, lane(tally.log_weight, l) + one.log_weight);
       if constexpr (kLanes<V> > 1)
-        for (long i = 0; i < counts[l]; i++)
-          for (long c = 0; c < loaded_.columns; c++) set_lane(rows_[i][c], l, loaded_[i][c]);
+        for (Index i = 0; i < counts[l]; i++)
+          for (Index c = 0; c < loaded_.columns; c++) set_lane(rows_[i][c], l, loaded_[i][c]);
     }
     if constexpr (kLanes<V> > 1)
       for (int l = 0; l < kLanes<V>; l++)
-        for (long i = counts[l]; i < longest; i++)
-          for (long c = 0; c < loaded_.columns; c++) set_lane(rows_[i][c], l, 0);
+        for (Index i = counts[l]; i < longest; i++)
+          for (Index c = 0; c < loaded_.columns; c++) set_lane(rows_[i][c], l, 0);
     return longest;
   }
 
   // Threads shorten stretches of rows to triangles. Only the last step judges the rank.
-  void by_stretches(const Members<V>& members, long n, Triangle<V>& form, double tolerance,
+  void by_stretches(const Members<V>& members, Index n, Triangle<V>& form, double tolerance,
                     const auto& transform) {
-    const long count = stretches(n, data_.d);
+    const Index count = stretches(n, data_.d);
     std::vector<std::optional<std::pair<Householder, Triangle<V>>>> parts(count);
     threads_.run(count, kInf, [&] {
-      return [&](long i) {
+      return [&](Index i) {
         auto& part =
             parts[i].emplace(Householder(data_, threads_, outputs_), Triangle<V>(form.d, form.k));
         part.first.for_blocks(members, n * i / count, n * (i + 1) / count, transform,
-                              [&](View<V> rows, long count) {
+                              [&](View<V> rows, Index count) {
                                 part.first.reflector_.absorb(part.second, rows, count, 0);
                               });
       };
@@ -104,18 +104,18 @@ class Householder {
     for (auto& part : parts) {
       auto& [source, triangle] = *part;
       reflector_.absorb(whole, triangle.top, form.d, 0);
-      for (long c = 0; c < form.k; c++) form.rss[c] += triangle.rss[c];
-      for (long c = 0; c < loaded_.columns; c++) norms[c] += source.norms[c];
+      for (Index c = 0; c < form.k; c++) form.rss[c] += triangle.rss[c];
+      for (Index c = 0; c < loaded_.columns; c++) norms[c] += source.norms[c];
       tally.count += source.tally.count;
       tally.log_weight += source.tally.log_weight;
     }
     reflector_.absorb(form, whole.top, form.d, tolerance);
-    for (long c = 0; c < form.k; c++) form.rss[c] += whole.rss[c];
+    for (Index c = 0; c < form.k; c++) form.rss[c] += whole.rss[c];
   }
 
   const Data& data_;
   const Threads& threads_;
-  long outputs_;
+  Index outputs_;
   Matrix<double> loaded_;
   Matrix<V> rows_, block_;
   Reflector<V> reflector_;
@@ -126,9 +126,9 @@ class Householder {
 template <template <class> class Route, class Arguments>
 class TwoRoutes {
  public:
-  static void run(const Call& call, const Arguments& arguments, const Data& data, long members,
+  static void run(const Call& call, const Arguments& arguments, const Data& data, Index members,
                   bool cholesky) {
-    const long d = data.d, n = data.order ? data.total_rows() / members : data.total_rows();
+    const Index d = data.d, n = data.order ? data.total_rows() / members : data.total_rows();
     const bool shared = data.shares_X() && members > 1;
     const double work = 100 + (n + 2.0 * d) * (4 + d * (d + 2.0 * data.k) / kWidth / 2);
     // Long members gain nothing from lanes, and one at a time they make more tasks.
@@ -140,9 +140,9 @@ class TwoRoutes {
     });
   }
 
-  void operator()(long first, long last) {
+  void operator()(Index first, Index last) {
     if (!cholesky_)
-      for (long member = first; member < last; member++) redo(member);
+      for (Index member = first; member < last; member++) redo(member);
     else if (lanes_)
       attempt(many_, first, last);
     else
@@ -172,7 +172,7 @@ class TwoRoutes {
         shared_(shared) {}
 
   template <class V>
-  void attempt(Workspace<V>& space, long first, long last) {
+  void attempt(Workspace<V>& space, Index first, Index last) {
     if (!space.route) space.route.emplace(arguments_);
     if (!space.gram) space.gram.emplace(data_, threads_, shared_);
     for (; first < last; first += kLanes<V>) {
@@ -185,8 +185,8 @@ class TwoRoutes {
   }
 
   // Short members wait until they fill the lanes of a vector.
-  void redo(long member) {
-    const long n = data_.length(member);
+  void redo(Index member) {
+    const Index n = data_.length(member);
     if (!lanes_ || n > (data_.d <= 16 ? 1024 : 32))
       return with_care(one_, Members<double>(member, member + 1));
     waiting_.add(member);

@@ -35,12 +35,12 @@ T squared(T x) {
 }
 
 template <class T>
-T* entries(const Field& field, long member) {
+T* entries(const Field& field, Index member) {
   return static_cast<T*>(field.high) + field.start(member);
 }
 
-constexpr long kStrip = kTileVectors * kWidth;
-constexpr long kRowsAhead = 32;  // how far ahead rows are fetched
+constexpr Index kStrip = kTileVectors * kWidth;
+constexpr Index kRowsAhead = 32;  // how far ahead rows are fetched
 
 struct Job {
   const Call& call;
@@ -50,27 +50,27 @@ struct Job {
   const Field scale = call.argument<Field>(2);
   const AnswerFields answers = call.result<AnswerFields>();
   const bool CONSTANT(transposed);
-  const long n = base.roots.size, m = scale.size, k = base.rss.size;
-  const long factors = base.maps.shape[0], d = base.maps.shape[1];
+  const Index n = base.roots.size, m = scale.size, k = base.rss.size;
+  const Index factors = base.maps.shape[0], d = base.maps.shape[1];
 
   // A block of candidates is widened a tile at a time, of `depth` rows and `strip` columns.
   // With few probes, memory is the limit: a block is wide, so that it reads long runs of each row,
   // and a tile is small, so that the next is fetched meanwhile. With many, the product is.
   const bool few = d + k <= 32;
-  const long depth = !few ? 128 : transposed ? 64 : kRowsAhead;
-  const long block = std::min(few && !transposed ? 480L : 96L, ceil_div(m, kStrip) * kStrip);
-  const long strip = few ? kStrip : block;
+  const Index depth = !few ? 128 : transposed ? 64 : kRowsAhead;
+  const Index block = std::min<Index>(few && !transposed ? 480 : 96, ceil_div(m, kStrip) * kStrip);
+  const Index strip = few ? kStrip : block;
 };
 
 // `_Sums`, for some candidates of a block.
 struct Sums {
-  std::vector<long> columns;  // which ones, in ascending order
+  std::vector<Index> columns;  // which ones, in ascending order
   Vector<double> norms, rest;
   Matrix<double> products;  // the coordinates, and then the products with the outputs
 
   explicit Sums(const Job& job)
       : norms(job.block), rest(job.block), products(job.d + job.k, job.block) {}
-  long count() const { return columns.size(); }
+  Index count() const { return columns.size(); }
 };
 
 // The `Weight` of a vector of candidates for one output, with the rest of `_Solved`.
@@ -85,9 +85,9 @@ struct Solved {
 // Reads tiles of one member's candidates, as weighted float64.
 class Reader {
  public:
-  Reader(const Job& job, long member) : job_(job), member_(member) {}
+  Reader(const Job& job, Index member) : job_(job), member_(member) {}
 
-  void read(long first, long rows, std::span<const long> columns, View<double> to) const {
+  void read(Index first, Index rows, std::span<const Index> columns, View<double> to) const {
     auto as = [&]<class T>(T) {
       if (job_.transposed) return by_columns<T>(first, rows, columns, to);
       by_rows<T>(first, rows, columns, to);
@@ -100,9 +100,9 @@ class Reader {
   template <class T>
   struct Lines {
     const T *body, *edges;
-    long count, length, few, skipped;
+    Index count, length, few, skipped;
 
-    const T* operator[](long i) const {
+    const T* operator[](Index i) const {
       if (i >= few && i < count - few) return body + (i * length - skipped);
       return edges + (i < few ? i : i - count + 2 * few) * length;
     }
@@ -111,8 +111,8 @@ class Reader {
   template <class T>
   Lines<T> lines() const {
     const auto& [body, edges, skipped] = job_.candidates;
-    const long count = job_.transposed ? job_.m : job_.n,
-               length = job_.transposed ? job_.n : job_.m;
+    const Index count = job_.transposed ? job_.m : job_.n,
+                length = job_.transposed ? job_.n : job_.m;
     if (!edges) return {entries<T>(body, member_), nullptr, count, length, 0, 0};
     return {entries<T>(body, member_),
             entries<T>(edges, member_),
@@ -140,19 +140,19 @@ class Reader {
     }
   }
 
-  static void fetch(const void* from, long bytes) {
+  static void fetch(const void* from, Index bytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes), 0,
                        2);
   }
 
   template <class T>
-  void by_rows(long first, long rows, std::span<const long> columns, View<double> to) const {
-    const long count = columns.size(), start = columns[0];
-    const long whole = columns.back() - start == count - 1 ? count / kWidth * kWidth : 0;
+  void by_rows(Index first, Index rows, std::span<const Index> columns, View<double> to) const {
+    const Index count = columns.size(), start = columns[0];
+    const Index whole = columns.back() - start == count - 1 ? count / kWidth * kWidth : 0;
     const Lines<T> stored = lines<T>();
     const double* roots = entries<double>(job_.base.roots, member_) + first;
-    const long ahead = kRowsAhead * stored.length * sizeof(T);
-    for (long i = 0; i < rows; i++) {
+    const Index ahead = kRowsAhead * stored.length * sizeof(T);
+    for (Index i = 0; i < rows; i++) {
       const T* from = stored[first + i];
       const double root = roots[i];
       double* row = to[i];
@@ -160,24 +160,24 @@ class Reader {
         std::fill_n(row, count, 0.0);
         continue;
       }
-      for (long j = 0; j < whole; j += kWidth) {
+      for (Index j = 0; j < whole; j += kWidth) {
         fetch(from + start + j, ahead);
         store(row + j, root * widened(from + start + j));
       }
-      for (long j = whole; j < count; j++) row[j] = root * double(from[columns[j]]);
+      for (Index j = whole; j < count; j++) row[j] = root * double(from[columns[j]]);
     }
   }
 
   template <class T>
-  void by_columns(long first, long rows, std::span<const long> columns, View<double> to) const {
-    const long count = columns.size(), ahead = job_.depth * sizeof(T);
+  void by_columns(Index first, Index rows, std::span<const Index> columns, View<double> to) const {
+    const Index count = columns.size(), ahead = job_.depth * sizeof(T);
     const Lines<T> stored = lines<T>();
     const double* roots = entries<double>(job_.base.roots, member_) + first;
-    for (long j = 0; j < count; j += kWidth) {
+    for (Index j = 0; j < count; j += kWidth) {
       const T* from[kWidth];
       for (int l = 0; l < kWidth; l++)
         from[l] = stored[columns[std::min(j + l, count - 1)]] + first;
-      long i = 0;
+      Index i = 0;
       for (; i + kWidth <= rows; i += kWidth) {
         const Vec root = load(roots + i);
         Vec v[kWidth];
@@ -197,14 +197,14 @@ class Reader {
   }
 
   const Job& job_;
-  const long member_;
+  const Index member_;
 };
 
 class Screener {
  public:
   explicit Screener(const Job& job) : job_(job) {}
 
-  void operator()(long member, long first) {
+  void operator()(Index member, Index first) {
     member_ = member;
     sums_.columns.resize(std::min(job_.block, job_.m - first));
     std::iota(sums_.columns.begin(), sums_.columns.end(), first);
@@ -214,7 +214,7 @@ class Screener {
   }
 
  private:
-  double of(const Field& field, long entry = 0) const {
+  double of(const Field& field, Index entry = 0) const {
     return entries<double>(field, member_)[entry];
   }
   View<double> matrix(const Field& field) const {
@@ -228,13 +228,13 @@ class Screener {
   // From one product. It sets `doubts_`.
   void quickly() {
     add_up(false);
-    for_candidates([&](long c) {
+    for_candidates([&](Index c) {
       store(&sums_.norms[c], load(&squares_[c]));
       const Vec error = limits_.error * load(&squares_[c]);
       const auto cancelled = error > limits_.cancelled_share * load(&sums_.rest[c]);
       store(&doubts_[c], cancelled ? splat<Vec>(1) : Vec{});
     });
-    solve([&](long k, long c, const Solved& w) {
+    solve([&](Index k, Index c, const Solved& w) {
       const double before = of(job_.base.rss, k);
       const Vec rss = before - w.gain();
       const Vec ratio = answer(k, c, w, rss);
@@ -248,12 +248,12 @@ class Screener {
 
   // Move the doubtful candidates to the front, with their norms and coordinates.
   void keep_doubtful() {
-    long kept = 0;
-    for (long c = 0; c < sums_.count(); c++) {
+    Index kept = 0;
+    for (Index c = 0; c < sums_.count(); c++) {
       if (doubts_[c] == 0) continue;
       sums_.columns[kept] = sums_.columns[c];
       sums_.norms[kept] = sums_.norms[c];
-      for (long j = 0; j < d_; j++) along_[j][kept] = sums_.products[j][c];
+      for (Index j = 0; j < d_; j++) along_[j][kept] = sums_.products[j][c];
       kept++;
     }
     sums_.columns.resize(kept);
@@ -262,8 +262,8 @@ class Screener {
   // From the candidates' residuals.
   void carefully() {
     add_up(true);
-    for_candidates([&](long c) {
-      for (long j = 0; j < d_; j++) {
+    for_candidates([&](Index c) {
+      for (Index j = 0; j < d_; j++) {
         const Vec along = load(along_[j] + c) + load(sums_.products[j] + c);
         store(along_[j] + c, along);
         store(sums_.products[j] + c, along);
@@ -271,11 +271,11 @@ class Screener {
     });
 
     // Where the new rss cancels, it starts from the prior's rows, and one more pass adds the rest.
-    std::vector<long> outputs;
-    solve([&](long k, long c, const Solved& w) {
+    std::vector<Index> outputs;
+    solve([&](Index k, Index c, const Solved& w) {
       const double before = of(job_.base.rss, k);
       Vec squares{};
-      for (long j = 0; j < 2 * d_; j++)
+      for (Index j = 0; j < 2 * d_; j++)
         squares += squared(matrix(job_.base.residuals)[j][k] - w.mean() * load(mapped_[j] + c));
       const Vec penalty = w.flat ? Vec{} : w.u * w.u;
       store(rss_[k] + c, squares + penalty * squared(of(job_.base.sigma, k)));
@@ -285,7 +285,7 @@ class Screener {
         if (cancelled[l] && (outputs.empty() || outputs.back() != k)) outputs.push_back(k);
     });
     if (!outputs.empty()) add_residuals(outputs);
-    solve([&](long k, long c, const Solved& w) {
+    solve([&](Index k, Index c, const Solved& w) {
       const bool redone = std::binary_search(outputs.begin(), outputs.end(), k);
       answer(k, c, w,
              redone ? load(rss_[k] + c) / squared(of(job_.base.sigma, k))
@@ -299,13 +299,13 @@ class Screener {
   template <class F>
   void for_tiles(bool rest, F f) {
     const Reader reader(job_, member_);
-    const long count = sums_.count(), together = job_.transposed ? job_.strip : count;
-    for (long begin = 0; begin < count; begin += together)
-      for (long first = 0; first < job_.n; first += job_.depth) {
-        const long rows = std::min(job_.depth, job_.n - first);
+    const Index count = sums_.count(), together = job_.transposed ? job_.strip : count;
+    for (Index begin = 0; begin < count; begin += together)
+      for (Index first = 0; first < job_.n; first += job_.depth) {
+        const Index rows = std::min(job_.depth, job_.n - first);
         if (rest) transpose<double>(rows, d_, matrix(job_.base.probes).from(first, 0), basis_);
-        for (long c = begin; c < std::min(count, begin + together); c += job_.strip) {
-          const long width = std::min(job_.strip, count - c);
+        for (Index c = begin; c < std::min(count, begin + together); c += job_.strip) {
+          const Index width = std::min(job_.strip, count - c);
           reader.read(first, rows, std::span(sums_.columns).subspan(c, width), tile_);
           if (rest) add_product<double>(rows, width, d_, basis_, {along_, 0, c}, tile_, -1);
           f(first, rows, c, width);
@@ -314,10 +314,11 @@ class Screener {
   }
 
   // C += A'B, in pieces too small for a product to use the threads, which are busy.
-  static void multiply(long rows, long columns, long depth, View<double> A, View<double> B,
+  static void multiply(Index rows, Index columns, Index depth, View<double> A, View<double> B,
                        View<double> C) {
-    for (long i = 0; i < rows; i += 256)
-      add_product<double>(std::min(256L, rows - i), columns, depth, A.from(0, i), B, C.from(i, 0));
+    for (Index i = 0; i < rows; i += 256)
+      add_product<double>(std::min<Index>(256, rows - i), columns, depth, A.from(0, i), B,
+                          C.from(i, 0));
   }
 
   // The products and the `rest` of `sums_`, and in `squares_` the squared norms.
@@ -325,26 +326,26 @@ class Screener {
     sums_.products.clear();
     squares_.clear();
     const View<double> probes = matrix(job_.base.probes);
-    for_tiles(rest, [&](long first, long rows, long c, long width) {
+    for_tiles(rest, [&](Index first, Index rows, Index c, Index width) {
       add_squares<double>(rows, 0, width, tile_, &squares_[c]);
       multiply(d_ + k_, width, rows, probes.from(first, 0), tile_, {sums_.products, 0, c});
     });
     sums_.rest.clear();
     add_squares<double>(d_, 0, sums_.count(), sums_.products, sums_.rest.data());
     for_candidates(
-        [&](long c) { store(&sums_.rest[c], load(&squares_[c]) - load(&sums_.rest[c])); });
-    for (long c = 0; c < sums_.count(); c++) scales_[c] = of(job_.scale, sums_.columns[c]);
+        [&](Index c) { store(&sums_.rest[c], load(&squares_[c]) - load(&sums_.rest[c])); });
+    for (Index c = 0; c < sums_.count(); c++) scales_[c] = of(job_.scale, sums_.columns[c]);
   }
 
   // Add the squared residuals of the data's rows to `rss_`, for these outputs.
-  void add_residuals(std::span<const long> outputs) {
+  void add_residuals(std::span<const Index> outputs) {
     const View<double> probes = matrix(job_.base.probes);
-    for_tiles(true, [&](long first, long rows, long c, long width) {
-      for (long k : outputs)
-        for_vectors<double>(0, width, [&](long j) {
+    for_tiles(true, [&](Index first, Index rows, Index c, Index width) {
+      for (Index k : outputs)
+        for_vectors<double>(0, width, [&](Index j) {
           const Vec mean = load(means_[k] + c + j);
           Vec squares{};
-          for (long i = 0; i < rows; i++)
+          for (Index i = 0; i < rows; i++)
             squares += squared(probes[first + i][d_ + k] - mean * load(tile_[i] + j));
           store(rss_[k] + c + j, load(rss_[k] + c + j) + squares);
         });
@@ -354,10 +355,10 @@ class Screener {
   // Call f(output, first candidate, solved) for each vector of candidates, with L a in `mapped_`.
   template <class F>
   void solve(F f) {
-    const long count = sums_.count(), sharing = k_ / job_.factors;
+    const Index count = sums_.count(), sharing = k_ / job_.factors;
     const bool saturated = *entries<uint8_t>(job_.base.saturated, member_);
-    for (long factor = 0; factor < job_.factors; factor++) {
-      const long first = factor * sharing;
+    for (Index factor = 0; factor < job_.factors; factor++) {
+      const Index first = factor * sharing;
       mapped_.clear();
       products_.clear();
       squares_.clear();
@@ -370,8 +371,8 @@ class Screener {
       add_squares<double>(d_, 0, count, {mapped_, 2 * d_, 0}, magnitudes_.data());
 
       const double noise_precision = 1 / squared(of(job_.base.sigma, first));
-      for (long k = first; k < first + sharing; k++)
-        for_candidates([&](long c) {
+      for (Index k = first; k < first + sharing; k++)
+        for_candidates([&](Index c) {
           const Vec rest = load(&sums_.rest[c]), scale = load(&scales_[c]);
           const Vec s = rest + load(&squares_[c]);
           const Vec b = load(sums_.products[d_ + k] + c) + load(products_[k - first] + c);
@@ -392,7 +393,7 @@ class Screener {
   }
 
   // `_answers`, into `results_`. It returns the noise ratio.
-  Vec answer(long k, long c, const Solved& w, Vec rss) {
+  Vec answer(Index k, Index c, const Solved& w, Vec rss) {
     const CovariateFields& base = job_.base;
     const double dof = of(base.noise_dof), free = of(base.free, k), nu = finite_dof(dof);
     const Vec left = w.flat ? splat<Vec>(free - 1) : splat<Vec>(free);
@@ -431,13 +432,13 @@ class Screener {
   void write() {
     const Members<double> member(member_, member_ + 1);
     const AnswerFields& to = job_.answers;
-    const long count = sums_.count(), first = sums_.columns[0];
-    long row = 0;
+    const Index count = sums_.count(), first = sums_.columns[0];
+    Index row = 0;
     for (const Field* field : {&to.mean, &to.scale, &to.log_bayes_factor, &to.status}) {
       if (k_ == 1 && sums_.columns.back() - first == count - 1) {
         member.write(*field, first, count, results_[row]);
       } else {
-        for_candidates([&](long c) {
+        for_candidates([&](Index c) {
           transpose<double>(k_, kWidth, {results_, row, c}, out_);
           for (int l = 0; l < kWidth && c + l < count; l++)
             member.write(*field, sums_.columns[c + l] * k_, k_, out_[l]);
@@ -449,8 +450,8 @@ class Screener {
 
   const Job& job_;
   const Thresholds& limits_ = job_.limits;
-  const long d_ = job_.d, k_ = job_.k, block_ = job_.block;
-  long member_ = 0;
+  const Index d_ = job_.d, k_ = job_.k, block_ = job_.block;
+  Index member_ = 0;
   Sums sums_{job_};
   Matrix<double> tile_{job_.depth, job_.strip};
   Matrix<double> basis_{d_, job_.depth};  // the tile's rows of Q, transposed
@@ -469,10 +470,10 @@ class Screener {
 
 void screen(const Call& call) {
   const screening::Job job{call};
-  const long blocks = ceil_div(job.m, job.block);
+  const Index blocks = ceil_div(job.m, job.block);
   const double work = (job.n + 100.0) * job.m * (job.d + job.k + 8) / kWidth * call.members;
   call.threads.run(call.members * blocks, work, [&] {
-    return [&, screener = screening::Screener(job)](long task) mutable {
+    return [&, screener = screening::Screener(job)](Index task) mutable {
       screener(task / blocks, task % blocks * job.block);
     };
   });

@@ -40,15 +40,15 @@ class Smoother {
         packed_(d_) {}
 
   void operator()(const Members<V>& members) {
-    const long last = a_.filtered.means.shape[0] - 1;
+    const Index last = a_.filtered.means.shape[0] - 1;
     members.read(a_.moves.root, 0, d_, d_, root_);
     members.read(a_.moves.shift, 0, d_, k_, shift_);
     if (a_.moves.hidden) members.read(a_.moves.hidden, 0, d_, d_, {moves_, 0, d_});
-    for (long j = 0; j < m_; j++)
+    for (Index j = 0; j < m_; j++)
       ridge_[j] = j < d_ ? splat<V>(1) : moves_[j - d_][j] == 0 ? splat<V>(1) : V{};
     read(members, last, S_, mean_);
-    for (long j = 0; j < d_; j++) S_[j][j] = S_[j][j] == 0 ? splat<V>(1) : S_[j][j];
-    for (long t = last; t >= 0; t--) {
+    for (Index j = 0; j < d_; j++) S_[j][j] = S_[j][j] == 0 ? splat<V>(1) : S_[j][j];
+    for (Index t = last; t >= 0; t--) {
       stop_if_interrupted();
       if (t < last) step_back(members, t);
       packed_.write(members, a_.smoothed.factors, t, S_);
@@ -57,19 +57,19 @@ class Smoother {
   }
 
  private:
-  void read(const Members<V>& members, long t, Matrix<V>& R, Matrix<V>& mean) {
+  void read(const Members<V>& members, Index t, Matrix<V>& R, Matrix<V>& mean) {
     R.clear();
     packed_.read(members, a_.filtered.factors, t, R);
     members.read(a_.filtered.means, t * d_ * k_, d_, k_, mean);
   }
 
-  void step_back(const Members<V>& members, long t) {
+  void step_back(const Members<V>& members, Index t) {
     const V time = members.read(a_.elapsed, t + 1), stretch = sqrt(time);
     if (!a_.moves.hidden && !any(time != 0)) return;
     read(members, t, R_, apart_);
-    for (long i = 0; i < d_; i++) {
-      for (long j = 0; j < d_; j++) moves_[i][j] = stretch * root_[i][j];
-      for (long c = 0; c < k_; c++) {
+    for (Index i = 0; i < d_; i++) {
+      for (Index j = 0; j < d_; j++) moves_[i][j] = stretch * root_[i][j];
+      for (Index c = 0; c < k_; c++) {
         mean_[i][c] -= time * shift_[i][c];
         apart_[i][c] = mean_[i][c] - apart_[i][c];
       }
@@ -77,7 +77,7 @@ class Smoother {
     const View<V> C = given_next_.top, K(given_next_.top, 0, m_);
     V* reciprocals = given_next_.reciprocals.data();
     given_next_.clear();
-    for (long j = 0; j < m_; j++) C[j][j] = ridge_[j];
+    for (Index j = 0; j < m_; j++) C[j][j] = ridge_[j];
     rows_.clear();
     put_rows(R_, -1, 0);
     reflector_.absorb(given_next_, rows_, d_, 0);
@@ -88,24 +88,24 @@ class Smoother {
     add_plain_product<V>(d_, k_, m_, moves_, draws_, mean_);
 
     rows_.clear();
-    for (long j = 0; j < m_; j++) rows_[j][j] = ridge_[j];
+    for (Index j = 0; j < m_; j++) rows_[j][j] = ridge_[j];
     solve_transposed<V>(C, reciprocals, m_, rows_, m_);
-    for (long i = 0; i < m_; i++) std::copy_n(K[i], d_, rows_[i] + m_);
+    for (Index i = 0; i < m_; i++) std::copy_n(K[i], d_, rows_[i] + m_);
     put_rows(S_, 1, m_);
     joint_.clear();
     reflector_.absorb(joint_, rows_, m_ + d_, 0);
     S_.clear();
-    for (long i = 0; i < d_; i++) std::copy_n(joint_.top[m_ + i] + m_ + i, d_ - i, S_[i] + i);
+    for (Index i = 0; i < d_; i++) std::copy_n(joint_.top[m_ + i] + m_ + i, d_ - i, S_[i] + i);
   }
 
   // From `first` on, the rows of zeros become [sign F moves, F].
-  void put_rows(const Matrix<V>& F, double sign, long first) {
+  void put_rows(const Matrix<V>& F, double sign, Index first) {
     add_plain_product<V>(d_, m_, d_, F, moves_, {rows_, first, 0}, sign);
-    for (long i = 0; i < d_; i++) std::copy_n(F[i], d_, rows_[first + i] + m_);
+    for (Index i = 0; i < d_; i++) std::copy_n(F[i], d_, rows_[first + i] + m_);
   }
 
   const SmoothingArguments& a_;
-  const long d_, k_, m_;  // m counts the unknowns of a step
+  const Index d_, k_, m_;  // m counts the unknowns of a step
   Matrix<V> root_, shift_, moves_, R_, S_, mean_, apart_, draws_, rows_;
   Vector<V> ridge_;
   Triangle<V> given_next_, joint_;

@@ -7,23 +7,23 @@
 namespace jaxblr::INSTRUCTION_SET {
 namespace row_span {
 
-using Order = std::vector<long>;
+using Order = std::vector<Index>;
 
 // How the columns are cut into blocks that fit the cache, and into stretches that threads share.
 struct Cuts {
-  const long d, width, blocks, stretches;
+  const Index d, width, blocks, stretches;
 
-  Cuts(long m, long n, long d)
+  Cuts(Index m, Index n, Index d)
       : d(d),
         width(std::max(m, n) >= kLargeSize ? 384 : 96),
         blocks(ceil_div(d, width)),
         stretches(
-            std::clamp<long>(std::min({m * (n + 16.0) * d / 5e6, d / (4.0 * n), 0x1p23 / n / n}), 1,
-                             std::min(blocks, 16L))) {}
+            std::clamp<Index>(std::min({m * (n + 16.0) * d / 5e6, d / (4.0 * n), 0x1p23 / n / n}),
+                              1, std::min<Index>(blocks, 16))) {}
 
   // Call f(first column, number of columns) for each block of a stretch.
-  void for_blocks(long stretch, auto f) const {
-    for (long b = blocks * stretch / stretches; b < blocks * (stretch + 1) / stretches; b++)
+  void for_blocks(Index stretch, auto f) const {
+    for (Index b = blocks * stretch / stretches; b < blocks * (stretch + 1) / stretches; b++)
       f(b * width, std::min(width, d - b * width));
   }
 };
@@ -31,19 +31,19 @@ struct Cuts {
 // The rows of a stored matrix, times a factor for each row and a unit for each column.
 struct Rows {
   const Field& field;
-  long start, d;
+  Index start, d;
   const double *factors = nullptr, *units = nullptr;  // null stands for ones
 
   // The padding of `to` becomes 0, and so does a row whose factor is 0, whatever it holds.
-  void read(long row, long first, long count, double* to) const {
+  void read(Index row, Index first, Index count, double* to) const {
     const double factor = factors ? factors[row] : 1;
-    const long from = start + row * d + first, padded = Matrix<double>::padded(count);
+    const Index from = start + row * d + first, padded = Matrix<double>::padded(count);
     if (factor == 0) {
       std::fill_n(to, padded, 0.0);
       return;
     }
     auto scaled = [&](const auto* data) {
-      long c = 0;
+      Index c = 0;
       for (; c + kWidth <= count; c += kWidth)
         store(to + c,
               widen(data + c) * (units ? factor * load(units + first + c) : factor - Vec{}));
@@ -57,11 +57,11 @@ struct Rows {
   }
 
   // Write the transpose of a block. `each(row, entries)` sees its rows on the way.
-  void read_transposed(long n, long first, long count, View<double> strip, View<double> to,
+  void read_transposed(Index n, Index first, Index count, View<double> strip, View<double> to,
                        auto each) const {
-    for (long top = 0; top < n; top += kWidth) {
-      const long rows = std::min<long>(kWidth, n - top);
-      for (long i = 0; i < rows; i++) {
+    for (Index top = 0; top < n; top += kWidth) {
+      const Index rows = std::min<Index>(kWidth, n - top);
+      for (Index i = 0; i < rows; i++) {
         read(top + i, first, count, strip[i]);
         each(top + i, strip[i]);
       }
@@ -71,8 +71,8 @@ struct Rows {
 };
 
 void add_to(Matrix<double>& total, const Matrix<double>& part) {
-  for (long i = 0; i < total.rows; i++)
-    for_vectors<double>(0, total.columns, [&](long c) {
+  for (Index i = 0; i < total.rows; i++)
+    for_vectors<double>(0, total.columns, [&](Index c) {
       store(total[i] + c, load(total[i] + c) + load(part[i] + c));
     });
 }
@@ -87,7 +87,7 @@ struct BasisArguments {
               units = call.argument<Field>(2), noise = call.argument<Field>(3),
               tolerance = call.argument<Field>(4);
   const BasisFields result = call.result<BasisFields>();
-  const long n = X.shape[0], d = X.shape[1];
+  const Index n = X.shape[0], d = X.shape[1];
   const Threads& threads = threads_within(call, call.members);
   const double CONSTANT(least_pivot), CONSTANT(settled_condition), CONSTANT(negligible),
       CONSTANT(noise_share), CONSTANT(inside), CONSTANT(max_passes), CONSTANT(rank_tolerance),
@@ -99,7 +99,7 @@ struct Measures {
   Matrix<double> ratios, squares;  // a vector of partial results for each row
   Vec exposure{};
 
-  explicit Measures(long n) : ratios(n, kWidth), squares(n, kWidth) {}
+  explicit Measures(Index n) : ratios(n, kWidth), squares(n, kWidth) {}
 };
 
 class Orthonormalise {
@@ -118,13 +118,13 @@ class Orthonormalise {
         reciprocals_(n_),
         order_(n_),
         moves_(n_) {
-    for (long s = 0; s < cuts_.stretches; s++) {
+    for (Index s = 0; s < cuts_.stretches; s++) {
       grams_.emplace_back(n_, n_);
       measures_.emplace_back(n_);
     }
   }
 
-  void operator()(long index) {
+  void operator()(Index index) {
     const Members<double> member(index, index + 1);
     member.read(a_.factors, 0, n_, factors_.data());
     member.read_broadcast(a_.units, a_.d, units_.data());
@@ -140,12 +140,12 @@ class Orthonormalise {
 
     double tolerance = member.read(a_.tolerance), total = 0, condition = 0, count = 0;
     bool settled = false;
-    for (long pass = 0; pass < a_.max_passes && !settled; pass++) {
+    for (Index pass = 0; pass < a_.max_passes && !settled; pass++) {
       gram(pass ? current : given, pass == 0);
       if (pass == 0) {
-        for (long i = 0; i < n_; i++) total += first_squares_[i] = grams_[0][i][i];
+        for (Index i = 0; i < n_; i++) total += first_squares_[i] = grams_[0][i][i];
         tolerance = std::min(tolerance, a_.noise_share * noise_ / sqrt(total));
-        for (long j = 0; j < a_.d; j++) norms_[j] = 1 / std::max(norms_[j], 1e-300);
+        for (Index j = 0; j < a_.d; j++) norms_[j] = 1 / std::max(norms_[j], 1e-300);
       }
       if (pending_ || !in_order()) pivoted();
       condition = estimate(count);
@@ -159,7 +159,7 @@ class Orthonormalise {
 
     double exposure = 0;
     for (const Measures& part : measures_) exposure += sum(part.exposure);
-    for (long i = 0; i < n_; i++) {
+    for (Index i = 0; i < n_; i++) {
       if (!is_finite(total)) std::fill_n(L_[i], n_, kNaN);
       member.write(a_.result.order, double(order_[i]), i);
     }
@@ -173,11 +173,11 @@ class Orthonormalise {
   void gram(const Rows& rows, bool with_norms) {
     a_.threads.run(cuts_.stretches, kInf, [&] {
       return [&, strip = Matrix<double>(kWidth, cuts_.width),
-              block = Matrix<double>(cuts_.width, n_)](long stretch) {
+              block = Matrix<double>(cuts_.width, n_)](Index stretch) {
         Matrix<double>& G = grams_[stretch];
         G.clear();
-        cuts_.for_blocks(stretch, [&](long first, long count) {
-          rows.read_transposed(n_, first, count, strip, block, [&](long, double* row) {
+        cuts_.for_blocks(stretch, [&](Index first, Index count) {
+          rows.read_transposed(n_, first, count, strip, block, [&](Index, double* row) {
             if (with_norms) add_squares<double>(1, 0, count, {row, 0}, &norms_[first]);
           });
           add_lower_gram(n_, count, block, G);
@@ -185,21 +185,21 @@ class Orthonormalise {
       };
     });
     Matrix<double>& G = grams_[0];
-    for (long s = 1; s < cuts_.stretches; s++) add_to(G, grams_[s]);
-    for (long i = 0; i < n_; i++)
-      for (long j = 0; j < i; j++) G[j][i] = G[i][j];
+    for (Index s = 1; s < cuts_.stretches; s++) add_to(G, grams_[s]);
+    for (Index i = 0; i < n_; i++)
+      for (Index j = 0; j < i; j++) G[j][i] = G[i][j];
   }
 
   // The plain Cholesky factor, and whether it will do.
   bool in_order() {
     const Matrix<double>& G = grams_[0];
-    for (long i = 0; i < n_; i++) {
+    for (Index i = 0; i < n_; i++) {
       std::fill_n(U_[i], i, 0.0);
       std::copy(G[i] + i, G[i] + n_, U_[i] + i);
       if (G[i][i] == 0) U_[i][i] = 1;
     }
     cholesky(U_, n_, n_, reciprocals_.data());
-    const long before = std::exchange(rank_, n_);
+    const Index before = std::exchange(rank_, n_);
     double count;
     if (estimate(count) * a_.least_pivot < 1) {
       std::iota(moves_.begin(), moves_.end(), 0);
@@ -213,19 +213,19 @@ class Orthonormalise {
     const Matrix<double>& G = grams_[0];
     Vector<double> left(n_), column(n_);
     std::vector<bool> taken(n_);
-    for (long i = 0; i < n_; i++) left[i] = G[i][i];
+    for (Index i = 0; i < n_; i++) left[i] = G[i][i];
     U_.clear();
-    const long forced = std::exchange(rank_, 0);
+    const Index forced = std::exchange(rank_, 0);
     for (; rank_ < n_; rank_++) {
-      long p = -1;
-      for (long i = 0; i < n_ && (p < 0 || p >= forced); i++)
+      Index p = -1;
+      for (Index i = 0; i < n_ && (p < 0 || p >= forced); i++)
         if (!taken[i] && left[i] > a_.least_pivot * G[i][i] && (p < 0 || left[i] > left[p])) p = i;
       if (p < 0) break;
       double* row = U_[rank_];
       std::copy_n(G[p], n_, row);
       add_product<double>(1, n_, rank_, {U_, 0, p}, U_, {U_, rank_}, -1);
       const double pivot = sqrt(left[p]), reciprocal = 1 / pivot;
-      for (long i = 0; i < n_; i++) {
+      for (Index i = 0; i < n_; i++) {
         row[i] = taken[i] ? 0 : row[i] * reciprocal;
         left[i] -= row[i] * row[i];
       }
@@ -233,14 +233,14 @@ class Orthonormalise {
       taken[p] = true;
       moves_[rank_] = p;
     }
-    for (long i = 0, k = rank_; i < n_; i++)
+    for (Index i = 0, k = rank_; i < n_; i++)
       if (!taken[i]) moves_[k++] = i;
-    for (long k = 0; k < n_; k++) {
+    for (Index k = 0; k < n_; k++) {
       permute(U_[k], column.data());
       if (k >= rank_) U_[k][k] = 1;
     }
     invert_diagonal(U_, n_, reciprocals_.data());
-    for (long i = 0; i < n_; i++) permute(L_[i], column.data());
+    for (Index i = 0; i < n_; i++) permute(L_[i], column.data());
     permute(order_.data(), Order(n_).data());
     permuted_ = true;
   }
@@ -248,20 +248,20 @@ class Orthonormalise {
   template <class T>
   void permute(T* entries, T* room) const {
     std::copy_n(entries, n_, room);
-    for (long i = 0; i < n_; i++) entries[i] = room[moves_[i]];
+    for (Index i = 0; i < n_; i++) entries[i] = room[moves_[i]];
   }
 
   // The squared condition number of the rows that were taken, and how many of them are not zero.
   double estimate(double& count) {
     Matrix<double> draws(n_, kProbes);
-    for (long i = 0; i < rank_; i++)
-      for (long p = 0; p < kProbes; p++) draws[i][p] = probe(n_, i, p);
+    for (Index i = 0; i < rank_; i++)
+      for (Index p = 0; p < kProbes; p++) draws[i][p] = probe(n_, i, p);
     solve<double>(U_, reciprocals_.data(), rank_, draws, kProbes);
     double condition = count = 0;
-    for (long i = 0; i < rank_; i++) {
-      const long row = permuted_ ? moves_[i] : i;
+    for (Index i = 0; i < rank_; i++) {
+      const Index row = permuted_ ? moves_[i] : i;
       count += grams_[0][row][row] > 0;
-      for (long p = 0; p < kProbes; p++)
+      for (Index p = 0; p < kProbes; p++)
         condition += grams_[0][row][row] * draws[i][p] * draws[i][p];
     }
     return condition;
@@ -272,7 +272,7 @@ class Orthonormalise {
     Matrix<double>& lower = grams_[0];
     transpose<double>(n_, n_, U_, lower);
     if (first) {
-      for (long i = 0; i < n_; i++) std::copy_n(lower[i], n_, L_[order_[i]]);
+      for (Index i = 0; i < n_; i++) std::copy_n(lower[i], n_, L_[order_[i]]);
     } else {
       Matrix<double> before(n_, n_);
       transpose<double>(n_, n_, L_, before);
@@ -287,30 +287,30 @@ class Orthonormalise {
   void solve_rows(const Rows& rows) {
     a_.threads.run(cuts_.stretches, kInf, [&] {
       return [&, block = Matrix<double>(n_, cuts_.width),
-              sums = Matrix<double>(2, cuts_.width)](long stretch) mutable {
+              sums = Matrix<double>(2, cuts_.width)](Index stretch) mutable {
         Measures& measures = measures_[stretch];
         measures.ratios.clear();
         measures.squares.clear();
         measures.exposure = Vec{};
-        cuts_.for_blocks(stretch, [&](long first, long count) {
-          for (long i = 0; i < n_; i++) rows.read(moves_[i], first, count, block[i]);
+        cuts_.for_blocks(stretch, [&](Index first, Index count) {
+          for (Index i = 0; i < n_; i++) rows.read(moves_[i], first, count, block[i]);
           solve_transposed<double>(U_, reciprocals_.data(), n_, block, count);
-          for (long i = 0; i < n_; i++) std::copy_n(block[i], count, Q_ + i * a_.d + first);
+          for (Index i = 0; i < n_; i++) std::copy_n(block[i], count, Q_ + i * a_.d + first);
           measure(block, first, count, sums, measures);
         });
       };
     });
   }
 
-  void measure(View<double> block, long first, long count, Matrix<double>& sums,
+  void measure(View<double> block, Index first, Index count, Matrix<double>& sums,
                Measures& measures) const {
     double *leverages = sums[0], *sizes = sums[1];
     const double* inverse_norms = &norms_[first];
     sums.clear();
-    for (long i = 0; i < n_; i++) {
+    for (Index i = 0; i < n_; i++) {
       Vec ratio = load(measures.ratios[i]), squares = load(measures.squares[i]);
       const double weight = weights_[i];
-      for_vectors<double>(0, count, [&](long c) {
+      for_vectors<double>(0, count, [&](Index c) {
         const Vec square = load(block[i] + c) * load(block[i] + c);
         ratio = larger(ratio, square * load(inverse_norms + c));
         squares += square;
@@ -320,7 +320,7 @@ class Orthonormalise {
       store(measures.ratios[i], ratio);
       store(measures.squares[i], squares);
     }
-    for_vectors<double>(0, count, [&](long c) {
+    for_vectors<double>(0, count, [&](Index c) {
       const Vec outside = 1 - load(leverages + c);
       measures.exposure += outside > a_.inside ? outside * load(sizes + c) : Vec{};
     });
@@ -329,7 +329,7 @@ class Orthonormalise {
   // Zero the rows of Q that add nothing to A but rounding, or nothing that the noise lets show.
   void drop() {
     pending_ = false;
-    for (long i = 0; i < n_; i++) {
+    for (Index i = 0; i < n_; i++) {
       double ratio = 0, squares = 0;
       for (const Measures& part : measures_) {
         ratio = std::max(ratio, *std::max_element(part.ratios[i], part.ratios[i] + kWidth));
@@ -340,7 +340,7 @@ class Orthonormalise {
       if (faint || weights_[i] * ratio <= a_.rank_tolerance * a_.rank_tolerance) {
         if (!faint) dropped_ = std::max(dropped_, weights_[i] * ratio);
         std::fill_n(Q_ + i * a_.d, a_.d, 0.0);
-        for (long k = 0; k < n_; k++) L_[k][i] = 0;
+        for (Index k = 0; k < n_; k++) L_[k][i] = 0;
       } else if (i >= rank_) {
         pending_ = true;
       }
@@ -348,7 +348,7 @@ class Orthonormalise {
   }
 
   const BasisArguments& a_;
-  const long n_;
+  const Index n_;
   const Cuts cuts_;
   Matrix<double> U_, L_;
   Vector<double> factors_, units_, norms_;
@@ -357,7 +357,7 @@ class Orthonormalise {
   std::vector<Matrix<double>> grams_;
   std::vector<Measures> measures_;
   double *Q_ = nullptr, noise_ = 0, dropped_ = 0;
-  long rank_ = 0;
+  Index rank_ = 0;
   bool pending_ = false, permuted_ = false;
 };
 
@@ -381,47 +381,47 @@ class Products {
         cuts_(std::min(m_, kMostRows), n_, d_),
         factors_(m_),
         units_(d_) {
-    for (long s = 0; s < cuts_.stretches; s++) {
+    for (Index s = 0; s < cuts_.stretches; s++) {
       sums_.emplace_back(std::min(m_, kMostRows), n_);
       squares_.emplace_back(std::min(m_, kMostRows), kWidth);
     }
   }
 
-  void operator()(long index) {
+  void operator()(Index index) {
     const Members<double> member(index, index + 1);
     member.read(given_factors_, 0, m_, factors_.data());
     member.read_broadcast(given_units_, d_, units_.data());
     const Rows basis{Q_, Q_.start(index), d_};
-    for (long top = 0; top < m_; top += kMostRows) {
-      const long m = std::min(kMostRows, m_ - top);
+    for (Index top = 0; top < m_; top += kMostRows) {
+      const Index m = std::min(kMostRows, m_ - top);
       multiply({X_, X_.start(index) + top * d_, d_, &factors_[top], units_.data()}, m, basis);
-      for (long s = 1; s < cuts_.stretches; s++) {
+      for (Index s = 1; s < cuts_.stretches; s++) {
         add_to(sums_[0], sums_[s]);
         add_to(squares_[0], squares_[s]);
       }
       member.write(result_.products, top * n_, m, n_, sums_[0]);
-      for (long i = 0; i < m; i++)
+      for (Index i = 0; i < m; i++)
         member.write(result_.squares, sum(load(squares_[0][i])), top + i);
     }
   }
 
  private:
-  static constexpr long kMostRows = 512;
+  static constexpr Index kMostRows = 512;
 
-  void multiply(const Rows& rows, long m, const Rows& basis) {
+  void multiply(const Rows& rows, Index m, const Rows& basis) {
     threads_.run(cuts_.stretches, kInf, [&] {
       return [&, strip = Matrix<double>(kWidth, cuts_.width), left = Matrix<double>(cuts_.width, m),
-              right = Matrix<double>(cuts_.width, n_)](long stretch) {
+              right = Matrix<double>(cuts_.width, n_)](Index stretch) {
         Matrix<double>& squares = squares_[stretch];
         sums_[stretch].clear();
         squares.clear();
-        cuts_.for_blocks(stretch, [&](long first, long count) {
-          rows.read_transposed(m, first, count, strip, left, [&](long i, const double* row) {
+        cuts_.for_blocks(stretch, [&](Index first, Index count) {
+          rows.read_transposed(m, first, count, strip, left, [&](Index i, const double* row) {
             Vec total = load(squares[i]);
-            for_vectors<double>(0, count, [&](long c) { total += load(row + c) * load(row + c); });
+            for_vectors<double>(0, count, [&](Index c) { total += load(row + c) * load(row + c); });
             store(squares[i], total);
           });
-          basis.read_transposed(n_, first, count, strip, right, [](long, const double*) {});
+          basis.read_transposed(n_, first, count, strip, right, [](Index, const double*) {});
           add_product<double>(m, n_, count, left, right, sums_[stretch]);
         });
       };
@@ -430,7 +430,7 @@ class Products {
 
   const Field Q_, X_, given_factors_, given_units_;
   const ProductFields result_;
-  const long m_, n_, d_;
+  const Index m_, n_, d_;
   const Threads& threads_;
   const Cuts cuts_;
   Vector<double> factors_, units_;
@@ -440,7 +440,7 @@ class Products {
 template <class Kernel>
 void for_each_member(const Call& call, const auto& arguments, double work) {
   for_ranges(call.threads, call.members, work, 1, [&] {
-    return [kernel = Kernel(arguments)](long first, long last) mutable {
+    return [kernel = Kernel(arguments)](Index first, Index last) mutable {
       for (; first < last; first++) kernel(first);
     };
   });

@@ -25,14 +25,14 @@ struct FitsFields {
 // Some outputs of one member. Their fields have K as their last axis, or 1 if they share a value.
 struct OutputLanes {
   // They touch more rows at once than the processor follows by itself.
-  static constexpr long kAhead = 8;
+  static constexpr Index kAhead = 8;
   Members<double> member;
-  long first, k;
+  Index first, k;
 
-  long count() const { return std::min<long>(kWidth, k - first); }
+  Index count() const { return std::min<Index>(kWidth, k - first); }
 
   // Spare lanes repeat the first, and an absent field is 0.
-  Vec read(const Field& field, long row = 0) const {
+  Vec read(const Field& field, Index row = 0) const {
     if (!field) return Vec{};
     const double* data = static_cast<const double*>(field.high) + field.start(member.index[0]);
     if (field.shape.empty() || field.shape.back() == 1) return splat<Vec>(data[row]);
@@ -40,12 +40,12 @@ struct OutputLanes {
     __builtin_prefetch(data + kAhead);
     if (count() == kWidth) return load(data);
     Vec x = splat<Vec>(data[0]);
-    for (long l = 0; l < count(); l++) set_lane(x, l, data[l]);
+    for (Index l = 0; l < count(); l++) set_lane(x, l, data[l]);
     return x;
   }
 
-  void write(const Field& field, Vec x, long row = 0) const {
-    const long from = row * k + first;
+  void write(const Field& field, Vec x, Index row = 0) const {
+    const Index from = row * k + first;
     if (field.type == Type::f64 && count() == kWidth) {
       double* to = static_cast<double*>(field.high) + member.index[0] * field.size + from;
       __builtin_prefetch(to + kAhead, 1, 2);
@@ -57,7 +57,7 @@ struct OutputLanes {
 
 // What the outputs of one member share.
 struct SharedDesign {
-  const long d;
+  const Index d;
   terms::Dense directions, left, R;  // all three are transposed
   Vector<double> spectrum, lengths, inverses, reach, flat, x_norms;
   double log_volume, n, free, log_weight, status, error, noise_dof;
@@ -77,7 +77,7 @@ struct SharedDesign {
     member.read(in.reach, 0, d, reach.data());
     member.read(in.flat, 0, d, flat.data());
     free = n = member.read(in.n);
-    for (long i = 0; i < d; i++) {
+    for (Index i = 0; i < d; i++) {
       lengths[i] = sqrt(spectrum[i]);
       inverses[i] = spectrum[i] == 0 ? 0 : 1 / spectrum[i];
       x_norms[i] = terms::inner(d, R[i], R[i]);
@@ -121,20 +121,20 @@ class SpectralFit {
     rss = lanes.read(in_.rss);
     valid = is_finite(rss);
     Mask<Vec> moved{};
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       const Vec given = lanes.read(in_.mean, i);
       valid &= is_finite(given);
       prior_[i] = is_finite(given) ? given : Vec{};
       moved |= given != 0;
     }
     rss = valid ? rss : splat<Vec>(1);
-    for (long i = 0; i < d_; i++) work_[i] = valid ? lanes.read(in_.z, i) : Vec{};
+    for (Index i = 0; i < d_; i++) work_[i] = valid ? lanes.read(in_.z, i) : Vec{};
     size = squares(work_);
     if (any(moved)) add_times(design_.R, prior_, work_, -1);
     size = larger(size, squares(work_)) + rss;
     products.clear();
     add_times(design_.left, work_, products);
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       if (design_.spectrum[i] == 0) rss += products[i] * products[i];
       products[i] *= design_.lengths[i];
     }
@@ -142,7 +142,7 @@ class SpectralFit {
 
   // `Along.weights`, for `gains`.
   void find_mean() {
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       work_[i] = gains[i] * products[i];
       mean[i] = prior_[i];
     }
@@ -158,7 +158,7 @@ class SpectralFit {
     Vec left = rss, condition{}, extent{};
     LogSum<Vec> log_det;
     bool proper = design_.noise_dof + design_.free > 0;
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       const bool flat = design_.flat[i];
       const Vec ratio = flat ? per_noise : multiple * multiple * per_noise;
       const Vec precision = flat ? per_noise : 1 + ratio * design_.spectrum[i];
@@ -179,7 +179,7 @@ class SpectralFit {
 
     find_mean();
     Vec cancelled = size;
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       const Vec shift = mean[i] - prior_[i];
       cancelled += design_.x_norms[i] * (prior_[i] * prior_[i] + shift * shift);
     }
@@ -193,21 +193,21 @@ class SpectralFit {
 
   // The fields that a mixture replaces.
   void write_fit(const OutputLanes& lanes, const FitsFields& out) const {
-    for (long i = 0; i < d_; i++) lanes.write(out.variances, variances_[i], i);
+    for (Index i = 0; i < d_; i++) lanes.write(out.variances, variances_[i], i);
     lanes.write(out.rss, rss_);
     lanes.write(out.magnitude, sqrt(magnitude_));
     lanes.write(out.offset, offset_);
   }
 
   void write_rest(const OutputLanes& lanes, const FitsFields& out) const {
-    for (long i = 0; i < d_; i++) lanes.write(out.mean, mean[i], i);
+    for (Index i = 0; i < d_; i++) lanes.write(out.mean, mean[i], i);
     lanes.write(out.evidence, evidence * nan_unless<Vec>(status < kImproper));
     lanes.write(out.statuses, status);
   }
 
  private:
   Vec squares(const Vector<Vec>& x) const {
-    return terms::sum_over(d_, [&](long i) { return x[i] * x[i]; });
+    return terms::sum_over(d_, [&](Index i) { return x[i] * x[i]; });
   }
 
   // to += sign A'x, where the lanes are the columns of x.
@@ -236,7 +236,7 @@ class SpectralFit {
   const SharedDesign& design_;
   const Limits& limits_;
   const bool has_root_;
-  const long d_;
+  const Index d_;
   Vector<Vec> prior_, work_, variances_;
   Vec rss_{}, magnitude_{}, offset_{};
   StudentDensity density_;
@@ -244,12 +244,12 @@ class SpectralFit {
 
 // For each member, `make(design)` gives a function of some lanes. `work` is that for one output.
 void for_outputs(const Call& call, const OutputsFields& in, double work, auto make) {
-  const long k = in.rss.size;
-  for (long index = 0; index < call.members; index++) {
+  const Index k = in.rss.size;
+  for (Index index = 0; index < call.members; index++) {
     const Members<double> member(index, index + 1);
     const SharedDesign design(in, member);
     for_ranges(call.threads, k, work, 4 * kWidth, [&] {
-      return [&, task = make(design)](long first, long last) mutable {
+      return [&, task = make(design)](Index first, Index last) mutable {
         for (; first < last; first += kWidth) task(OutputLanes{member, first, k});
       };
     });

@@ -16,16 +16,20 @@ V finite_dof(V dof) {
 }
 
 // log(exp(f(0)) + ... + exp(f(n - 1))), where NaN counts as minus infinity.
-double log_sum_exp(long n, auto f) {
+double log_sum_exp(Index n, auto f) {
   double top = -kInf, total = 0;
-  for (long i = 0; i < n; i++) top = fmax(top, f(i));
-  for (long i = 0; i < n; i++) total += f(i) > -kInf ? exp(f(i) - top) : 0;
+  for (Index i = 0; i < n; i++) top = fmax(top, f(i));
+  for (Index i = 0; i < n; i++) total += f(i) > -kInf ? exp(f(i) - top) : 0;
   return top + log(total);
 }
 
 inline double log_gamma(double x) {
-  int sign;  // plain lgamma writes this to a global variable, from every thread
+#ifdef _WIN32
+  return std::lgamma(x);
+#else
+  int sign;  // POSIX's lgamma writes this to a global variable, from every thread
   return lgamma_r(x, &sign);
+#endif
 }
 
 // log(Γ(a + h) / (Γ(a) a^h)), by Stirling's series where the difference would cancel.

@@ -1,10 +1,15 @@
 // The one handler that XLA calls, and the few functions that Python calls through ctypes.
+#include <condition_variable>
 #include <mutex>
 #include <new>
 #include <string>
+#include <thread>
 
 #ifdef __linux__
 #include <sys/mman.h>
+#endif
+#ifdef __x86_64__
+#include <cpuid.h>
 #endif
 
 #include "runtime/call.h"
@@ -15,7 +20,7 @@ namespace ffi = xla::ffi;
 namespace jaxblr {
 
 constinit thread_local Current current;
-std::atomic<long> interrupts{0};
+std::atomic<Index> interrupts{0};
 
 namespace {
 
@@ -40,39 +45,45 @@ void Memory::allocate(size_t bytes) {
   ask_for_large_pages(start_, bytes);
 }
 
-void Threads::share(long tasks, const std::function<std::function<void(long)>()>& make) const {
+void Threads::share(Index tasks, const std::function<std::function<void(Index)>()>& make) const {
+  // GCC 12's std::latch can miss its wake-up, except on Linux.
   struct Progress {
-    std::atomic<long> next{0};
-    std::latch done;
-    std::once_flag failed;
+    std::atomic<Index> next{0}, done{0};
+    std::mutex mutex;
+    std::condition_variable finished;
     std::exception_ptr error;
-    explicit Progress(long tasks) : done(tasks) {}
   };
-  auto progress = std::make_shared<Progress>(tasks);
+  auto progress = std::make_shared<Progress>();
   // A thread that starts late finds no task, and so never touches `make`, which may be gone.
   auto work = [progress, tasks, &make, threads = current.threads, seen = current.interrupts] {
     current.threads = threads;
     current.interrupts = seen;
-    long taken = 0;
-    std::function<void(long)> task;
-    for (long i; (i = progress->next++) < tasks; taken++) {
+    Index taken = 0;
+    std::function<void(Index)> task;
+    for (Index i; (i = progress->next++) < tasks; taken++) {
       try {
         stop_if_interrupted();
         if (!task) task = make();
         task(i);
       } catch (...) {
-        std::call_once(progress->failed, [&] { progress->error = std::current_exception(); });
+        const std::lock_guard lock(progress->mutex);
+        if (!progress->error) progress->error = std::current_exception();
       }
     }
     task = nullptr;
-    if (taken) progress->done.count_down(taken);
+    if (!taken || (progress->done += taken) < tasks) return;
+    const std::lock_guard lock(progress->mutex);
+    progress->finished.notify_one();
   };
   try {
-    for (long i = 1; i < std::min(tasks, count); i++) schedule(work);
+    for (Index i = 1; i < std::min(tasks, count); i++) schedule(work);
   } catch (const std::bad_alloc&) {  // Then this thread does the work of the missing ones.
   }
   work();
-  progress->done.wait();
+  // The others are often about to finish, and waking from sleep takes longer than that.
+  for (int i = 0; i < 4 && progress->done < tasks; i++) std::this_thread::yield();
+  std::unique_lock lock(progress->mutex);
+  progress->finished.wait(lock, [&] { return progress->done == tasks; });
   if (progress->error) std::rethrow_exception(progress->error);
 }
 
@@ -95,8 +106,8 @@ Type type_of(XLA_FFI_DataType type) {
 // batch axis has another length than the results' is shared along that axis.
 Field field_of(const XLA_FFI_Buffer& buffer, const std::span<const int64_t>& batch) {
   const std::span<const int64_t> shape(buffer.dims + batch.size(), buffer.rank - batch.size());
-  long size = 1;
-  for (long length : shape) size *= length;
+  Index size = 1;
+  for (Index length : shape) size *= length;
   bool all = true, none = true;
   for (size_t axis = 0; axis < batch.size(); axis++) {
     const bool mapped = buffer.dims[axis] == batch[axis];
@@ -124,18 +135,18 @@ class Buffers : ffi::RemainingArgs, ffi::RemainingRets {
   bool in_results() const { return taken_ > args()->size; }
 
   const XLA_FFI_Buffer& take() {
-    const long i = taken_++, operands = args()->size;
+    const Index i = taken_++, operands = args()->size;
     return i < operands ? at(args()->args, operands, i)
                         : at(rets()->rets, rets()->size, i - operands);
   }
 
  private:
-  static const XLA_FFI_Buffer& at(void** buffers, long count, long i) {
+  static const XLA_FFI_Buffer& at(void** buffers, Index count, Index i) {
     if (i >= count) Call::mismatch();
     return *static_cast<const XLA_FFI_Buffer*>(buffers[i]);
   }
 
-  long taken_ = 0;
+  Index taken_ = 0;
 };
 
 // `native.py` describes the layout.
@@ -144,13 +155,13 @@ constexpr int kEnd = -1, kIgnored = -2, kView = -3;
 // `fields` and `ends` must each have room for an entry for each of the layout's.
 Call call_of(Buffers buffers, const std::span<const int64_t>& batch,
              ffi::Span<const int64_t> layout, Field* fields, size_t* ends) {
-  long members = 1;
-  for (long length : batch) members *= length;
+  Index members = 1;
+  for (Index length : batch) members *= length;
   size_t count = 0, arguments = 0;
   for (size_t i = 0; i < layout.size(); i++) {
     const int64_t* view = layout[i] == kView ? &layout[i + 1] : nullptr;
     if (view) i += 3 + view[1];
-    const long parts = layout[i];
+    const Index parts = layout[i];
     if (parts == kEnd) ends[arguments++] = count;
     if (parts == kIgnored) buffers.take();
     if (parts < 0) continue;
@@ -160,11 +171,11 @@ Call call_of(Buffers buffers, const std::span<const int64_t>& batch,
       field.high = static_cast<char*>(field.high) + view[0];
       field.shape = {view + 2, size_t(view[1])};
       field.size = 1;
-      for (long length : field.shape) field.size *= length;
+      for (Index length : field.shape) field.size *= length;
       if (!field.shared()) Call::mismatch();
     }
     if (size_t(members * field.size) < kLargePage / 4 || !buffers.in_results()) continue;
-    const long bytes = field.type == Type::f64 ? 8 : field.type == Type::u8 ? 1 : 4;
+    const Index bytes = field.type == Type::f64 ? 8 : field.type == Type::u8 ? 1 : 4;
     ask_for_large_pages(field.high, members * field.size * bytes);
     ask_for_large_pages(field.low, members * field.size * bytes);
   }
@@ -178,17 +189,26 @@ Call call_of(Buffers buffers, const std::span<const int64_t>& batch,
 #ifdef __x86_64__
 constexpr decltype(&baseline::run) kInstructionSets[] = {baseline::run, avx2::run, avx512::run};
 
+// The processor must have the instructions, and the system must save their registers.
+// __builtin_cpu_supports would need a library that clang does not link on Windows.
 int usable_instruction_sets() {
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-  bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
-  return avx512 ? 3 : 2;
+  auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned a, b, c, d, saved;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return 1;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  constexpr unsigned kAvxState = 0x06, kAvx512State = 0xe6;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2) || !has(saved, kAvxState))
+    return 1;
+  const bool avx512 = has(b, bit_AVX512F | bit_AVX512DQ | bit_AVX512VL | bit_AVX512BW);
+  return avx512 && has(saved, kAvx512State) ? 3 : 2;
 }
 #else
 constexpr decltype(&baseline::run) kInstructionSets[] = {baseline::run};
 
 int usable_instruction_sets() { return 1; }
 #endif
+
+const int kUsable = usable_instruction_sets();
 
 struct Stack {
 #ifdef __SANITIZE_ADDRESS__
@@ -216,7 +236,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
     call.threads.count = pool.num_threads();
     call.threads.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
     // A cached program may have been compiled on a newer processor than this one.
-    auto run = kInstructionSets[std::clamp(instructions, 0, usable_instruction_sets() - 1)];
+    auto run = kInstructionSets[std::clamp(instructions, 0, kUsable - 1)];
     if (call.members) run(kernel, call);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
@@ -230,8 +250,13 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
 }  // namespace
 }  // namespace jaxblr
 
-#pragma GCC visibility push(default)
+#ifdef _WIN32
+#define EXPORTED extern "C" __declspec(dllexport)
+#else
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+#endif
 
+EXPORTED XLA_FFI_Error* jaxblr_call(XLA_FFI_CallFrame* call_frame);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxblr_call, jaxblr::handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
@@ -244,10 +269,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxblr_call, jaxblr::handle,
                                   .Attr<ffi::Span<const uint32_t>>("names")
                                   .Attr<ffi::Span<const double>>("constants"));
 
-extern "C" {
-const char* jaxblr_jaxlib_version() { return JAXLIB_VERSION; }
-int jaxblr_instruction_sets() { return jaxblr::usable_instruction_sets(); }
-void jaxblr_interrupt() { jaxblr::interrupts++; }
-}
-
-#pragma GCC visibility pop
+EXPORTED const char* jaxblr_jaxlib_version() { return JAXLIB_VERSION; }
+EXPORTED int jaxblr_instruction_sets() { return jaxblr::kUsable; }
+EXPORTED void jaxblr_interrupt() { jaxblr::interrupts++; }

@@ -3,11 +3,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <exception>
 #include <functional>
-#include <latch>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -17,6 +17,9 @@
 
 namespace jaxblr {
 
+// For sizes and positions. A long has only 32 bits on Windows.
+using Index = std::ptrdiff_t;
+
 enum class Type { f32, f64, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64 };
 
 // One field of a pytree, for every member of the batch: absent (None), an array, or a pair.
@@ -25,18 +28,18 @@ struct Field {
   Type type = Type::f64;
   void* high = nullptr;
   float* low = nullptr;
-  long size = 0;                   // the number of entries of one member
+  Index size = 0;                  // the number of entries of one member
   std::span<const int64_t> shape;  // of one member
-  long stride = 0;                 // between members: 0 if they share it, and -1 if only some do
+  Index stride = 0;                // between members: 0 if they share it, and -1 if only some do
   const std::span<const int64_t>* batch = nullptr;  // the call's. The field's own precedes `shape`
 
   explicit operator bool() const { return present; }
   bool shared() const { return stride == 0; }
 
   // The index of a member's first entry.
-  long start(long member) const {
+  Index start(Index member) const {
     if (stride >= 0) return member * stride;
-    long index = 0, step = size;
+    Index index = 0, step = size;
     const int64_t* own = shape.data();
     for (size_t axis = batch->size(); axis-- > 0; member /= (*batch)[axis]) {
       if (*--own == (*batch)[axis]) index += member % *own * step;
@@ -64,12 +67,12 @@ struct Current {
   // allocating. Nothing is given back before the call ends.
   char *next = nullptr, *end = nullptr;
   const Threads* threads = nullptr;
-  long interrupts = 0;  // their number when the call began
+  Index interrupts = 0;  // their number when the call began
 };
 extern constinit thread_local Current current;
 
 // Python counts the times that Ctrl-C has ended its wait for a result.
-extern std::atomic<long> interrupts;
+extern std::atomic<Index> interrupts;
 
 // Whatever may take long calls this now and then.
 inline void stop_if_interrupted() {
@@ -106,7 +109,7 @@ class Memory {
 
 class Threads {
  public:
-  long count = 1;
+  Index count = 1;
   std::function<void(std::function<void()>)> schedule;
 
   // Do tasks 0 to `tasks` - 1. Each thread calls `make()` once, for a function that does a task.
@@ -115,15 +118,15 @@ class Threads {
   // The caller works too, and waits only for tasks that another thread has begun. Waiting for
   // the scheduled functions instead deadlocks when every thread of the pool is such a caller.
   template <class Make>
-  void run(long tasks, double work, Make make) const {
+  void run(Index tasks, double work, Make make) const {
     if (tasks <= 1 || count <= 1 || work < 1e5) {
       auto task = make();
-      for (long i = 0; i < tasks; i++) {
+      for (Index i = 0; i < tasks; i++) {
         if (i) stop_if_interrupted();
         task(i);
       }
     } else {
-      share(tasks, [&] { return std::function<void(long)>(held(make())); });
+      share(tasks, [&] { return std::function<void(Index)>(held(make())); });
     }
   }
 
@@ -131,10 +134,10 @@ class Threads {
   // std::function needs to copy what it holds, and a task owns buffers that cannot be copied.
   template <class Task>
   static auto held(Task task) {
-    return [owner = std::make_shared<Task>(std::move(task))](long i) { (*owner)(i); };
+    return [owner = std::make_shared<Task>(std::move(task))](Index i) { (*owner)(i); };
   }
 
-  void share(long tasks, const std::function<std::function<void(long)>()>& make) const;
+  void share(Index tasks, const std::function<std::function<void(Index)>()>& make) const;
 };
 
 // A constant's name, hashed when the kernel is compiled as `native._hash` does in Python.
@@ -150,7 +153,7 @@ struct Name {
 #define CONSTANT(name) name = call.constant(#name)
 
 struct Call {
-  long members = 1;
+  Index members = 1;
   const Field* fields = nullptr;
   std::span<const size_t> ends;  // of each argument's fields, then the result's and the saved ones
   std::span<const uint32_t> names;    // a hash table: see `native._packed`
@@ -159,13 +162,13 @@ struct Call {
 
   // How many times a struct of fields fits into an argument.
   template <class T>
-  long count(size_t argument) const {
+  Index count(size_t argument) const {
     return (end(argument) - begin(argument)) * sizeof(Field) / sizeof(T);
   }
 
   // An argument as a struct that lists its fields in the order of the Python class.
   template <class T>
-  T argument(size_t argument, long index = 0) const {
+  T argument(size_t argument, Index index = 0) const {
     size_t bytes = (end(argument) - begin(argument)) * sizeof(Field);
     if (index >= count<T>(argument) || bytes % sizeof(T)) mismatch();
     return copy<T>(&fields[begin(argument) + index * (sizeof(T) / sizeof(Field))]);
@@ -191,7 +194,7 @@ struct Call {
   }
 
   std::span<const double> list(Name name) const {
-    const double* length = constants + long(constant(name));
+    const double* length = constants + Index(constant(name));
     return {length + 1, size_t(*length)};
   }
 
@@ -230,7 +233,7 @@ struct Pullback {
   }
 
   template <class T>
-  T bar(size_t argument, long index = 0) const {
+  T bar(size_t argument, Index index = 0) const {
     return call.argument<T>(arguments + 2 + argument, index);
   }
 };

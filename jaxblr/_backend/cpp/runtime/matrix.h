@@ -14,10 +14,10 @@ namespace jaxblr::INSTRUCTION_SET {
 template <class V>
 class Matrix {
  public:
-  long rows = 0, columns = 0, stride = 0;
+  Index rows = 0, columns = 0, stride = 0;
 
   Matrix() = default;
-  Matrix(long rows, long columns) : rows(rows), columns(columns), stride(padded(columns)) {
+  Matrix(Index rows, Index columns) : rows(rows), columns(columns), stride(padded(columns)) {
     if (stride * sizeof(V) % 1024 == 0) stride += kPack<V>;  // or the rows compete for cache sets
     if (stride > INT_MAX || rows > INT_MAX || 1.0 * rows * stride > 0x1p50) throw std::bad_alloc();
     if (!rows) return;
@@ -25,19 +25,19 @@ class Matrix {
     clear();
   }
 
-  V* operator[](long row) const { return memory_.as<V>() + row * stride; }
+  V* operator[](Index row) const { return memory_.as<V>() + row * stride; }
   void clear() {
-    const long size = rows * stride;
+    const Index size = rows * stride;
     if (size > 4 * kPack<V>) {
       std::memset((*this)[0], 0, size * sizeof(V));
       return;
     }
 #pragma GCC unroll 4
-    for (long i = 0; i < 4 * kPack<V>; i += kPack<V>)
+    for (Index i = 0; i < 4 * kPack<V>; i += kPack<V>)
       if (i < size) store((*this)[0] + i, Vec{});
   }
-  static long padded(long columns) { return ceil_div(columns, kPack<V>) * kPack<V>; }
-  static long aligned(long column) { return column / kPack<V> * kPack<V>; }
+  static Index padded(Index columns) { return ceil_div(columns, kPack<V>) * kPack<V>; }
+  static Index aligned(Index column) { return column / kPack<V> * kPack<V>; }
 
  private:
   Memory memory_;
@@ -46,8 +46,8 @@ class Matrix {
 template <class V>
 class Vector {
  public:
-  explicit Vector(long size = 0) : row_(size > 0, size) {}
-  V& operator[](long i) const { return row_[0][i]; }
+  explicit Vector(Index size = 0) : row_(size > 0, size) {}
+  V& operator[](Index i) const { return row_[0][i]; }
   V* data() const { return row_[0]; }
   void clear() { row_.clear(); }
 
@@ -59,17 +59,17 @@ class Vector {
 template <class V>
 struct View {
   V* data;
-  long stride;
-  View(V* data, long stride) : data(data), stride(stride) {}
-  View(const Matrix<V>& m, long row = 0, long column = 0) : View(m[row] + column, m.stride) {}
-  V* operator[](long row) const { return data + row * stride; }
-  View from(long row, long column) const { return {data + row * stride + column, stride}; }
+  Index stride;
+  View(V* data, Index stride) : data(data), stride(stride) {}
+  View(const Matrix<V>& m, Index row = 0, Index column = 0) : View(m[row] + column, m.stride) {}
+  V* operator[](Index row) const { return data + row * stride; }
+  View from(Index row, Index column) const { return {data + row * stride + column, stride}; }
 };
 
 // Input that is fetched from memory during a product, a step for each of its terms.
 struct Prefetch {
   uintptr_t address = 0;
-  long step = 0;
+  Index step = 0;
 };
 
 // The sums of a tile stay in registers: 32 of them with AVX-512, and otherwise 16.
@@ -77,13 +77,13 @@ constexpr int kTileRows = kWidth == 8 ? 8 : 4, kTileVectors = 3;
 
 // C += sign A'B for I rows and J vectors of C.
 template <int I, int J, class V>
-[[gnu::noinline]] void add_tile(long depth, const V* a, long a_stride, const V* b, long b_stride,
-                                V* c, long c_stride, double sign, Prefetch& fetch) {
+[[gnu::noinline]] void add_tile(Index depth, const V* a, Index a_stride, const V* b, Index b_stride,
+                                V* c, Index c_stride, double sign, Prefetch& fetch) {
   const View<V> C(c, c_stride);
   constexpr int kChains = I * J <= 2 ? 4 : I * J <= 4 ? 2 : 1;  // to hide the adder's latency
   Vec sums[kChains][I][J] = {};
   uintptr_t ahead = fetch.step ? fetch.address : reinterpret_cast<uintptr_t>(b);
-  const long step = fetch.step;
+  const Index step = fetch.step;
   auto add_term = [&](int chain) __attribute__((always_inline)) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
 #pragma GCC unroll 8
@@ -111,11 +111,11 @@ template <int I, int J, class V>
 
 // From this many features on, a member's matrices outgrow the caches. They are then worked on in
 // panels of so many rows, by products that threads share.
-constexpr long kLargeSize = 449, kPanel = 96;
+constexpr Index kLargeSize = 449, kPanel = 96;
 
 // C += sign A'B, or if `plain` C += sign A B. With `lower`, C above its diagonal may be left out.
 struct LargeProduct {
-  long rows, columns, depth;
+  Index rows, columns, depth;
   View<double> A, B, C;
   double sign = 1;
   bool plain = false, lower = false;
@@ -123,28 +123,28 @@ struct LargeProduct {
 void add_large(const LargeProduct& product);
 
 // Whether B is too large for the cache, and is used often enough to repay a copy.
-inline bool is_large(long rows, long columns, long depth) {
+inline bool is_large(Index rows, Index columns, Index depth) {
   return rows >= 32 && columns * depth > kWidth * 6144;
 }
 
 // It takes pointers and strides, since Views would be passed through memory, which stalls.
 template <class V>
-[[gnu::noinline]] void add_tiles(long rows, long columns, long depth, V* a_data, long a_stride,
-                                 V* b_data, long b_stride, V* c_data, long c_stride, double sign,
+[[gnu::noinline]] void add_tiles(Index rows, Index columns, Index depth, V* a_data, Index a_stride,
+                                 V* b_data, Index b_stride, V* c_data, Index c_stride, double sign,
                                  Prefetch* prefetch) {
   const View<V> A(a_data, a_stride), B(b_data, b_stride), C(c_data, c_stride);
   if constexpr (kLanes<V> == 1) {
     if (is_large(rows, columns, depth)) return add_large({rows, columns, depth, A, B, C, sign});
   }
   Prefetch nothing, &fetch = prefetch ? *prefetch : nothing;
-  const long vectors = ceil_div(columns, kPack<V>);
-  for (long i = 0; i < rows; i += kTileRows)
+  const Index vectors = ceil_div(columns, kPack<V>);
+  for (Index i = 0; i < rows; i += kTileRows)
     with_size<kTileRows>(rows - i, [&](auto I) {
       constexpr int most = I() == 1 ? 6 : kTileVectors;
-      for (long j = 0, count; j < vectors; j += count) {
-        count = vectors - j == most + 1 ? most - 1 : std::min<long>(most, vectors - j);
+      for (Index j = 0, count; j < vectors; j += count) {
+        count = vectors - j == most + 1 ? most - 1 : std::min<Index>(most, vectors - j);
         with_size<most>(count, [&](auto J) {
-          const long column = j * kPack<V>;
+          const Index column = j * kPack<V>;
           add_tile<I(), J()>(depth, A.data + i, A.stride, B.data + column, B.stride, C[i] + column,
                              C.stride, sign, fetch);
         });
@@ -155,7 +155,7 @@ template <class V>
 // C += sign A'B, where A is depth × rows and B is depth × columns. B and C must begin at an
 // aligned column, and C changes up to the end of its last vector.
 template <class V>
-[[gnu::always_inline]] inline void add_product(long rows, long columns, long depth, View<V> A,
+[[gnu::always_inline]] inline void add_product(Index rows, Index columns, Index depth, View<V> A,
                                                View<V> B, View<V> C, double sign = 1,
                                                Prefetch* prefetch = nullptr) {
   if (depth > 0)
@@ -165,44 +165,44 @@ template <class V>
 
 // C += sign A B, where A is rows × depth.
 template <class V>
-void add_plain_product(long rows, long columns, long depth, View<V> A, View<V> B, View<V> C,
+void add_plain_product(Index rows, Index columns, Index depth, View<V> A, View<V> B, View<V> C,
                        double sign = 1) {
   if constexpr (kLanes<V> == 1) {
     if (std::min({rows, columns, depth}) >= 32)
       return add_large({rows, columns, depth, A, B, C, sign, true});
   }
-  for (long i = 0; i < rows; i++)
+  for (Index i = 0; i < rows; i++)
     add_product<V>(1, columns, depth, {A[i], 1}, B, C.from(i, 0), sign);
 }
 
 // The lower triangle of C += A'A, where A is depth × size. Some entries above it change too.
-inline void add_lower_gram(long size, long depth, View<double> A, View<double> C,
+inline void add_lower_gram(Index size, Index depth, View<double> A, View<double> C,
                            Prefetch* prefetch = nullptr) {
   if (size > kLargeSize) return add_large({size, size, depth, A, A, C, 1, false, true});
-  for (long i = 0; i < size; i += kTileRows) {
-    const long end = std::min(size, i + kTileRows);
+  for (Index i = 0; i < size; i += kTileRows) {
+    const Index end = std::min(size, i + kTileRows);
     add_product<double>(end - i, end, depth, A.from(0, i), A, C.from(i, 0), 1, prefetch);
   }
 }
 
 // Call f(column) for each vector of a row that overlaps the columns from `first` to `last`.
 template <class V, class F>
-[[gnu::always_inline]] inline void for_vectors(long first, long last, F f) {
-  for (long column = Matrix<V>::aligned(first); column < last; column += kPack<V>) f(column);
+[[gnu::always_inline]] inline void for_vectors(Index first, Index last, F f) {
+  for (Index column = Matrix<V>::aligned(first); column < last; column += kPack<V>) f(column);
 }
 
 template <class V>
-void scale_row(V* row, long first, long last, V factor) {
-  for_vectors<V>(first, last, [&](long c) { store(row + c, factor * load(row + c)); });
+void scale_row(V* row, Index first, Index last, V factor) {
+  for_vectors<V>(first, last, [&](Index c) { store(row + c, factor * load(row + c)); });
 }
 
 // Add the squares of a matrix's columns to `norms`.
 template <class V>
-[[gnu::always_inline]] inline void add_squares(long rows, long first, long last, View<V> A,
+[[gnu::always_inline]] inline void add_squares(Index rows, Index first, Index last, View<V> A,
                                                V* norms) {
-  for_vectors<V>(first, last, [&](long c) {
+  for_vectors<V>(first, last, [&](Index c) {
     Vec even{}, odd{};
-    long i = 0;
+    Index i = 0;
     for (; i + 1 < rows; i += 2) {
       even += load(A[i] + c) * load(A[i] + c);
       odd += load(A[i + 1] + c) * load(A[i + 1] + c);
@@ -214,19 +214,19 @@ template <class V>
 
 // Call f(i, j) for j < columns and i < rows, in blocks, so that reading a transpose stays in cache.
 template <class F>
-void for_blocks(long rows, long columns, F f) {
-  for (long first = 0; first < columns; first += 16)
-    for (long i = 0; i < rows; i++)
-      for (long j = first; j < std::min(columns, first + 16); j++) f(i, j);
+void for_blocks(Index rows, Index columns, F f) {
+  for (Index first = 0; first < columns; first += 16)
+    for (Index i = 0; i < rows; i++)
+      for (Index j = first; j < std::min(columns, first + 16); j++) f(i, j);
 }
 
 // B = A', where A is rows × columns.
 template <class V>
-void transpose(long rows, long columns, View<V> A, View<V> B) {
-  long i = 0;
+void transpose(Index rows, Index columns, View<V> A, View<V> B) {
+  Index i = 0;
   if constexpr (kLanes<V> == 1) {
     for (; i + kWidth <= rows; i += kWidth) {
-      long j = 0;
+      Index j = 0;
       for (; j + kWidth <= columns; j += kWidth) {
         Vec v[kWidth];
 #pragma GCC unroll 8
@@ -241,14 +241,14 @@ void transpose(long rows, long columns, View<V> A, View<V> B) {
     }
   }
   for (; i < rows; i++)
-    for (long j = 0; j < columns; j++) B[j][i] = A[i][j];
+    for (Index j = 0; j < columns; j++) B[j][i] = A[i][j];
 }
 
 // Set the corner of a matrix, a vector at a time, to f(i, column).
 template <class V, class F>
-[[gnu::always_inline]] inline void fill(long rows, long columns, View<V> to, F f) {
-  for (long i = 0; i < rows; i++)
-    for (long c = 0; c < columns; c += kPack<V>) store(to[i] + c, f(i, c));
+[[gnu::always_inline]] inline void fill(Index rows, Index columns, View<V> to, F f) {
+  for (Index i = 0; i < rows; i++)
+    for (Index c = 0; c < columns; c += kPack<V>) store(to[i] + c, f(i, c));
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET

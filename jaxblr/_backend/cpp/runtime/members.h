@@ -55,49 +55,49 @@ struct BrainFloat {
 }
 
 // to[i * step] = the entry at from + i, for a field of any type.
-[[gnu::noinline]] inline void convert(const Field& field, long from, long count, double* to,
-                                      long step = 1) {
+[[gnu::noinline]] inline void convert(const Field& field, Index from, Index count, double* to,
+                                      Index step = 1) {
   auto as = [&]<class T>(T) {
     const T* high = static_cast<const T*>(field.high) + from;
-    for (long i = 0; i < count; i++) to[i * step] = high[i];
+    for (Index i = 0; i < count; i++) to[i * step] = high[i];
   };
   if (field.low) {
     const float *high = static_cast<const float*>(field.high) + from, *low = field.low + from;
-    for (long i = 0; i < count; i++) to[i * step] = double{high[i]} + low[i];
+    for (Index i = 0; i < count; i++) to[i * step] = double{high[i]} + low[i];
     return;
   }
   with_entry_type(field, as);
 }
 
 // The most entries of a member that are fetched while the members before it are worked on.
-constexpr long kMostFetched = 4096;
+constexpr Index kMostFetched = 4096;
 
 // The members in the lanes of V. Lanes beyond `count` repeat the first.
 template <class V>
 struct Members {
   static constexpr int kCount = kLanes<V>;
-  long index[kCount] = {};
+  Index index[kCount] = {};
   int count = 0;
 
   Members() = default;
-  Members(long first, long last) {
-    for (long member = first; member < last && !full(); member++) add(member);
+  Members(Index first, Index last) {
+    for (Index member = first; member < last && !full(); member++) add(member);
   }
 
   bool full() const { return count == kCount; }
-  void add(long member) {
+  void add(Index member) {
     if (!count) std::fill_n(index, kCount, member);
     index[count++] = member;
   }
 
   // The rows × columns matrix that a field holds from its entry `from` on. An absent field is 0.
-  void read(const Field& field, long from, long rows, long columns, View<V> to) const {
+  void read(const Field& field, Index from, Index rows, Index columns, View<V> to) const {
     read(field, from, rows, columns, to.data, to.stride);
   }
 
   // A View would be passed through memory, which costs more than reading a few numbers does.
-  [[gnu::noinline]] void read(const Field& field, long from, long rows, long columns, V* corner,
-                              long stride, Prefetch* fetch = nullptr) const {
+  [[gnu::noinline]] void read(const Field& field, Index from, Index rows, Index columns, V* corner,
+                              Index stride, Prefetch* fetch = nullptr) const {
     const View<V> to(corner, stride);
     if constexpr (kCount > 1) {
       if (!field.shared()) {
@@ -109,27 +109,27 @@ struct Members {
           return gather<uint8_t>(field, from, rows * columns, {to, columns}, fetch);
       }
     }
-    const long step = columns == 1 ? to.stride : 1;
+    const Index step = columns == 1 ? to.stride : 1;
     if (columns == 1 || columns == to.stride) {
       columns *= rows;
       rows = 1;
     }
-    for (long i = 0; i < rows; i++) {
+    for (Index i = 0; i < rows; i++) {
       double* first = reinterpret_cast<double*>(to[i]);
       for (int l = 0; l < (field.shared() ? 1 : kCount) && field; l++)
         convert(field, field.start(index[l]) + from + i * columns, columns, first + l,
                 step * kCount);
       if (!field || (kCount > 1 && field.shared()))
-        for (long j = 0; j < columns; j++)
+        for (Index j = 0; j < columns; j++)
           to[i][j * step] = splat<V>(field ? first[j * step * kCount] : 0);
     }
   }
 
-  void read(const Field& field, long from, long n, V* to) const {
+  void read(const Field& field, Index from, Index n, V* to) const {
     read(field, from, n, 1, {to, 1});
   }
 
-  V read(const Field& field, long entry = 0) const {
+  V read(const Field& field, Index entry = 0) const {
     if ((kCount == 1 || field.shared()) && field.high && field.type == Type::f64)
       return splat<V>(static_cast<const double*>(field.high)[field.start(index[0]) + entry]);
     V x;
@@ -138,7 +138,7 @@ struct Members {
   }
 
   // Some columns of a stored matrix, whose rows lie `pitch` entries apart.
-  void read_columns(const Field& field, long from, long pitch, long rows, long columns,
+  void read_columns(const Field& field, Index from, Index pitch, Index rows, Index columns,
                     View<V> to) const {
     if constexpr (kCount == 1) {
       if (field && columns >= 2 * kWidth) {
@@ -149,22 +149,22 @@ struct Members {
       }
     }
     if (pitch == columns) return read(field, from, rows, columns, to);
-    for (long i = 0; i < rows; i++) read(field, from + i * pitch, columns, to[i]);
+    for (Index i = 0; i < rows; i++) read(field, from + i * pitch, columns, to[i]);
   }
 
   // A field of `size` entries, or a scalar that stands for all of them.
-  void read_broadcast(const Field& field, long size, V* to) const {
+  void read_broadcast(const Field& field, Index size, V* to) const {
     read(field, 0, field.size == size ? size : 1, to);
     if (field.size != size) std::fill_n(to + 1, size - 1, to[0]);
   }
 
   // Store a matrix from a field's entry `from` on, rounded to the field's type.
-  void write(const Field& field, long from, long rows, long columns, View<V> values) const {
+  void write(const Field& field, Index from, Index rows, Index columns, View<V> values) const {
     if (field) write(field, from, rows, columns, values.data, values.stride);
   }
 
-  [[gnu::noinline]] void write(const Field& field, long from, long rows, long columns, V* corner,
-                               long stride) const {
+  [[gnu::noinline]] void write(const Field& field, Index from, Index rows, Index columns, V* corner,
+                               Index stride) const {
     const View<V> values(corner, stride);
     auto as = [&]<class T>(T* data, auto round) __attribute__((always_inline)) {
       if constexpr (kCount > 1) {
@@ -172,8 +172,8 @@ struct Members {
       } else {
         T* to = data + index[0] * field.size + from;
         if (columns == 1 && values.stride == 1) std::swap(rows, columns);
-        for (long i = 0; i < rows; i++, to += columns) {
-          long j = 0;
+        for (Index i = 0; i < rows; i++, to += columns) {
+          Index j = 0;
           for (; j + kWidth <= columns; j += kWidth) narrow(to + j, round(load(values[i] + j)));
           for (; j < columns; j++) to[j] = T(round(values[i][j]));
         }
@@ -183,12 +183,12 @@ struct Members {
   }
 
   // With a step of 0, every entry gets the first value.
-  void write(const Field& field, long from, long n, const V* values, long step = 1) const {
+  void write(const Field& field, Index from, Index n, const V* values, Index step = 1) const {
     if (n == 1) return write(field, values[0], from);
     write(field, from, n, 1, {const_cast<V*>(values), step});
   }
 
-  void write(const Field& field, V value, long entry = 0) const {
+  void write(const Field& field, V value, Index entry = 0) const {
     if (!field) return;
     if (kCount == 1 && field.type == Type::f64)
       static_cast<double*>(field.high)[index[0] * field.size + entry] = lane(value, 0);
@@ -198,17 +198,17 @@ struct Members {
       write(field, entry, 1, 1, &value, 1);
   }
 
-  void write_columns(const Field& field, long from, long pitch, long rows, long columns,
+  void write_columns(const Field& field, Index from, Index pitch, Index rows, Index columns,
                      View<V> values) const {
     if (pitch == columns) return write(field, from, rows, columns, values);
-    for (long i = 0; i < rows; i++) write(field, from + i * pitch, columns, values[i]);
+    for (Index i = 0; i < rows; i++) write(field, from + i * pitch, columns, values[i]);
   }
 
   // Store n values as entries of a field that lie `spacing` apart.
-  void write_column(const Field& field, long from, long spacing, long n, const V* values,
-                    long step = 1) const {
+  void write_column(const Field& field, Index from, Index spacing, Index n, const V* values,
+                    Index step = 1) const {
     if (spacing == 1) return write(field, from, n, values, step);
-    for (long i = 0; i < n; i++) write(field, values[i * step], from + i * spacing);
+    for (Index i = 0; i < n; i++) write(field, values[i * step], from + i * spacing);
   }
 
   // The nearest float32.
@@ -247,7 +247,7 @@ struct Members {
   // Walks through a matrix row by row.
   struct Cursor {
     View<V> row;
-    long columns, column = 0;
+    Index columns, column = 0;
     [[gnu::always_inline]] V& next() {
       V& entry = row.data[column];
       if (++column == columns) {
@@ -280,15 +280,15 @@ struct Members {
 
   // The processor does not foresee the jump from one row to the next, so this fetches ahead.
   template <class T>
-  [[gnu::noinline]] void widen_rows(const Field& field, long from, long pitch, long rows,
-                                    long columns, View<V> to) const {
-    const long ahead = ceil_div(4096, columns * sizeof(T)) * pitch * sizeof(T);
+  [[gnu::noinline]] void widen_rows(const Field& field, Index from, Index pitch, Index rows,
+                                    Index columns, View<V> to) const {
+    const Index ahead = ceil_div(4096, columns * sizeof(T)) * pitch * sizeof(T);
     from += field.start(index[0]);
-    for (long i = 0; i < rows; i++, from += pitch) {
+    for (Index i = 0; i < rows; i++, from += pitch) {
       const T* high = static_cast<const T*>(field.high) + from;
       const float* low = field.low ? field.low + from : nullptr;
       V* row = to[i];
-      long j = 0;
+      Index j = 0;
       for (; j + kWidth <= columns; j += kWidth) {
         const uintptr_t later = reinterpret_cast<uintptr_t>(high + j) + ahead;
         __builtin_prefetch(reinterpret_cast<const void*>(later), 0, 2);
@@ -299,17 +299,17 @@ struct Members {
   }
 
   template <class T>
-  [[gnu::always_inline]] void gather(const Field& field, long from, long n, Cursor to,
+  [[gnu::always_inline]] void gather(const Field& field, Index from, Index n, Cursor to,
                                      Prefetch* fetch) const {
     const T* high = static_cast<const T*>(field.high);
-    long starts[kWidth], i = 0;
+    Index starts[kWidth], i = 0;
     for (int l = 0; l < kWidth; l++)
       starts[l] = from + (field.stride > 0 ? index[l] * field.stride : field.start(index[l]));
     // Unless the caller has a plan, meanwhile fetch as much of the next vector of members, if they
     // fit the cache.
-    const long ahead = field.size <= kMostFetched ? kWidth * field.size + (kWidth - 1) * from : 0;
+    const Index ahead = field.size <= kMostFetched ? kWidth * field.size + (kWidth - 1) * from : 0;
     uintptr_t next = reinterpret_cast<uintptr_t>(high) + (starts[0] + ahead) * sizeof(T);
-    long step = ahead ? std::min<long>(64, kWidth * kWidth * sizeof(T)) : 0;
+    Index step = ahead ? std::min<Index>(64, kWidth * kWidth * sizeof(T)) : 0;
     if (fetch) {
       next = fetch->address;
       step = fetch->step;
@@ -341,12 +341,13 @@ struct Members {
   }
 
   template <class T>
-  [[gnu::always_inline]] void scatter(T* data, long size, long n, Cursor values, auto round) const {
+  [[gnu::always_inline]] void scatter(T* data, Index size, Index n, Cursor values,
+                                      auto round) const {
     if (size == 1 && consecutive()) return narrow(data + index[0], round(values.next()));
     // The lanes go in reverse, so that the first overwrites those that only repeat its index.
     T* to[kWidth];
     for (int l = 0; l < kWidth; l++) to[l] = data + index[l] * size;
-    long i = 0;
+    Index i = 0;
     for (; i + kWidth <= n; i += kWidth) {
       Vec v[kWidth];
 #pragma GCC unroll 8
@@ -380,39 +381,39 @@ struct Members {
 template <class V>
 class Packed {
  public:
-  explicit Packed(long d)
+  explicit Packed(Index d)
       : d_(d),
         size_((d + 1) / 2 * (d + 1)),
         rows_(d <= 32 ? (d + 1) / 2 : 1),
         buffer_(rows_ * (d + 1)) {}
 
-  void read(const Members<V>& members, const Field& field, long which, Matrix<V>& R) {
-    for_rows([&](long first) {
+  void read(const Members<V>& members, const Field& field, Index which, Matrix<V>& R) {
+    for_rows([&](Index first) {
       members.read(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
       exchange(first, R, [](V& stored, V& entry) { entry = stored; });
     });
   }
 
-  void write(const Members<V>& members, const Field& field, long which, const Matrix<V>& R) {
+  void write(const Members<V>& members, const Field& field, Index which, const Matrix<V>& R) {
     if (!field) return;
-    for_rows([&](long first) {
+    for_rows([&](Index first) {
       exchange(first, R, [](V& stored, V& entry) { stored = entry; });
       members.write(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
     });
   }
 
   // The two copies of a middle row share its cotangent, so reading adds them and writing fills one.
-  void read_cotangent(const Members<V>& members, const Field& field, long which, Matrix<V>& R) {
+  void read_cotangent(const Members<V>& members, const Field& field, Index which, Matrix<V>& R) {
     R.clear();
-    for_rows([&](long first) {
+    for_rows([&](Index first) {
       members.read(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
       exchange(first, R, [](V& stored, V& entry) { entry += stored; });
     });
   }
 
   // It leaves zeros in R's upper triangle.
-  void write_cotangent(const Members<V>& members, const Field& field, long which, Matrix<V>& R) {
-    for_rows([&](long first) {
+  void write_cotangent(const Members<V>& members, const Field& field, Index which, Matrix<V>& R) {
+    for_rows([&](Index first) {
       exchange(first, R, [](V& stored, V& entry) { stored = std::exchange(entry, V{}); });
       members.write(field, which * size_ + first * (d_ + 1), rows_ * (d_ + 1), buffer_.data());
     });
@@ -420,58 +421,58 @@ class Packed {
 
  private:
   void for_rows(auto f) {
-    for (long first = 0; first < (d_ + 1) / 2; first += rows_) f(first);
+    for (Index first = 0; first < (d_ + 1) / 2; first += rows_) f(first);
   }
 
   // With an odd D the middle row is stored twice.
-  void exchange(long first, View<V> R, auto copy) {
+  void exchange(Index first, View<V> R, auto copy) {
     V* stored = buffer_.data();
-    for (long i = first; i < first + rows_; i++, stored += d_ + 1) {
-      for (long j = 0; j <= i; j++) copy(stored[j], R[d_ - 1 - i][d_ - 1 - j]);
-      for (long j = i; j < d_; j++) copy(stored[j + 1], R[i][j]);
+    for (Index i = first; i < first + rows_; i++, stored += d_ + 1) {
+      for (Index j = 0; j <= i; j++) copy(stored[j], R[d_ - 1 - i][d_ - 1 - j]);
+      for (Index j = i; j < d_; j++) copy(stored[j + 1], R[i][j]);
     }
   }
 
-  long d_, size_, rows_;
+  Index d_, size_, rows_;
   Vector<V> buffer_;
 };
 
 // Beyond this many features, the matrices of a whole vector of members no longer fit the cache.
-constexpr long kMaxLaneFeatures = 64;
+constexpr Index kMaxLaneFeatures = 64;
 
 // Up to this many, the fit of a batch is compiled for each number.
 constexpr int kMaxFixedFeatures = 4;
 
-inline bool suits_lanes(long members, long d) {
+inline bool suits_lanes(Index members, Index d) {
   return members > kWidth / 2 && d <= kMaxLaneFeatures;
 }
 
 // Split a batch into tasks by its shape alone, so that no result depends on the number of threads.
 // `make()` gives a function of a range of members, and `work` is about the cycles for each member.
 template <class Make>
-void for_ranges(const Threads& threads, long members, double work, long multiple, Make make) {
-  const long length =
-      multiple * std::clamp<long>(std::min(2e5 / work, members / 8.0) / multiple, 1, 128);
+void for_ranges(const Threads& threads, Index members, double work, Index multiple, Make make) {
+  const Index length =
+      multiple * std::clamp<Index>(std::min(2e5 / work, members / 8.0) / multiple, 1, 128);
   threads.run(ceil_div(members, length), work * members, [&] {
-    return [=, task = make()](long i) mutable {
+    return [=, task = make()](Index i) mutable {
       task(i * length, std::min(members, (i + 1) * length));
     };
   });
 }
 
 // Those that share the rows of one member. A large batch keeps all threads busy by itself.
-inline const Threads& threads_within(const Call& call, long members) {
+inline const Threads& threads_within(const Call& call, Index members) {
   static const Threads one;
   return members < 16 ? call.threads : one;
 }
 
 // Run Kernel<Vec> or Kernel<double>, which is built from `arguments` and called with members.
 template <template <class> class Kernel, class Arguments>
-void for_members(const Call& call, const Arguments& arguments, long d, double work,
+void for_members(const Call& call, const Arguments& arguments, Index d, double work,
                  bool lanes = true) {
   auto run = [&]<class V>(V) {
     for_ranges(call.threads, call.members, work, kLanes<V>, [&] {
-      return [kernel = Kernel<V>(arguments)](long first, long last) mutable {
+      return [kernel = Kernel<V>(arguments)](Index first, Index last) mutable {
         for (; first < last; first += kLanes<V>) kernel(Members<V>(first, last));
       };
     });

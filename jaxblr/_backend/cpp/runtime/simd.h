@@ -16,6 +16,8 @@
 #include <immintrin.h>
 #endif
 
+#include "runtime/call.h"
+
 namespace jaxblr::INSTRUCTION_SET {
 
 #if defined(__AVX512F__)
@@ -220,13 +222,13 @@ class LogSum {
 
 // Call f with `size`, or with Max if that is less, as a compile-time constant.
 template <int Max, class F>
-[[gnu::always_inline]] inline void with_size(long size, F&& f) {
+[[gnu::always_inline]] inline void with_size(Index size, F&& f) {
   if constexpr (Max > 1) {
     if (size < Max) return with_size<Max - 1>(size, f);
   }
   f(std::integral_constant<int, Max>{});
 }
 
-inline long ceil_div(long a, long b) { return (a + b - 1) / b; }
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 }  // namespace jaxblr::INSTRUCTION_SET
