@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Shaped
 from ._backend import in_float64
 from ._base import digits, inputs
 from ._base.columns import named, of_frame
+from ._base.guards import deliberate
 from ._base.inputs import Input
 
 __all__ = [
@@ -51,7 +52,7 @@ def _builder(keeps_offsets: bool = False) -> Callable[[Function], Function]:
                 return columns
             return np.ma.array(columns, mask=np.broadcast_to(gaps[:, None], columns.shape))
 
-        return build
+        return deliberate(build)
 
     return decorate
 
@@ -62,6 +63,7 @@ def polynomial(x: Input, degree: int) -> Float[Array, "N degree+1"]:
     return _build(_powers, _column(x), size=inputs.integer("degree", degree, 0))
 
 
+@deliberate
 def with_intercept(X: Input) -> Any:
     """A column of ones, then the columns of `X`, which is `(N, D)` or `(N,)`.
 
@@ -124,6 +126,7 @@ def bspline(x: Input, knots: Input, degree: int = 3) -> Float[Array, "N C+degree
     return _build(_splines, _column(x), knots, size=inputs.integer("degree", degree, 0))
 
 
+@deliberate
 def difference_penalty(size: int, order: int = 2) -> Float[Array, "size size"]:
     """The matrix S for which `w @ S @ w` is the sum of the squared differences of w of this order.
 
@@ -134,6 +137,7 @@ def difference_penalty(size: int, order: int = 2) -> Float[Array, "size size"]:
     return jnp.asarray(differences.T @ differences)
 
 
+@deliberate
 def sum_to_zero(basis: Input) -> Float[Array, "C C-1"]:
     """Z with orthonormal columns, such that each column of `basis @ Z` sums to 0.
 
