@@ -1,4 +1,4 @@
-"""Student-t noise, as rounds of reweighted fits. `docs/model.md` derives each step.
+"""Student-t noise, as rounds of reweighted fits. `docs/model.md` states the model.
 
 The formulas take JAX arrays, or for tables NumPy's.
 """
