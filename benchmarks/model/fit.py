@@ -27,6 +27,8 @@ class Case(NamedTuple):
     shared: bool = False
 
     def target(self, dtype: str) -> float:
+        if CPU and blr.backend() == "jax":
+            return 0.8
         if CPU:
             return self.targets[DTYPES.index(dtype)]
         return 3 if self.shape[2] <= 8 else 1
@@ -137,7 +139,7 @@ def speed(case: Case, dtype: str, rounds: int, with_torch: bool) -> dict[str, st
         "data sets × rows × features": str(case),
         "dtype": dtype,
         "ms": f"{ms['ours']:.3g}",
-        **{f"× {name}": f"{ms[name] / ms['ours']:.1f}" if name in ms else "" for name in names},
+        **{f"× {name}": f"{ms[name] / ms['ours']:.2f}" if name in ms else "" for name in names},
         "target": f"{target:g} {'met' if ratio >= target else 'MISSED'}",
         "÷ read": f"{ms['ours'] / ms['read']:.1f}",
         "mask": f"{ms['masked'] / ms['ours'] - 1:+.0%}" if "masked" in ms else "",

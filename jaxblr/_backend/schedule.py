@@ -23,6 +23,14 @@ _REDO_PIECES, _LEAST_REDONE = 128, 32
 _LEAST_GPU_NUMBERS = 2**21
 # A smaller batch would not repay the time that unrolled arithmetic takes to compile.
 _LEAST_UNROLLED = 1024
+# A CPU factors a chunk on one thread, so several go side by side. Not those of many tiny members,
+# whose calls of LAPACK would queue for its lock.
+_LANES, _MOST_IN_LANES = 4, 256
+
+
+# While a program is traced: whether it is for a CPU. Unlike `lax.platform_dependent`, asking this
+# traces only the branch that is taken.
+for_cpu = jax.make_user_context(True)
 
 
 def pieces(total: int, most: int) -> tuple[int, int]:
@@ -38,6 +46,11 @@ def _room(cpu: bool) -> int:
 
 def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
     """Map the program over the first `depth` axes of the arguments, which broadcast."""
+    with for_cpu(cpu):
+        return _run(args, program, depth, cpu)
+
+
+def _run(args: Sequence[Array], program: Program, depth: int, cpu: bool) -> list[Array]:
     batch = np.broadcast_shapes(*(a.shape[:depth] for a in args))
     size, outs = math.prod(batch), [t for t in program.outputs for _ in range(t.parts)]
     if size == 0 or not outs:
@@ -49,12 +62,14 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
 
         def layer(i: Array) -> list[Array]:
             parts = [lax.dynamic_index_in_dim(a, i % a.shape[axis], axis, False) for a in args]
-            return run(*parts, program=program, depth=depth - 1, cpu=cpu)
+            return _run(parts, program, depth - 1, cpu)
 
         return [jnp.moveaxis(r, 0, axis) for r in lax.map(layer, jnp.arange(batch[axis]))]
 
     batched = [math.prod(a.shape[:depth]) > 1 for a in args]
-    flat = [a.reshape(((size,) if b else ()) + a.shape[depth:]) for a, b in zip(args, batched)]
+    # XLA may transpose a whole batch to suit a loop's body, unless each member is a vector.
+    shapes = [a.shape[depth:] for a in args]
+    flat = [a.reshape((size, math.prod(s)) if b else s) for a, s, b in zip(args, shapes, batched)]
 
     # Unrolling is for GPUs. On a CPU, tiny fits are the work of the native kernels.
     tiny = not cpu and program.source.operation.tiny
@@ -66,14 +81,21 @@ def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
             function = partial(unrolled, function)
         if size > 1:
             function = jax.vmap(function, [0 if b else None for b in batched])
-        return function(*(take(a) if b else a for a, b in zip(flat, batched)))
+        members = lambda a, shape: a.reshape(len(a), *shape)
+        return function(
+            *(members(take(a), s) if b else a for a, s, b in zip(flat, shapes, batched))
+        )
 
     limit = program.source.operation.chunk
     chunk = program.source.ask(limit, _room(cpu)) if limit else size
-    # A first route needs far less memory than a derivative, and a GPU gains from larger chunks.
-    at_once = 4 * chunk if program.two_routes and not cpu else chunk
-    at_once = size if _shares_work(program, batched) else at_once
-    results, trusted = in_chunks(partial(route, program.two_routes), size, at_once)
+    at_once, lanes = chunk, 1
+    if _shares_work(program, batched):
+        at_once = size
+    elif program.two_routes and not cpu:
+        at_once = 4 * chunk  # a first route needs little memory, and a GPU gains from large chunks
+    elif program.two_routes and _LANES <= chunk <= _MOST_IN_LANES and size > chunk:
+        at_once, lanes = chunk // _LANES, _LANES
+    results, trusted = in_chunks(partial(route, program.two_routes), size, at_once, lanes)
     if program.two_routes:
         doubtful = jnp.logical_not(trusted)
         numbers = sum(t.size for t in (*program.inputs, *program.outputs))
@@ -89,10 +111,14 @@ def _shares_work(program: Program, batched: Sequence[bool]) -> bool:
     return program.ask(program.operation.shares, program.arguments.arrays.unflatten(batched))
 
 
-def in_chunks(route: Callable[[Take], T], size: int, most: int) -> T:
-    """The results of `route` for a batch, of which it gets at most `most` members at a time."""
-    count, length = pieces(size, most)
-    if count == 1:
+def in_chunks(route: Callable[[Take], T], size: int, most: int, lanes: int = 1) -> T:
+    """The results of `route` for a batch, of which it gets at most `most` members at a time.
+
+    Each step of the loop holds so many `lanes`: chunks that XLA's threads can run side by side.
+    """
+    count, length = pieces(size, most * lanes)
+    length = math.ceil(length / lanes)
+    if length == size:
         return route(lambda a: a)
 
     # The last chunk overlaps its neighbour, since dynamic slices stay in bounds.
@@ -101,8 +127,11 @@ def in_chunks(route: Callable[[Take], T], size: int, most: int) -> T:
         return route(lambda a: lax.dynamic_slice_in_dim(a, start, length))
 
     def step(i: Array, results: T) -> T:
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=i * length, axis=0)
-        return jax.tree.map(put, results, chunk(i * length))
+        for lane in range(lanes):
+            start = (i * lanes + lane) * length
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            results = jax.tree.map(put, results, chunk(start))
+        return results
 
     shapes = jax.eval_shape(chunk, 0)
     empty = jax.tree.map(lambda s: lax.empty((size, *s.shape[1:]), s.dtype), shapes)

@@ -12,13 +12,14 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from .._backend.schedule import in_chunks, pieces
+from .._backend.schedule import for_cpu, in_chunks, pieces
 from .._base.rows import Rows
 
 # The most numbers of one data set that are widened to float64 at once. A GPU's products need more.
 _BLOCK, _GPU_BLOCK = 2**21, 2**27
 _MAX_FUSED_COLUMNS, _MAX_FUSED_ROWS = 9, 4096
 _MAX_SERIAL_ROWS, _PIECE_ROWS, _SHARES = 128, 4096, 4  # on a GPU
+_MAX_CPU_FUSED_COLUMNS, _MAX_TRANSPOSED_ROWS = 5, 2048
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -74,18 +75,21 @@ def _gram(rows: Rows) -> Gram:
         add = lambda total, X, Y: jax.tree.map(jnp.add, total, products(X, Y))
         return fold(add, (jnp.zeros((d, d)), jnp.zeros((d, k)), jnp.zeros(k)), rows, most)
 
+    if for_cpu.value:
+        if is_tiny(n, d, k) and d > 0 and d + k <= _MAX_CPU_FUSED_COLUMNS:
+            return in_blocks(_fused_apart, _BLOCK, rows)
+        short = n <= _MAX_TRANSPOSED_ROWS and k <= d
+        return in_blocks(_one_product if short else _products, _BLOCK, rows)
     if is_tiny(n, d, k):
-        cpu = partial(in_blocks, partial(_fused, _sums), _BLOCK)
         sums = _sums_by_two_threads if 1 < n <= _MAX_SERIAL_ROWS else _sums
         # The signs cancel. Without them, XLA reads all of a float64 X again for each column.
-        gpu = partial(in_blocks, lambda X, Y: _fused(sums, -X, -Y), _BLOCK)
-        return lax.platform_dependent(rows, cpu=cpu, default=gpu)
-
+        return in_blocks(lambda X, Y: _fused(sums, -X, -Y), _BLOCK, rows)
     # A GPU's products want much work at once, but a float64 copy must not outweigh narrower data.
-    narrow = rows.X.dtype != jnp.float64
-    most = min(max(n * (d + k) // _SHARES, _BLOCK), _GPU_BLOCK) if narrow else _GPU_BLOCK
-    cpu, gpu = partial(in_blocks, _products, _BLOCK), partial(in_blocks, _side_by_side, most)
-    return lax.platform_dependent(rows, cpu=cpu, default=_by_shares(gpu) if narrow else gpu)
+    # There is no doing without it: with `preferred_element_type`, XLA rounds the operands to TF32.
+    if rows.X.dtype == jnp.float64:
+        return in_blocks(_side_by_side, _GPU_BLOCK, rows)
+    most = min(max(n * (d + k) // _SHARES, _BLOCK), _GPU_BLOCK)
+    return _by_shares(partial(in_blocks, _side_by_side, most))(rows)
 
 
 def _by_shares(function: Callable[[Rows], Gram]) -> Callable[[Rows], Gram]:
@@ -110,6 +114,25 @@ def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
     return inner(X, X), inner(X, Y), (Y * Y).sum(0)
 
 
+def _transposed(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
+    """XLA's fastest product on a CPU sums along its left operand's rows, so that is made a copy."""
+    both = lax.optimization_barrier(jnp.vstack([X.T, Y.T])) @ X
+    return both[: X.shape[1]], both[X.shape[1] :].T, (Y * Y).sum(0)
+
+
+_one_product = custom_vmap(_transposed)
+
+
+@_one_product.def_vmap
+def _one_product_each(
+    size: int, batched: list[bool], X: Array, Y: Array
+) -> tuple[Gram, tuple[bool, ...]]:
+    """Members that share X keep X'X apart, so that they share its factor too."""
+    x_axis, y_axis = (0 if mapped else None for mapped in batched)
+    products = _transposed if batched[0] else _products
+    return jax.vmap(products, (x_axis, y_axis), (x_axis, 0, 0))(X, Y), (batched[0], True, True)
+
+
 def _side_by_side(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
     """`_products` as a batch of pieces, which fills a GPU and keeps each sum short."""
     n, d = X.shape
@@ -129,6 +152,13 @@ def _fused(
     place[left, right] = place[right, left] = range(len(left))
     G = jnp.stack(sums([columns[i] * columns[j] for i, j in zip(left, right)]))[place]
     return G[:d, :d], G[:d, d:], G.diagonal()[d:]
+
+
+def _fused_apart(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
+    """`_fused` with a loop of its own for X'X, which the members of a batch may share."""
+    d, k = X.shape[1], Y.shape[1]
+    sums = jnp.stack(_sums([a * y for y in Y.T for a in (*X.T, y)])).reshape(k, d + 1).T
+    return _fused(_sums, X, Y[:, :0])[0], sums[:d], sums[d]
 
 
 def _sums(terms: list[Array]) -> list[Array]:

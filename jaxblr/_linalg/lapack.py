@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
-from .._backend.schedule import in_chunks
+from .._backend.schedule import for_cpu, in_chunks
 
 # jaxlib 0.10 spreads a batched LAPACK call of this many operations over XLA's threads and blocks
 # one of them until the rest finish. A few such calls at once block them all, for ever.
@@ -23,15 +23,11 @@ def without_deadlock(function: Callable[..., Array]) -> Callable[..., Array]:
     def wrapped(*args: Array) -> Array:
         *batch, rows, columns = args[-1].shape
         piece = max(1, (_THREADED_WORK - 1) // max(1, rows * rows * columns))
-        if math.prod(batch) <= piece:
+        if math.prod(batch) <= piece or not for_cpu.value:
             return function(*args)
-
-        def in_pieces(*args: Array) -> Array:
-            flat = [a.reshape(-1, *a.shape[-2:]) for a in args]
-            results = in_chunks(lambda take: function(*map(take, flat)), len(flat[0]), piece)
-            return results.reshape(*batch, *results.shape[1:])
-
-        return lax.platform_dependent(*args, cpu=in_pieces, default=function)
+        flat = [a.reshape(-1, *a.shape[-2:]) for a in args]
+        results = in_chunks(lambda take: function(*map(take, flat)), len(flat[0]), piece)
+        return results.reshape(*batch, *results.shape[1:])
 
     @wrapped.def_vmap
     def rule(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:

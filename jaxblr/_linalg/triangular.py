@@ -9,10 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._backend.schedule import for_cpu
 from . import lapack
 
 # Up to this size a call of LAPACK for each member of a batch costs more than the arithmetic.
 MAX_UNROLLED = 8
+_MAX_UNROLLED_ON_CPU = 3  # where each step is a kernel that is slow to compile
 PROBES = 4
 
 _cholesky = lapack.without_deadlock(lambda A: jnp.linalg.cholesky(A.mT, symmetrize_input=False).mT)
@@ -51,7 +53,7 @@ def solve(
     """
 
     def by(transposed: bool, once: bool, _: object, B: Array) -> Array:
-        if once or len(R) > MAX_UNROLLED:
+        if once or len(R) > (_MAX_UNROLLED_ON_CPU if for_cpu.value else MAX_UNROLLED):
             return lapack.solves[transposed](R, B)
         return _substitute(R.T if transposed else R, B, forward=transposed)
 

@@ -31,13 +31,14 @@ from .test_paths import (
 @pytest.mark.parametrize(
     "n, d", [(2, 3), (3, 3), (31, 7), (128, 3), (129, 3), (30, 11), (1001, 11)]
 )
-def test_the_gram_matrix_of_a_gpu(x64, monkeypatch, n, d):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda rows, cpu, default: default(rows))
+@pytest.mark.parametrize("cpu", [False, True])
+def test_the_gram_matrix_of_each_device(x64, monkeypatch, n, d, cpu):
     monkeypatch.setattr(gram, "_GPU_BLOCK", 2**12)
     monkeypatch.setattr(gram, "_PIECE_ROWS", 100)
     (X, Y), weights = ordinary(n, d, (2,)), np.resize([0, 2, 0.5], n)
     X[0] = np.nan
-    found = jax.jit(lambda rows: gram.gram(rows))(Rows(X, Y, weights))
+    with schedule.for_cpu(cpu):
+        found = jax.jit(lambda rows: gram.gram(rows))(Rows(X, Y, weights))
     X, Y, weights = X[1:], Y[1:], weights[1:]
     for a, b in zip(found, (X.T * weights @ X, X.T * weights @ Y, weights @ Y**2), strict=True):
         assert_allclose(a, b, 1e-12)
@@ -52,10 +53,10 @@ def test_a_gpu_widens_a_share_of_a_batch_at_a_time(x64, monkeypatch, axes):
     rows = [a if axis == 0 else a[0] for a, axis in zip((X, Y, abs(Y[..., 0])), axes)]
     shared = axes == (None, 0, None)
     results = []
-    for platform in "cpu", "default":
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda a, p=platform, **f: f[p](a))
+    for cpu in True, False:
         batch = jax.vmap(lambda *a: gram.gram(Rows(*a)), axes, (None if shared else 0, 0, 0))
-        results.append(jax.jit(batch)(*rows))
+        with schedule.for_cpu(cpu):
+            results.append(jax.jit(batch)(*rows))
     for a, b in zip(*results):
         assert_allclose(a, b, 1e-12, 1e-12)
 
