@@ -33,6 +33,7 @@ def kernel_for(ctx: mlir.LoweringRuleContext, program: Program) -> Kernel | None
     # An exported program must run where this library is not installed.
     if source.operation.kernel is None or ctx.module_context.lowering_parameters.for_export:
         return None
+    library.warn_if_missing()
     reads, writes = ({t.dtype.name for t in ts} for ts in (program.inputs, program.outputs))
     if library.backend() == "jax" or reads - _READABLE or writes - _WRITABLE:
         return None

@@ -15,14 +15,14 @@ struct Local {
   Matrix<double> curvature;    // minus the Hessian
   Matrix<double> information;  // a positive semi-definite stand-in, better far from the maximum
 
-  Local(long size, bool curved)
+  Local(Index size, bool curved)
       : gradient(size), curvature(curved ? size : 0, size), information(curvature.rows, size) {}
 };
 
 struct Summit {
   double value = -kInf;
   bool converged = false;
-  long steps = -1;
+  Index steps = -1;
 
   // Whether this summit is higher. Within 1e-6, one that converged wins.
   bool beats(const Summit& other) const {
@@ -34,7 +34,7 @@ struct Summit {
 class Ascent {
  public:
   // An objective that is not `curved` must have no bounds.
-  explicit Ascent(long size, bool curved = true)
+  explicit Ascent(Index size, bool curved = true)
       : size_(size),
         local_(size, curved),
         factor_(local_.curvature.rows, size),
@@ -56,9 +56,9 @@ class Ascent {
 
   // Climb from x, and leave the summit in it. `evaluate(const double* x, Local&)` sets every entry
   // of the Local. `lower`, `movable` and `x` may be anything that takes an index.
-  Summit maximise(auto&& evaluate, const auto& lower, const auto& movable, auto&& x, long max_steps,
-                  double tol, double rounding = 0) {
-    for (long i = 0; i < size_; i++) {
+  Summit maximise(auto&& evaluate, const auto& lower, const auto& movable, auto&& x,
+                  Index max_steps, double tol, double rounding = 0) {
+    for (Index i = 0; i < size_; i++) {
       lower_[i] = lower[i];
       movable_[i] = bool(movable[i]);
       x_[i] = x[i];
@@ -91,7 +91,7 @@ class Ascent {
     } while (is_finite(best.value) && length > 1e-12 && !best.converged && best.steps < max_steps);
     // Take the last Newton step too. It doubles the correct digits of x, and lands on bounds.
     move(best.converged, x_);
-    for (long i = 0; i < size_; i++) x[i] = x_[i];
+    for (Index i = 0; i < size_; i++) x[i] = x_[i];
     return best;
   }
 
@@ -99,7 +99,7 @@ class Ascent {
   static constexpr double kRidge = 1e-9;  // `ascent.RIDGE`
 
   void move(double length, Vector<double>& to) const {
-    for (long i = 0; i < size_; i++) to[i] = larger(lower_[i], x_[i] + length * step_[i]);
+    for (Index i = 0; i < size_; i++) to[i] = larger(lower_[i], x_[i] + length * step_[i]);
   }
 
   // `ascent._step` from the trial point, in the free variables alone. It returns the gain.
@@ -111,11 +111,11 @@ class Ascent {
     }
     bool near = true;
     count_ = 0;
-    for (long i = 0; i < size_; i++) {
+    for (Index i = 0; i < size_; i++) {
       const double size = local_.information[i][i], slope = local_.gradient[i];
       next_step_[i] = 0;
       if (!movable_[i] || size == 0 || (trial_[i] <= lower_[i] && slope <= 0)) continue;
-      const long j = count_++;
+      const Index j = count_++;
       const double root = sqrt(abs(size));
       free_[j] = i;
       unit_[j] = 1 / root;
@@ -127,8 +127,8 @@ class Ascent {
     solve(target_.data());
     keep_within_bounds();
     double gain = 0;
-    for (long j = 0; j < count_; j++) {
-      const long i = free_[j];
+    for (Index j = 0; j < count_; j++) {
+      const Index i = free_[j];
       next_step_[i] = target_[j] <= room_[j] ? lower_[i] - trial_[i] : unit_[j] * target_[j];
       gain += gradient_[j] * target_[j] / 2;
     }
@@ -139,11 +139,11 @@ class Ascent {
   bool factorize(const Matrix<double>& M) {
     Matrix<double>& U = factor_;
     bool definite = true;
-    for (long i = 0; i < count_; i++) {
+    for (Index i = 0; i < count_; i++) {
       double* row = U[i];
-      for (long j = i; j < count_; j++) row[j] = unit_[i] * M[free_[i]][free_[j]] * unit_[j];
+      for (Index j = i; j < count_; j++) row[j] = unit_[i] * M[free_[i]][free_[j]] * unit_[j];
       row[i] += kRidge;
-      for (long k = 0; k < i; k++) subtract(U[k][i] * reciprocals_[k], U[k], i, row);
+      for (Index k = 0; k < i; k++) subtract(U[k][i] * reciprocals_[k], U[k], i, row);
       reciprocals_[i] = 1 / row[i];
       definite &= row[i] > 0;
     }
@@ -151,16 +151,16 @@ class Ascent {
   }
 
   void solve(double* b) const {
-    for (long i = 0; i < count_; i++) subtract(b[i] * reciprocals_[i], factor_[i], i + 1, b);
-    for (long i = count_ - 1; i >= 0; i--) {
+    for (Index i = 0; i < count_; i++) subtract(b[i] * reciprocals_[i], factor_[i], i + 1, b);
+    for (Index i = count_ - 1; i >= 0; i--) {
       double rest = b[i];
-      for (long j = count_ - 1; j > i; j--) rest -= factor_[i][j] * b[j];
+      for (Index j = count_ - 1; j > i; j--) rest -= factor_[i][j] * b[j];
       b[i] = rest * reciprocals_[i];
     }
   }
 
   // to -= factor * row, from an entry on.
-  void subtract(double factor, const double* row, long first, double* to) const {
+  void subtract(double factor, const double* row, Index first, double* to) const {
     for (; first + kWidth <= count_; first += kWidth)
       store(to + first, load(to + first) - factor * load(row + first));
     for (; first < count_; first++) to[first] -= factor * row[first];
@@ -168,11 +168,11 @@ class Ascent {
 
   // `ascent._within`. It forms only the columns of the inverse curvature whose bounds are met.
   void keep_within_bounds() {
-    for (long j = 0; j < count_; j++) position_[j] = 0;
-    for (long held = 0; held < count_; held++) {
-      long hit = -1;
+    for (Index j = 0; j < count_; j++) position_[j] = 0;
+    for (Index held = 0; held < count_; held++) {
+      Index hit = -1;
       double share = kInf;
-      for (long j = 0; j < count_; j++) {
+      for (Index j = 0; j < count_; j++) {
         if (!(target_[j] < room_[j])) continue;
         const double reach = (room_[j] - position_[j]) / (target_[j] - position_[j]);
         if (hit < 0 || reach < share) {
@@ -182,12 +182,12 @@ class Ascent {
       }
       if (hit < 0) return;
       double* pull = pulls_[held];
-      for (long j = 0; j < count_; j++) pull[j] = j == hit;
+      for (Index j = 0; j < count_; j++) pull[j] = j == hit;
       solve(pull);
-      for (long k = 0; k < held; k++) subtract(pulls_[k][hit] * pivots_[k], pulls_[k], 0, pull);
+      for (Index k = 0; k < held; k++) subtract(pulls_[k][hit] * pivots_[k], pulls_[k], 0, pull);
       const double shortfall = room_[hit] - target_[hit], reciprocal = 1 / pull[hit];
       pivots_[held] = pull[hit];
-      for (long j = 0; j < count_; j++) {
+      for (Index j = 0; j < count_; j++) {
         // A variable that is already held has `at` infinite, and stays on its bound.
         pull[j] = position_[j] == kInf ? 0 : pull[j] * reciprocal;
         if (position_[j] != kInf) position_[j] += smaller(share, 1.0) * (target_[j] - position_[j]);
@@ -198,7 +198,7 @@ class Ascent {
     }
   }
 
-  long size_, count_ = 0;  // of all variables, and of the free ones
+  Index size_, count_ = 0;  // of all variables, and of the free ones
   Local local_;
   std::optional<Secants> secants_;
   Matrix<double> factor_, pulls_;
@@ -206,7 +206,7 @@ class Ascent {
   Vector<double> unit_, gradient_, room_, position_, target_, reciprocals_,
       pivots_;  // of the free ones
   std::vector<char> movable_;
-  std::vector<long> free_;
+  std::vector<Index> free_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET

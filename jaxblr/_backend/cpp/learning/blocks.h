@@ -33,26 +33,26 @@ class BlockModel : public Model {
               reduced.d, {threads, 0}),
         x_unit(structure.size),
         ranks(structure.size) {
-    const long p = structure.size, count = reduced.count;
+    const Index p = structure.size, count = reduced.count;
     n = reduced.n;
     counts.resize(p);
-    for (long j = 0; j < m; j++) {
+    for (Index j = 0; j < m; j++) {
       effect.push_back(block_of(reduced.T, constants, j));
       if (!reduced.useful(j)) continue;
       counts[effect[j]]++;
       x_unit[effect[j]] += std::pow(reduced.x_unit[j], 2);
     }
     const double used = std::ranges::count_if(counts, [](double columns) { return columns > 0; });
-    for (long b = 0; b < p; b++) {
+    for (Index b = 0; b < p; b++) {
       counts[b] = larger(counts[b], 1.0);
       x_unit[b] = sqrt(x_unit[b] / counts[b]);
       signal.push_back(counts[b] * larger(used, 1.0) / larger(n, 1.0));
     }
     const double squares =
-        sum_over(count, [&](long i) { return std::pow(reduced.rows[i][reduced.z], 2); });
+        sum_over(count, [&](Index i) { return std::pow(reduced.rows[i][reduced.z], 2); });
     const double size = single::or_one(squares + reduced.rss);
     y_unit = sqrt(size / larger(n, 1.0));
-    rows = tabulate(count + 1, m + 1, [&](long i, long j) {
+    rows = tabulate(count + 1, m + 1, [&](Index i, Index j) {
       if (i == count || (j < m && !reduced.useful(j))) return 0.0;
       if (j == m) return reduced.rows[i][reduced.z] / y_unit;
       return reduced.rows[i][j] * reduced.x_unit[j] / x_unit[effect[j]];
@@ -72,31 +72,31 @@ class BlockModel : public Model {
 
  private:
   // `membership`, for column j of the basis.
-  long block_of(const Basis<double>& T, const BlockConstants& constants, long j) {
+  Index block_of(const Basis<double>& T, const BlockConstants& constants, Index j) {
     if (T.flat(j)) return 0;
     if (!T.full) return constants.blocks[j];
-    for (long i = largest_.size(); i < m; i++) {
+    for (Index i = largest_.size(); i < m; i++) {
       largest_.push_back(0);
-      for (long c = 0; c < m; c++)
+      for (Index c = 0; c < m; c++)
         if (!T.flat(c)) largest_[i] = larger(largest_[i], abs(T.root[i][c]));
     }
-    long block = -1;
-    for (long i = 0; i < m; i++) {
+    Index block = -1;
+    for (Index i = 0; i < m; i++) {
       if (!(abs(T.root[i][j]) > constants.zero_entry * largest_[i])) continue;
       separate &= block < 0 || block == constants.blocks[i];
       block = constants.blocks[i];
     }
-    return std::max(block, 0L);
+    return std::max<Index>(block, 0);
   }
 
   void find_ranks(const BlockConstants& constants) {
-    auto ridge = [&](long j) { return constants.rank_ridge * single::or_one(gram[j][j]); };
-    auto raised = [&](long i, long j) { return gram[i][j] + (i == j ? ridge(j) : 0); };
+    auto ridge = [&](Index j) { return constants.rank_ridge * single::or_one(gram[j][j]); };
+    auto raised = [&](Index i, Index j) { return gram[i][j] + (i == j ? ridge(j) : 0); };
     const Dense inverse = inverted(cholesky_factor(tabulate(m, m, raised)), m);
-    for (long j = 0; j < m; j++)
+    for (Index j = 0; j < m; j++)
       ranks[effect[j]] += 1 - inner(m, inverse[j], inverse[j]) * ridge(j);
-    spare = n - sum_over(structure.size, [&](long b) { return ranks[b]; });
-    for (long b = 0; b < structure.size; b++) {
+    spare = n - sum_over(structure.size, [&](Index b) { return ranks[b]; });
+    for (Index b = 0; b < structure.size; b++) {
       const bool finite = x_unit[b] > 0 && ranks[b] > smaller(counts[b], 3.0) - 0.45;
       tail.push_back(spare > 0.5 && finite ? constants.flat_tail : constants.half_cauchy);
     }
@@ -106,7 +106,7 @@ class BlockModel : public Model {
 };
 
 // `maximum`, for one member.
-inline void search_blocks(const Call& call, long member) {
+inline void search_blocks(const Call& call, Index member) {
   const BlockConstants constants{call};
   const Data data(call, 0, constants.summarized);
   const auto given = call.argument<SettingsFields>(1);
@@ -126,12 +126,12 @@ inline void search_blocks(const Call& call, long member) {
   const Maximum maximum(model, schedule);
   const Fit best(model, maximum.root(), true);
 
-  const long p = model.structure.size;
+  const Index p = model.structure.size;
   const bool informed = reduced.n > 0;
   const double noise = sqrt(best.noise),
                sd = constants.learn_noise ? noise * model.y_unit * reduced.y_unit : sigma;
   std::vector<double> factors(p + 1, 1), free(p + 1);
-  for (long b = 0; b < p; b++) {
+  for (Index b = 0; b < p; b++) {
     if (!informed || !(model.x_unit[b] > 0)) continue;
     factors[b] = sd * abs(best.root[b][b]) / model.x_unit[b];
     free[b] = factors[b] != 0;
@@ -145,11 +145,11 @@ inline void search_blocks(const Call& call, long member) {
   single::FoundFields(call).write<double>(
       one, {factors.data(), free.data(), p, converged, steps, repeats}, reduced,
       sigma * nan_unless<double>(model.separate), dof,
-      [&](long j) { return long(constants.blocks[j]); });
+      [&](Index j) { return Index(constants.blocks[j]); });
 }
 
 // `_integrate`, for one member.
-inline void integrate_blocks(const Call& call, long member) {
+inline void integrate_blocks(const Call& call, Index member) {
   struct Best {
     Field multipliers, sigma;
   };
@@ -165,20 +165,20 @@ inline void integrate_blocks(const Call& call, long member) {
   const double dof = fields.given.noise_dof ? one.read(fields.given.noise_dof) : kInf;
   const BlockModel model(reduced, constants, one.read(fields.given.sigma), dof, call.threads);
 
-  const long d = model.m, p = model.structure.size;
+  const Index d = model.m, p = model.structure.size;
   Dense root(p, p);
-  for (long b = 0; b < p; b++)
+  for (Index b = 0; b < p; b++)
     root[b][b] = fmin(one.read(best.multipliers, b) * model.x_unit[b] / one.read(best.sigma), 1e70);
   const Nodes nodes = Rivalry(call, model).nodes(root);
   double condition = 0;
   const Moments post(model, nodes, [&](double weight, double noise, const Dense& scale) {
     condition +=
-        weight * sum_over(d, [&](long j) { return scale[j][j] * model.gram[j][j]; }) / noise;
+        weight * sum_over(d, [&](Index j) { return scale[j][j] * model.gram[j][j]; }) / noise;
   });
 
   // `integrated.central`, for each block.
   std::vector<double> ratios(p);
-  for (long b = 0; b < p; b++) {
+  for (Index b = 0; b < p; b++) {
     double left = 0;
     for (size_t g = 0; g < nodes.roots.size(); g++) {
       if (!(nodes.weights[g] > 0)) continue;
@@ -194,12 +194,12 @@ inline void integrate_blocks(const Call& call, long member) {
   const double noise = post.noise * model.y_unit * model.y_unit;
   const Dense precision_root = solved_transposed(post.upper, identity(d));
   single::Mixture<double> mixture(fields, limits, reduced, d, 0);
-  for (long j = 0; j < d; j++) {
+  for (Index j = 0; j < d; j++) {
     mixture.ratio[j] = ratios[model.effect[j]];
     if (reduced.T.flat(j)) continue;
     const double unit =
         model.y_unit * reduced.y_unit / single::or_one(model.x_unit[model.effect[j]]);
-    for (long i = j; i < d; i++) {
+    for (Index i = j; i < d; i++) {
       mixture.rows[i][j] = precision_root[i][j] / unit;
       mixture.rows[i][d] += precision_root[i][j] * post.mean(j);
     }

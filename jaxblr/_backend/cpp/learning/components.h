@@ -12,14 +12,14 @@ namespace jaxblr::INSTRUCTION_SET::single {
 
 // One member's `spectrum.Reduced`, with only the `rank` rows in which A is not zero.
 struct Reduced {
-  long d, rank = 0;
+  Index d, rank = 0;
   Matrix<double> A;
   Vector<double> z, spectrum;
   std::vector<char> useful;  // whether a column of A is not zero
   double n = 0, rss = 0, floor = 0, dof = kInf;
   double explained = 0, least_squares = 0;
 
-  Reduced(long rows, long d) : d(d), A(rows, d), z(rows), spectrum(rows), useful(d) {}
+  Reduced(Index rows, Index d) : d(d), A(rows, d), z(rows), spectrum(rows), useful(d) {}
 
   double spare() const { return n - rank; }
 
@@ -27,13 +27,13 @@ struct Reduced {
   template <class V>
   void extract(const Reduction<V>& from, int l) {
     rank = 0;
-    for (long i = 0; i < from.count; i++) {
+    for (Index i = 0; i < from.count; i++) {
       if (!(lane(from.spectrum[i], l) > 0)) continue;
-      for (long j = 0; j < d; j++) A[rank][j] = lane(from.rows[i][j], l);
+      for (Index j = 0; j < d; j++) A[rank][j] = lane(from.rows[i][j], l);
       z[rank] = lane(from.rows[i][from.z], l);
       spectrum[rank++] = lane(from.spectrum[i], l);
     }
-    for (long j = 0; j < d; j++) useful[j] = lane(count_if<V>(from.useful(j)), l);
+    for (Index j = 0; j < d; j++) useful[j] = lane(count_if<V>(from.useful(j)), l);
     n = lane(from.n, l);
     rss = lane(from.rss, l);
     floor = lane(from.floor, l);
@@ -48,7 +48,7 @@ struct Parts {
   Vector<double> traces, fits;
   Matrix<double> trace_pairs, fit_pairs;
 
-  explicit Parts(long size)
+  explicit Parts(Index size)
       : traces(size), fits(size), trace_pairs(size, size), fit_pairs(size, size) {}
 };
 
@@ -62,9 +62,9 @@ class Evidence {
     const Parts& t = parts(form, x);
     const double w = weight(), mixing = 0.5 / (reduced_.dof + reduced_.n);
     local.value = -(t.log_det + misfit(t.squares, reduced_.n, reduced_.dof)) / 2;
-    for (long i = 0; i <= d_; i++) {
+    for (Index i = 0; i <= d_; i++) {
       const double fit = mixing * w * w * t.fits[i], trace = mixing * (1 - 1e-6) * t.traces[i];
-      for_vectors<double>(0, d_ + 1, [&](long c) {
+      for_vectors<double>(0, d_ + 1, [&](Index c) {
         const Vec half = load(t.trace_pairs[i] + c) / 2;
         store(local.curvature[i] + c, w * load(t.fit_pairs[i] + c) - half - fit * load(&t.fits[c]));
         store(local.information[i] + c, half - trace * load(&t.traces[c]));
@@ -77,7 +77,7 @@ class Evidence {
   // One step of MacKay's fixed-point iteration: `components.growth`. The form may omit the pairs.
   void grow(auto&& form, const double* x, double* grown) {
     const Parts& t = parts(form, x);
-    for (long i = 0; i <= d_; i++) grown[i] = x[i] * (weight() * t.fits[i] / or_one(t.traces[i]));
+    for (Index i = 0; i <= d_; i++) grown[i] = x[i] * (weight() * t.fits[i] / or_one(t.traces[i]));
   }
 
  private:
@@ -97,7 +97,7 @@ class Evidence {
   }
 
   const Reduced& reduced_;
-  const long d_;
+  const Index d_;
   Parts parts_;
 };
 

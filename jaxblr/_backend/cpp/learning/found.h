@@ -8,7 +8,7 @@ namespace jaxblr::INSTRUCTION_SET::single {
 template <class V>
 struct Found {
   const V *factors, *free;  // for each of the scales, and last for the noise
-  long scales;
+  Index scales;
   V converged, steps, repeats;
 };
 
@@ -29,14 +29,14 @@ class FoundFields {
     Basis<V>& T = reduced.T;
     Mask<V> good = (dof >= 0) & is_finite(sigma) & (sigma > 0);
     V largest{};
-    for (long j = 0; j < out.scale.size; j++) {
+    for (Index j = 0; j < out.scale.size; j++) {
       good &= is_finite(reduced.mean[j][0]) & (T.scale[j] >= 0);
       const Mask<V> flat = T.flat(j);
-      auto factor = [&](long i) { return flat ? splat<V>(1) : found.factors[scale_of(i)]; };
+      auto factor = [&](Index i) { return flat ? splat<V>(1) : found.factors[scale_of(i)]; };
       const V scale = T.scale[j] *= factor(j);
       good &= scale == scale;
       largest = scale == kInf ? largest : larger(scale, largest);
-      for (long i = 0; i < T.root.rows; i++) T.root[i][j] *= factor(i);
+      for (Index i = 0; i < T.root.rows; i++) T.root[i][j] *= factor(i);
     }
     good &= (largest == 0) | ((largest > tiny_) & (largest < huge_));
     members.write(out.mean, 0, out.scale.size, 1, reduced.mean);

@@ -23,22 +23,22 @@ struct GroupFields {
 // The stored groups of one member of the batch.
 struct Groups {
   const GroupFields& fields;
-  const long member, size = fields.status.size, height = fields.R.shape[1], d = fields.R.shape[2];
+  const Index member, size = fields.status.size, height = fields.R.shape[1], d = fields.R.shape[2];
   const Vec* precisions = nullptr;  // for each block, what its weights are multiplied by
 
-  long blocks() const { return ceil_div(size, kWidth); }
+  Index blocks() const { return ceil_div(size, kWidth); }
 
   // The groups of a block, among those of all the members that a field holds.
-  Members<Vec> lanes(const Field& field, long block) const {
-    const long first = field.start(member) / field.size * size;
+  Members<Vec> lanes(const Field& field, Index block) const {
+    const Index first = field.start(member) / field.size * size;
     return {first + block * kWidth, first + size};
   }
 
-  void read(const Field& field, long block, long rows, long columns, View<Vec> to) const {
+  void read(const Field& field, Index block, Index rows, Index columns, View<Vec> to) const {
     lanes(field, block).read(field.unstacked(), 0, rows, columns, to);
   }
 
-  void write(const Field& field, long block, long rows, long columns, View<Vec> from) const {
+  void write(const Field& field, Index block, Index rows, Index columns, View<Vec> from) const {
     lanes(field, block).write(field.unstacked(), 0, rows, columns, from);
   }
 };
@@ -50,7 +50,7 @@ struct Block {
 
   explicit Block(const Groups& groups) : rows(groups.height, groups.d + 1), groups_(groups) {}
 
-  void read(long block) {
+  void read(Index block) {
     const GroupFields& fields = groups_.fields;
     groups_.read(fields.R, block, rows.rows, groups_.d, rows);
     groups_.read(fields.z, block, rows.rows, 1, {rows, 0, groups_.d});
@@ -58,7 +58,7 @@ struct Block {
     groups_.read(fields.count, block, 1, 1, {&count, 0});
     groups_.read(fields.log_weight, block, 1, 1, {&log_weight, 0});
     groups_.read(fields.status, block, 1, 1, {&status, 0});
-    for (long l = groups_.size - block * kWidth; l < kWidth; l++) set_lane(status, l, kInvalid);
+    for (Index l = groups_.size - block * kWidth; l < kWidth; l++) set_lane(status, l, kInvalid);
     Vec root = splat<Vec>(1);
     if (groups_.precisions) {
       root = sqrt(groups_.precisions[block]);
@@ -66,7 +66,7 @@ struct Block {
     }
     const Mask<Vec> valid = status < kImproper;
     fill<Vec>(rows.rows, rows.columns, rows,
-              [&](long i, long j) { return valid ? root * rows[i][j] : Vec{}; });
+              [&](Index i, Index j) { return valid ? root * rows[i][j] : Vec{}; });
     residual = valid ? root * residual : Vec{};
     count = valid ? count : Vec{};
     log_weight = valid ? log_weight : Vec{};
@@ -74,9 +74,9 @@ struct Block {
 
   // The sum of squares at the weights w(0), w(1), ...
   Vec squares(auto w) const {
-    const long d = groups_.d;
-    return residual * residual + sum_over(rows.rows, [&](long i) {
-             const Vec e = rows[i][d] - sum_over(d, [&](long j) { return rows[i][j] * w(j); });
+    const Index d = groups_.d;
+    return residual * residual + sum_over(rows.rows, [&](Index i) {
+             const Vec e = rows[i][d] - sum_over(d, [&](Index j) { return rows[i][j] * w(j); });
              return e * e;
            });
   }
@@ -94,7 +94,7 @@ class GroupModel : public Model {
 
   GroupModel(const Groups& groups, const Pooling& pooling, std::optional<double> sigma,
              const Threads& threads)
-      : Model(Structure(pooling.cells, std::max<long>(pooling.varying.size(), 1), pooling.reml),
+      : Model(Structure(pooling.cells, std::max<Index>(pooling.varying.size(), 1), pooling.reml),
               groups.d, {threads, groups.blocks()}) {
     const Field& stored = groups.fields.shared;
     const Dense shared(stored ? stored.shape[0] : 0, m + 1);
@@ -111,7 +111,7 @@ class GroupModel : public Model {
 
   double log_jacobian(bool reml) const {
     const double flat =
-        sum_over(reml ? m : 0, [&](long i) { return log(unit * abs(inverse[i][i])); });
+        sum_over(reml ? m : 0, [&](Index i) { return log(unit * abs(inverse[i][i])); });
     return flat - n * log(unit) + log_weight / 2;
   }
 
@@ -120,9 +120,9 @@ class GroupModel : public Model {
   double tally(const Groups& groups) {
     enum { kRows, kGroups, kLogWeight, kSquares, kSpare, kSums };
     std::vector<char> used(ranges.blocks);
-    const Dense total = ranges.total(1, kSums, 100.0 * m, [&](long first, long last, auto sums) {
+    const Dense total = ranges.total(1, kSums, 100.0 * m, [&](Index first, Index last, auto sums) {
       Block one(groups);
-      for (long block = first; block < last; block++) {
+      for (Index block = first; block < last; block++) {
         one.read(block);
         used[block] = any(one.count != 0);
         sums[0][kRows] += one.count;
@@ -142,29 +142,29 @@ class GroupModel : public Model {
 
   void find_frame(const Groups& groups, const Pooling& pooling, const Dense& shared,
                   double residual) {
-    const long width = m + 1, q = structure.size, from_groups = ranges.tasks() * kWidth * width;
+    const Index width = m + 1, q = structure.size, from_groups = ranges.tasks() * kWidth * width;
     Dense stack(from_groups + shared.rows + 1, width);
-    ranges.run(500 + 2.0 * groups.height * m * m, [&](long task, long first, long last) {
+    ranges.run(500 + 2.0 * groups.height * m * m, [&](Index task, Index first, Index last) {
       Triangle<Vec> form(width, 0);
       Reflector<Vec> reflector(width);
       Block one(groups);
-      for (long block = first; block < last; block++) {
+      for (Index block = first; block < last; block++) {
         one.read(block);
         reflector.absorb(form, one.rows, groups.height, pooling.rank_tolerance);
       }
-      for (long i = 0; i < width; i++)
-        for (long j = i; j < width; j++)
+      for (Index i = 0; i < width; i++)
+        for (Index j = i; j < width; j++)
           for (int l = 0; l < kWidth; l++)
             stack[(task * kWidth + l) * width + i][j] = form.top[i][j][l];
     });
-    for (long i = 0; i < shared.rows; i++) std::copy_n(shared[i], width, stack[from_groups + i]);
+    for (Index i = 0; i < shared.rows; i++) std::copy_n(shared[i], width, stack[from_groups + i]);
     stack[stack.rows - 1][m] = residual;
 
     const Dense top = triangularized(std::move(stack));
     inverse = inverted(top, m);
-    centre = solved(top, tabulate(m, 1, [&](long i, long) { return top[i][m]; }));
+    centre = solved(top, tabulate(m, 1, [&](Index i, Index) { return top[i][m]; }));
     determined = n > m && (counts[0] > 1 || pooling.varying.empty());
-    for (long j = 0; j < m; j++) {
+    for (Index j = 0; j < m; j++) {
       const double inflation = column_norm(top, j) * sqrt(inner(m, inverse[j], inverse[j]));
       determined &= inflation * pooling.rank_tolerance < 1;
       condition = larger(condition, inflation);
@@ -174,12 +174,12 @@ class GroupModel : public Model {
     unit = size == 0 ? pooling.noise_floor
                      : larger(top[m][m] / sqrt(n), pooling.rank_tolerance * size);
 
-    const Dense R = tabulate(m, m, [&](long i, long j) { return top[i][j]; });
+    const Dense R = tabulate(m, m, [&](Index i, Index j) { return top[i][j]; });
     spread = Dense(m, q);
     if (!pooling.varying.empty()) {
-      const Dense pick = tabulate(m, q, [&](long i, long j) { return pooling.varying[j] == i; });
+      const Dense pick = tabulate(m, q, [&](Index i, Index j) { return pooling.varying[j] == i; });
       const Dense Z = R * pick;
-      auto norms = [&](long i, long j) { return i == j ? column_norm(Z, j) : 0; };
+      auto norms = [&](Index i, Index j) { return i == j ? column_norm(Z, j) : 0; };
       columns =
           1 / sqrt(counts[0]) * (pooling.diagonal ? tabulate(q, q, norms) : triangularized(1 * Z));
       spread = pick * inverted(columns, q);
@@ -188,19 +188,19 @@ class GroupModel : public Model {
   }
 
   void form_grams(const Groups& groups, const Dense& shared) {
-    const long q = structure.size, width = m + 1;
+    const Index q = structure.size, width = m + 1;
     // [X y] in the frame is [X y] T', and T is lower triangular.
-    const Dense T = tabulate(width, width, [&](long j, long i) {
+    const Dense T = tabulate(width, width, [&](Index j, Index i) {
       return j < m ? (i < m ? inverse[i][j] : 0) : (i < m ? -centre[i][0] : 1) / unit;
     });
     const Dense directions = transposed(spread);
     gram = ranges.total(width, width, 100 + 2.0 * groups.height * m * m,
-                        [&](long first, long last, auto sums) {
+                        [&](Index first, Index last, auto sums) {
                           Block one(groups);
                           const Matrix<Vec> both(groups.height, q + width);
-                          for (long block = first; block < last; block++) {
+                          for (Index block = first; block < last; block++) {
                             one.read(block);
-                            fill<Vec>(both.rows, q + width, both, [&](long i, long j) {
+                            fill<Vec>(both.rows, q + width, both, [&](Index i, Index j) {
                               return j < q ? dot(m, one.rows[i], directions[j])
                                            : dot(j - q + 1, one.rows[i], T[j - q]);
                             });

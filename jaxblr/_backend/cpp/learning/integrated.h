@@ -31,9 +31,9 @@ class Mixture {
   Vector<V> ratio;   // of each weight
 
   Mixture(const IntegralFields& fields, const Limits& limits, const Reduction<V>& problem,
-          long most_rows, long most_spreads)
+          Index most_rows, Index most_spreads)
       : form(problem.d, 1 + most_spreads),
-        rows(std::max(most_rows, 1L), form.top.columns),
+        rows(std::max<Index>(most_rows, 1), form.top.columns),
         ratio(problem.d),
         fields_(fields),
         limits_(limits),
@@ -51,24 +51,24 @@ class Mixture {
 
   // Begin with this precision's root on every weight that is not flat, and with the rows that
   // determine the flat ones. `noise` is in the problem's units, like all that follows.
-  void begin(V ridge, V noise, long spreads) {
+  void begin(V ridge, V noise, Index spreads) {
     form.clear();
     form.k = 1 + spreads;
-    for (long j = 0; j < d_; j++) form.top[j][j] = reduced_.T.flat(j) ? V{} : ridge;
+    for (Index j = 0; j < d_; j++) form.top[j][j] = reduced_.T.flat(j) ? V{} : ridge;
     const V inverse = 1 / (reduced_.y_unit * sqrt(noise));
-    for (long f = 0; f < reduced_.flat_count; f++) {
+    for (Index f = 0; f < reduced_.flat_count; f++) {
       const Vector<V>& taken = reduced_.flat_rows[f];
       flat_row_.clear();
-      for (long j = 0; j < d_; j++) flat_row_[0][j] = taken[j] * inverse;
+      for (Index j = 0; j < d_; j++) flat_row_[0][j] = taken[j] * inverse;
       flat_row_[0][d_] = taken[reduced_.z] * inverse;
       reflector_.absorb(form, flat_row_, 1, 0);
     }
   }
 
   // Add the first so many of `rows`.
-  void add_rows(long count) {
-    constexpr long kBlock = 64;
-    for (long first = 0; first < count; first += kBlock)
+  void add_rows(Index count) {
+    constexpr Index kBlock = 64;
+    for (Index first = 0; first < count; first += kBlock)
       reflector_.absorb(form, {rows, first}, std::min(kBlock, count - first), 0);
   }
 
@@ -76,20 +76,20 @@ class Mixture {
   void write(const Members<V>& members, V noise, V dof, V repeats, Mask<V> accurate, V gain = V{}) {
     const Basis<V>& T = reduced_.T;
     Matrix<V>& R = form.top;
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       u_[j][0] = R[j][d_];
       mean_[j][0] = reduced_.mean[j][0];
     }
     invert_diagonal(R, d_, form.reciprocals.data());
     solve<V>(R, form.reciprocals.data(), d_, u_, 1);
     T.add_applied(u_, 1, mean_);
-    for (long c = d_ + 1; c < d_ + form.k; c++) widen(c);
+    for (Index c = d_ + 1; c < d_ + form.k; c++) widen(c);
 
     const PosteriorFields& out = fields_.result;
     const V n = reduced_.n, share = repeats > 0 ? n / (n + repeats) : splat<V>(1);
     const V relative_sigma = sqrt(noise * share), sigma = relative_sigma * reduced_.y_unit;
     const double big = limits_.largest;
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       const Mask<V> flat = T.flat(j), pinned = T.scale[j] == 0;
       const V unit = (flat | pinned) ? splat<V>(1) : T.scale[j], stretch = sigma * sqrt(ratio[j]),
               exact = unit * stretch;
@@ -99,12 +99,12 @@ class Mixture {
       accurate &= (abs(mean_[j][0]) < big) & (flat | (rounded < big));
     }
     LogSum<V> log_det;
-    for (long i = 0; i < d_; i++) {
-      for (long j = i; j < d_; j++) accurate &= abs(R[i][j] *= stretch_[j]) < big;
+    for (Index i = 0; i < d_; i++) {
+      for (Index j = i; j < d_; j++) accurate &= abs(R[i][j] *= stretch_[j]) < big;
       log_det.add(R[i][i]);
     }
     fill<V>(root_.rows, d_, root_,
-            [&](long i, long c) { return load(T.root[i] + c) * load(&stretch_[c]); });
+            [&](Index i, Index c) { return load(T.root[i] + c) * load(&stretch_[c]); });
 
     const V status = worst(members.read(fields_.plain.status), yes<V>(), dof > 0, accurate);
     const V evidence =
@@ -130,13 +130,13 @@ class Mixture {
   // Replace the triangle and its targets by U⁻¹ times them, where U U' = I + p p' and p is the
   // given column: see `householder.widening`. With t_i = 1 + p_i² + ... + p_D², row i of U is
   // sqrt(t_i / t_i+1) on the diagonal, and p_i p_j / sqrt(t_j t_j+1) beyond it.
-  void widen(long column) {
+  void widen(Index column) {
     V below = splat<V>(1), *sums = sums_.data();
     sums_.clear();
-    for (long i = d_ - 1; i >= 0; i--) {
+    for (Index i = d_ - 1; i >= 0; i--) {
       V* row = form.top[i];
       const V p = row[column], total = below + p * p, inverse = 1 / sqrt(total * below);
-      for_vectors<V>(i, d_ + form.k, [&](long c) {
+      for_vectors<V>(i, d_ + form.k, [&](Index c) {
         const Vec widened = (load(row + c) - p * load(sums + c)) * (below * inverse);
         store(row + c, widened);
         store(sums + c, load(sums + c) + (p * inverse) * widened);
@@ -148,7 +148,7 @@ class Mixture {
   const IntegralFields& fields_;
   const Limits& limits_;
   const Reduction<V>& reduced_;
-  const long d_;
+  const Index d_;
   Matrix<V> flat_row_, u_, mean_, root_;
   Vector<V> scale_, stretch_, sums_;
   Reflector<V> reflector_;

@@ -50,7 +50,7 @@ class Learn {
     const V sigma = members.read(a_.given.sigma), given_dof = members.read(a_.given.noise_dof);
     const V dof = task_.student ? given_dof : splat<V>(kInf);
     const V floor = task_.learn_noise ? reduced_.floor : V{};
-    auto as_given = [&](long i) {
+    auto as_given = [&](Index i) {
       const V unit = (i < p_ ? reduced_.x_unit[i] : sigma) / reduced_.y_unit;
       return unit * unit;
     };
@@ -70,7 +70,7 @@ class Learn {
     }
 
     const Mask<V> informed = reduced_.n > 0;
-    for (long i = 0; i <= p_; i++) {
+    for (Index i = 0; i <= p_; i++) {
       const Mask<V> moved = (i < p_ ? task_.learn_scale : task_.learn_noise) ? informed : Mask<V>{};
       factors_[i] = moved ? sqrt(x_[i] / as_given(i)) : splat<V>(1);
       free_[i] = count_if<V>(moved & (x_[i] > (i < p_ ? V{} : floor)));
@@ -79,7 +79,7 @@ class Learn {
     const Found<V> found{factors_.data(),   free_.data(),           p_,
                          count_if<V>(done), informed ? steps : V{}, repeats};
     a_.found.write(members, found, reduced_, sigma, given_dof,
-                   [&](long j) { return task_.ard ? j : 0; });
+                   [&](Index j) { return task_.ard ? j : 0; });
   }
 
  private:
@@ -91,7 +91,7 @@ class Learn {
       search.reduced.dof = lane(dof, l);
       if (!(search.reduced.n > 0)) continue;
       const Summit top = search(lane(start[0], l), lane(start[1], l));
-      for (long i = 0; i <= p_; i++) set_lane(x_[i], l, search.x[i]);
+      for (Index i = 0; i <= p_; i++) set_lane(x_[i], l, search.x[i]);
       set_lane(converged, l, top.converged);
       set_lane(steps, l, top.steps);
     }
@@ -99,14 +99,14 @@ class Learn {
     auto repeat = [&](V& x) {
       for (int l = members.count; l < kLanes<V>; l++) set_lane(x, l, lane(x, 0));
     };
-    for (long i = 0; i <= p_; i++) repeat(x_[i]);
+    for (Index i = 0; i <= p_; i++) repeat(x_[i]);
     repeat(converged);
     repeat(steps);
   }
 
   const SearchArguments& a_;
   const Task& task_;
-  const long d_, p_;
+  const Index d_, p_;
   Reduction<V> reduced_;
   std::unique_ptr<RelevanceSearch> relevance_;
   Vector<V> x_, factors_, free_;
@@ -131,7 +131,7 @@ struct Report {
   void operator()(const Members<V>& members) const {
     const Mask<V> good = members.read(a.status) < kImproper;
     auto copy = [&](const Field& from, const Field& to, double otherwise) {
-      for (long i = 0; i < to.size; i++)
+      for (Index i = 0; i < to.size; i++)
         members.write(to, good ? members.read(from, i) : splat<V>(otherwise), i);
     };
     copy(a.values.scale, a.result.scale, kNaN);

@@ -30,10 +30,10 @@ class Noises {
     Block one(groups);
     std::vector<double> variances;
     double size = 0;
-    for (long block = 0; block < blocks_; block++) {
+    for (Index block = 0; block < blocks_; block++) {
       one.read(block);
       Vec spare = one.count, z{};
-      for (long i = 0; i < groups.d; i++) {
+      for (Index i = 0; i < groups.d; i++) {
         spare -= one.rows[i][i] != 0 ? splat<Vec>(1) : Vec{};
         z += one.rows[i][groups.d] * one.rows[i][groups.d];
       }
@@ -46,9 +46,9 @@ class Noises {
         if (noisy[l]) variances.push_back(squares[l] / spare[l]);
     }
     std::ranges::sort(variances);
-    const long count = variances.size();
+    const Index count = variances.size();
     const double typical = count ? (variances[(count - 1) / 2] + variances[count / 2]) / 2 : 0;
-    for (long block = 0; block < blocks_; block++) {
+    for (Index block = 0; block < blocks_; block++) {
       const Vec spare = dofs_[block];
       const Mask<Vec> noisy =
           (spare > 0) & (squares_[block] > constants.least_variance * typical * spare);
@@ -72,30 +72,31 @@ class Noises {
       dof *= exp(slope / (larger(bend, abs(slope)) + 1e-6));
       dof = std::clamp(dof, constants_.least_dof, constants_.most_dof);
     }
-    for (long block = 0; block < blocks_; block++)
+    for (Index block = 0; block < blocks_; block++)
       precisions[block] = (dof + dofs_[block]) / (dof + squares_[block] / variance);
   }
 
   // `_leverages` of the reweighted groups. Each column of `whitened` is a row in the posterior's
   // whitened coordinates.
-  void observe(const Population& population, const GroupPosteriors& each, long block,
+  void observe(const Population& population, const GroupPosteriors& each, Index block,
                Matrix<Vec>& whitened) {
     const GroupModel& model = population.model;
-    const long d = model.m;
+    const Index d = model.m;
     const double scale = 1 / sqrt(population.post->noise);
     Vec leverage{};
-    for (long r = 0; r < d; r++) {
-      for (long j = 0; j < d; j++)
+    for (Index r = 0; r < d; r++) {
+      for (Index j = 0; j < d; j++)
         whitened[j][r] =
-            sum_over(j + 1, [&](long k) { return each.data.rows[r][k] * model.inverse[k][j]; });
-      for (long i = 0; i < d; i++) {
-        whitened[i][r] = scale * sum_over(d - i, [&](long k) {
+            sum_over(j + 1, [&](Index k) { return each.data.rows[r][k] * model.inverse[k][j]; });
+      for (Index i = 0; i < d; i++) {
+        whitened[i][r] = scale * sum_over(d - i, [&](Index k) {
                            return each.upper[i][i + k] * whitened[i + k][r];
                          });
         leverage += whitened[i][r] * whitened[i][r];
       }
     }
-    const Vec squares = each.data.squares([&](long j) { return each.mean[j]; }) / precisions[block];
+    const Vec squares =
+        each.data.squares([&](Index j) { return each.mean[j]; }) / precisions[block];
     const Mask<Vec> counts = (each.status < kImproper) & (tied_[block] == 0);
     record(block, counts, squares, larger(each.data.count - leverage, Vec{}));
   }
@@ -104,7 +105,7 @@ class Noises {
   // weights.
   double integration_gain(double sigma) const {
     Vec fixed{};
-    for (long block = 0; block < blocks_; block++) {
+    for (Index block = 0; block < blocks_; block++) {
       const Vec held = sigma * sigma / precisions[block];
       fixed -= (dofs_[block] * (kLogTwoPi + log(held)) + squares_[block] / held) / 2;
     }
@@ -114,7 +115,7 @@ class Noises {
   double all_dofs() const {
     return total([](Vec, Vec k) { return k; });
   }
-  Vec posterior_dof(long block) const { return dof + dofs_[block]; }
+  Vec posterior_dof(Index block) const { return dof + dofs_[block]; }
 
   bool accurate() const {
     const std::span all(reinterpret_cast<const double*>(precisions.data()), blocks_ * kWidth);
@@ -122,13 +123,13 @@ class Noises {
   }
 
  private:
-  void record(long block, Mask<Vec> counts, Vec squares, Vec spare) {
+  void record(Index block, Mask<Vec> counts, Vec squares, Vec spare) {
     squares_[block] = counts ? squares : Vec{};
     dofs_[block] = counts ? spare : Vec{};
   }
 
   double total(auto f) const {
-    return sum(sum_over(blocks_, [&](long block) { return f(squares_[block], dofs_[block]); }));
+    return sum(sum_over(blocks_, [&](Index block) { return f(squares_[block], dofs_[block]); }));
   }
 
   double log_density(double nu) const {
@@ -139,7 +140,7 @@ class Noises {
   }
 
   const NoiseConstants& constants_;
-  const long blocks_;
+  const Index blocks_;
   const bool held_;
   Vector<Vec> squares_, dofs_, tied_;
 };
@@ -147,18 +148,18 @@ class Noises {
 // `_student`: the root of a block's scale matrices, in the original units.
 inline Matrix<Vec> student_root(const Population& population, const GroupPosteriors& each,
                                 const Matrix<Vec>& whitened, Vec dof) {
-  const long d = whitened.rows;
+  const Index d = whitened.rows;
   const Vec kept = exp(-2 / dof);
   Matrix<Vec> narrowing(d, d), reversed(d, d), half(d, d), root(d, d);
   // The posterior's own root has the rows of `upper` in reverse. A derivative comes from the
   // definition in JAX, so the two must give the same root, and not only the same matrix.
-  fill<Vec>(d, d, narrowing, [&](long i, long j) {
+  fill<Vec>(d, d, narrowing, [&](Index i, Index j) {
     return (i == j ? kept : Vec{}) + (1 - kept) * dot(d, whitened[d - 1 - i], whitened[d - 1 - j]);
   });
-  fill<Vec>(d, d, reversed, [&](long i, long j) { return each.upper[d - 1 - i][j]; });
+  fill<Vec>(d, d, reversed, [&](Index i, Index j) { return each.upper[d - 1 - i][j]; });
   cholesky(narrowing, d, d, root[0]);
   add_plain_product<Vec>(d, d, d, narrowing, reversed, half);
-  fill<Vec>(d, d, root, [&](long i, long j) { return dot(d, half[j], population.outside[i]); });
+  fill<Vec>(d, d, root, [&](Index i, Index j) { return dot(d, half[j], population.outside[i]); });
   return root;
 }
 

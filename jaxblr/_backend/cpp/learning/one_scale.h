@@ -33,7 +33,7 @@ class OneScale {
     const V most = larger(reduced_.floor, (reduced_.rss + reduced_.explained()) / reduced_.n);
     const V widest = reduced_.least_squares();
     V largest{}, smallest = splat<V>(kInf);
-    for (long i = 0; i < reduced_.count; i++) {
+    for (Index i = 0; i < reduced_.count; i++) {
       largest = larger(largest, reduced_.spectrum[i]);
       smallest = reduced_.spectrum[i] > 0 ? smaller(smallest, reduced_.spectrum[i]) : smallest;
     }
@@ -114,19 +114,19 @@ class OneScale {
     if (!learned_[0]) return {given[0], t};
     if (!learned_[1]) return {t, given[1]};
     V left = reduced_.rss;
-    for (long i = 0; i < reduced_.count; i++)
+    for (Index i = 0; i < reduced_.count; i++)
       left += reduced_.squares[i] / (1 + t * reduced_.spectrum[i]);
     const V noise = larger(reduced_.floor, left / reduced_.n);
     return {t * noise, noise};
   }
 
-  V variance(const Point& x, long i) const {
+  V variance(const Point& x, Index i) const {
     return reduced_.spectrum[i] > 0 ? x[0] * reduced_.spectrum[i] + x[1] : splat<V>(1);
   }
 
   // `components.value`, but for a constant.
   V height(const Point& x) const {
-    const auto each = [&](long i) { return variance(x, i); };
+    const auto each = [&](Index i) { return variance(x, i); };
     const auto [log_det, squares] =
         misfit_of(reduced_.count, reduced_.squares.data(), splat<V>(1), each);
     return -(log_det + reduced_.spare() * log(x[1]) +
@@ -158,7 +158,7 @@ class OneScale {
     V squares = reduced_.rss * once;
     Point traces{V{}, m * once}, fits{V{}, squares * once};
     Symmetric trace_pairs{V{}, V{}, traces[1] * once}, fit_pairs{V{}, V{}, fits[1] * once};
-    for (long i = 0; i < reduced_.count; i++) {
+    for (Index i = 0; i < reduced_.count; i++) {
       const V b = reduced_.spectrum[i] > 0 ? 1 / variance(x, i) : V{}, a = reduced_.spectrum[i] * b;
       const V q = reduced_.squares[i] * b, slopes[] = {a, b}, pairs[] = {a * a, a * b, b * b};
       squares += q;

@@ -29,7 +29,7 @@ struct SavedFields {
 // One member's population, and the storing of its result.
 class PoolingMember {
  public:
-  PoolingMember(const Call& call, long member)
+  PoolingMember(const Call& call, Index member)
       : call_(call),
         constants_{call},
         fields_(call.argument<GroupFields>(0)),
@@ -44,7 +44,7 @@ class PoolingMember {
     const Population population = fit(constants_.pooling.integrate);
     write_population(population);
     write_saved(population, call_.saved<SavedFields>());
-    for_groups(groups_, population, [&](GroupPosteriors& each, long block) {
+    for_groups(groups_, population, [&](GroupPosteriors& each, Index block) {
       write_levels(population, each.levels, block);
       if (!out_.learned.posterior.status) return;
       each.find_marginals();
@@ -55,11 +55,11 @@ class PoolingMember {
   // `independent._alternate`.
   void with_independent_noises() {
     const NoiseConstants constants{call_};
-    const long d = groups_.d;
+    const Index d = groups_.d;
     Noises noises(groups_, constants, sigma_);
     groups_.precisions = noises.precisions.data();
     auto observe = [&](const Population& population, auto then) {
-      for_groups(groups_, population, [&](GroupPosteriors& each, long block) {
+      for_groups(groups_, population, [&](GroupPosteriors& each, Index block) {
         Matrix<Vec> whitened(d, d);
         each.find_marginals();
         noises.observe(population, each, block, whitened);
@@ -67,7 +67,7 @@ class PoolingMember {
       });
       noises.variance = std::pow(population.sigma(), 2);
     };
-    auto nothing = [](GroupPosteriors&, long, const Matrix<Vec>&) {};
+    auto nothing = [](GroupPosteriors&, Index, const Matrix<Vec>&) {};
     noises.improve();
     for (int round = 0; round < constants.rounds; round++) {
       observe(fit(false), nothing);
@@ -81,8 +81,8 @@ class PoolingMember {
     const double sigma = population.unit * sqrt(population.post->noise);
     const double status = noises.accurate() ? kOk : kIllConditioned;
     Matrix<Vec> eye(d, d);
-    for (long i = 0; i < d; i++) eye[i][i] = splat<Vec>(1);
-    observe(population, [&](GroupPosteriors& each, long block, const Matrix<Vec>& whitened) {
+    for (Index i = 0; i < d; i++) eye[i][i] = splat<Vec>(1);
+    observe(population, [&](GroupPosteriors& each, Index block, const Matrix<Vec>& whitened) {
       const Vec dof = smaller(noises.posterior_dof(block), most);
       each.status = larger(each.status, splat<Vec>(status));
       each.store(out_.learned.posterior, student_root(population, each, whitened, dof), eye,
@@ -99,7 +99,7 @@ class PoolingMember {
     return {groups_, constants_, sigma_, call_.threads, integrate};
   }
 
-  void write(const Field& field, const Dense& A, long from = 0) const {
+  void write(const Field& field, const Dense& A, Index from = 0) const {
     one_.write(field, from, A.rows, A.columns, A);
   }
 
@@ -111,22 +111,22 @@ class PoolingMember {
   void write_population(const Population& population) const {
     const GroupModel& model = population.model;
     const Moments& post = *population.post;
-    const long d = model.m, q = model.structure.size;
+    const Index d = model.m, q = model.structure.size;
     const auto& learned = out_.learned;
     const Dense between = population.sigma() * model.spread * population.best.root;
-    for (long i = 0; i < d; i++) {
+    for (Index i = 0; i < d; i++) {
       one_.write(learned.settings.mean, population.best_mean(i), i);
       one_.write(learned.settings.scale, sqrt(inner(q, between[i], between[i])), i);
-      one_.write(out_.mean, population.weight(i, [&](long j) { return post.mean(j); }), i);
+      one_.write(out_.mean, population.weight(i, [&](Index j) { return post.mean(j); }), i);
     }
     write(learned.settings.root,
-          tabulate(d, d, [&](long i, long j) { return j < q ? between[i][j] : 0; }));
+          tabulate(d, d, [&](Index i, Index j) { return j < q ? between[i][j] : 0; }));
     one_.write(learned.settings.sigma, population.sigma());
     one_.write(learned.log_evidence, population.log_evidence);
     one_.write(learned.converged,
                population.maximum.top.converged && population.status < kImproper);
     one_.write(learned.steps, population.maximum.top.steps);
-    const Dense error = population.outside * tabulate(d, d + 1, [&](long i, long j) {
+    const Dense error = population.outside * tabulate(d, d + 1, [&](Index i, Index j) {
                           return j < d ? post.upper[j][i] / sqrt(deflation(post.dof))
                                        : post.mean(i) + population.best.residual[i];
                         });
@@ -139,13 +139,13 @@ class PoolingMember {
     one_.write(out_.noise, population.unit * sqrt(post.noise));
     one_.write(out_.dof, post.dof);
     const auto& joint = out_.joint;
-    write(joint.gram, tabulate(d + 1, d + 1, [&](long i, long j) {
+    write(joint.gram, tabulate(d + 1, d + 1, [&](Index i, Index j) {
             return model.gram[std::min(i, j)][std::max(i, j)];
           }));
     write(joint.spread, population.unit * model.spread);
     write(joint.outside, population.outside);
     const Nodes& nodes = population.nodes;
-    for (long g = 0; g < joint.weights.size; g++) {
+    for (Index g = 0; g < joint.weights.size; g++) {
       const bool used = g < std::ssize(nodes.weights) && nodes.weights[g] > 0;
       const double noise = !used ? 0 : post.integrated ? nodes.fits[g].noise : post.noise;
       write(joint.roots, used ? nodes.roots[g] : nodes.centre, g * q * q);
@@ -155,16 +155,16 @@ class PoolingMember {
   }
 
   // A block's part of the factor and of the joint posterior, in the original units.
-  void write_levels(const Population& population, const LevelMoments& levels, long block) const {
+  void write_levels(const Population& population, const LevelMoments& levels, Index block) const {
     if (!out_.status) return;
     const GroupModel& model = population.model;
     const std::span<const double> varying = constants_.pooling.varying;
-    const long d = model.m, q = model.structure.size;
+    const Index d = model.m, q = model.structure.size;
     const Matrix<Vec> values(q, d);
-    auto write_changed = [&](const Field& field, long columns, View<Vec> from) {
-      fill<Vec>(q, columns, values, [&](long i, long j) {
-        const double* row = model.spread[varying.empty() ? 0 : long(varying[i])];
-        return population.unit * sum_over(q, [&](long k) { return row[k] * from[k][j]; });
+    auto write_changed = [&](const Field& field, Index columns, View<Vec> from) {
+      fill<Vec>(q, columns, values, [&](Index i, Index j) {
+        const double* row = model.spread[varying.empty() ? 0 : Index(varying[i])];
+        return population.unit * sum_over(q, [&](Index k) { return row[k] * from[k][j]; });
       });
       groups_.write(field, block, q, columns, values);
     };

@@ -58,12 +58,12 @@ class Population {
   double sigma() const { return unit * sqrt(best.noise); }
 
   // Entry i of the weights that are v(0), v(1), ... in the frame.
-  auto weight(long i, auto v) const {
+  auto weight(Index i, auto v) const {
     return model.centre[i][0] +
-           sum_over(model.m - i, [&](long k) { return outside[i][i + k] * v(i + k); });
+           sum_over(model.m - i, [&](Index k) { return outside[i][i + k] * v(i + k); });
   }
-  double best_mean(long i) const {
-    return weight(i, [&](long j) { return -best.residual[j]; });
+  double best_mean(Index i) const {
+    return weight(i, [&](Index j) { return -best.residual[j]; });
   }
 
  private:
@@ -72,13 +72,13 @@ class Population {
     Vector<double> variance(model.m), precision(model.m);
     post.emplace(model, nodes, [&](double weight, double, const Dense& scale) {
       const Dense half = outside * scale;
-      for (long j = 0; j < model.m; j++) {
+      for (Index j = 0; j < model.m; j++) {
         const double square = inner(model.m, half[j], outside[j]);
         variance[j] += weight * square;
         precision[j] += weight / square;
       }
     });
-    for (long j = 0; j < model.m; j++) {
+    for (Index j = 0; j < model.m; j++) {
       const double excess = variance[j] * precision[j] / deflation(post->dof) - 1;
       mean_dof[j] = smaller(post->dof, 2 + 2 / larger(least_excess, excess));
     }
@@ -114,14 +114,14 @@ class GroupPosteriors {
     const Dense directions = transposed(model_.place * population.nodes.centre);
     const Dense typical = post_.origin.rest_root();
     prior_root_ =
-        sqrt(post_.noise) * transposed(triangularized(tabulate(q_ + d_, d_, [&](long i, long j) {
+        sqrt(post_.noise) * transposed(triangularized(tabulate(q_ + d_, d_, [&](Index i, Index j) {
           return i < q_ ? directions[i][j] : typical[j][i - q_];
         })));
     prior_basis_ = population.outside * prior_root_;
   }
 
   // Set `levels`. All the blocks beyond the last group with rows are alike.
-  void find_levels(long block) {
+  void find_levels(Index block) {
     if (block_ < model_.ranges.blocks) levels(block);
     block_ = block;
   }
@@ -131,27 +131,28 @@ class GroupPosteriors {
     data.read(block_);
     status = larger(splat<Vec>(population_.status), data.status);
     const Dense& place = model_.place;
-    for (long i = 0; i < d_; i++) row_[i] = post_.mean(i) + dot(q_, levels.means.data(), place[i]);
-    for (long i = 0; i < d_; i++) mean[i] = population_.weight(i, [&](long j) { return row_[j]; });
-    fill<Vec>(d_, d_ + q_, root_, [&](long i, long j) {
+    for (Index i = 0; i < d_; i++) row_[i] = post_.mean(i) + dot(q_, levels.means.data(), place[i]);
+    for (Index i = 0; i < d_; i++)
+      mean[i] = population_.weight(i, [&](Index j) { return row_[j]; });
+    fill<Vec>(d_, d_ + q_, root_, [&](Index i, Index j) {
       if (j >= d_)
-        return sum_over(q_, [&](long k) { return place[i][k] * levels.root[k][j - d_]; });
+        return sum_over(q_, [&](Index k) { return place[i][k] * levels.root[k][j - d_]; });
       return post_.upper[j][i] +
-             sum_over(q_, [&](long k) { return place[i][k] * levels.through[k][j]; });
+             sum_over(q_, [&](Index k) { return place[i][k] * levels.through[k][j]; });
     });
     fill<Vec>(d_, d_, upper,
-              [&](long i, long j) { return i <= j ? dot(d_ + q_, root_[i], root_[j]) : Vec{}; });
+              [&](Index i, Index j) { return i <= j ? dot(d_ + q_, root_[i], root_[j]) : Vec{}; });
     cholesky(upper, d_, d_, row_.data());
   }
 
   // Store them in the basis of a new group.
   void write(const PosteriorFields& out) {
     invert_diagonal(upper, d_, row_.data());
-    fill<Vec>(d_, d_, basis_, [&](long i, long j) { return splat<Vec>(prior_root_[i][j]); });
+    fill<Vec>(d_, d_, basis_, [&](Index i, Index j) { return splat<Vec>(prior_root_[i][j]); });
     solve_transposed<Vec>(upper, row_.data(), d_, basis_, d_);
-    fill<Vec>(d_, d_, factor_, [&](long i, long j) { return basis_[d_ - 1 - i][d_ - 1 - j]; });
+    fill<Vec>(d_, d_, factor_, [&](Index i, Index j) { return basis_[d_ - 1 - i][d_ - 1 - j]; });
     fill<Vec>(d_, d_, basis_,
-              [&](long i, long j) { return splat<Vec>(prior_basis_[i][d_ - 1 - j]); });
+              [&](Index i, Index j) { return splat<Vec>(prior_basis_[i][d_ - 1 - j]); });
     const Vec sigma = splat<Vec>(population_.unit * sqrt(post_.noise)), dof = splat<Vec>(post_.dof);
     store(out, basis_, factor_, sigma, dof, smaller(data.count, dof),
           post_.integrated ? kMixture : kFit);
@@ -164,19 +165,19 @@ class GroupPosteriors {
     const double variance = std::pow(population_.sigma(), 2);
     at_maximum_.log_det = {};
     at_maximum_(model_.strip(block_), best.upper);
-    const Vec explained = sum_over(q_, [&](long i) {
+    const Vec explained = sum_over(q_, [&](Index i) {
       const Vec entry = dot(d_ + 1, at_maximum_.coupling[i], best.residual.data());
       return entry * entry;
     });
-    for (long j = 0; j < d_; j++) row_[j] = splat<Vec>(population_.best_mean(j));
+    for (Index j = 0; j < d_; j++) row_[j] = splat<Vec>(population_.best_mean(j));
     const Vec rss =
-        data.squares([&](long j) { return row_[j]; }) / variance - explained / best.noise;
+        data.squares([&](Index j) { return row_[j]; }) / variance - explained / best.noise;
     const Vec jacobian = data.log_weight - at_maximum_.log_det.value() - data.count * log(variance);
     const Vec evidence =
         (jacobian - data.count * kLogTwoPi - rss) / 2 * nan_unless<Vec>(status < kImproper);
-    const Vec size = data.squares([&](long j) { return model_.centre[j][0]; });
+    const Vec size = data.squares([&](Index j) { return model_.centre[j][0]; });
     LogSum<Vec> log_det;
-    for (long i = 0; i < d_; i++) log_det.add(R[i][i]);
+    for (Index i = 0; i < d_; i++) log_det.add(R[i][i]);
 
     const PosteriorFields out = whole.unstacked();
     const Members<Vec> to = groups_.lanes(whole.status, block_);
@@ -201,8 +202,8 @@ class GroupPosteriors {
   const Population& population_;
   const GroupModel& model_;
   const Moments& post_;
-  const long d_, q_;
-  long block_ = -1;
+  const Index d_, q_;
+  Index block_ = -1;
   Dense prior_root_, prior_basis_;
   Levels at_maximum_;
   Matrix<Vec> root_, factor_, basis_;
@@ -213,12 +214,12 @@ class GroupPosteriors {
 
 // Call f(posteriors, block) for every block, after its `find_levels`.
 inline void for_groups(const Groups& groups, const Population& population,
-                       const std::function<void(GroupPosteriors&, long)>& f) {
+                       const std::function<void(GroupPosteriors&, Index)>& f) {
   const double work = (3 + population.nodes.roots.size()) * 3 * population.model.level_work();
   Ranges{population.model.ranges.threads, groups.blocks()}.run(
-      work, [&](long, long first, long last) {
+      work, [&](Index, Index first, Index last) {
         GroupPosteriors posteriors(groups, population);
-        for (long block = first; block < last; block++) {
+        for (Index block = first; block < last; block++) {
           posteriors.find_levels(block);
           f(posteriors, block);
         }

@@ -13,17 +13,17 @@ class GeneralForm {
       : reduced_(reduced),
         triangle_(reduced.A.rows, 0),
         reflector_(reduced.A.rows),
-        block_(std::min(reduced.d, 64L), reduced.A.rows),
+        block_(std::min<Index>(reduced.d, 64), reduced.A.rows),
         whitened_(reduced.A.rows, reduced.d + reduced.A.rows + 1),
         products_(whitened_.columns, whitened_.columns),
         squares_(whitened_.columns) {}
 
   void operator()(const double* v, double noise, const double* z, Parts& t, bool pairs = true) {
-    const long d = reduced_.d, r = reduced_.rank, size = d + r;
+    const Index d = reduced_.d, r = reduced_.rank, size = d + r;
     factorize(v, noise);
     LogSum<double> log_det;
     whitened_.clear();
-    for (long i = 0; i < r; i++) {
+    for (Index i = 0; i < r; i++) {
       log_det.add(triangle_.top[i][i]);
       std::copy_n(reduced_.A[i], d, whitened_[i]);
       whitened_[i][d + i] = 1;
@@ -32,7 +32,7 @@ class GeneralForm {
     solve_transposed<double>(triangle_.top, triangle_.reciprocals.data(), r, whitened_, size + 1);
 
     // Each variance multiplies the outer products of some columns: one of A, or all those of I.
-    auto multiply = [&](long first, long count) {
+    auto multiply = [&](Index first, Index count) {
       std::fill_n(products_[first], count * products_.stride, 0.0);
       add_product<double>(count, size + 1, r, {whitened_, 0, first}, whitened_, {products_, first});
     };
@@ -44,7 +44,7 @@ class GeneralForm {
     t.squares = q[size];
     t.traces.clear();
     t.fits.clear();
-    for (long i = 0; i < size; i++) {
+    for (Index i = 0; i < size; i++) {
       t.traces[std::min(i, d)] += squares_[i];
       t.fits[std::min(i, d)] += q[i] * q[i];
     }
@@ -53,15 +53,15 @@ class GeneralForm {
     multiply(d, r);
     t.trace_pairs.clear();
     t.fit_pairs.clear();
-    for (long i = 0; i < size; i++) {
+    for (Index i = 0; i < size; i++) {
       const double* S = products_[i];
       double *traces = t.trace_pairs[std::min(i, d)], *fits = t.fit_pairs[std::min(i, d)];
       double trace = 0, fit = 0;
-      for (long j = 0; j < d; j++) {
+      for (Index j = 0; j < d; j++) {
         traces[j] += S[j] * S[j];
         fits[j] += q[i] * S[j] * q[j];
       }
-      for (long j = d; j < size; j++) {
+      for (Index j = d; j < size; j++) {
         trace += S[j] * S[j];
         fit += S[j] * q[j];
       }
@@ -74,14 +74,14 @@ class GeneralForm {
   // C = R'R, by reflections since the noise may be 16 orders below the rest.
   void factorize(const double* v, double noise) {
     stop_if_interrupted();
-    const long r = triangle_.d = reduced_.rank;
+    const Index r = triangle_.d = reduced_.rank;
     triangle_.clear();
     block_.clear();
-    for (long i = 0; i < r; i++) triangle_.top[i][i] = sqrt(noise);
-    for (long j = 0, count = 0; j < reduced_.d; j++) {
+    for (Index i = 0; i < r; i++) triangle_.top[i][i] = sqrt(noise);
+    for (Index j = 0, count = 0; j < reduced_.d; j++) {
       if (v[j] != 0) {
         const double root = sqrt(v[j]);
-        for (long i = 0; i < r; i++) block_[count][i] = reduced_.A[i][j] * root;
+        for (Index i = 0; i < r; i++) block_[count][i] = reduced_.A[i][j] * root;
         count++;
       }
       if (count == block_.rows || j + 1 == reduced_.d)
@@ -114,27 +114,27 @@ class DistinctForm {
 
   // Call this once for each member. It holds the transpose of the definition's P.
   void prepare() {
-    for (long i = 0; i < reduced_.rank; i++) {
+    for (Index i = 0; i < reduced_.rank; i++) {
       const double inverse = 1 / reduced_.spectrum[i];
-      for (long j = 0; j < d_; j++) P_[i][j] = reduced_.A[i][j] * inverse;
+      for (Index j = 0; j < d_; j++) P_[i][j] = reduced_.A[i][j] * inverse;
     }
     H_.clear();
     add_product<double>(d_, d_, reduced_.rank, P_, P_, H_);
   }
 
   void operator()(const double* v, double noise, const double* z, Parts& t) {
-    const long d = d_;
+    const Index d = d_;
     double *w = w_.data(), *q = q_.data();
     std::copy_n(v, d, v_.data());
     w_.clear();
     q_.clear();
-    for (long i = 0; i < reduced_.rank; i++) add_multiple(z[i], P_[i], 0, d, w);
-    for (long i = 0; i < d; i++) {
-      for_vectors<double>(0, d, [&](long c) { store(S_[i] + c, noise * load(H_[i] + c)); });
+    for (Index i = 0; i < reduced_.rank; i++) add_multiple(z[i], P_[i], 0, d, w);
+    for (Index i = 0; i < d; i++) {
+      for_vectors<double>(0, d, [&](Index c) { store(S_[i] + c, noise * load(H_[i] + c)); });
       S_[i][i] += reduced_.useful[i] ? v[i] : 1;
     }
     t.log_det = d <= kMaxSwept ? invert_by_sweeps() : invert_by_cholesky();
-    for (long i = 0; i < d; i++) {
+    for (Index i = 0; i < d; i++) {
       if (!reduced_.useful[i]) S_[i][i] = 0;
       add_multiple(w[i], S_[i], 0, d, q);
     }
@@ -149,15 +149,15 @@ class DistinctForm {
     t.fits.clear();
     t.trace_pairs.clear();
     t.fit_pairs.clear();
-    for (long i = 0; i < d; i++) {
+    for (Index i = 0; i < d; i++) {
       t.traces[i] = S_[i][i];
       t.fits[i] = q[i] * q[i];
     }
     with_noise(t.traces.data(), reduced_.rank);
     with_noise(t.fits.data(), t.squares);
-    for (long i = 0; i <= d; i++) {
+    for (Index i = 0; i <= d; i++) {
       if (i < d)
-        for_vectors<double>(0, d, [&](long c) {
+        for_vectors<double>(0, d, [&](Index c) {
           const Vec S = load(S_[i] + c);
           store(t.trace_pairs[i] + c, S * S);
           store(t.fit_pairs[i] + c, q[i] * S * load(q + c));
@@ -168,19 +168,19 @@ class DistinctForm {
   }
 
  private:
-  static constexpr long kMaxSwept = 32;
+  static constexpr Index kMaxSwept = 32;
 
   // These two invert S in place and return its log determinant: see `tiny.inverse`.
   double invert_by_sweeps() {
     LogSum<double> log_det;
-    for (long k = 0; k < d_; k++) {
+    for (Index k = 0; k < d_; k++) {
       const double inverse = 1 / S_[k][k];
       log_det.add(S_[k][k]);
-      for (long i = 0; i < d_; i++) row_[i] = S_[i][k];
-      for_vectors<double>(0, d_, [&](long c) {
+      for (Index i = 0; i < d_; i++) row_[i] = S_[i][k];
+      for_vectors<double>(0, d_, [&](Index c) {
         const auto pivot = lane_numbers() == double(k - c);
         const Vec row = (pivot ? splat<Vec>(1) : load(S_[k] + c)) * inverse;
-        for (long i = 0; i < d_; i++)
+        for (Index i = 0; i < d_; i++)
           store(S_[i] + c, (pivot ? Vec{} : load(S_[i] + c)) - row_[i] * row);
         store(S_[k] + c, row);
       });
@@ -192,19 +192,19 @@ class DistinctForm {
     LogSum<double> log_det;
     cholesky(S_, d_, d_, row_.data());
     root_.clear();
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       root_[i][i] = 1;
       log_det.add(S_[i][i]);
     }
     solve_transposed<double>(S_, row_.data(), d_, root_, d_);
     S_.clear();
     add_product<double>(d_, d_, d_, root_, root_, S_);
-    for (long i = 0; i < d_; i++) std::fill(S_[i] + d_, S_[i] + S_.stride, 0.0);
+    for (Index i = 0; i < d_; i++) std::fill(S_[i] + d_, S_[i] + S_.stride, 0.0);
     return 2 * log_det.value();
   }
 
   const Reduced& reduced_;
-  const long d_;
+  const Index d_;
   Matrix<double> P_, H_, S_, root_;
   Vector<double> v_, w_, q_, row_;
 };

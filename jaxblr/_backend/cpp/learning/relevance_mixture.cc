@@ -23,7 +23,7 @@ struct RelevanceArguments {
       : constants{call},
         fields(call, constants.summarized, kPlain),
         top(call.argument<SettingsFields>(kTop)) {
-    if (long(constants.nodes) % kWidth) Call::mismatch();
+    if (Index(constants.nodes) % kWidth) Call::mismatch();
   }
 };
 
@@ -64,10 +64,10 @@ class RelevanceMixture {
     pose(one);
     for (int round = 0;; round++) {
       fit();
-      for (long j = 0; j < d_; j++)
+      for (Index j = 0; j < d_; j++)
         if (reduced.useful(j)) shrink(j);
       if (round >= c_.rounds) break;
-      for_vectors<double>(0, d_, [&](long c) {
+      for_vectors<double>(0, d_, [&](Index c) {
         const Vec old = load(&ratio_[c]);
         store(&ratio_[c], old * exp(c_.damping * log(load(&next_[c]) / old)));
       });
@@ -76,7 +76,7 @@ class RelevanceMixture {
     add_rivalry();
     spread_between();
     double taken = 0, useful = 0, trace = 0;
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       taken += reduced.useful(j) ? 1 - cov_[j][j] / ratio_[j] : 0;
       taken += spare_ ? inner(G_[j], between_[j]) / noise_ : 0;
       useful += reduced.useful(j);
@@ -102,14 +102,14 @@ class RelevanceMixture {
     add_product<double>(d_, w_ + 1, reduced.count, reduced.rows, reduced.rows, G_);
     sigma_ = one.read(given.sigma) / reduced.y_unit;
     dof_ = c_.learn_noise ? 0 : given.noise_dof ? one.read(given.noise_dof) : kInf;
-    long count = 0;
-    for (long j = 0; j < d_; j++) count += reduced.useful(j);
+    Index count = 0;
+    for (Index j = 0; j < d_; j++) count += reduced.useful(j);
     spare_ = reduced.n > count;
-    const double parts = std::max(count, 1L);
+    const double parts = std::max<Index>(count, 1);
     centre_ = larger(reduced.n, 1.0) / (spare_ ? parts : sqrt(parts));
     one.read_broadcast(a_.top.scale, d_, row_.data());
     const double top_sigma = one.read(a_.top.sigma);
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       const double learned = row_[j] / or_one(reduced.T.scale[j]) * reduced.x_unit[j] / top_sigma;
       ratio_[j] = reduced.useful(j) && spare_ ? larger(learned * learned, centre_) : centre_;
       next_[j] = centre_;
@@ -120,7 +120,7 @@ class RelevanceMixture {
   // From a matrix in the left half of `factor_`, to the inverse of its lower Cholesky factor in the
   // right half.
   void invert() {
-    for (long j = 0; j < d_; j++) factor_[j][w_ + j] = 1;
+    for (Index j = 0; j < d_; j++) factor_[j][w_ + j] = 1;
     cholesky(factor_, d_, w_ + d_, row_.data());
   }
 
@@ -129,17 +129,17 @@ class RelevanceMixture {
     const Reduction<double>& reduced = *reduced_;
     factor_.clear();
     cov_.clear();
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       std::copy_n(G_[j], d_, factor_[j]);
       factor_[j][j] += 1 / ratio_[j];
     }
     invert();
     add_product<double>(d_, d_, d_, {factor_, 0, w_}, {factor_, 0, w_}, cov_);
     mean_.clear();
-    for (long j = 0; j < d_; j++) add_multiple(G_[j][w_], cov_[j], 0, d_, mean_.data());
+    for (Index j = 0; j < d_; j++) add_multiple(G_[j][w_], cov_[j], 0, d_, mean_.data());
     double rss = reduced.rss;
-    for (long j = 0; j < d_; j++) rss += mean_[j] * mean_[j] / ratio_[j];
-    for (long i = 0; i < reduced.count; i++)
+    for (Index j = 0; j < d_; j++) rss += mean_[j] * mean_[j] / ratio_[j];
+    for (Index i = 0; i < reduced.count; i++)
       rss += std::pow(reduced.rows[i][reduced.z] - inner(reduced.rows[i], mean_.data()), 2);
     noise_ = sigma_ * sigma_ * noise_ratio(rss / (sigma_ * sigma_), reduced.n, dof_);
     const double least = c_.reduction.limits.rank_tolerance, floor = c_.reduction.noise_floor;
@@ -147,7 +147,7 @@ class RelevanceMixture {
   }
 
   // `_shrinkage`, for one weight. The grid is relative to the hyperprior's centre.
-  void shrink(long j) {
+  void shrink(Index j) {
     double *ratios = grid_[0], *lefts = grid_[1], *weights = grid_[2];
     const double variance = cov_[j][j];
     const double precision = larger(1 / variance - 1 / ratio_[j], c_.least_precision / centre_);
@@ -157,7 +157,7 @@ class RelevanceMixture {
     const double high = log(larger(1.0, (1 + square) / relative)) + c_.above;
     Vec index{}, highest = splat<Vec>(-kInf);
     for (int l = 0; l < kWidth; l++) index[l] = l;
-    for (long g = 0; g < nodes_; g += kWidth, index += kWidth) {
+    for (Index g = 0; g < nodes_; g += kWidth, index += kWidth) {
       const Vec x = low + index * ((high - low) / (nodes_ - 1)), ratio = exp(x);
       const Vec left = 1 / (1 + relative * ratio), once = 1 + ratio;
       const Vec root = 1 / sqrt(once), shape = root * (root + (spare_ ? c_.flat_share : 0));
@@ -170,7 +170,7 @@ class RelevanceMixture {
     double top = -kInf;
     for (int l = 0; l < kWidth; l++) top = larger(highest[l], top);
     Vec total{}, left{}, kept{}, excess{};
-    for (long g = 0; g < nodes_; g += kWidth) {
+    for (Index g = 0; g < nodes_; g += kWidth) {
       const Vec weight = exp(load(weights + g) - top);
       store(weights + g, weight);
       total += weight;
@@ -178,7 +178,7 @@ class RelevanceMixture {
       kept += weight * load(lefts + g) * load(ratios + g);
     }
     const double average = sum(left) / sum(total);
-    for (long g = 0; g < nodes_; g += kWidth) {
+    for (Index g = 0; g < nodes_; g += kWidth) {
       const Vec apart = estimate * (load(lefts + g) - average);
       excess += load(weights + g) * apart * apart;
     }
@@ -192,9 +192,9 @@ class RelevanceMixture {
     double *odds = odds_[0], *own_moves = odds_[1], *other_moves = odds_[2];
     moves_.clear();
     between_.clear();
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       double total = 1;
-      for (long j = 0; j < d_; j++) {
+      for (Index j = 0; j < d_; j++) {
         const double change = 1 / ratio_[j] - 1 / ratio_[i], mi = mean_[i], mj = mean_[j];
         odds[j] = own_moves[j] = other_moves[j] = 0;
         if (!(reduced.useful(i) && reduced.useful(j) && change > 0)) continue;
@@ -209,7 +209,7 @@ class RelevanceMixture {
                              2;
         if (alone < together) total += odds[j] = exp(together) - exp(alone);
       }
-      for (long j = 0; j < d_; j++) {
+      for (Index j = 0; j < d_; j++) {
         const double p = odds[j] / total, ai = own_moves[j], aj = other_moves[j];
         moves_[i][i] += p * ai;
         moves_[i][j] += p * aj;
@@ -221,13 +221,13 @@ class RelevanceMixture {
     }
     add_product<double>(d_, d_, d_, moves_, moves_, between_, -1);
     row_.clear();
-    for (long i = 0; i < d_; i++) add_multiple(1.0, moves_[i], 0, d_, row_.data());
-    for (long j = 0; j < d_; j++) add_multiple(row_[j], cov_[j], 0, d_, mean_.data());
+    for (Index i = 0; i < d_; i++) add_multiple(1.0, moves_[i], 0, d_, row_.data());
+    for (Index j = 0; j < d_; j++) add_multiple(row_[j], cov_[j], 0, d_, mean_.data());
   }
 
   // Turn `between_` into the covariance of the mean over the scales.
   void spread_between() {
-    for (long j = 0; j < d_; j++) between_[j][j] += excess_[j] / (cov_[j][j] * cov_[j][j]);
+    for (Index j = 0; j < d_; j++) between_[j][j] += excess_[j] / (cov_[j][j] * cov_[j][j]);
     moves_.clear();
     add_product<double>(d_, d_, d_, between_, cov_, moves_);
     between_.clear();
@@ -238,18 +238,18 @@ class RelevanceMixture {
   void mix(double noise, double deflated) {
     const Reduction<double>& reduced = *reduced_;
     factor_.clear();
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       add_multiple(noise, cov_[j], 0, d_, factor_[j]);
       add_multiple(deflated, between_[j], 0, d_, factor_[j]);
     }
     invert();
     mixture_.begin(0, noise, 0);
-    long count = 0;
-    for (long i = 0; i < d_; i++) {
+    Index count = 0;
+    for (Index i = 0; i < d_; i++) {
       if (reduced.T.flat(i)) continue;
       const double* inverse = factor_[i] + w_;
       double* row = mixture_.rows[count++];
-      for (long j = 0; j < d_; j++) row[j] = inverse[j] * reduced.x_unit[j] / reduced.y_unit;
+      for (Index j = 0; j < d_; j++) row[j] = inverse[j] * reduced.x_unit[j] / reduced.y_unit;
       row[d_] = inner(inverse, mean_.data());
     }
     mixture_.add_rows(count);
@@ -257,7 +257,7 @@ class RelevanceMixture {
 
   const RelevanceArguments& a_;
   const RelevanceArguments::Constants& c_;
-  const long d_, w_, nodes_;  // the right half of a wide matrix begins at column w_
+  const Index d_, w_, nodes_;  // the right half of a wide matrix begins at column w_
   std::unique_ptr<Reduction<double>> reduced_;  // `mixture_` refers to it, so it must not move
   Mixture<double> mixture_;
   Matrix<double> G_, factor_, cov_, moves_, between_, grid_;
@@ -274,7 +274,7 @@ void relevance_mixture(const Call& call) {
   const single::RelevanceArguments a(call);
   const double d = a.fields.data.d, work = d * (1e4 + 10 * d * d);
   for_ranges(call.threads, call.members, work, 1, [&] {
-    return [mixture = single::RelevanceMixture(a)](long first, long last) mutable {
+    return [mixture = single::RelevanceMixture(a)](Index first, Index last) mutable {
       for (; first < last; first++) mixture(Members<double>(first, first + 1));
     };
   });

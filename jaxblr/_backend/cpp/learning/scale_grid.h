@@ -23,7 +23,7 @@ class ScaleGrid {
   Vector<V> gain, within, weighted;  // the gains times weights, noises, and noises and ratios
   V noise{}, variance{}, central{}, dof{}, floor{}, evidence_gain{};
 
-  ScaleGrid(const GridConstants& constants, Spectrum<V>& rows, long most_rows)
+  ScaleGrid(const GridConstants& constants, Spectrum<V>& rows, Index most_rows)
       : apart(constants.nodes, most_rows),
         gain(most_rows),
         within(most_rows),
@@ -35,7 +35,7 @@ class ScaleGrid {
         weights_(apart.rows),
         noises_(apart.rows) {}
 
-  long nodes() const { return nodes_; }
+  Index nodes() const { return nodes_; }
   V low() const { return low_; }
   V high() const { return high_; }
 
@@ -63,7 +63,7 @@ class ScaleGrid {
     dof_ = prior_dof;
     scale_ = scale;
     signal_ = V{};
-    for (long i = 0; i < reduced_.count; i++) signal_ += reduced_.spectrum[i];
+    for (Index i = 0; i < reduced_.count; i++) signal_ += reduced_.spectrum[i];
     signal_ = or_one(signal_);
     centre_ = larger(reduced_.n, splat<V>(1)) / signal_;
     has_hyperprior_ = c_.learn_scale ? yes<V>() : reduced_.n <= reduced_.rank;
@@ -76,7 +76,7 @@ class ScaleGrid {
 
   // `_fits` at one ratio, with the log of `divisor` added to the log determinant.
   [[gnu::always_inline]] Misfit<V> fit(V ratio, V divisor) const {
-    const auto growth = [&](long i) { return 1 + ratio * reduced_.spectrum[i]; };
+    const auto growth = [&](Index i) { return 1 + ratio * reduced_.spectrum[i]; };
     const auto [log_det, squares] =
         misfit_of(reduced_.count, reduced_.squares.data(), divisor, growth);
     return {log_det, reduced_.rss + squares};
@@ -105,17 +105,17 @@ class ScaleGrid {
       const double wanted = std::floor(lane(high_ - low_, l) / spacing) + 1;
       const double steps = smaller(larger(wanted, fewest - 1), c_.nodes - 1);
       set_lane(steps_, l, steps);
-      nodes_ = std::max(nodes_, long(steps) + 1);
+      nodes_ = std::max(nodes_, Index(steps) + 1);
     }
   }
 
   // The log density at some of the nodes, with `_hyperprior`. It raises `top_` to the highest.
-  void evaluate(long first, long last) {
+  void evaluate(Index first, Index last) {
     if (first == last) return;
     const V spacing = step(), growth = exp(spacing), inverse = 1 / centre_, origin = log(centre_);
     V ratio = exp(low_ + double(first) * spacing), top = top_;
     // In one loop, the processor would wait for each node's logarithms before it began the next.
-    for (long g = first; g < last; g++, ratio *= growth) {
+    for (Index g = first; g < last; g++, ratio *= growth) {
       const V once = 1 + ratio * inverse;
       const Misfit<V> here =
           fit(ratio, has_hyperprior_ ? (flat_tail_ ? once : once * once) : V{} + 1);
@@ -123,7 +123,7 @@ class ScaleGrid {
       heights_[g] = here.log_det;
       noises_[g] = here.squares;
     }
-    for (long g = first; g < last; g++) {
+    for (Index g = first; g < last; g++) {
       const V x = low_ + double(g) * spacing;
       const Node here = node(x, ratios_[g], {heights_[g], noises_[g]});
       noises_[g] = here.noise;
@@ -136,13 +136,13 @@ class ScaleGrid {
 
   // Evaluate the nodes that may lie within `depth` of the top, and return their range. The density
   // falls all the way through the margins of the first grid, so most of those can be skipped.
-  std::pair<long, long> evaluate_high_ground(bool has_margins) {
+  std::pair<Index, Index> evaluate_high_ground(bool has_margins) {
     const V skipped = (c_.margin - kMarginRead) / step();
-    long first = has_margins ? nodes_ : 0, last = has_margins ? 0 : nodes_;
+    Index first = has_margins ? nodes_ : 0, last = has_margins ? 0 : nodes_;
     for (int l = 0; l < kLanes<V>; l++) {
       const double count = lane(skipped, l) > 0 ? smaller(lane(skipped, l), c_.nodes) : 0;
-      first = std::min(first, long(count));
-      last = std::max({last, first + 1, long(lane(steps_, l)) + 1 - long(count)});
+      first = std::min(first, Index(count));
+      last = std::max({last, first + 1, Index(lane(steps_, l)) + 1 - Index(count)});
     }
     top_ = splat<V>(-kInf);
     evaluate(first, last);
@@ -159,7 +159,7 @@ class ScaleGrid {
       lowest = smaller(lowest, ratio);
       highest = larger(highest, ratio);
     };
-    for (long i = 0; i < reduced_.count; i++)
+    for (Index i = 0; i < reduced_.count; i++)
       weakest = reduced_.spectrum[i] > 0 ? smaller(weakest, reduced_.spectrum[i]) : weakest;
     mark(1 / weakest);
     if (c_.learn_scale) {
@@ -171,12 +171,12 @@ class ScaleGrid {
     }
     low_ = log(lowest) - c_.margin;
     high_ = log(highest) + c_.margin;
-    for (long zooms = 0;; zooms++) {
+    for (Index zooms = 0;; zooms++) {
       const bool scouting = zooms == 0 && reduced_.d <= c_.few_features;
       count_nodes(c_.spacing * (1 + scouting));
       const auto [begin, end] = evaluate_high_ground(zooms == 0 && c_.learn_scale);
       V first = splat<V>(nodes_), last = splat<V>(-1);
-      for (long g = begin; g < end; g++) {
+      for (Index g = begin; g < end; g++) {
         const Mask<V> kept = heights_[g] > top_ - c_.depth;
         first = kept ? smaller(first, splat<V>(g - 1)) : first;
         last = kept ? splat<V>(g + 1) : last;
@@ -198,16 +198,16 @@ class ScaleGrid {
     if (!c_.learn_scale) {
       const Mask<V> as_scale = (reduced_.n <= 2) & !has_hyperprior_;
       top_ = splat<V>(-kInf);
-      for (long g = 0; g < nodes_; g++)
+      for (Index g = 0; g < nodes_; g++)
         top_ = larger(heights_[g] += as_scale ? double(g) * step() : V{}, top_);
     }
     V total{};
-    for (long g = 0; g < nodes_; g++) total += weights_[g] = exp(heights_[g] - top_);
+    for (Index g = 0; g < nodes_; g++) total += weights_[g] = exp(heights_[g] - top_);
     if (c_.learn_noise && c_.learn_scale) total -= limit_noisiest(c_.tail * total);
     V factor = c_.learn_noise ? 1 / reduced_.n : splat<V>(1);
     if (!c_.learn_scale) factor = deflation(dof);
     const V inverse = 1 / total;
-    for (long g = 0; g < nodes_; g++) {
+    for (Index g = 0; g < nodes_; g++) {
       weights_[g] *= inverse;
       noises_[g] *= weights_[g] * factor;
     }
@@ -216,14 +216,14 @@ class ScaleGrid {
   // The noisiest nodes come first, and have the weight `tail`. Returns how much of it they lose.
   V limit_noisiest(V tail) {
     V left = tail, logs{}, lost{};
-    long end = 0;
+    Index end = 0;
     for (; end < nodes_ && any(left > 0); end++) {
       const V share = smaller(weights_[end], left);
       logs += share * log(noises_[end]);
       left -= share;
     }
     const V most = exp(logs / tail);
-    for (long g = 0; g < end; g++) {
+    for (Index g = 0; g < end; g++) {
       const V kept = weights_[g] * smaller(splat<V>(1), most / noises_[g]);
       lost += weights_[g] - kept;
       weights_[g] = kept;
@@ -234,9 +234,10 @@ class ScaleGrid {
   // `_gain`.
   V integrated_gain() const {
     V total{};
-    for (long g = 0; g < nodes_; g++) total += exp(heights_[g] - top_);
+    for (Index g = 0; g < nodes_; g++) total += exp(heights_[g] - top_);
     const V ratio = scale_ * scale_ / (sigma_ * sigma_);
-    const V integral = top_ + log(total * step() / (has_hyperprior_ ? V{} + M_PI : V{} + 1));
+    const V integral =
+        top_ + log(total * step() / (has_hyperprior_ ? V{} + std::numbers::pi : V{} + 1));
     return integral - node(log(ratio), ratio, fit(ratio, splat<V>(1))).height;
   }
 
@@ -245,7 +246,7 @@ class ScaleGrid {
     const V typical = signal_ / larger(reduced_.rank, splat<V>(1)), deflated = deflation(dof);
     V left{};
     noise = variance = central = V{};
-    for (long g = 0; g < nodes_; g++) {
+    for (Index g = 0; g < nodes_; g++) {
       const V share = weights_[g] / (1 + typical * ratios_[g]);
       noise += noises_[g];
       variance += noises_[g] * ratios_[g];
@@ -254,17 +255,17 @@ class ScaleGrid {
       heights_[g] = sqrt(deflated * weights_[g]);
     }
     central = c_.learn_scale ? central / left : scale_ * scale_ / noise;
-    for_vectors<V>(0, reduced_.count, [&](long c) {
+    for_vectors<V>(0, reduced_.count, [&](Index c) {
       const Vec e = load(&reduced_.spectrum[c]);
       Vec by_weight{}, by_noise{}, by_prior{};
-      for (long g = 0; g < nodes_; g++) {
+      for (Index g = 0; g < nodes_; g++) {
         const Vec here = ratios_[g] / (1 + ratios_[g] * e);
         store(apart[g] + c, here);
         by_weight += weights_[g] * here;
         by_noise += noises_[g] * here;
         by_prior += noises_[g] * ratios_[g] * here;
       }
-      for (long g = 0; g < nodes_; g++)
+      for (Index g = 0; g < nodes_; g++)
         store(apart[g] + c, heights_[g] * (load(apart[g] + c) - by_weight));
       store(&gain[c], by_weight);
       store(&within[c], by_noise);
@@ -274,7 +275,7 @@ class ScaleGrid {
 
   const GridConstants& c_;
   Spectrum<V>& reduced_;
-  long nodes_ = 0;
+  Index nodes_ = 0;
   Vector<V> ratios_, heights_, weights_, noises_;
   V sigma_{}, dof_{}, scale_{}, signal_{}, centre_{};  // `centre_` is a ratio, and not its log
   V low_{}, high_{}, steps_{}, top_{};

@@ -62,36 +62,36 @@ class ScaleMixture {
   // The middle of `_integrate`.
   void mix(V scale) {
     const Reduction<V>& reduced = *reduced_;
-    const long d = reduced.d, count = reduced.count, spreads = compress_spread();
+    const Index d = reduced.d, count = reduced.count, spreads = compress_spread();
     std::fill_n(mixture_.ratio.data(), d, grid_.central / (reduced.x_unit[0] * reduced.x_unit[0]));
     mixture_.begin(scale / sqrt(grid_.variance), grid_.noise, spreads);
-    for (long i = 0; i < count; i++) {
+    for (Index i = 0; i < count; i++) {
       const Mask<V> live = reduced.spectrum[i] > 0;
       const V root = sqrt(grid_.weighted[i] / (grid_.variance * grid_.within[i]));
       const V factor = live ? scale * root : V{};
       const V target = live ? reduced.rows[i][reduced.z] / (grid_.within[i] * root) : V{};
       V* row = mixture_.rows[i];
-      for (long j = 0; j < d; j++) row[j] = factor * reduced.rows[i][j];
+      for (Index j = 0; j < d; j++) row[j] = factor * reduced.rows[i][j];
       row[d] = target * grid_.gain[i];
-      for (long s = 0; s < spreads; s++) row[d + 1 + s] = target * spread_.top[s][i];
+      for (Index s = 0; s < spreads; s++) row[d + 1 + s] = target * spread_.top[s][i];
     }
     mixture_.add_rows(count);
   }
 
   // Replace the nodes' rows `apart` by a few with the same products. Returns how many.
-  long compress_spread() {
-    const long count = spread_.d = reduced_->count;
+  Index compress_spread() {
+    const Index count = spread_.d = reduced_->count;
     spread_.clear();
     reflector_.absorb(spread_, grid_.apart, grid_.nodes(), kLeastSpread);
-    long kept = 0;
-    for (long i = 0; i < count && kept < grid_.nodes(); i++)
+    Index kept = 0;
+    for (Index i = 0; i < count && kept < grid_.nodes(); i++)
       if (any(spread_.top[i][i] != 0)) std::copy_n(spread_.top[i], count, spread_.top[kept++]);
     return kept;
   }
 
   const ScaleArguments& a_;
   std::unique_ptr<Reduction<V>> reduced_;  // the next two refer to it, so it must not move
-  const long most_rows_;
+  const Index most_rows_;
   ScaleGrid<V> grid_;
   Mixture<V> mixture_;
   Triangle<V> spread_;

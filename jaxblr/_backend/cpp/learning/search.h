@@ -42,10 +42,10 @@ class RelevanceSearch {
 
   // Climb from the best shared variance and its noise.
   Summit operator()(double v, double noise) {
-    for (long j = 0; j < d_; j++) x[j] = reduced.useful[j] ? v : 0;
+    for (Index j = 0; j < d_; j++) x[j] = reduced.useful[j] ? v : 0;
     x[d_] = noise;
     lower_[d_] = task_.learn_noise ? reduced.floor : 0;
-    const long useful = std::count(reduced.useful.begin(), reduced.useful.end(), true);
+    const Index useful = std::count(reduced.useful.begin(), reduced.useful.end(), true);
     if (!distinct(useful)) return best_of_several(useful);
     if (!distinct_form_) distinct_form_.emplace(reduced);
     distinct_form_->prepare();
@@ -61,29 +61,30 @@ class RelevanceSearch {
   }
 
   // `relevance.distinct`.
-  bool distinct(long useful) const {
-    long large = 0;
-    for (long i = 0; i < reduced.rank; i++)
+  bool distinct(Index useful) const {
+    Index large = 0;
+    for (Index i = 0; i < reduced.rank; i++)
       large += reduced.spectrum[i] > task_.distinct_eigenvalue;
     return large == useful && reduced.n >= task_.distinct_rows * useful;
   }
 
-  Summit best_of_several(long useful) {
+  Summit best_of_several(Index useful) {
     if (!general_form_) general_form_.emplace(reduced);
-    const double size = reduced.rss + reduced.explained, typical = size / std::max(useful, 1L);
+    const double size = reduced.rss + reduced.explained,
+                 typical = size / std::max<Index>(useful, 1);
     std::swap(start_, x);
     Summit best;
-    for (long restart = 0; restart * (d_ + 1) < std::ssize(restarts_); restart++) {
+    for (Index restart = 0; restart * (d_ + 1) < std::ssize(restarts_); restart++) {
       const double* draws = &restarts_[restart * (d_ + 1)];
       const double variance = restart % 4 == 1 ? reduced.least_squares : typical;
-      for (long j = 0; j < d_; j++)
+      for (Index j = 0; j < d_; j++)
         trial_[j] = !restart ? start_[j] : reduced.useful[j] ? draws[j] * variance : 0;
       trial_[d_] = restart && task_.learn_noise ? larger(lower_[d_], draws[d_] * size / reduced.n)
                                                 : start_[d_];
-      for (long step = 0; step < task_.warm_up; step++) {
+      for (Index step = 0; step < task_.warm_up; step++) {
         evidence_.grow([&](auto&&... given) { (*general_form_)(given..., false); }, trial_.data(),
                        grown_.data());
-        for (long i = 0; i <= d_; i++)
+        for (Index i = 0; i <= d_; i++)
           if (movable_[i]) trial_[i] = larger(lower_[i], grown_[i]);
       }
       const Summit summit = climb(*general_form_, trial_);
@@ -96,7 +97,7 @@ class RelevanceSearch {
 
   const Task& task_;
   const std::span<const double> restarts_;
-  const long d_;
+  const Index d_;
   Evidence evidence_;
   std::optional<DistinctForm> distinct_form_;  // made on first use, like the next
   std::optional<GeneralForm> general_form_;

@@ -76,7 +76,7 @@ class SpectralLearning {
   void read_shared(const Members<double>& member) {
     reduced_->count = d_;
     largest_ = member.read(a_.largest);
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       const double length = member.read(a_.in.columns, j);
       longest_ = larger(longest_, length);
       reduced_->columns += double(length != 0);
@@ -88,7 +88,7 @@ class SpectralLearning {
     Spectrum<Vec>& reduced = *reduced_;
     const Vec size = or_one(fit_.size), per_size = 1 / size;
     const Vec per_length = multiple > 0 ? splat<Vec>(1 / or_one(longest_ * longest_)) : Vec{};
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       z_[i] = design_.flat[i] ? Vec{} : fit_.products[i];
       reduced.spectrum[i] = design_.flat[i] ? Vec{} : design_.spectrum[i] * per_length;
       reduced.squares[i] = z_[i] * z_[i] * design_.inverses[i] * per_size;
@@ -119,7 +119,7 @@ class SpectralLearning {
     const FitsFields& fits = a_.out.fits;
     const Vec y_unit = reduced_->y_unit, per_y = unit / y_unit;
     const Vec variance = grid_.noise * share * grid_.central, per_sd = 1 / sqrt(variance);
-    for (long i = 0; i < d_; i++) {
+    for (Index i = 0; i < d_; i++) {
       const bool flat = design_.flat[i];
       z_[i] *= per_y;
       weights_[i] = z_[i] * z_[i] / grid_.within[i];
@@ -128,15 +128,15 @@ class SpectralLearning {
       lanes.write(fits.variances, own, i);
     }
     find_few_rows();
-    for (long q = 0; q < spread_.rows; q++)
-      for (long i = 0; i < d_; i++)
+    for (Index q = 0; q < spread_.rows; q++)
+      for (Index i = 0; i < d_; i++)
         lanes.write(a_.out.spread, spread_[q][i] * z_[i] * per_sd, q * d_ + i);
 
     fit_.find_mean();
     const double big = a_.grid.reduction.limits.largest;
     const Vec central = sqrt(variance) * y_unit * unit, noise = sqrt(grid_.noise * share) * y_unit;
     Mask<Vec> accurate = central * largest_ < big;
-    for (long i = 0; i < d_; i++) accurate &= abs(fit_.mean[i]) < big;
+    for (Index i = 0; i < d_; i++) accurate &= abs(fit_.mean[i]) < big;
     fit_.status = worst(fit_.status, yes<Vec>(), grid_.dof > 0, accurate);
     lanes.write(fits.rss, reduced_->n);
     lanes.write(fits.magnitude, sqrt(fit_.size) / noise);
@@ -148,24 +148,25 @@ class SpectralLearning {
   // `_few_rows`.
   void find_few_rows() {
     const Matrix<Vec>& rows = grid_.apart;
-    const long nodes = grid_.nodes();
+    const Index nodes = grid_.nodes();
     left_.clear();
     spread_.clear();
     add_squares<Vec>(nodes, 0, d_, rows, left_.data());
-    for (long q = 0; q < spread_.rows; q++) {
+    for (Index q = 0; q < spread_.rows; q++) {
       Vec pivot = splat<Vec>(-1), most = splat<Vec>(a_.least_spread);
-      for (long i = 0; i < d_; i++) {
+      for (Index i = 0; i < d_; i++) {
         const Vec here = left_[i] * weights_[i];
         pivot = here > most ? splat<Vec>(i) : pivot;
         most = larger(here, most);
       }
       if (!any(pivot >= 0)) continue;
       const Picker picked(pivot);
-      for (long g = 0; g < nodes; g++) column_[g] = picked(rows[g]);
+      for (Index g = 0; g < nodes; g++) column_[g] = picked(rows[g]);
       add_product<Vec>(1, d_, nodes, {column_.data(), 1}, rows, {spread_, q});
-      for (long p = 0; p < q; p++) add_multiple(-picked(spread_[p]), spread_[p], 0, d_, spread_[q]);
+      for (Index p = 0; p < q; p++)
+        add_multiple(-picked(spread_[p]), spread_[p], 0, d_, spread_[q]);
       const Vec factor = 1 / sqrt(picked(left_.data()));
-      for (long i = 0; i < d_; i++) {
+      for (Index i = 0; i < d_; i++) {
         const Vec entry = spread_[q][i] = pivot >= 0 ? spread_[q][i] * factor : Vec{};
         left_[i] -= entry * entry;
       }
@@ -174,12 +175,12 @@ class SpectralLearning {
 
   // Takes each lane's own entry of a row, or its first if the index is -1.
   struct Picker {
-    long index[kWidth];
+    Index index[kWidth];
     Vec lanes;
 
     explicit Picker(Vec indices) {
       for (int l = 0; l < kWidth; l++) {
-        index[l] = std::max(long(indices[l]), 0L);
+        index[l] = std::max<Index>(Index(indices[l]), 0);
         lanes[l] = l;
       }
     }
@@ -194,7 +195,7 @@ class SpectralLearning {
 
   const SpectralArguments& a_;
   const SharedDesign& design_;
-  const long d_;
+  const Index d_;
   SpectralFit fit_;
   std::unique_ptr<Spectrum<Vec>> reduced_;  // `grid_` refers to it, so it must not move
   ScaleGrid<Vec> grid_;

@@ -24,10 +24,10 @@ struct Misfit {
 // For independent rows, the log of `first` times their variances, and the sum of their squares over
 // those. Products of two variances stay in range, which spares logarithms and divisions.
 template <class V>
-[[gnu::always_inline]] inline Misfit<V> misfit_of(long count, const V* squares, V first,
+[[gnu::always_inline]] inline Misfit<V> misfit_of(Index count, const V* squares, V first,
                                                   auto variance) {
   V exponent{}, product = first, sum{};
-  long i = 0;
+  Index i = 0;
   for (; i + 1 < count; i += 2) {
     const V a = variance(i), b = variance(i + 1);
     product = mantissa(product, exponent) * (a * b);
@@ -54,26 +54,26 @@ struct ReductionConstants {
 template <class V>
 class Spectrum {
  public:
-  const long d;
-  long count = 0;               // of the rows that exist
+  const Index d;
+  Index count = 0;              // of the rows that exist
   Vector<V> spectrum, squares;  // `squares` are those of z, and 0 where the spectrum is
   V n{}, rss{}, floor{}, y_unit{}, rank{};
   V columns{};  // how many of those of A are not 0
 
-  Spectrum(const ReductionConstants& constants, long d, long rows)
+  Spectrum(const ReductionConstants& constants, Index d, Index rows)
       : d(d), spectrum(rows), squares(rows), constants_(constants) {}
 
   V spare() const { return n - rank; }
 
   V explained() const {
     V total{};
-    for (long i = 0; i < count; i++) total += squares[i];
+    for (Index i = 0; i < count; i++) total += squares[i];
     return total;
   }
 
   V least_squares() const {
     V total{};
-    for (long i = 0; i < count; i++) total += squares[i] / or_one(spectrum[i]);
+    for (Index i = 0; i < count; i++) total += squares[i] / or_one(spectrum[i]);
     return total / larger(rank, splat<V>(1));
   }
 
@@ -81,7 +81,7 @@ class Spectrum {
   void tally() {
     const double tolerance = constants_.limits.rank_tolerance, least = constants_.noise_floor;
     rank = V{};
-    for (long i = 0; i < count; i++) {
+    for (Index i = 0; i < count; i++) {
       const Mask<V> live = spectrum[i] > 0;
       const V square = squares[i];
       squares[i] = live ? square : V{};
@@ -99,8 +99,8 @@ class Spectrum {
     if (!any(rss <= gap * n)) return V{};
     V total{}, faint_rows{}, faint_squares{}, clear_weights{}, highest_faint{},
         lowest_clear = splat<V>(kInf);
-    for (long i = 0; i < count; i++) total += spectrum[i];
-    for (long i = 0; i < count; i++) {
+    for (Index i = 0; i < count; i++) total += spectrum[i];
+    for (Index i = 0; i < count; i++) {
       const V e = spectrum[i];
       const Mask<V> faint = (e > 0) & (e <= gap * total / rank), clear = (e > 0) & !faint;
       faint_rows += count_if<V>(faint);
@@ -133,13 +133,13 @@ class Reduction : public Spectrum<V> {
  public:
   using Spectrum<V>::d, Spectrum<V>::count, Spectrum<V>::spectrum, Spectrum<V>::squares;
   using Spectrum<V>::n, Spectrum<V>::rss, Spectrum<V>::y_unit;
-  const long z;  // the targets are in this column of the rows
+  const Index z;  // the targets are in this column of the rows
   Basis<V> T;
   Matrix<V> mean, rows;
   Vector<V> x_unit;
   Mask<V> resolved{};
   std::vector<Vector<V>> flat_rows;
-  long flat_count = 0;  // how many of the flat rows are in use
+  Index flat_count = 0;  // how many of the flat rows are in use
 
   // Unless `with_A` is set, a rotation may leave A as it was.
   Reduction(const ReductionConstants& constants, const Data& data, const SettingsFields& given,
@@ -160,7 +160,7 @@ class Reduction : public Spectrum<V> {
     if (data.k != 1 || data.total_rows() > d) Call::mismatch();
   }
 
-  Mask<V> useful(long j) const { return norms_[j] != 0; }
+  Mask<V> useful(Index j) const { return norms_[j] != 0; }
 
   // The first half: take out the prior's mean and the flat columns, and change the units.
   void project(const Members<V>& members) {
@@ -170,7 +170,7 @@ class Reduction : public Spectrum<V> {
     n -= T.flat_count;
     centre();
     flat_count = 0;
-    for (long j = 0; j < d; j++)
+    for (Index j = 0; j < d; j++)
       if (any(T.flat(j))) project_out(j, T.flat(j));
     rescale();
   }
@@ -179,9 +179,9 @@ class Reduction : public Spectrum<V> {
   void rotate() {
     resolved =
         rotation_(rows, count, norms_.data(), constants_.limits.rank_tolerance, spectrum.data());
-    for (long i = 0; i < count; i++) squares[i] = rows[i][z] * rows[i][z];
+    for (Index i = 0; i < count; i++) squares[i] = rows[i][z] * rows[i][z];
     this->columns = V{};
-    for (long j = 0; j < d; j++) this->columns += count_if<V>(useful(j));
+    for (Index j = 0; j < d; j++) this->columns += count_if<V>(useful(j));
     this->tally();
   }
 
@@ -192,7 +192,7 @@ class Reduction : public Spectrum<V> {
       data_.load(members, 0, count = rows.rows, loaded_, tally);
     } else {
       count = 0;
-      for (long first = 0; first < rows.rows; first += Data::kMaxBlock)
+      for (Index first = 0; first < rows.rows; first += Data::kMaxBlock)
         count += data_.load(members.index[0], first, std::min(Data::kMaxBlock, rows.rows - first),
                             {loaded_, count}, tally);
     }
@@ -206,12 +206,12 @@ class Reduction : public Spectrum<V> {
     norms_.clear();
     if (T.full) add_plain_product<V>(count, d, d, loaded_, T.root, rows);
     V size{};
-    for (long i = 0; i < count; i++) {
+    for (Index i = 0; i < count; i++) {
       const V* x = loaded_[i];
-      for (long j = 0; j < d && !T.full; j++) rows[i][j] = x[j] * T.diagonal[j];
+      for (Index j = 0; j < d && !T.full; j++) rows[i][j] = x[j] * T.diagonal[j];
       if (T.full) std::fill(rows[i] + d, rows[i] + z, V{});
       V expected{};
-      for (long j = 0; j < d; j++) expected += x[j] * mean[j][0];
+      for (Index j = 0; j < d; j++) expected += x[j] * mean[j][0];
       rows[i][z] = x[d] - expected;
       size += x[d] * x[d];
     }
@@ -220,14 +220,14 @@ class Reduction : public Spectrum<V> {
   }
 
   // `spectrum.without`, for one column.
-  void project_out(long j, Mask<V> flat) {
+  void project_out(Index j, Mask<V> flat) {
     if (flat_count == std::ssize(flat_rows)) flat_rows.emplace_back(rows.columns);
     Vector<V>& taken = flat_rows[flat_count++];
     V* dots = taken.data();
     taken.clear();
-    for (long i = 0; i < count; i++) add_multiple(rows[i][j], rows[i], 0, rows.columns, dots);
+    for (Index i = 0; i < count; i++) add_multiple(rows[i][j], rows[i], 0, rows.columns, dots);
     const V inverse = flat ? 1 / or_one(dots[j]) : V{};
-    for (long i = 0; i < count; i++)
+    for (Index i = 0; i < count; i++)
       add_multiple(-rows[i][j] * inverse, dots, 0, rows.columns, rows[i]);
     scale_row(dots, 0, rows.columns, sqrt(inverse));
   }
@@ -237,7 +237,7 @@ class Reduction : public Spectrum<V> {
     V *left = left_.data(), largest{};
     left_.clear();
     add_squares<V>(count, 0, d, rows, left);
-    for (long j = 0; j < d; j++) {
+    for (Index j = 0; j < d; j++) {
       left[j] = sqrt(left[j]);
       norms_[j] = sqrt(norms_[j]);
       const Mask<V> real = left[j] > constants_.limits.rank_tolerance * norms_[j];
@@ -245,7 +245,7 @@ class Reduction : public Spectrum<V> {
       largest = larger(largest, left[j]);
     }
     V* factors = left;
-    for (long j = 0; j < d; j++) {
+    for (Index j = 0; j < d; j++) {
       const V norm = left[j] > 0 ? left[j] : largest;
       x_unit[j] = or_one(each_column_ ? norm : largest);
       factors[j] = left[j] > constants_.least_column * x_unit[j] ? 1 / x_unit[j] : V{};
@@ -253,8 +253,8 @@ class Reduction : public Spectrum<V> {
     }
     factors[z] = 1 / y_unit;
     rss *= factors[z] * factors[z];
-    for (long i = 0; i < count; i++)
-      for_vectors<V>(0, rows.columns, [&](long c) {
+    for (Index i = 0; i < count; i++)
+      for_vectors<V>(0, rows.columns, [&](Index c) {
         const Vec factor = load(factors + c);
         store(rows[i] + c, factor == 0 ? Vec{} : factor * load(rows[i] + c));
       });

@@ -24,8 +24,8 @@ struct RoundArguments {
   SettingsFields given = call.argument<SettingsFields>(1);
   WorkingFields result = call.result<WorkingFields>();
   Field saved = call.saved<Field>();
-  long n = rows.X.shape[0], d = rows.X.shape[1];
-  long scales = owners.empty() ? 0 : long(std::ranges::max(owners)) + 1;
+  Index n = rows.X.shape[0], d = rows.X.shape[1];
+  Index scales = owners.empty() ? 0 : Index(std::ranges::max(owners)) + 1;
 };
 
 // The log of a Student-t's density at 0, over a normal's, as `student._log_gamma_ratio` finds it.
@@ -100,10 +100,10 @@ class Rounds {
     V variance, dof, size, spare, gross, cauchy, change, rounds;
   };
 
-  static constexpr long kBlock = 128 * kPack<V>;  // so many rows stay in the cache
+  static constexpr Index kBlock = 128 * kPack<V>;  // so many rows stay in the cache
 
   static Vec wide(V x) { return x - Vec{}; }
-  static Vec at(const Vector<V>& a, long i) { return load(&a[i]); }
+  static Vec at(const Vector<V>& a, Index i) { return load(&a[i]); }
   static V or_one(V x) { return x == 0 ? splat<V>(1) : x; }
   static V total(Vec x) {
     if constexpr (kLanes<V> == 1)
@@ -132,19 +132,19 @@ class Rounds {
     sigma_ = members.read(a_.given.sigma);
 
     A_.clear();
-    for (long start = 0; start < a_.n; start += kBlock) {
-      const long count = std::min(kBlock, a_.n - start);
+    for (Index start = 0; start < a_.n; start += kBlock) {
+      const Index count = std::min(kBlock, a_.n - start);
       members.read(rows.X, start * d_, count, d_, X_);
       members.read(rows.y, start, count, A_[d_] + start);
       if (basis_.full) {
         XT_.clear();
         add_plain_product<V>(count, d_, d_, X_, basis_.root, XT_);
       }
-      for (long r = 0, i = start; r < count; r++, i++) {
+      for (Index r = 0, i = start; r < count; r++, i++) {
         const Mask<V> live = (used_[i] != 0) & (given_weights_[i] != 0) & (counts_[i] != 0);
         const V root = sqrt(given_weights_[i]);
         V z = A_[d_][i];
-        for (long j = 0; j < d_; j++) {
+        for (Index j = 0; j < d_; j++) {
           z -= X_[r][j] * mean_[j];
           A_[j][i] = live ? root * (basis_.full ? XT_[r][j] : X_[r][j] * basis_.diagonal[j]) : V{};
         }
@@ -152,35 +152,35 @@ class Rounds {
         counts_[i] = live ? counts_[i] : V{};
       }
     }
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       Vec squares{};
-      for_rows([&](long i) { squares += at(counts_, i) * load(A_[j] + i) * load(A_[j] + i); });
+      for_rows([&](Index i) { squares += at(counts_, i) * load(A_[j] + i) * load(A_[j] + i); });
       squares_[j] = total(squares);
       A_[j][n_ + j] = one;
     }
     Vec count{};
-    for_rows([&](long i) { count += at(counts_, i); });
+    for_rows([&](Index i) { count += at(counts_, i); });
     count_ = total(count);
   }
 
   State first() {
     const V one = splat<V>(1);
     const V share = count_ > double(d_) ? splat<V>(a_.faint) : double(d_) / larger(count_, one);
-    for (long j = 0; j < d_; j++) ridge_[j] = or_one(squares_[j]) * share;
+    for (Index j = 0; j < d_; j++) ridge_[j] = or_one(squares_[j]) * share;
     std::fill_n(next_.data(), n_, one);
     return {sigma_ * sigma_, one, V{}, V{}, V{}, one, splat<V>(kInf), V{}};
   }
 
   // Add the weighted products of some rows to G, four columns at a time.
-  void add_products(long start, long end) {
-    for (long j = 0; j < d_; j++)
-      for (long k = j; k <= d_; k += 4)
+  void add_products(Index start, Index end) {
+    for (Index j = 0; j < d_; j++)
+      for (Index k = j; k <= d_; k += 4)
         with_size<4>(d_ + 1 - k, [&](auto size) {
           constexpr int K = size();
           const View<V> others(A_, k);
           const V *own = A_[j], *weights = weights_.data();
           Vec sums[K] = {};
-          for_vectors<V>(start, end, [&](long i) {
+          for_vectors<V>(start, end, [&](Index i) {
             const Vec weighted = load(weights + i) * load(own + i);
 #pragma GCC unroll 4
             for (int c = 0; c < K; c++) sums[c] += weighted * load(others[c] + i);
@@ -194,28 +194,28 @@ class Rounds {
     const Mask<Vec> moving = wide(active ? splat<V>(1) : V{}) != 0;
     const V* z = A_[d_];
     Vec mass{}, squares{};
-    for_rows([&](long i) {
+    for_rows([&](Index i) {
       store(&precisions_[i], moving ? at(next_, i) : at(precisions_, i));
       const Vec weight = at(counts_, i) * at(precisions_, i);
       store(&weights_[i], weight);
       mass += weight;
       squares += weight * load(z + i) * load(z + i);
     });
-    for (long j = 0; j < d_; j++) weights_[n_ + j] = basis_.flat(j) ? V{} : ridge_[j];
+    for (Index j = 0; j < d_; j++) weights_[n_ + j] = basis_.flat(j) ? V{} : ridge_[j];
 
     G_.clear();
-    for (long start = 0; start < all_; start += kBlock)
+    for (Index start = 0; start < all_; start += kBlock)
       add_products(start, std::min(all_, start + kBlock));
-    for (long j = 0; j < d_; j++) G_[j][j] += or_one(a_.rank_tolerance * G_[j][j]);
+    for (Index j = 0; j < d_; j++) G_[j][j] += or_one(a_.rank_tolerance * G_[j][j]);
     cholesky(G_, d_, d_ + 1, reciprocals_.data());
 
-    for (long start = 0; start < all_; start += kBlock) {
-      const long end = std::min(all_, start + kBlock);
+    for (Index start = 0; start < all_; start += kBlock) {
+      const Index end = std::min(all_, start + kBlock);
       solve_transposed<V>(G_, reciprocals_.data(), d_, {A_, 0, start}, end - start);
       const View<V> Q = A_, G = G_;
-      for_vectors<V>(start, end, [&, d = d_](long i) {
+      for_vectors<V>(start, end, [&, d = d_](Index i) {
         Vec fitted{}, variance{};
-        for (long j = 0; j < d; j++) {
+        for (Index j = 0; j < d; j++) {
           fitted += G[j][d] * load(Q[j] + i);
           variance += load(Q[j] + i) * load(Q[j] + i);
         }
@@ -226,19 +226,19 @@ class Rounds {
     return total(squares) / or_one(total(mass));
   }
 
-  Vec free(long i) const { return larger(Vec{}, 1 - at(precisions_, i) * at(variances_, i)); }
-  Vec squared(long i) const { return at(residuals_, i) * at(residuals_, i); }
+  Vec free(Index i) const { return larger(Vec{}, 1 - at(precisions_, i) * at(variances_, i)); }
+  Vec squared(Index i) const { return at(residuals_, i) * at(residuals_, i); }
 
   // `tails.reweighted` up to the variance. It leaves the counts that are used and the expected
   // squares, in vectors that meanwhile hold `kept` and `apart`.
   void find_variance(State& state, auto held) {
     Vec spare{}, squares{};
-    for_rows([&](long i) {
+    for_rows([&](Index i) {
       spare += at(counts_, i) * free(i);
       squares += at(weights_, i) * squared(i);
     });
     V rss = total(squares);
-    for (long i = n_; i < all_; i++) rss += weights_[i] * residuals_[i] * residuals_[i];
+    for (Index i = n_; i < all_; i++) rss += weights_[i] * residuals_[i] * residuals_[i];
     state.spare = total(spare);
 
     const Mask<Vec> enough = wide(state.spare) > 2;
@@ -247,7 +247,7 @@ class Rounds {
     const V per_row = 1 / larger(state.spare - 1, splat<V>(1));
     const double limit = a_.gross * a_.gross;
     Vec gross{}, used_squares{}, used_free{};
-    for_rows([&](long i) {
+    for_rows([&](Index i) {
       const Vec p = at(precisions_, i), copy = smaller(splat<Vec>(1), at(counts_, i));
       const Vec share = 1 - copy * p * at(variances_, i), widened = share + at(variances_, i);
       const Vec apart = (enough & (share > least_free)) ? squared(i) / (share * widened) : Vec{};
@@ -267,7 +267,7 @@ class Rounds {
     const V ratio = total(used_squares) / larger(splat<V>(a_.rank_tolerance), total(used_free));
     const Vec variance = held(wide(ratio)), width = state.dof * variance;
     Vec above{}, below{};
-    for_rows([&](long i) {
+    for_rows([&](Index i) {
       const Vec kept = at(used_, i), used = kept * at(counts_, i);
       const Vec distant = larger(variance * at(next_, i), at(expected_, i));
       const Vec expected =
@@ -288,7 +288,7 @@ class Rounds {
     constexpr int kTerms = 7;
     const V dof = state.dof, width = dof * state.variance;
     Vec logs{}, powers[kTerms + 1] = {};
-    for_rows([&](long i) {
+    for_rows([&](Index i) {
       const Vec t = width / (width + at(expected_, i));
       Vec term = at(used_, i);
       logs -= term * log(larger(splat<Vec>(1e-300), t));
@@ -314,26 +314,26 @@ class Rounds {
   void find_ridge(const State& state, Mask<V> waits) {
     V noise = state.variance;
     if (!a_.scales) {
-      for (long j = 0; j < d_; j++) ridge_[j] = waits ? ridge_[j] : noise;
+      for (Index j = 0; j < d_; j++) ridge_[j] = waits ? ridge_[j] : noise;
       return;
     }
     if (a_.learn_noise) {
       const V in_use = smaller(splat<V>(a_.scales - 1), count_ - state.spare);
       noise *= 1 + (a_.reserve + 2 * in_use) / (state.spare + a_.least_spare);
     }
-    auto live = [&](long j) { return (squares_[j] > 0) & !basis_.flat(j); };
-    auto owner = [&](long j) { return long(a_.owners[j]); };
+    auto live = [&](Index j) { return (squares_[j] > 0) & !basis_.flat(j); };
+    auto owner = [&](Index j) { return Index(a_.owners[j]); };
     V *members = sums_[0], *effective = sums_[1], *squares = sums_[2];
     const V share = smaller(splat<V>(1), count_ / (2.0 * a_.scales));
     sums_.clear();
-    for (long j = 0; j < d_; j++) members[owner(j)] += live(j) ? splat<V>(1) : V{};
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) members[owner(j)] += live(j) ? splat<V>(1) : V{};
+    for (Index j = 0; j < d_; j++) {
       const V u = residuals_[n_ + j], variance = variances_[n_ + j];
       const V own = larger(splat<V>(a_.rank_tolerance), 1 - ridge_[j] * variance);
       effective[owner(j)] += live(j) ? own : V{};
       squares[owner(j)] += live(j) ? u * u / noise + variance / members[owner(j)] * share : V{};
     }
-    for (long j = 0; j < d_; j++) {
+    for (Index j = 0; j < d_; j++) {
       const V ridge = live(j) ? effective[owner(j)] / or_one(squares[owner(j)]) : splat<V>(1);
       ridge_[j] = waits ? ridge_[j] : ridge;
     }
@@ -355,7 +355,7 @@ class Rounds {
 
     const V width = state.dof * state.variance, top = width + state.variance;
     Vec moves{};
-    for_rows([&](long i) {
+    for_rows([&](Index i) {
       const Vec next = top / (width + at(expected_, i));
       moves = larger(at(counts_, i) > 0 ? abs(next / at(precisions_, i) - 1) : Vec{}, moves);
       store(&next_[i], next);
@@ -389,7 +389,7 @@ class Rounds {
     const V peak = log_peak(dof);
     const V narrowing = dof / (dof + 2), precision = 1 / (sigma * sigma), per_dof = precision / dof;
     Vec gain{};
-    for_rows([&](long i) {
+    for_rows([&](Index i) {
       const Mask<Vec> live = at(counts_, i) != 0;
       const Vec p = at(precisions_, i), weight = at(given_weights_, i);
       const Vec working = larger(splat<Vec>(a_.least_working), p * p * narrowing);
@@ -425,7 +425,7 @@ class Rounds {
   }
 
   const RoundArguments& a_;
-  const long d_, n_, all_;  // the prior's rows begin at n_, which is a whole number of vectors
+  const Index d_, n_, all_;  // the prior's rows begin at n_, which is a whole number of vectors
   Basis<V> basis_;
   Matrix<V> A_, G_, X_, XT_, sums_;
   Vector<V> mean_, squares_, reciprocals_, ridge_;

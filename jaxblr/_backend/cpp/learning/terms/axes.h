@@ -9,11 +9,11 @@
 namespace jaxblr::INSTRUCTION_SET::terms {
 
 // The indices below n, in descending order of their keys. NaN comes last.
-inline std::vector<long> descending(long n, auto key) {
-  std::vector<long> order(n);
+inline std::vector<Index> descending(Index n, auto key) {
+  std::vector<Index> order(n);
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
-                   [&](long a, long b) { return fmax(key(a), -kInf) > fmax(key(b), -kInf); });
+                   [&](Index a, Index b) { return fmax(key(a), -kInf) > fmax(key(b), -kInf); });
   return order;
 }
 
@@ -23,35 +23,35 @@ class Axes {
   std::vector<double> variances;
 
   Axes(const Model& model, const Dense& root) : directions(identity(root.rows)) {
-    const long k = root.rows;
+    const Index k = root.rows;
     Dense square = tiebreaker(model, 2), cube = tiebreaker(model, 3);
     const Dense columns = transposed(model.columns), products = columns * square;
-    auto weighted = [&](long j, long i) {
+    auto weighted = [&](Index j, Index i) {
       const double size = inner(k, columns[j], columns[j]);
       return inner(k, products[j], columns[j]) * columns[j][i] / (size * size);
     };
     const Dense given = finite_or_zero(model.columns * tabulate(k, k, weighted));
     Dense cov = finite_or_zero(root * transposed(root));
     const double small = 1e-2 / std::ranges::max(model.counts) + 1e-12 * trace(cov);
-    for (long i = 0; i < k; i++) {
+    for (Index i = 0; i < k; i++) {
       add_row(k, 1e-4, given[i], square[i]);
       add_row(k, 1e-4, given[i], cube[i]);
       add_row(k, small, square[i], cov[i]);
       variances.push_back(cov[i][i]);
     }
     for (const Cell& cell : model.structure.cells) {
-      const long first = cell.first, width = cell.width;
+      const Index first = cell.first, width = cell.width;
       if (width == 1) continue;
       auto part = [&](const Dense& A) {
-        return tabulate(width, width, [&](long i, long j) { return A[first + i][first + j]; });
+        return tabulate(width, width, [&](Index i, Index j) { return A[first + i][first + j]; });
       };
       const Eigen eigen(part(cov));
-      const auto order = descending(width, [&](long i) { return eigen.values[i]; });
+      const auto order = descending(width, [&](Index i) { return eigen.values[i]; });
       const Dense signs = eigen.axes * part(cube) * transposed(eigen.axes);
-      for (long j = 0; j < width; j++) {
+      for (Index j = 0; j < width; j++) {
         const double sign = std::copysign(1.0, signs[order[0]][order[j]]);
         variances[first + j] = eigen.values[order[j]];
-        for (long i = 0; i < width; i++)
+        for (Index i = 0; i < width; i++)
           directions[first + i][first + j] = sign * eigen.axes[order[j]][i];
       }
     }
@@ -59,26 +59,26 @@ class Axes {
 
  private:
   static Dense tiebreaker(const Model& model, int power) {
-    const long q = model.structure.leading, m = model.m;
+    const Index q = model.structure.leading, m = model.m;
     Dense total(model.structure.size, model.structure.size);
-    for (long j = 0; j < m && !q; j++)
+    for (Index j = 0; j < m && !q; j++)
       total[model.effect[j]][model.effect[j]] +=
           std::pow(model.gram[j][j] + model.gram[j][m] * model.gram[j][m], power);
     if (q)
-      total = model.ranges.total(q, q, 20.0 * q * q * q, [&](long first, long last, auto sums) {
+      total = model.ranges.total(q, q, 20.0 * q * q * q, [&](Index first, Index last, auto sums) {
         Matrix<Vec> A(q, q), square(q, q);
-        for (long block = first; block < last; block++) {
+        for (Index block = first; block < last; block++) {
           const View<Vec> strip = model.strip(block);
-          fill<Vec>(q, q, A, [&](long i, long j) {
+          fill<Vec>(q, q, A, [&](Index i, Index j) {
             return strip[i][j] + strip[i][q + m] * strip[j][q + m];
           });
-          fill<Vec>(q, q, square, [&](long i, long j) { return dot(q, A[i], A[j]); });
-          fill<Vec>(q, q, sums, [&](long i, long j) {
+          fill<Vec>(q, q, square, [&](Index i, Index j) { return dot(q, A[i], A[j]); });
+          fill<Vec>(q, q, sums, [&](Index i, Index j) {
             return sums[i][j] + (power == 2 ? square[i][j] : dot(q, square[i], A[j]));
           });
         }
       });
-    for (long i = 0; i < total.rows; i++) scale_row(total[i], 0, total.rows, 1 / model.counts[i]);
+    for (Index i = 0; i < total.rows; i++) scale_row(total[i], 0, total.rows, 1 / model.counts[i]);
     return finite_or_zero((1 / trace(total)) * total);
   }
 };

@@ -36,7 +36,7 @@ class Moments {
         integrated(true),
         dof(model.residual_dof(true) + (model.noise ? model.noise_dof : 0)),
         shift(model.m) {
-    const long m = model.m;
+    const Index m = model.m;
     Dense total(m, m);
     Vector<double> apart(m);
     for (size_t g = 0; g < nodes.roots.size(); g++) {
@@ -49,8 +49,8 @@ class Moments {
       Dense scale(m, m);
       add_product<double>(m, m, m, root, root, scale);
       extra(weight, fit.noise, scale);
-      for (long i = 0; i < m; i++) apart[i] = origin.residual[i] - fit.residual[i];
-      for (long i = 0; i < m; i++) {
+      for (Index i = 0; i < m; i++) apart[i] = origin.residual[i] - fit.residual[i];
+      for (Index i = 0; i < m; i++) {
         add_row(m, weight, scale[i], total[i]);
         add_row(m, weight * deflation(dof) * apart[i], apart.data(), total[i]);
       }
@@ -58,11 +58,11 @@ class Moments {
       noise += weight * fit.noise;
       if (!again) parts.push_back({&fit, weight, std::move(scale)});
     }
-    for (long i = 0; i < m; i++) add_row(m, -deflation(dof) * shift[i], shift.data(), total[i]);
+    for (Index i = 0; i < m; i++) add_row(m, -deflation(dof) * shift[i], shift.data(), total[i]);
     upper = cholesky_factor(std::move(total));
   }
 
-  double mean(long i) const { return shift[i] - origin.residual[i]; }
+  double mean(Index i) const { return shift[i] - origin.residual[i]; }
 };
 
 // Those of a block of levels: their means, and the `Blocked` factor's parts.
@@ -86,7 +86,7 @@ class LevelMoments {
         shift_(through.rows),
         row_(model.m + through.rows) {}
 
-  void operator()(long block) {
+  void operator()(Index block) {
     with_effects(through.rows, [&](auto q) { compute(q, model_.strip(block)); });
   }
 
@@ -94,21 +94,21 @@ class LevelMoments {
   void regress(auto q, View<Vec> strip, const Fit& fit, Vec* to) {
     levels_(strip, fit.upper);
     const View<Vec> W(levels_.whitening), C(levels_.coupling);
-    for (long i = 0; i < q; i++) {
-      for (long c = 0; c <= model_.m; c++)
-        regressions_[i][c] = sum_over(q, [&](long k) { return W[k][i] * C[k][c]; });
+    for (Index i = 0; i < q; i++) {
+      for (Index c = 0; c <= model_.m; c++)
+        regressions_[i][c] = sum_over(q, [&](Index k) { return W[k][i] * C[k][c]; });
       to[i] = dot(model_.m + 1, regressions_[i], fit.residual.data());
     }
   }
 
   void compute(auto q, View<Vec> strip) {
-    const long m = model_.m;
+    const Index m = model_.m;
     const View<Vec> W(levels_.whitening);
     regress(q, strip, rest_.origin, means.data());
     if (!rest_.integrated) {
       fill<Vec>(q, m, through,
-                [&](long i, long c) { return -dot(c + 1, regressions_[i], rest_.upper[c]); });
-      fill<Vec>(q, q, root, [&](long i, long j) { return sqrt(rest_.noise) * W[j][i]; });
+                [&](Index i, Index c) { return -dot(c + 1, regressions_[i], rest_.upper[c]); });
+      fill<Vec>(q, q, root, [&](Index i, Index j) { return sqrt(rest_.noise) * W[j][i]; });
       return;
     }
     const double share = deflation(rest_.dof);
@@ -119,30 +119,30 @@ class LevelMoments {
     for (const Moments::Part& part : rest_.parts) {
       const Fit& fit = *part.fit;
       regress(q, strip, fit, b_.data());
-      for (long i = 0; i < q; i++) {
+      for (Index i = 0; i < q; i++) {
         b_[i] -= means[i];
         shift_[i] += part.weight * b_[i];
         const Vec b = share * b_[i];
-        for (long c = 0; c < m; c++) {
+        for (Index c = 0; c < m; c++) {
           row[c] = dot(m, regressions_[i], part.scale[c]);
           bv_[i][c] += part.weight * (b * (rest_.origin.residual[c] - fit.residual[c]) - row[c]);
         }
-        for (long j = 0; j <= i; j++) {
-          const Vec alone = sum_over(q, [&](long k) { return W[k][i] * W[k][j]; });
+        for (Index j = 0; j <= i; j++) {
+          const Vec alone = sum_over(q, [&](Index k) { return W[k][i] * W[k][j]; });
           bb_[j][i] += part.weight * (fit.noise * alone + dot(m, row, regressions_[j]) + b * b_[j]);
         }
       }
     }
-    for (long i = 0; i < q; i++) {
+    for (Index i = 0; i < q; i++) {
       means[i] += shift_[i];
-      for (long c = 0; c < m; c++) row[c] = bv_[i][c] - share * shift_[i] * rest_.shift[c];
-      for (long c = 0; c < m; c++)
-        through[i][c] = sum_over(c + 1, [&](long k) { return row[k] * inverse_[k][c]; });
-      for (long j = 0; j <= i; j++)
+      for (Index c = 0; c < m; c++) row[c] = bv_[i][c] - share * shift_[i] * rest_.shift[c];
+      for (Index c = 0; c < m; c++)
+        through[i][c] = sum_over(c + 1, [&](Index k) { return row[k] * inverse_[k][c]; });
+      for (Index j = 0; j <= i; j++)
         bb_[j][i] -= share * shift_[i] * shift_[j] + dot(m, through[i], through[j]);
     }
     cholesky(bb_, q, q, row);
-    fill<Vec>(q, q, root, [&](long i, long j) { return j <= i ? bb_[j][i] : Vec{}; });
+    fill<Vec>(q, q, root, [&](Index i, Index j) { return j <= i ? bb_[j][i] : Vec{}; });
   }
 
   const Model& model_;

@@ -12,14 +12,14 @@ class Rivalry {
 
   Nodes nodes(const Dense& root) const {
     Logs best(k_);
-    for (long b = 0; b < k_; b++) best[b] = fmax(log(root[b][b]), 0);
+    for (Index b = 0; b < k_; b++) best[b] = fmax(log(root[b][b]), 0);
     const Logs other = k_ > 1 && k_ <= own_.rival_effects ? rival(best) : Logs();
     if (other.empty()) return Proposal(model_, effort_, root).nodes();
 
     const double distance =
-        sqrt(sum_over(k_, [&](long b) { return std::pow(best[b] - other[b], 2); }));
+        sqrt(sum_over(k_, [&](Index b) { return std::pow(best[b] - other[b], 2); }));
     std::vector<double> wall(k_ + 1);
-    for (long b = 0; b < k_; b++) {
+    for (Index b = 0; b < k_; b++) {
       wall[b] = 2 * (best[b] - other[b]) / distance;
       wall[k_] -= wall[b] * (best[b] + other[b]) / 2;
     }
@@ -48,28 +48,28 @@ class Rivalry {
   };
 
   Dense diagonal(const Logs& logs) const {
-    return tabulate(k_, k_, [&](long i, long j) { return i == j ? exp(logs[i]) : 0.0; });
+    return tabulate(k_, k_, [&](Index i, Index j) { return i == j ? exp(logs[i]) : 0.0; });
   }
 
   // `quadrature.height`, for a diagonal root.
   double height(const Logs& logs) const {
-    return Fit(model_, diagonal(logs), true).log_evidence + sum_over(k_, [&](long b) {
+    return Fit(model_, diagonal(logs), true).log_evidence + sum_over(k_, [&](Index b) {
              return logs[b] - model_.tail[b] * log(1 + model_.signal[b] * exp(2 * logs[b]));
            });
   }
 
-  Logs without(const Logs& best, long absent) const {
+  Logs without(const Logs& best, Index absent) const {
     Logs logs(k_, std::ranges::max(best) + log(own_.rival_start));
     logs[absent] = 0;
     for (int step = 0; step < own_.rival_steps; step++) {
       const Fit fit(model_, diagonal(logs), true);
       const Dense inverse = inverted(fit.R, model_.m);
       std::vector<double> squares(k_), shares(k_);
-      for (long j = 0; j < model_.m; j++) {
+      for (Index j = 0; j < model_.m; j++) {
         squares[model_.effect[j]] += std::pow(fit.residual[j], 2);
         shares[model_.effect[j]] += 1 - inner(model_.m, inverse[j], inverse[j]);
       }
-      for (long b = 0; b < k_; b++) {
+      for (Index b = 0; b < k_; b++) {
         const double moved = fmax(log(squares[b] / fit.noise / shares[b]) / 2, 0);
         logs[b] = b != absent && shares[b] > 0 ? moved : 0;
       }
@@ -81,10 +81,10 @@ class Rivalry {
   Logs rival(const Logs& best) const {
     Logs found;
     double highest = height(best) - own_.rival_depth;
-    for (long absent = 0; absent < k_; absent++) {
+    for (Index absent = 0; absent < k_; absent++) {
       const Logs logs = without(best, absent);
       double fall = 0, rise = 0;
-      for (long b = 0; b < k_; b++) {
+      for (Index b = 0; b < k_; b++) {
         fall = larger(fall, best[b] - logs[b]);
         rise = larger(rise, logs[b] - best[b]);
       }
@@ -100,7 +100,7 @@ class Rivalry {
   const Effort effort_;
   const Constants own_;
   const Model& model_;
-  const long k_;
+  const Index k_;
 };
 
 }  // namespace jaxblr::INSTRUCTION_SET::terms

@@ -30,14 +30,14 @@ class Maximum {
         noise_(noise_guess()),
         curved_(!structure_.leading || structure_.parameters() <= schedule.many_entries),
         ascent_(structure_.parameters(), curved_) {
-    const long q = structure_.leading;
+    const Index q = structure_.leading;
     const bool thorough = q || model.m <= schedule.many_columns,
                diagonal = structure_.cells[0].width < q;
     const bool few = !q || diagonal || model.counts[0] < schedule.many_levels;
     for (int i = 0; i < (few && thorough ? 3 + diagonal : 1); i++) climb(refined(first_spread(i)));
     if (!q && thorough && model.spare > 0.5) {
       const Dense far = freeing(), second = first_spread(1);
-      if (sum_over(k_, [&](long b) { return far[b][b] > second[b][b] ? 1.0 : 0.0; }) > 0)
+      if (sum_over(k_, [&](Index b) { return far[b][b] > second[b][b] ? 1.0 : 0.0; }) > 0)
         climb(refined(1 * far));
     }
     std::vector<Peak> peaks;
@@ -71,26 +71,26 @@ class Maximum {
     constexpr double factors[] = {1, 30, 0.1, 3};
     Dense start = factors[i] / sqrt(noise_) * identity(k_);
     if (i < 3) return start;
-    const Dense ZZ = model_.ranges.total(k_, k_, k_ * k_, [&](long first, long last, auto sums) {
-      for (long block = first; block < last; block++)
+    const Dense ZZ = model_.ranges.total(k_, k_, k_ * k_, [&](Index first, Index last, auto sums) {
+      for (Index block = first; block < last; block++)
         fill<Vec>(k_, k_, sums,
-                  [&](long a, long b) { return sums[a][b] + model_.strip(block)[a][b]; });
+                  [&](Index a, Index b) { return sums[a][b] + model_.strip(block)[a][b]; });
     });
     const Dense inverse = inverted(cholesky_factor((1 / model_.counts[0]) * ZZ), k_);
-    for (long j = 0; j < k_; j++) start[j][j] *= fmax(sqrt(inner(k_, inverse[j], inverse[j])), 1);
+    for (Index j = 0; j < k_; j++) start[j][j] *= fmax(sqrt(inner(k_, inverse[j], inverse[j])), 1);
     return start;
   }
 
   // `_freeing`, over the noise SD.
   Dense freeing() const {
-    const long m = model_.m;
-    auto raised = [&](long i, long j) {
+    const Index m = model_.m;
+    auto raised = [&](Index i, Index j) {
       const double entry = model_.gram[i][j];
       return i != j ? entry : entry > 0 ? entry + entry / std::pow(schedule_.huge_root, 2) : 1;
     };
     const Dense inverse = inverted(cholesky_factor(tabulate(m, m, raised)), m);
     Dense start = identity(k_);
-    for (long j = 0; j < m; j++) {
+    for (Index j = 0; j < m; j++) {
       double& size = start[model_.effect[j]][model_.effect[j]];
       if (model_.gram[j][j] > 0) size = larger(size, sqrt(inner(m, inverse[j], inverse[j])));
     }
@@ -106,7 +106,7 @@ class Maximum {
   // It returns whether the climb ended above the best so far.
   bool climb(Dense start) {
     std::vector<double> point = structure_.identity();
-    const long size = point.size();
+    const Index size = point.size();
     const double rounding = 1e-15 * model_.n;
     const double error = rounding * (1 / noise_ + trace(start * transposed(start)));
     const Derivatives derivatives(model_, start, schedule_.least_root);
@@ -133,13 +133,13 @@ class Maximum {
 
   // `_local`.
   void complete(Local& local, const Dense& hessian) const {
-    const long size = hessian.rows;
+    const Index size = hessian.rows;
     local.curvature = -1 * hessian;
     const Eigen eigen(finite_or_zero(local.curvature));
     const double* sizes = eigen.values.data();
     const auto [lowest, highest] = std::minmax_element(sizes, sizes + size);
     const double largest = larger(-*lowest, *highest);
-    auto scaled = [&](long i, long k) {
+    auto scaled = [&](Index i, Index k) {
       return eigen.axes[k][i] * larger(abs(sizes[k]), schedule_.ridge * largest);
     };
     local.information = tabulate(size, size, scaled) * eigen.axes;
@@ -150,7 +150,7 @@ class Maximum {
   }
 
   std::vector<Peak> scan() const {
-    const long count = schedule_.scan_sizes;
+    const Index count = schedule_.scan_sizes;
     const auto [fewest, most] = std::ranges::minmax(model_.counts);
     const double least = sqrt(0.1 / most);
     const Axes axes(model_, root());
@@ -161,20 +161,20 @@ class Maximum {
     const double ratio = std::pow(longest / least, 1.0 / (count - 1));
 
     std::vector<Peak> peaks;
-    for (long ray = 0; ray < k_ + (k_ > 1); ray++) {
+    for (Index ray = 0; ray < k_ + (k_ > 1); ray++) {
       const double now = ray < k_ ? lengths[ray] : std::ranges::max(lengths);
-      auto growth = [&](long point) { return least * std::pow(ratio, point) / now; };
-      auto candidate = [&](long point) {
+      auto growth = [&](Index point) { return least * std::pow(ratio, point) / now; };
+      auto candidate = [&](Index point) {
         const double factor = growth(point);
-        return tabulate(k_, k_, [&](long i, long j) {
+        return tabulate(k_, k_, [&](Index i, Index j) {
           const double length = lengths[j] * (ray == j || ray == k_ ? factor : 1);
           return axes.directions[i][j] * larger(length, least);
         });
       };
       std::vector<double> values(count + 2, -kInf);
-      for (long i = 0; i < count; i++)
+      for (Index i = 0; i < count; i++)
         values[i + 1] = larger(Fit(model_, candidate(i), structure_.reml).log_evidence, -kInf);
-      for (long i = 0; i < count; i++) {
+      for (Index i = 0; i < count; i++) {
         const double value = values[i + 1];
         const bool beyond = i == count - 1 && growth(i) < 1;
         const bool known = top.converged && (abs(log(growth(i))) < log(ratio) || beyond);
@@ -188,7 +188,7 @@ class Maximum {
   const Model& model_;
   const Structure& structure_;
   const Schedule& schedule_;
-  const long k_;
+  const Index k_;
   const double noise_;
   const bool curved_;
   Ascent ascent_;
