@@ -144,3 +144,4 @@ def main(total=20_000, only=""):
     counts["all"] = sum(counts.values(), Counter())
     columns = lambda n: {key: f"{n[key]:,}" for key in ("right", "flagged", "wrong")}
     print(table([{f"{blr.backend()} path": name, **columns(n)} for name, n in counts.items()]))
+    sys.exit(counts["all"]["wrong"] > 0)
