@@ -162,8 +162,9 @@ def products_over_rows(sigma):
 
 def test_the_products_with_x_are_shared_by_outputs_with_their_own_noise():
     projection, gram, residuals = [12_000, 7000, 84], [12_000, 12_000, 144], [12_000, 84, 7000]
-    for sigma in 1.0, np.ones(7):
-        assert products_over_rows(sigma) == sorted([projection, gram, residuals])
+    assert products_over_rows(np.ones(7)) == sorted([projection, gram, residuals])
+    both = [19_000, 12_000, 228]  # with one noise, the first two are one product
+    assert products_over_rows(1.0) == sorted([both, residuals])
 
 
 @pytest.mark.parametrize("n, d", [(3000, 5), (40, 33), (6, 130), (500, 448), (600, 522)])

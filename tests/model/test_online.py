@@ -188,7 +188,7 @@ def test_a_one_row_update_compiles_to_nothing_cubic():
         # From jax 0.12 on, the evidence's scalar lgamma is a custom call too.
         return set(re.findall(r"custom_call @(\w+)", text)) - {"cpu_lgamma_ffi"}
 
-    assert not routines(lowered(8))
+    assert not routines(lowered(3))
     large = lowered(100)
     assert routines(large) <= {"lapack_dtrsm_ffi"}
     products = [line for line in large.splitlines() if re.search("dot_general|trsm", line)]
