@@ -20,7 +20,7 @@ from .._base.pair import Precise, joined, pair_type
 from .._base.pytree import PyTree
 from .._base.rows import Rows
 from .._linalg import householder, triangular
-from .._model import conditioning, student
+from .._model import accuracy, conditioning, student
 from .._model.accuracy import RANK_TOLERANCE
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
@@ -244,9 +244,14 @@ def _integrate(
 
     if task.marginal:
         plain = plain._replace(log_evidence=plain.log_evidence + _gain(task, m, reduced, x))
+    # Remote nodes can be far worse conditioned than the fit at the maximum, which has the status.
+    squares = jnp.where(flat, 0, (integrated.regression(data, given).A ** 2).sum(0)) / y_unit**2
+    variances = jnp.minimum(triangular.variances(form.R), variance / m.scale**2)
+    condition = squares @ variances / noise
+    accurate = reduced.resolved & (condition <= accuracy.limits(dtype, d).mixture_condition)
     ratio = central / x_unit**2
     mixture = Mixture(mean, R, noise * y_unit**2, dof, ratio)
-    post = integrated.of_mixture(mixture, given, n, y_unit**2, plain, reduced.resolved, dtype)
+    post = integrated.of_mixture(mixture, given, n, y_unit**2, plain, accurate, dtype)
     shift = 2 * jnp.log(x_unit)
     return post, _Held(low - shift, high - shift, jnp.log(floor * y_unit**2), reduced.rank)
 

@@ -26,6 +26,7 @@ from . import scale_mixture, single, spectral_output, spectrum
 from .learned import Learned, learned_type
 from .single import Task
 from .spectral_output import LEAST_SPREAD, SPREADS, Output, Shared
+from .spectrum import or_one
 
 
 class _Job(NamedTuple):
@@ -78,6 +79,10 @@ def _each_output(outputs: Outputs, largest: Float[Array, ""], job: _Job) -> _Lea
         accurate = (abs(mean).max(0) < limits.largest) & (
             mixture.multiple * largest < limits.largest
         )
+        reach = jnp.where(outputs.flat, 0, parts.reach) * (1 - top.repeats[:, None] / or_one(free))
+        ratios = mixture.variances * (mixture.multiple / mixture.sigma) ** 2
+        accurate &= (reach.T * ratios).sum(0) <= limits.mixture_condition
+        accurate &= accuracy.holds_variances(limits, mixture.variances)
         statuses = worst(fits.statuses, proper=mixture.dof > 0, accurate=accurate)
         magnitude = jnp.sqrt(targets.size) / lax.stop_gradient(mixture.sigma)
         state = free - top.repeats, magnitude, jnp.zeros(k)

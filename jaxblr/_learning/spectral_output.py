@@ -88,7 +88,7 @@ def _reduced(shared: Shared, output: Output, task: Task) -> Reduced:
     unexplained = (shared.spectrum > 0) & ~seen
     left = jnp.where(unexplained, output.products**2 / or_one(shared.spectrum), 0).sum()
     dof = single.searched_dof(shared.noise_dof, task)
-    rows = shared.columns[None], jnp.where(seen, e / or_one(longest) ** 2, 0), z
+    rows = shared.columns[None] / or_one(longest), jnp.where(seen, e / or_one(longest) ** 2, 0), z
     rss = (output.rss + left) / y_unit**2
     return spectrum.of_rows(*rows, rss, shared.n, dof, x_unit[None], y_unit, jnp.bool(True))
 

@@ -54,6 +54,10 @@ class Limits(NamedTuple):
     pair_error: float = PAIR_EPS
     longest_sum: float = 8192  # longer sums are made in blocks, so their error stops growing
     most_misfit: float = 1e9  # in SDs, under a prior with a root: see `root_suffices`
+    least_variance: float = float(jnp.finfo(jnp.float64).tiny)  # see `holds_variances`
+    # The largest squared condition number of a mixture over scales. Beyond it, a direction that
+    # was dropped as rounding error could change the variances by a tenth.
+    mixture_condition: float = 0.1 / RANK_TOLERANCE**2
 
 
 def limits(dtype: DTypeLike, d: int, operation: str = "fit") -> Limits:
@@ -66,7 +70,8 @@ def limits(dtype: DTypeLike, d: int, operation: str = "fit") -> Limits:
     if dtype == jnp.float64:
         # The cap on the condition number gives a weight far smaller than its SD its digits too.
         return Limits(1e140, 0.0, EPS, error, 1e4 * d)
-    return Limits(1e30, PAIR_EPS, PAIR_EPS / 8, error, math.inf)
+    tiny = float(jnp.finfo(jnp.float32).tiny)
+    return Limits(1e30, PAIR_EPS, PAIR_EPS / 8, error, math.inf, least_variance=1e3 * tiny)
 
 
 class PoolingLimits(NamedTuple):
@@ -225,6 +230,11 @@ def storable(limits: Limits, how: Sensitivity, fit: Outcome) -> Bool[Array, " K"
     big = limits.largest
     within = (how.extent + (fit.mean**2).sum(0) < big**2) & (abs(fit.log_evidence) < big)
     return within & (fit.rss < big) & (fit.noise_ratio > 1 / big)
+
+
+def holds_variances(limits: Limits, variances: Float[Array, "D K"]) -> Bool[Array, " K"]:
+    """For a form that stores variances, whose range is the square of their roots'."""
+    return ((variances >= limits.least_variance) & (variances * limits.least_variance <= 1)).all(0)
 
 
 def root_suffices(limits: Limits, fit: Outcome) -> Bool[Array, " K"]:

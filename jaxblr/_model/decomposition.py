@@ -69,6 +69,7 @@ def _decompose(R: Array, basis: Basis, gap: float) -> tuple[Decomposition, _Save
     order = jnp.argsort(jnp.where(flat, -jnp.inf, -norms))
     unsorted = jnp.argsort(order)
     form = householder.triangularize(Rows(A[:, order], eye), 0 * eye, accuracy.RANK_TOLERANCE)
+    form = _orthonormal(form)
 
     rest = jnp.where(first, 0, jnp.hstack([form.R, form.z]))
     columns = jnp.linalg.norm(rest[:, :d], axis=0)[unsorted]
@@ -91,6 +92,14 @@ def _decompose(R: Array, basis: Basis, gap: float) -> tuple[Decomposition, _Save
     directions = basis.apply(B)
     reach = (R * R).sum(0) @ directions**2
     return Decomposition(directions, *saved[1:], left, reach, columns, resolved), saved
+
+
+def _orthonormal(form: householder.Triangle) -> householder.Triangle:
+    """The same z'R, with orthonormal rows of z. A pivot that is only rounding leaves its row short."""
+    order = jnp.argsort(~triangular.determined(form.R), stable=True)
+    Q, T = jnp.linalg.qr(form.z[order].T)
+    signs, unsorted = jnp.where(T.diagonal() < 0, -1, 1)[:, None], jnp.argsort(order)
+    return form._replace(R=(signs * T @ form.R[order])[unsorted], z=(signs * Q.T)[unsorted])
 
 
 def _completed(rows: Float[Array, "D D"], given: Bool[Array, "D 1"]) -> Float[Array, "D D"]:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 import jaxblr as blr
 
@@ -97,7 +98,10 @@ def judge(hyperprior, found, X, y, weights, mean, scale, sigma):
         exact = sigma is None and truth.noise * np.sqrt(rows.n) < 1e-12 * size
         return fits if exact else quadrature.agrees(own, truth)
 
-    return any(map(agrees, {rows.n > rank(A, tolerance) for tolerance in quadrature.DEPENDENT[:3]}))
+    # What is new in a column is a share of all of it, and not of what the flat ones leave.
+    whole = rows.R[f:, f:-1] / np.where(sizes, sizes, 1)
+    ranks = (np.linalg.matrix_rank(whole, t) if A.any() else 0 for t in quadrature.DEPENDENT[:3])
+    return any(map(agrees, {rows.n > rank for rank in ranks}))
 
 
 def read(post):
@@ -130,12 +134,21 @@ def by_outputs(X, Y, weights, mean, scale, sigma, chosen):
 
 
 def judge_outputs(found, X, Y, weights, mean, scale, sigma, chosen):
-    return all(
-        judge(
-            one_scale, one, X, Y[:, k], weights, mean, scale, sigma if sigma is None else sigma[k]
-        )
-        for k, one in outputs.each(found, chosen)
-    )
+    """The outputs share the fewest degrees of freedom of any. If another's repeats have taken
+    some, the interval that results is judged against the posterior of all the rows."""
+    free = (weights > 0).sum() - np.isinf(scale).sum()
+
+    def right(k, one):
+        problem = X, Y[:, k], weights, mean, scale, sigma if sigma is None else sigma[k]
+        if judge(one_scale, one, *problem):
+            return True
+        if sigma is not None or one.dof >= free:
+            return False
+        stretch = special.stdtrit(one.dof, 0.975) / special.stdtrit(free, 0.975)
+        same = SimpleNamespace(mean=one.mean, scale=one.scale * stretch, dof=free)
+        return judge(one_scale, same, *problem)
+
+    return all(right(k, one) for k, one in outputs.each(found, chosen))
 
 
 GROUPS = 6

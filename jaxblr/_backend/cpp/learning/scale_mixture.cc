@@ -48,7 +48,8 @@ class ScaleMixture {
     const V prior_dof = given.noise_dof ? members.read(given.noise_dof) : splat<V>(kInf);
     grid_(members.read(given.sigma) / reduced.y_unit, prior_dof, scale);
     mix(scale);
-    mixture_.write(members, grid_.noise, grid_.dof, repeats, reduced.resolved, grid_.evidence_gain);
+    const Mask<V> accurate = reduced.resolved & well_conditioned();
+    mixture_.write(members, grid_.noise, grid_.dof, repeats, accurate, grid_.evidence_gain);
 
     if (!a_.saved.low) return;
     const V shift = 2 * log(reduced.x_unit[0]);
@@ -76,6 +77,27 @@ class ScaleMixture {
       for (Index s = 0; s < spreads; s++) row[d + 1 + s] = target * spread_.top[s][i];
     }
     mixture_.add_rows(count);
+  }
+
+  // The end of `_integrate`. No variance exceeds the prior's, which settles most problems.
+  Mask<V> well_conditioned() {
+    const Reduction<V>& reduced = *reduced_;
+    const Index d = reduced.d;
+    const double most = a_.constants.reduction.limits.mixture_condition;
+    const V scale = reduced.x_unit[0] / reduced.y_unit, prior = grid_.variance / (scale * scale);
+    const auto condition = [&](auto variance) {
+      V total{};
+      for (Index j = 0; j < d; j++)
+        total += reduced.T.flat(j) ? V{} : reduced.lengths[j] * reduced.lengths[j] * variance(j);
+      return total / (grid_.noise * reduced.y_unit * reduced.y_unit);
+    };
+    const Mask<V> clear = condition([&](Index) { return prior; }) <= most;
+    if (!any(!clear)) return clear;
+    Triangle<V>& form = mixture_.form;
+    BackSubstitution<V> solved(d, 0);
+    invert_diagonal(form.top, d, form.reciprocals.data());
+    solved(form, d, 0);
+    return condition([&](Index j) { return smaller(solved.variances[j], prior); }) <= most;
   }
 
   // Replace the nodes' rows `apart` by a few with the same products. Returns how many.

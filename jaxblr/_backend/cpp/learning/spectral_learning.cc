@@ -80,7 +80,9 @@ class SpectralLearning {
       const double length = member.read(a_.in.columns, j);
       longest_ = larger(longest_, length);
       reduced_->columns += double(length != 0);
+      reduced_->shortness += length != 0 ? 1 / (length * length) : 0;
     }
+    reduced_->shortness *= longest_ * longest_;
   }
 
   // `_reduced`.
@@ -119,6 +121,10 @@ class SpectralLearning {
     const FitsFields& fits = a_.out.fits;
     const Vec y_unit = reduced_->y_unit, per_y = unit / y_unit;
     const Vec variance = grid_.noise * share * grid_.central, per_sd = 1 / sqrt(variance);
+    const Limits& limits = a_.grid.reduction.limits;
+    const Vec per_noise = unit * unit / grid_.noise;
+    Mask<Vec> accurate = yes<Vec>();
+    Vec condition{};
     for (Index i = 0; i < d_; i++) {
       const bool flat = design_.flat[i];
       z_[i] *= per_y;
@@ -126,6 +132,8 @@ class SpectralLearning {
       fit_.gains[i] = flat ? splat<Vec>(1) : grid_.gain[i] * unit * unit;
       const Vec own = flat ? grid_.noise * y_unit * y_unit : grid_.within[i] * per_sd * per_sd;
       lanes.write(fits.variances, own, i);
+      accurate &= limits.holds_variance(own);
+      if (!flat) condition += design_.reach[i] * grid_.within[i] * per_noise;
     }
     find_few_rows();
     for (Index q = 0; q < spread_.rows; q++)
@@ -133,9 +141,9 @@ class SpectralLearning {
         lanes.write(a_.out.spread, spread_[q][i] * z_[i] * per_sd, q * d_ + i);
 
     fit_.find_mean();
-    const double big = a_.grid.reduction.limits.largest;
+    const double big = limits.largest;
     const Vec central = sqrt(variance) * y_unit * unit, noise = sqrt(grid_.noise * share) * y_unit;
-    Mask<Vec> accurate = central * largest_ < big;
+    accurate &= (central * largest_ < big) & (condition <= limits.mixture_condition);
     for (Index i = 0; i < d_; i++) accurate &= abs(fit_.mean[i]) < big;
     fit_.status = worst(fit_.status, yes<Vec>(), grid_.dof > 0, accurate);
     lanes.write(fits.rss, reduced_->n);

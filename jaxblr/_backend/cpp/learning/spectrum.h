@@ -45,7 +45,7 @@ struct ReductionConstants {
   const Call& call;
   Limits limits{call};
   RotationConstants rotation{call};
-  double CONSTANT(noise_floor), CONSTANT(least_column), CONSTANT(gap), CONSTANT(spare_share);
+  double CONSTANT(noise_floor), CONSTANT(least_column), CONSTANT(cancelled_share), CONSTANT(gap), CONSTANT(spare_share);
 
   bool few_rows(const Data& data) const { return data.total_rows() <= rotation.max_jacobi_rows; }
 };
@@ -59,6 +59,7 @@ class Spectrum {
   Vector<V> spectrum, squares;  // `squares` are those of z, and 0 where the spectrum is
   V n{}, rss{}, floor{}, y_unit{}, rank{};
   V columns{};  // how many of those of A are not 0
+  V shortness{};  // the sum of the inverses of their squares
 
   Spectrum(const ReductionConstants& constants, Index d, Index rows)
       : d(d), spectrum(rows), squares(rows), constants_(constants) {}
@@ -96,8 +97,8 @@ class Spectrum {
   // `spectrum.repeats`.
   V repeats(double tolerance, double hidden_columns = 0) const {
     const double gap = constants_.gap * constants_.gap;
-    if (!any(rss <= gap * n)) return V{};
-    V total{}, faint_rows{}, faint_squares{}, clear_weights{}, highest_faint{},
+    if (!any(rss <= tolerance * tolerance + 2 * gap)) return V{};
+    V total{}, faint_rows{}, faint_squares{}, of_faint{}, of_clear{}, highest_faint{},
         lowest_clear = splat<V>(kInf);
     for (Index i = 0; i < count; i++) total += spectrum[i];
     for (Index i = 0; i < count; i++) {
@@ -105,16 +106,17 @@ class Spectrum {
       const Mask<V> faint = (e > 0) & (e <= gap * total / rank), clear = (e > 0) & !faint;
       faint_rows += count_if<V>(faint);
       faint_squares += faint ? squares[i] : V{};
-      clear_weights += clear ? squares[i] / e : V{};
+      const V share = smaller(tolerance * tolerance * columns / or_one(shortness * e), V{} + gap);
+      of_faint += faint ? share * squares[i] : V{};
+      of_clear += clear ? share * squares[i] : V{};
       highest_faint = faint ? larger(highest_faint, e) : highest_faint;
       lowest_clear = clear ? smaller(lowest_clear, e) : lowest_clear;
     }
     const Mask<V> apart =
         (faint_rows > 0) & (highest_faint <= gap * lowest_clear) & (2 * faint_rows <= rank);
     const V clear_rows = apart ? rank - faint_rows : rank, extra = n - clear_rows;
-    const V weights = apart ? clear_weights : rank * least_squares();
     const Mask<V> vanishes =
-        (rss <= tolerance * tolerance * (1 + smaller(weights, clear_rows / gap))) &
+        (rss <= tolerance * tolerance + of_clear + (apart ? V{} : of_faint)) &
         ((!apart) | (rss + faint_squares <= gap * extra * explained() / clear_rows));
     const V most =
         larger(clear_rows * (columns + hidden_columns - clear_rows + constants_.spare_share),
@@ -136,7 +138,7 @@ class Reduction : public Spectrum<V> {
   const Index z;  // the targets are in this column of the rows
   Basis<V> T;
   Matrix<V> mean, rows;
-  Vector<V> x_unit;
+  Vector<V> x_unit, lengths;  // `lengths` are those of the columns of X T
   Mask<V> resolved{};
   std::vector<Vector<V>> flat_rows;
   Index flat_count = 0;  // how many of the flat rows are in use
@@ -150,6 +152,7 @@ class Reduction : public Spectrum<V> {
         mean(d, 1),
         rows(data.total_rows(), z + 1),
         x_unit(d),
+        lengths(d),
         data_(data),
         given_(given),
         each_column_(each_column),
@@ -216,10 +219,11 @@ class Reduction : public Spectrum<V> {
       size += x[d] * x[d];
     }
     add_squares<V>(count, 0, rows.columns, rows, norms_.data());
+    for (Index j = 0; j < d; j++) norms_[j] = lengths[j] = sqrt(norms_[j]);
     y_unit = sqrt(or_one(larger(size, norms_[z]) + rss));
   }
 
-  // `spectrum.without`, for one column.
+  // `spectrum.without` and `_cancelled`, for one column.
   void project_out(Index j, Mask<V> flat) {
     if (flat_count == std::ssize(flat_rows)) flat_rows.emplace_back(rows.columns);
     Vector<V>& taken = flat_rows[flat_count++];
@@ -229,6 +233,8 @@ class Reduction : public Spectrum<V> {
     const V inverse = flat ? 1 / or_one(dots[j]) : V{};
     for (Index i = 0; i < count; i++)
       add_multiple(-rows[i][j] * inverse, dots, 0, rows.columns, rows[i]);
+    const V growth = constants_.cancelled_share * lengths[j] * inverse;
+    for (Index c = 0; c < d; c++) norms_[c] = larger(norms_[c], growth * abs(dots[c]));
     scale_row(dots, 0, rows.columns, sqrt(inverse));
   }
 
@@ -239,16 +245,18 @@ class Reduction : public Spectrum<V> {
     add_squares<V>(count, 0, d, rows, left);
     for (Index j = 0; j < d; j++) {
       left[j] = sqrt(left[j]);
-      norms_[j] = sqrt(norms_[j]);
       const Mask<V> real = left[j] > constants_.limits.rank_tolerance * norms_[j];
       left[j] = (real & !T.flat(j)) ? left[j] : V{};
       largest = larger(largest, left[j]);
     }
     V* factors = left;
+    this->shortness = V{};
     for (Index j = 0; j < d; j++) {
       const V norm = left[j] > 0 ? left[j] : largest;
       x_unit[j] = or_one(each_column_ ? norm : largest);
-      factors[j] = left[j] > constants_.least_column * x_unit[j] ? 1 / x_unit[j] : V{};
+      const Mask<V> kept = left[j] > constants_.least_column * x_unit[j];
+      this->shortness += kept ? x_unit[j] * x_unit[j] / (norm * norm) : V{};
+      factors[j] = kept ? 1 / x_unit[j] : V{};
       norms_[j] = factors[j] == 0 ? V{} : norms_[j] * factors[j];
     }
     factors[z] = 1 / y_unit;

@@ -54,6 +54,29 @@ void complete_rows(Dense& rows, auto given) {
   }
 }
 
+// `_orthonormal`, for the rows [R z]. A row of z that has its full length is orthogonal already.
+void make_orthonormal(Dense& top, Index d) {
+  bool spoilt = false;
+  for (Index i = 0; i < d; i++) {
+    double *row = top[i], *z = row + d;
+    spoilt |= row[i] != 0 && terms::inner(d, z, z) < 1 - 1e-12;
+    if (!spoilt || row[i] == 0) continue;
+    for (int pass = 0; pass < 2; pass++)
+      for (Index j = 0; j < i; j++) {
+        const double along = terms::inner(d, z, top[j] + d);
+        for (Index c = 0; c < d; c++) {
+          z[c] -= along * top[j][d + c];
+          top[j][c] += along * row[c];
+        }
+      }
+    const double length = sqrt(terms::inner(d, z, z));
+    for (Index c = 0; c < d; c++) {
+      row[c] *= length;
+      z[c] /= length;
+    }
+  }
+}
+
 // I - A B.
 Dense shortfall(const Dense& A, const Dense& B) {
   Dense rest = terms::identity(A.rows);
@@ -76,6 +99,7 @@ void decompose_member(const DecompositionArguments& a, const Members<double>& me
   });
   Triangle<double> form(d, d);
   Reflector<double>(2 * d).absorb(form, block, d, a.rank_tolerance);
+  make_orthonormal(form.top, d);
 
   // The rotations take the second matrix from the next whole vector on.
   const Index second = Dense::padded(d), count = d - flats;

@@ -156,6 +156,7 @@ class SpectralFit {
     multiple = usable ? multiple : splat<Vec>(1);
     const Vec per_noise = 1 / (sigma * sigma);
     Vec left = rss, condition{}, extent{};
+    Mask<Vec> accurate = yes<Vec>();
     LogSum<Vec> log_det;
     bool proper = design_.noise_dof + design_.free > 0;
     for (Index i = 0; i < d_; i++) {
@@ -168,6 +169,7 @@ class SpectralFit {
       log_det.add(precision);
       condition += gains[i] * design_.reach[i];
       extent += precision + variance;
+      accurate &= limits_.holds_variance(variance);
       const double tolerance = limits_.rank_tolerance * limits_.rank_tolerance;
       if (flat) proper &= design_.spectrum[i] > 0 && design_.reach[i] * tolerance <= 1;
     }
@@ -185,7 +187,7 @@ class SpectralFit {
     }
     const Vec earlier = lanes.read(in_.earlier_magnitude);
     magnitude_ = earlier * earlier + cancelled * per_noise;
-    const Mask<Vec> accurate = is_accurate(condition, extent, noise_ratio(rss_, free, dof));
+    accurate &= is_accurate(condition, extent, noise_ratio(rss_, free, dof));
     auto only_if = [](bool holds, Mask<Vec> mask) { return holds ? mask : Mask<Vec>{}; };
     status = worst(splat<Vec>(design_.status), only_if(design_.valid, usable),
                    only_if(proper, yes<Vec>()), only_if(design_.resolved, accurate));
