@@ -46,7 +46,7 @@ from .correlated_evidence import (
     whole_fit,
 )
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
-from .scale_mixture import GRID, capped, zoomed
+from .scale_mixture import Span, capped, nodes_of, zoomed
 from .single import Task
 from .spectrum import or_one
 
@@ -115,13 +115,12 @@ def _shares(task: Task, m: _Model, x: Nodes, heights: Nodes, roots: Array) -> _S
 
 
 class _Grid(NamedTuple):
-    low: Precise
-    high: Precise
+    span: Span
     held: Held
 
     @property
     def nodes(self) -> Nodes:
-        return jnp.linspace(self.low, self.high, GRID.nodes)
+        return nodes_of(self.span)
 
 
 def _mixture(
@@ -146,7 +145,7 @@ def _mixture(
     # Unless the scale is fixed, a maximum below all the other marks stands for a ratio of 0.
     marks = jnp.stack([m.centre, -jnp.log(m.signal), weakest])
     marks = jnp.append(marks, best if task.scale_mode == "fixed" else best.clip(marks.min()))
-    grid = _Grid(*zoomed(lambda x: each_node(node, x)[0], marks), held)
+    grid = _Grid(zoomed(lambda x: each_node(node, x)[0], marks), held)
     shares = _shares(task, m, grid.nodes, *each_node(node, grid.nodes))
 
     (weights, noises, _), ratios = shares, jnp.exp(grid.nodes)
@@ -253,7 +252,7 @@ def _declare_mixture(
     dtype: DTypeLike,
 ) -> tuple[Posterior, _Grid]:
     end = pair_type((), dtype)
-    return stored_type(plain, dtype), _Grid(end, end, held_type(summary._outputs[0], dtype))
+    return stored_type(plain, dtype), _Grid(Span(*[end] * 4), held_type(summary._outputs[0], dtype))
 
 
 _MIXTURE = Operation(_mixture, _declare_mixture, resume=_resume_mixture, chunk=chunk)

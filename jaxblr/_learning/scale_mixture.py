@@ -40,6 +40,7 @@ class _Grid(NamedTuple):
     depth: float = 12  # the grid covers where the log density is within this of its highest
     margin: float = 24  # the first grid reaches this far beyond every scale of the problem
     max_zooms: int = 8
+    coarse_share: float = 0.8  # nodes beyond that spacing zoom in if less than this share is kept
     tail: float = 0.025  # the probability of the noisiest nodes: see `capped`
 
 
@@ -66,11 +67,22 @@ class Model(NamedTuple):
         return jnp.log(jnp.maximum(self.n, 1) / self.signal)
 
 
-class _Held(NamedTuple):
-    """The grid and the constants that the derivatives hold still, in the data's own units."""
+class Span(NamedTuple):
+    """Where the nodes lie: evenly from `low` to `high`, but those beyond `cut` move up by `gap`.
+
+    Columns of very different sizes can make two peaks, and the valley between them needs no nodes.
+    """
 
     low: Precise
     high: Precise
+    cut: Precise
+    gap: Precise
+
+
+class _Held(NamedTuple):
+    """The grid and the constants that the derivatives hold still, in the data's own units."""
+
+    span: Span
     log_floor: Precise  # of what is added to rss
     rank: Precise
 
@@ -87,11 +99,13 @@ def _evidence(task: Task, m: Model, x: Nodes, log_det: Nodes, rss: Nodes) -> tup
     return -(m.n * jnp.log(rss) + log_det) / 2, rss / m.n
 
 
-def _nodes(low: Array, high: Array, d: float, spacing: Array | float = GRID.spacing) -> Nodes:
+def nodes_of(span: Span, d: float = jnp.inf, spacing: Array | float = GRID.spacing) -> Nodes:
     """Evenly spaced. If fewer suffice, the last is repeated, and `_hyperprior` drops the copies."""
+    low, high, cut, gap = joined(span)
     fewest = GRID.nodes // 2 if d <= GRID.few_features else GRID.nodes
     steps = jnp.clip(jnp.floor((high - low) / spacing) + 1, fewest - 1, GRID.nodes - 1)
-    return low + jnp.minimum(jnp.arange(GRID.nodes), steps) * (high - low) / steps
+    x = low + jnp.minimum(jnp.arange(GRID.nodes), steps) * (high - low) / steps
+    return jnp.where(x > cut, x + gap, x)
 
 
 def _has_hyperprior(task: Task, m: Model) -> Array | bool:
@@ -146,8 +160,8 @@ def _fits(reduced: Reduced, x: Nodes) -> tuple[Nodes, Nodes]:
     return jnp.log(growth).sum(1), reduced.rss + (reduced.z**2 / growth).sum(1)
 
 
-def grid(task: Task, m: Model, reduced: Reduced) -> tuple[Array, Array]:
-    """The ends of a grid of which at least half holds the posterior."""
+def grid(task: Task, m: Model, reduced: Reduced) -> Span:
+    """A grid of which at least half holds the posterior."""
     n, e, d = jnp.maximum(m.n, 1), reduced.spectrum, reduced.A.shape[1]
     if task.scale_mode == "fixed":
         marks = m.scale**2 * n / jnp.stack([reduced.rss, reduced.rss + reduced.z @ reduced.z])
@@ -160,25 +174,29 @@ def grid(task: Task, m: Model, reduced: Reduced) -> tuple[Array, Array]:
     return zoomed(heights, marks, d)
 
 
-def zoomed(
-    heights_at: Callable[[Nodes], Nodes], marks: Array, d: float = jnp.inf
-) -> tuple[Array, Array]:
+def zoomed(heights_at: Callable[[Nodes], Nodes], marks: Array, d: float = jnp.inf) -> Span:
     """`grid`, from the values of x that mark the scales of a problem, and its features."""
 
     def zoom(state: PyTree) -> PyTree:
-        count, low, high, _ = state
+        count, span, _ = state
         # Wide peaks can be found with half the nodes, but that grid is never the last.
         scouting = (count == 0) & (d <= GRID.few_features)
-        x = _nodes(low, high, d, jnp.where(scouting, 2 * GRID.spacing, GRID.spacing))
+        x = nodes_of(span, d, jnp.where(scouting, 2 * GRID.spacing, GRID.spacing))
         step = x[1] - x[0]
         heights = heights_at(x)
         kept = heights > heights.max() - GRID.depth
-        first, last = x.min(where=kept, initial=high) - step, x.max(where=kept, initial=low) + step
-        coarse = scouting | (last - first < (high - low) / 2)
-        return count + 1, jnp.where(coarse, first, low), jnp.where(coarse, last, high), coarse
+        first, last = x.min(where=kept, initial=x[-1]), x.max(where=kept, initial=x[0])
+        before = lax.cummax(jnp.where(kept, x, first))[:-1]
+        valleys = jnp.where(kept[1:], x[1:] - before, 0)
+        gap = jnp.maximum(valleys.max() - 2 * step, 0)
+        inner = Span(first - step, last + step - gap, before[valleys.argmax()] + step, gap)
+        share = jnp.where(step > GRID.spacing, GRID.coarse_share, 0.5)
+        coarse = scouting | (inner.high - inner.low < share * (span.high - span.low))
+        return count + 1, Span(*jnp.where(coarse, jnp.stack(inner), jnp.stack(span))), coarse
 
-    start = 0, marks.min() - GRID.margin, marks.max() + GRID.margin, True
-    return lax.while_loop(lambda s: s[3] & (s[0] < GRID.max_zooms), zoom, start)[1:3]
+    low, high = marks.min() - GRID.margin, marks.max() + GRID.margin
+    start = 0, Span(low, high, high, jnp.zeros_like(high)), True
+    return lax.while_loop(lambda s: s[2] & (s[0] < GRID.max_zooms), zoom, start)[1]
 
 
 def model(
@@ -204,8 +222,8 @@ class Weighed(NamedTuple):
     dof: Float[Array, ""]
 
 
-def on_grid(task: Task, m: Model, reduced: Reduced, low: Array, high: Array) -> Weighed:
-    x = _nodes(low, high, reduced.A.shape[1])
+def on_grid(task: Task, m: Model, reduced: Reduced, span: Span) -> Weighed:
+    x = nodes_of(span, reduced.A.shape[1])
     weights, noises, dof = _weights(task, m, x, *_fits(reduced, x))
     gains = jnp.exp(x)[:, None] / (1 + jnp.exp(x)[:, None] * reduced.spectrum)
     apart = _root(integrated.deflation(dof) * weights)[:, None] * (gains - weights @ gains)
@@ -227,8 +245,8 @@ def _integrate(
     m, reduced, floor = model(reduced._replace(n=n), given.sigma, given.noise_dof)
     x_unit, y_unit = reduced.x_unit[0], reduced.y_unit
 
-    low, high = grid(task, m, reduced)
-    x, weights, noises, gains, apart, central, dof = on_grid(task, m, reduced, low, high)
+    span = grid(task, m, reduced)
+    x, weights, noises, gains, apart, central, dof = on_grid(task, m, reduced, span)
     ratios, noise = jnp.exp(x), noises.sum()
     gain, variance, within = weights @ gains, noises @ ratios, noises @ gains
     precision = (noises * ratios) @ gains / (variance * within)  # of each row
@@ -245,15 +263,15 @@ def _integrate(
     if task.marginal:
         plain = plain._replace(log_evidence=plain.log_evidence + _gain(task, m, reduced, x))
     # Remote nodes can be far worse conditioned than the fit at the maximum, which has the status.
-    squares = jnp.where(flat, 0, (integrated.regression(data, given).A ** 2).sum(0)) / y_unit**2
-    variances = jnp.minimum(triangular.variances(form.R), variance / m.scale**2)
-    condition = squares @ variances / noise
+    squares = (integrated.regression(data, given).A ** 2).sum(0)
+    condition = squares @ triangular.variances(form.R) / (noise * y_unit**2)
     accurate = reduced.resolved & (condition <= accuracy.limits(dtype, d).mixture_condition)
     ratio = central / x_unit**2
     mixture = Mixture(mean, R, noise * y_unit**2, dof, ratio)
     post = integrated.of_mixture(mixture, given, n, y_unit**2, plain, accurate, dtype)
     shift = 2 * jnp.log(x_unit)
-    return post, _Held(low - shift, high - shift, jnp.log(floor * y_unit**2), reduced.rank)
+    span = Span(span.low - shift, span.high - shift, span.cut - shift, span.gap)
+    return post, _Held(span, jnp.log(floor * y_unit**2), reduced.rank)
 
 
 def _prior_dof(dof: Float[Array, ""] | None) -> Float[Array, ""]:
@@ -292,7 +310,7 @@ def _resume(
         root = triangular.solve(R, jnp.eye(len(R)), transposed=True) / sigma
         return u[:, 0], root, log_det, rss[0] * sigma**2 + jnp.exp(saved.log_floor)
 
-    x = _nodes(saved.low, saved.high, len(flat))
+    x = nodes_of(saved.span, len(flat))
     means, roots, log_det, rss = jax.vmap(fit)(x)
     weights, noises, dof = _weights(task, m, x, log_det, rss)
     mean, noise = weights @ means, noises.sum()
@@ -314,7 +332,8 @@ def _declare(
 ) -> tuple[Posterior, _Held]:
     d, prior = sizes(data).d, given.prior
     post = integrated.stored_type(d, prior._scale.shape, prior._root is not None, dtype)
-    return post, _Held(*[pair_type((), dtype)] * 4)
+    number = pair_type((), dtype)
+    return post, _Held(Span(*[number] * 4), number, number)
 
 
 def constants(task: Task) -> dict[str, float]:

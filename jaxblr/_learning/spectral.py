@@ -26,7 +26,6 @@ from . import scale_mixture, single, spectral_output, spectrum
 from .learned import Learned, learned_type
 from .single import Task
 from .spectral_output import LEAST_SPREAD, SPREADS, Output, Shared
-from .spectrum import or_one
 
 
 class _Job(NamedTuple):
@@ -79,9 +78,8 @@ def _each_output(outputs: Outputs, largest: Float[Array, ""], job: _Job) -> _Lea
         accurate = (abs(mean).max(0) < limits.largest) & (
             mixture.multiple * largest < limits.largest
         )
-        reach = jnp.where(outputs.flat, 0, parts.reach) * (1 - top.repeats[:, None] / or_one(free))
         ratios = mixture.variances * (mixture.multiple / mixture.sigma) ** 2
-        accurate &= (reach.T * ratios).sum(0) <= limits.mixture_condition
+        accurate &= jnp.where(outputs.flat, 0, parts.reach) @ ratios <= limits.mixture_condition
         accurate &= accuracy.holds_variances(limits, mixture.variances)
         statuses = worst(fits.statuses, proper=mixture.dof > 0, accurate=accurate)
         magnitude = jnp.sqrt(targets.size) / lax.stop_gradient(mixture.sigma)
@@ -118,6 +116,12 @@ def _kernel(outputs: Outputs, _: Array, job: _Job) -> Kernel | None:
 _EACH_OUTPUT = Operation(_each_output, _declare, _kernel)
 
 
+def _log_width(dof: Float[Array, "*K"]) -> Float[Array, "*K"]:
+    """The log of a Student-t's 95% interval over a Gaussian's, to within 0.02."""
+    inverse = 1 / jnp.maximum(lax.stop_gradient(dof), 1)
+    return inverse * (1.21 + 0.67 * inverse)
+
+
 def _learn(data: Data, given: Settings, task: Task, integrate: bool, dtype: DTypeLike) -> Learned:
     given = _backend.cast(given, jnp.float64)
     outputs, design = spectral.posed(data, given, dtype)
@@ -147,7 +151,9 @@ def _learn(data: Data, given: Settings, task: Task, integrate: bool, dtype: DTyp
         dof = jnp.zeros(()) if task.learn_noise else outputs.noise_dof
         n = free + outputs.flat.sum()
         final = outputs._replace(multiples=each.central, sigma=each.noise, n=n, noise_dof=dof)
-        fits = fits._replace(rss=jnp.full_like(fits.rss, free))
+        # The others' scales shrink, so that the heavier tails leave their intervals as they were.
+        own = jnp.where(fits.statuses < Status.IMPROPER, fits.rss, free)
+        fits = fits._replace(rss=free * jnp.exp(2 * (_log_width(own) - _log_width(free))))
     post = spectral.assembled(final, design, fits, bases(final.multiples), each.spread)
     search = each.converged.all(), each.steps.max()
     return Learned(prior, each.sigma, given.noise_dof, post, post.log_evidence, *search)

@@ -16,6 +16,7 @@ from .._backend import Operation
 from .._base.pair import array_type
 from . import components, implicit, one_scale, scale_mixture, single, spectrum
 from .ascent import Point
+from .scale_mixture import Span
 from .single import Task
 from .spectrum import Reduced, or_one
 
@@ -65,13 +66,12 @@ _NO_MIXTURE = Mixture._make([None] * len(Mixture._fields))
 
 
 class _Held(NamedTuple):
-    """What the derivatives hold still. The last three are None unless there is a mixture."""
+    """What the derivatives hold still. The last two are None unless there is a mixture."""
 
     factors: Point
     free: Bool[Array, " P"]
     repeats: Float[Array, ""]
-    low: Float[Array, ""] | None
-    high: Float[Array, ""] | None
+    span: Span | None
     pivots: Int[Array, " Q"] | None
 
 
@@ -103,16 +103,14 @@ def _learn(
         )
     reduced = reduced._replace(n=reduced.n - repeats)
     factors, free, converged, steps = single.search_rows(reduced, output.sigma, task, True)
-    held = _Held(factors, free, repeats, None, None, None)
+    held = _Held(factors, free, repeats, None, None)
     top = _top(shared, output, held, converged, steps)
     if not integrate:
         return (top, _NO_MIXTURE), held
     model, reduced = scale_mixture.model(reduced, output.sigma, shared.noise_dof)[:2]
-    low, high = scale_mixture.grid(task, model, reduced)
-    mixture, pivots = _mixed(
-        shared, output, task, model, reduced, held._replace(low=low, high=high)
-    )
-    return (top, mixture), held._replace(low=low, high=high, pivots=pivots)
+    held = held._replace(span=scale_mixture.grid(task, model, reduced))
+    mixture, pivots = _mixed(shared, output, task, model, reduced, held)
+    return (top, mixture), held._replace(pivots=pivots)
 
 
 def _resume(
@@ -157,8 +155,8 @@ def _mixed(
     reduced: Reduced,
     held: _Held,
 ) -> tuple[Mixture, Int[Array, " Q"]]:
-    assert held.low is not None and held.high is not None
-    nodes = scale_mixture.on_grid(task, model, reduced, held.low, held.high)
+    assert held.span is not None
+    nodes = scale_mixture.on_grid(task, model, reduced, held.span)
     gain, within = nodes.weights @ nodes.gains, nodes.noises @ nodes.gains
     z = output.products * output.multiple / (reduced.x_unit[0] * reduced.y_unit)
     z = jnp.where(shared.flat, 0, z)
@@ -201,12 +199,12 @@ def _declare(shared: Shared, _: Output, task: Task, integrate: bool, stored: DTy
     array, d = partial(array_type, dtype=jnp.float64), shared.spectrum.shape[0]
     number = array(())
     top = Top(number, number, number, array((), dtype=bool), array((), dtype=jnp.int32))
-    held = _Held(array((2,)), array((2,), dtype=bool), number, None, None, None)
+    held = _Held(array((2,)), array((2,), dtype=bool), number, None, None)
     if not integrate:
         return (top, _NO_MIXTURE), held
     mixture = Mixture(array((d,)), array((d,)), array((SPREADS, d)), number, number, number)
     pivots = array((SPREADS,), dtype=jnp.int32)
-    return (top, mixture), held._replace(low=number, high=number, pivots=pivots)
+    return (top, mixture), held._replace(span=Span(*[number] * 4), pivots=pivots)
 
 
 def _chunk(room: int, shared: Shared, *_: object, **__: object) -> int:

@@ -21,7 +21,6 @@ from .._model.summary import Data, Observations, sizes
 NOISE_FLOOR = 1e-8
 _LEAST_COLUMN = 1e-60  # of the largest. The squares of smaller ones would underflow
 GAP = 1e-3  # rows this far below all the others are what rounding left of nothing
-_CANCELLED_SHARE = 2.0**-7  # of the rank's tolerance, for terms that only our own arithmetic rounds
 _SPARE_SHARE = 0.1  # so few spare rows, next to the rank, prove no exact fit
 
 
@@ -36,7 +35,6 @@ def thresholds(d: int, dtype: DTypeLike) -> dict[str, float]:
         **rotation.CONSTANTS,
         "noise_floor": NOISE_FLOOR,
         "least_column": _LEAST_COLUMN,
-        "cancelled_share": _CANCELLED_SHARE,
         "gap": GAP,
         "spare_share": _SPARE_SHARE,
     }
@@ -81,8 +79,9 @@ def reduce(
 
     rows, flat_rows = without(flat, jnp.column_stack([A, z]))
     left = total(rows[:, :d] ** 2, 0) ** 0.5
-    norms = jnp.maximum(norms, _CANCELLED_SHARE * _cancelled(flat_rows[:, :d], norms))
-    left = jnp.where(~flat & (left > RANK_TOLERANCE * norms), left, 0)
+    # If the flat weights take every row, they leave only rounding, which collinear ones magnify.
+    n = source.n - flat.sum()
+    left = jnp.where(~flat & (left > jnp.where(n > 0, RANK_TOLERANCE, GAP**2) * norms), left, 0)
     x_unit = or_one(jnp.where(left > 0, left, left.max()) if each_column else left.max()[None])
     y_unit = or_one(size) ** 0.5
     useful = left > _LEAST_COLUMN * x_unit
@@ -90,15 +89,8 @@ def reduce(
     rows, resolved = rotation.orthogonalise(rows, jnp.where(useful, norms / x_unit, 0))
 
     A, z, spectrum = rows[:, :d], rows[:, d], total(rows[:, :d] ** 2)
-    rss, n = rss / y_unit**2 + total(jnp.where(spectrum > 0, 0, z * z)), source.n - flat.sum()
+    rss = rss / y_unit**2 + total(jnp.where(spectrum > 0, 0, z * z))
     return of_rows(A, spectrum, z, rss, n, dof, x_unit, y_unit, resolved), flat_rows
-
-
-def _cancelled(flat_rows: Float[Array, "D D"], norms: Float[Array, " D"]) -> Float[Array, " D"]:
-    """The largest term that `without` took from each column. Collinear flat ones make it huge."""
-    pivots = flat_rows.diagonal()
-    growth = jnp.where(pivots > 0, norms / or_one(pivots), 0)
-    return (growth[:, None] * abs(flat_rows)).max(0)
 
 
 def of_rows(
@@ -143,7 +135,7 @@ def repeats(reduced: Reduced, tolerance: float, hidden_columns: int = 0) -> Floa
 
     left = reduced.rss + total(jnp.where(faint, squares, 0))
     # The rounding of y, and of X times the weights. A weak direction lies mostly along the short
-    # columns, whose rounding is as small. Its own z may be mere noise, so the rest must be far less.
+    # columns, whose rounding is as small. Its z may be mere noise, so rss must be far less.
     lengths = total(reduced.A**2, 0)
     typical = (lengths > 0).sum() / or_one(total(jnp.where(lengths > 0, 1 / or_one(lengths), 0)))
     shares = jnp.minimum(tolerance**2 * typical / or_one(e), gap)

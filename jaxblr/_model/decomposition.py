@@ -95,7 +95,7 @@ def _decompose(R: Array, basis: Basis, gap: float) -> tuple[Decomposition, _Save
 
 
 def _orthonormal(form: householder.Triangle) -> householder.Triangle:
-    """The same z'R, with orthonormal rows of z. A pivot that is only rounding leaves its row short."""
+    """The same z'R, with orthonormal rows of z. A pivot of mere rounding leaves its row short."""
     order = jnp.argsort(~triangular.determined(form.R), stable=True)
     Q, T = jnp.linalg.qr(form.z[order].T)
     signs, unsorted = jnp.where(T.diagonal() < 0, -1, 1)[:, None], jnp.argsort(order)

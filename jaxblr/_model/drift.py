@@ -128,10 +128,13 @@ def _widened(
     state = post._state
     R = triangular.unpack(state.factor.reshape(-1, *state.factor.shape[-2:]))
     U = jax.vmap(widening)(R)
-    factor = triangular.pack(jax.vmap(triangular.solve)(U, R)).reshape(state.factor.shape)
+    wider = jax.vmap(triangular.solve)(U, R)
+    factor = triangular.pack(wider).reshape(state.factor.shape)
     offset = state.offset - jnp.log(jnp.linalg.diagonal(U)).sum(1)
     cancelled = margin * jnp.linalg.norm(lax.stop_gradient(U), axis=(1, 2))
     cancelled = jnp.where(jax.vmap(triangular.determined)(R).all(1), cancelled, cancelled**2)
+    if margin:
+        cancelled += margin * jax.vmap(_hidden)(*lax.stop_gradient((R, U, wider)))
     magnitude = jnp.hypot(lax.stop_gradient(state.magnitude), cancelled)
     state = state._replace(
         factor=factor, mean=state.mean + shift, offset=offset, magnitude=magnitude
@@ -145,6 +148,17 @@ def _widened(
         status=statuses.max(),
         _statuses=statuses if len(statuses) > 1 else None,
     )
+
+
+def _hidden(R: Array, U: Array, wider: Array) -> Float[Array, ""]:
+    """The condition number of R, if rounding has spoilt it and a large step would hide that.
+
+    Later updates judge a posterior afresh, and would see only the wider factor.
+    """
+    pivots = jnp.where(triangular.determined(wider), wider.diagonal(), jnp.inf)
+    condition = jnp.linalg.norm(R / pivots)
+    large = (U * U).sum() > len(U) + accuracy.MODEST_STEP
+    return jnp.where(large & (condition * accuracy.RANK_TOLERANCE > 1), condition, 0)
 
 
 def _declare(post: Posterior, _: object, dtype: DTypeLike) -> Posterior:

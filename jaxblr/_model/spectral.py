@@ -247,7 +247,9 @@ def fits(outputs: Outputs, targets: Along, limits: accuracy.Limits, has_root: bo
     how = accuracy.Sensitivity(parts.reach[:, None] * gains, magnitude, extent)
     fit = accuracy.Outcome(mean, rss, student.noise_ratio(rss, free, dof), evidence, n)
     accurate = accuracy.within_tolerances(limits, how, fit, outputs.error) & parts.resolved
-    accurate &= accuracy.storable(limits, how, fit) & accuracy.holds_variances(limits, 1 / precision)
+    accurate &= accuracy.storable(limits, how, fit) & accuracy.holds_variances(
+        limits, 1 / precision
+    )
     if has_root:
         accurate &= accuracy.root_suffices(limits, fit)
     valid &= outputs.valid_prior

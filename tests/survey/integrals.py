@@ -95,13 +95,14 @@ def judge(hyperprior, found, X, y, weights, mean, scale, sigma):
             rows, units, terms, density, sigma and float(sigma), queries, mean[judged], parts
         )
         own = SimpleNamespace(mean=found.mean[judged], scale=found.scale[judged], dof=found.dof)
-        exact = sigma is None and truth.noise * np.sqrt(rows.n) < 1e-12 * size
-        return fits if exact else quadrature.agrees(own, truth)
+        # With a spare row and no residual the integral diverges, if only beyond the grid.
+        left = min(truth.noise * np.sqrt(rows.n), abs(e[-1]) if rows.n > len(proper) else np.inf)
+        return fits if sigma is None and left < 1e-12 * size else quadrature.agrees(own, truth)
 
     # What is new in a column is a share of all of it, and not of what the flat ones leave.
     whole = rows.R[f:, f:-1] / np.where(sizes, sizes, 1)
     ranks = (np.linalg.matrix_rank(whole, t) if A.any() else 0 for t in quadrature.DEPENDENT[:3])
-    return any(map(agrees, {rows.n > rank for rank in ranks}))
+    return any(map(agrees, {rows.n > r for r in ranks}))
 
 
 def read(post):

@@ -101,8 +101,12 @@ def errors(found, truth):
         )
         half = special.stdtrit(np.minimum(found.dof, 1e9), 0.975) * found.scale.astype(float)
         error = found.mean.astype(float) - truth.offset - mean
+        # Rounding may have moved the interval off the bulk, where a remote peak leaves no mean.
+        bulk = np.quantile(truth.means, 0.5, 0, weights=truth.weights, method="inverted_cdf")
+        off = found.mean.astype(float) - truth.offset - bulk
+        off -= np.clip(off, *np.multiply.outer([-4, 4], np.spacing(abs(found.mean))))
+        held = below(bulk + off + half) - below(bulk + off - half)
         centre = mean + error - np.clip(error, -slack, slack)
-        held = below(centre + half) - below(centre - half)
         shift = np.where(centre == mean, 0, abs(centre - mean) / sd)
         return shift, np.where(found.scale == scale, 0, found.scale / scale - 1), held
 

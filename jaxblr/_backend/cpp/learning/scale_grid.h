@@ -11,7 +11,7 @@ struct GridConstants {
   const Call& call;
   ReductionConstants reduction{call};
   double CONSTANT(nodes), CONSTANT(spacing), CONSTANT(few_features), CONSTANT(depth),
-      CONSTANT(margin), CONSTANT(max_zooms), CONSTANT(tail);
+      CONSTANT(margin), CONSTANT(max_zooms), CONSTANT(coarse_share), CONSTANT(tail);
   bool CONSTANT(learn_scale), CONSTANT(learn_noise), CONSTANT(marginal);
 };
 
@@ -38,6 +38,8 @@ class ScaleGrid {
   Index nodes() const { return nodes_; }
   V low() const { return low_; }
   V high() const { return high_; }
+  V cut() const { return cut_; }
+  V gap() const { return gap_; }
 
   // The repeats must have been taken off the rows. The noise and the scale are as given.
   void operator()(V sigma, V prior_dof, V scale) {
@@ -97,7 +99,13 @@ class ScaleGrid {
 
   V step() const { return (high_ - low_) / steps_; }
 
-  // `_nodes`. The lanes all take as many as any of them needs.
+  // Where a node lies, for the given `step`.
+  V place(Index g, V spacing) const {
+    const V x = low_ + double(g) * spacing;
+    return x > cut_ ? x + gap_ : x;
+  }
+
+  // `nodes_of`. The lanes all take as many as any of them needs.
   void count_nodes(double spacing) {
     const double fewest = reduced_.d <= c_.few_features ? c_.nodes / 2 : c_.nodes;
     nodes_ = 0;
@@ -113,9 +121,11 @@ class ScaleGrid {
   void evaluate(Index first, Index last) {
     if (first == last) return;
     const V spacing = step(), growth = exp(spacing), inverse = 1 / centre_, origin = log(centre_);
-    V ratio = exp(low_ + double(first) * spacing), top = top_;
+    const V jump = any(gap_ > 0) ? exp(gap_) : splat<V>(1);
+    V even = exp(low_ + double(first) * spacing), top = top_;
     // In one loop, the processor would wait for each node's logarithms before it began the next.
-    for (Index g = first; g < last; g++, ratio *= growth) {
+    for (Index g = first; g < last; g++, even *= growth) {
+      const V ratio = low_ + double(g) * spacing > cut_ ? even * jump : even;
       const V once = 1 + ratio * inverse;
       const Misfit<V> here =
           fit(ratio, has_hyperprior_ ? (flat_tail_ ? once : once * once) : V{} + 1);
@@ -124,7 +134,7 @@ class ScaleGrid {
       noises_[g] = here.squares;
     }
     for (Index g = first; g < last; g++) {
-      const V x = low_ + double(g) * spacing;
+      const V x = place(g, spacing);
       const Node here = node(x, ratios_[g], {heights_[g], noises_[g]});
       noises_[g] = here.noise;
       const V height = here.height + (has_hyperprior_ ? (x - origin) / 2 : V{});
@@ -170,26 +180,34 @@ class ScaleGrid {
       mark(scale_ * scale_ * n / (reduced_.rss + reduced_.explained()));
     }
     low_ = log(lowest) - c_.margin;
-    high_ = log(highest) + c_.margin;
+    cut_ = high_ = log(highest) + c_.margin;
+    gap_ = V{};
     for (Index zooms = 0;; zooms++) {
       const bool scouting = zooms == 0 && reduced_.d <= c_.few_features;
       count_nodes(c_.spacing * (1 + scouting));
       const auto [begin, end] = evaluate_high_ground(zooms == 0 && c_.learn_scale);
-      V first = splat<V>(nodes_), last = splat<V>(-1);
+      const V spacing = step();
+      V first = splat<V>(kInf), last = first, valley{}, before{};
       for (Index g = begin; g < end; g++) {
         const Mask<V> kept = heights_[g] > top_ - c_.depth;
-        first = kept ? smaller(first, splat<V>(g - 1)) : first;
-        last = kept ? splat<V>(g + 1) : last;
+        const V x = place(g, spacing);
+        const Mask<V> wider = kept & (x - last > valley);
+        before = wider ? last : before;
+        valley = wider ? x - last : valley;
+        first = kept ? smaller(first, x) : first;
+        last = kept ? x : last;
       }
-      const Mask<V> coarse =
-          (last > first) & (2 * (last - first) < (scouting ? V{} + kInf : steps_));
+      const V gap = larger(valley - 2 * spacing, V{}), width = last - first + 2 * spacing - gap;
+      const V share = spacing > c_.spacing ? splat<V>(c_.coarse_share) : splat<V>(0.5);
+      const Mask<V> coarse = width < (scouting ? V{} + kInf : share * (high_ - low_));
       if (!scouting && (!any(coarse) || zooms >= c_.max_zooms)) {
         evaluate(0, begin);
         return evaluate(end, nodes_);
       }
-      const V spacing = step();
-      high_ = coarse ? low_ + last * spacing : high_;
-      low_ = coarse ? low_ + first * spacing : low_;
+      low_ = coarse ? first - spacing : low_;
+      high_ = coarse ? low_ + width : high_;
+      cut_ = coarse ? before + spacing : cut_;
+      gap_ = coarse ? gap : gap_;
     }
   }
 
@@ -199,7 +217,7 @@ class ScaleGrid {
       const Mask<V> as_scale = (reduced_.n <= 2) & !has_hyperprior_;
       top_ = splat<V>(-kInf);
       for (Index g = 0; g < nodes_; g++)
-        top_ = larger(heights_[g] += as_scale ? double(g) * step() : V{}, top_);
+        top_ = larger(heights_[g] += as_scale ? place(g, step()) : V{}, top_);
     }
     V total{};
     for (Index g = 0; g < nodes_; g++) total += weights_[g] = exp(heights_[g] - top_);
@@ -278,7 +296,7 @@ class ScaleGrid {
   Index nodes_ = 0;
   Vector<V> ratios_, heights_, weights_, noises_;
   V sigma_{}, dof_{}, scale_{}, signal_{}, centre_{};  // `centre_` is a ratio, and not its log
-  V low_{}, high_{}, steps_{}, top_{};
+  V low_{}, high_{}, cut_{}, gap_{}, steps_{}, top_{};
   Mask<V> has_hyperprior_{}, flat_tail_{};
 };
 

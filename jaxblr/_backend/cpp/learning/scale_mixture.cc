@@ -11,7 +11,7 @@ struct ScaleArguments {
   GridConstants constants;
   IntegralFields fields;
   struct Saved {
-    Field low, high, log_floor, rank;
+    Field low, high, cut, gap, log_floor, rank;
   } saved;
 
   explicit ScaleArguments(const Call& call)
@@ -35,7 +35,8 @@ class ScaleMixture {
         mixture_(a.fields, a.constants.reduction.limits, *reduced_, most_rows_,
                  std::min(most_rows_, grid_.apart.rows)),
         spread_(most_rows_, 0),
-        reflector_(most_rows_) {}
+        reflector_(most_rows_),
+        probed_(reduced_->d, 0) {}
 
   void operator()(const Members<V>& members) {
     Reduction<V>& reduced = *reduced_;
@@ -48,13 +49,16 @@ class ScaleMixture {
     const V prior_dof = given.noise_dof ? members.read(given.noise_dof) : splat<V>(kInf);
     grid_(members.read(given.sigma) / reduced.y_unit, prior_dof, scale);
     mix(scale);
-    const Mask<V> accurate = reduced.resolved & well_conditioned();
+    const double most = a_.constants.reduction.limits.mixture_condition;
+    const Mask<V> accurate = reduced.resolved & (condition() <= most);
     mixture_.write(members, grid_.noise, grid_.dof, repeats, accurate, grid_.evidence_gain);
 
     if (!a_.saved.low) return;
     const V shift = 2 * log(reduced.x_unit[0]);
     members.write(a_.saved.low, grid_.low() - shift);
     members.write(a_.saved.high, grid_.high() - shift);
+    members.write(a_.saved.cut, grid_.cut() - shift);
+    members.write(a_.saved.gap, grid_.gap());
     members.write(a_.saved.log_floor, log(grid_.floor * reduced.y_unit * reduced.y_unit));
     members.write(a_.saved.rank, reduced.rank);
   }
@@ -79,25 +83,16 @@ class ScaleMixture {
     mixture_.add_rows(count);
   }
 
-  // The end of `_integrate`. No variance exceeds the prior's, which settles most problems.
-  Mask<V> well_conditioned() {
+  // As in `_integrate`, before the spread of the nodes' means widens the triangle.
+  V condition() {
     const Reduction<V>& reduced = *reduced_;
-    const Index d = reduced.d;
-    const double most = a_.constants.reduction.limits.mixture_condition;
-    const V scale = reduced.x_unit[0] / reduced.y_unit, prior = grid_.variance / (scale * scale);
-    const auto condition = [&](auto variance) {
-      V total{};
-      for (Index j = 0; j < d; j++)
-        total += reduced.T.flat(j) ? V{} : reduced.lengths[j] * reduced.lengths[j] * variance(j);
-      return total / (grid_.noise * reduced.y_unit * reduced.y_unit);
-    };
-    const Mask<V> clear = condition([&](Index) { return prior; }) <= most;
-    if (!any(!clear)) return clear;
     Triangle<V>& form = mixture_.form;
-    BackSubstitution<V> solved(d, 0);
-    invert_diagonal(form.top, d, form.reciprocals.data());
-    solved(form, d, 0);
-    return condition([&](Index j) { return smaller(solved.variances[j], prior); }) <= most;
+    invert_diagonal(form.top, reduced.d, form.reciprocals.data());
+    probed_(form, reduced.d, 0);
+    V total{};
+    for (Index j = 0; j < reduced.d; j++)
+      total += reduced.lengths[j] * reduced.lengths[j] * probed_.variances[j];
+    return total / (grid_.noise * reduced.y_unit * reduced.y_unit);
   }
 
   // Replace the nodes' rows `apart` by a few with the same products. Returns how many.
@@ -118,6 +113,7 @@ class ScaleMixture {
   Mixture<V> mixture_;
   Triangle<V> spread_;
   Reflector<V> reflector_;
+  BackSubstitution<V> probed_;
 };
 
 }  // namespace

@@ -122,7 +122,7 @@ class SpectralLearning {
     const Vec y_unit = reduced_->y_unit, per_y = unit / y_unit;
     const Vec variance = grid_.noise * share * grid_.central, per_sd = 1 / sqrt(variance);
     const Limits& limits = a_.grid.reduction.limits;
-    const Vec per_noise = unit * unit / grid_.noise;
+    const Vec per_noise = unit * unit / (grid_.noise * share);
     Mask<Vec> accurate = yes<Vec>();
     Vec condition{};
     for (Index i = 0; i < d_; i++) {

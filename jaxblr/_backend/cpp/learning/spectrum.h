@@ -45,7 +45,7 @@ struct ReductionConstants {
   const Call& call;
   Limits limits{call};
   RotationConstants rotation{call};
-  double CONSTANT(noise_floor), CONSTANT(least_column), CONSTANT(cancelled_share), CONSTANT(gap), CONSTANT(spare_share);
+  double CONSTANT(noise_floor), CONSTANT(least_column), CONSTANT(gap), CONSTANT(spare_share);
 
   bool few_rows(const Data& data) const { return data.total_rows() <= rotation.max_jacobi_rows; }
 };
@@ -58,7 +58,7 @@ class Spectrum {
   Index count = 0;              // of the rows that exist
   Vector<V> spectrum, squares;  // `squares` are those of z, and 0 where the spectrum is
   V n{}, rss{}, floor{}, y_unit{}, rank{};
-  V columns{};  // how many of those of A are not 0
+  V columns{};    // how many of those of A are not 0
   V shortness{};  // the sum of the inverses of their squares
 
   Spectrum(const ReductionConstants& constants, Index d, Index rows)
@@ -219,11 +219,10 @@ class Reduction : public Spectrum<V> {
       size += x[d] * x[d];
     }
     add_squares<V>(count, 0, rows.columns, rows, norms_.data());
-    for (Index j = 0; j < d; j++) norms_[j] = lengths[j] = sqrt(norms_[j]);
     y_unit = sqrt(or_one(larger(size, norms_[z]) + rss));
   }
 
-  // `spectrum.without` and `_cancelled`, for one column.
+  // `spectrum.without`, for one column.
   void project_out(Index j, Mask<V> flat) {
     if (flat_count == std::ssize(flat_rows)) flat_rows.emplace_back(rows.columns);
     Vector<V>& taken = flat_rows[flat_count++];
@@ -233,19 +232,20 @@ class Reduction : public Spectrum<V> {
     const V inverse = flat ? 1 / or_one(dots[j]) : V{};
     for (Index i = 0; i < count; i++)
       add_multiple(-rows[i][j] * inverse, dots, 0, rows.columns, rows[i]);
-    const V growth = constants_.cancelled_share * lengths[j] * inverse;
-    for (Index c = 0; c < d; c++) norms_[c] = larger(norms_[c], growth * abs(dots[c]));
     scale_row(dots, 0, rows.columns, sqrt(inverse));
   }
 
   // Drop the columns of which only rounding error is left, and bring A and z near 1.
   void rescale() {
     V *left = left_.data(), largest{};
+    const double gap = constants_.gap * constants_.gap;
+    const V least = n > 0 ? splat<V>(constants_.limits.rank_tolerance) : splat<V>(gap);
     left_.clear();
     add_squares<V>(count, 0, d, rows, left);
     for (Index j = 0; j < d; j++) {
       left[j] = sqrt(left[j]);
-      const Mask<V> real = left[j] > constants_.limits.rank_tolerance * norms_[j];
+      norms_[j] = lengths[j] = sqrt(norms_[j]);
+      const Mask<V> real = left[j] > least * norms_[j];
       left[j] = (real & !T.flat(j)) ? left[j] : V{};
       largest = larger(largest, left[j]);
     }

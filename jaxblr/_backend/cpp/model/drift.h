@@ -70,7 +70,8 @@ class Step {
   }
 
   // Overwrite [R z] with U⁻¹[R z], and return log det U. The step's variance is times `steps`.
-  V widen(Matrix<V>& R, Index columns, V steps = splat<V>(1)) {
+  // R is `whole` if it is a posterior's factor, and not only that of some rows.
+  V widen(Matrix<V>& R, Index columns, V steps, bool whole = false) {
     if (!diagonal_) {
       C_.clear();
       add_plain_product<V>(d_, d_, d_, R, B_, C_);
@@ -114,7 +115,13 @@ class Step {
       reflector_.absorb(U_, rows_, d_, 0);
       invert_diagonal(U_.top, d_, U_.reciprocals.data());
     }
+    const Mask<V> large = whole ? squares > double(d_) + constants_.modest_step : Mask<V>{};
+    if (any(large)) {
+      norms_.clear();
+      add_squares<V>(d_, 0, d_, R, norms_.data());
+    }
     solve_transposed<V>(U_.top, U_.reciprocals.data(), d_, reversed, columns);
+    if (any(large)) cancelled += large ? constants_.margin * hidden(R) : V{};
     LogSum<V> log_det;
     for (Index i = 0; i < d_; i++) log_det.add(U_.top[i][i]);
     return log_det.value();
@@ -132,6 +139,14 @@ class Step {
   }
 
  private:
+  // `_hidden`, from the wider factor and the earlier one's `norms_`.
+  V hidden(const Matrix<V>& R) const {
+    V squares{};
+    for (Index j = 0; j < d_; j++) squares += R[j][j] != 0 ? norms_[j] / (R[j][j] * R[j][j]) : V{};
+    const V condition = sqrt(squares);
+    return condition * constants_.rank_tolerance > 1 ? condition : V{};
+  }
+
   // Overwrite B with the least-squares solution of C x = B, which must leave no residual.
   void solve_for_basis() {
     const Index width = d_ + k_;
@@ -192,7 +207,7 @@ class Drift {
     for (Index f = 0; f < in.sigma.size; f++) {
       R_.clear();  // its zeros may have become NaN
       packed_.read(members, in.factor, f, R_);
-      const V log_det = a_.factor ? discount(factor) : step_.widen(R_, d_);
+      const V log_det = a_.factor ? discount(factor) : step_.widen(R_, d_, splat<V>(1), true);
       const V cancelled = step_.cancelled;
       const Mask<V> accurate = !(cancelled > a_.constants.most_cancelled);
       status = worst(status, valid, yes<V>(), accurate);

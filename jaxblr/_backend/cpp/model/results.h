@@ -96,7 +96,8 @@ struct Limits {
       CONSTANT(cholesky_error), CONSTANT(cholesky_condition), CONSTANT(cholesky_rss),
       CONSTANT(cholesky_rss_share), CONSTANT(variance_error), CONSTANT(mean_error),
       CONSTANT(evidence_error), CONSTANT(evidence_share), CONSTANT(rank_tolerance),
-      CONSTANT(pair_error), CONSTANT(longest_sum), CONSTANT(most_misfit), CONSTANT(least_variance), CONSTANT(mixture_condition);
+      CONSTANT(pair_error), CONSTANT(longest_sum), CONSTANT(most_misfit), CONSTANT(least_variance),
+      CONSTANT(mixture_condition);
 
   // See `accuracy.holds_variances`.
   template <class V>
