@@ -41,6 +41,7 @@ class _Grid(NamedTuple):
     margin: float = 24  # the first grid reaches this far beyond every scale of the problem
     max_zooms: int = 8
     coarse_share: float = 0.8  # nodes beyond that spacing zoom in if less than this share is kept
+    least_residual: float = 1e-15  # as a share of y: the rounding of the rotated rows
     tail: float = 0.025  # the probability of the noisiest nodes: see `capped`
 
 
@@ -200,13 +201,19 @@ def zoomed(heights_at: Callable[[Nodes], Nodes], marks: Array, d: float = jnp.in
 
 
 def model(
-    reduced: Reduced, sigma: Float[Array, ""], dof: Float[Array, ""] | None
+    reduced: Reduced, condition: Float[Array, ""], sigma: Float[Array, ""], dof: Array | None
 ) -> tuple[Model, Reduced, Float[Array, ""]]:
-    """For rows without their repeats: the model, the rows with a floor added to rss, and that."""
+    """For rows without their repeats: the model, the rows with a floor added to rss, and that.
+
+    `condition` is the squared condition number of the columns, each scaled to the length 1. It
+    shows a dependence among long columns whose rounding hides in the row of a short one.
+    """
+    square = ((reduced.A != 0).any(0).sum() == reduced.rank) & (reduced.n == reduced.rank)
+    rank = reduced.rank - (square & (reduced.rank > 1) & (condition * RANK_TOLERANCE**2 > 1))
     exact = (reduced.rss == 0) & (reduced.n > reduced.rank)
-    floor = jnp.where(exact, reduced.n * NOISE_FLOOR**2, RANK_TOLERANCE**2)
+    floor = jnp.where(exact, reduced.n * NOISE_FLOOR**2, GRID.least_residual**2)
     held = sigma / reduced.y_unit, _prior_dof(dof), reduced.x_unit[0] / reduced.y_unit
-    m = Model(reduced.n, reduced.rank, or_one(reduced.spectrum.sum()), *held)
+    m = Model(reduced.n, rank, or_one(reduced.spectrum.sum()), *held)
     return m, reduced._replace(rss=reduced.rss + floor), floor
 
 
@@ -242,8 +249,10 @@ def _integrate(
     given, plain = _backend.cast((given, plain), jnp.float64)
     reduced, flat_rows = spectrum.reduce(observations(data), given.prior, None, False)
     n, z, d = reduced.n - plain.repeats, reduced.z, len(flat_rows)
-    m, reduced, floor = model(reduced._replace(n=n), given.sigma, given.noise_dof)
     x_unit, y_unit = reduced.x_unit[0], reduced.y_unit
+    squares = (integrated.regression(data, given).A ** 2).sum(0)
+    of_rows = ((reduced.A / or_one(reduced.spectrum)[:, None]) ** 2 @ squares).sum() / x_unit**2
+    m, reduced, floor = model(reduced._replace(n=n), of_rows, given.sigma, given.noise_dof)
 
     span = grid(task, m, reduced)
     x, weights, noises, gains, apart, central, dof = on_grid(task, m, reduced, span)
@@ -263,7 +272,6 @@ def _integrate(
     if task.marginal:
         plain = plain._replace(log_evidence=plain.log_evidence + _gain(task, m, reduced, x))
     # Remote nodes can be far worse conditioned than the fit at the maximum, which has the status.
-    squares = (integrated.regression(data, given).A ** 2).sum(0)
     condition = squares @ triangular.variances(form.R) / (noise * y_unit**2)
     accurate = reduced.resolved & (condition <= accuracy.limits(dtype, d).mixture_condition)
     ratio = central / x_unit**2
@@ -271,7 +279,7 @@ def _integrate(
     post = integrated.of_mixture(mixture, given, n, y_unit**2, plain, accurate, dtype)
     shift = 2 * jnp.log(x_unit)
     span = Span(span.low - shift, span.high - shift, span.cut - shift, span.gap)
-    return post, _Held(span, jnp.log(floor * y_unit**2), reduced.rank)
+    return post, _Held(span, jnp.log(floor * y_unit**2), m.rank)
 
 
 def _prior_dof(dof: Float[Array, ""] | None) -> Float[Array, ""]:

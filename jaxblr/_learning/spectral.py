@@ -58,7 +58,8 @@ def _each_output(outputs: Outputs, largest: Float[Array, ""], job: _Job) -> _Lea
     """`largest` is the greatest finite scale of the basis."""
     (d, k), parts, targets = outputs.z.shape, outputs.decomposition, spectral.along(outputs)
     e, free = jnp.where(outputs.flat, 0, parts.spectrum), outputs.n - outputs.flat.sum()
-    shared = Shared(e, outputs.flat, parts.columns, free, outputs.noise_dof)
+    condition = lax.stop_gradient(jnp.where(e > 0, parts.reach / spectrum.or_one(e), 0).sum())
+    shared = Shared(e, outputs.flat, parts.columns, condition, free, outputs.noise_dof)
     usable = (outputs.sigma > 0) & (outputs.sigma < jnp.inf) & (outputs.multiples >= 0)
     given = (
         jnp.broadcast_to(jnp.where(usable, a, 1), k) for a in (outputs.multiples, outputs.sigma)

@@ -31,6 +31,7 @@ class Shared(NamedTuple):
     spectrum: Float[Array, " D"]  # 0 for the flat directions
     flat: Bool[Array, " D"]
     columns: Float[Array, " D"]  # the lengths of those of A, less their flat parts
+    condition: Float[Array, ""]  # see `scale_mixture.model`
     n: Float[Array, ""]  # rows less flat weights
     noise_dof: Float[Array, ""] | None
 
@@ -107,7 +108,9 @@ def _learn(
     top = _top(shared, output, held, converged, steps)
     if not integrate:
         return (top, _NO_MIXTURE), held
-    model, reduced = scale_mixture.model(reduced, output.sigma, shared.noise_dof)[:2]
+    model, reduced = scale_mixture.model(reduced, shared.condition, output.sigma, shared.noise_dof)[
+        :2
+    ]
     held = held._replace(span=scale_mixture.grid(task, model, reduced))
     mixture, pivots = _mixed(shared, output, task, model, reduced, held)
     return (top, mixture), held._replace(pivots=pivots)
@@ -133,7 +136,9 @@ def _resume(
     if not integrate:
         return (top, _NO_MIXTURE), held
     reduced = rows((shared, output), held)
-    model, reduced = scale_mixture.model(reduced, output.sigma, shared.noise_dof)[:2]
+    model, reduced = scale_mixture.model(reduced, shared.condition, output.sigma, shared.noise_dof)[
+        :2
+    ]
     return (top, _mixed(shared, output, task, model, reduced, held)[0]), held
 
 

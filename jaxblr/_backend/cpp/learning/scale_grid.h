@@ -11,7 +11,8 @@ struct GridConstants {
   const Call& call;
   ReductionConstants reduction{call};
   double CONSTANT(nodes), CONSTANT(spacing), CONSTANT(few_features), CONSTANT(depth),
-      CONSTANT(margin), CONSTANT(max_zooms), CONSTANT(coarse_share), CONSTANT(tail);
+      CONSTANT(margin), CONSTANT(max_zooms), CONSTANT(coarse_share), CONSTANT(least_residual),
+      CONSTANT(tail);
   bool CONSTANT(learn_scale), CONSTANT(learn_noise), CONSTANT(marginal);
 };
 
@@ -36,13 +37,20 @@ class ScaleGrid {
         noises_(apart.rows) {}
 
   Index nodes() const { return nodes_; }
+  V rank() const { return rank_; }
   V low() const { return low_; }
   V high() const { return high_; }
   V cut() const { return cut_; }
   V gap() const { return gap_; }
 
   // The repeats must have been taken off the rows. The noise and the scale are as given.
-  void operator()(V sigma, V prior_dof, V scale) {
+  // `condition()` is asked for only if no row seems to be spare, since it matters only then.
+  void operator()(V sigma, V prior_dof, V scale, auto condition) {
+    const double tolerance = c_.reduction.limits.rank_tolerance;
+    Mask<V> dependent =
+        (reduced_.columns == reduced_.rank) & (reduced_.rank > 1) & (reduced_.n == reduced_.rank);
+    if (any(dependent)) dependent &= condition() * (tolerance * tolerance) > 1;
+    rank_ = reduced_.rank - count_if<V>(dependent);
     set_model(sigma, prior_dof, scale);
     find_grid();
     if (c_.marginal) evidence_gain = integrated_gain();
@@ -57,7 +65,7 @@ class ScaleGrid {
 
   // `model`.
   void set_model(V sigma, V prior_dof, V scale) {
-    const double least = c_.reduction.limits.rank_tolerance, noise_floor = c_.reduction.noise_floor;
+    const double least = c_.least_residual, noise_floor = c_.reduction.noise_floor;
     const Mask<V> exact = (reduced_.rss == 0) & (reduced_.n > reduced_.rank);
     floor = exact ? reduced_.n * noise_floor * noise_floor : splat<V>(least * least);
     reduced_.rss += floor;
@@ -68,8 +76,8 @@ class ScaleGrid {
     for (Index i = 0; i < reduced_.count; i++) signal_ += reduced_.spectrum[i];
     signal_ = or_one(signal_);
     centre_ = larger(reduced_.n, splat<V>(1)) / signal_;
-    has_hyperprior_ = c_.learn_scale ? yes<V>() : reduced_.n <= reduced_.rank;
-    flat_tail_ = c_.marginal ? Mask<V>{} : (reduced_.rank > 0) & (reduced_.n > reduced_.rank);
+    has_hyperprior_ = c_.learn_scale ? yes<V>() : reduced_.n <= rank_;
+    flat_tail_ = c_.marginal ? Mask<V>{} : (rank_ > 0) & (reduced_.n > rank_);
   }
 
   struct Node {
@@ -261,7 +269,7 @@ class ScaleGrid {
 
   // The rest of `on_grid`.
   void sum_gains() {
-    const V typical = signal_ / larger(reduced_.rank, splat<V>(1)), deflated = deflation(dof);
+    const V typical = signal_ / larger(rank_, splat<V>(1)), deflated = deflation(dof);
     V left{};
     noise = variance = central = V{};
     for (Index g = 0; g < nodes_; g++) {
@@ -296,7 +304,7 @@ class ScaleGrid {
   Index nodes_ = 0;
   Vector<V> ratios_, heights_, weights_, noises_;
   V sigma_{}, dof_{}, scale_{}, signal_{}, centre_{};  // `centre_` is a ratio, and not its log
-  V low_{}, high_{}, cut_{}, gap_{}, steps_{}, top_{};
+  V rank_{}, low_{}, high_{}, cut_{}, gap_{}, steps_{}, top_{};
   Mask<V> has_hyperprior_{}, flat_tail_{};
 };
 

@@ -47,7 +47,8 @@ class ScaleMixture {
     reduced.n -= repeats;
     const V scale = reduced.x_unit[0] / reduced.y_unit;
     const V prior_dof = given.noise_dof ? members.read(given.noise_dof) : splat<V>(kInf);
-    grid_(members.read(given.sigma) / reduced.y_unit, prior_dof, scale);
+    grid_(members.read(given.sigma) / reduced.y_unit, prior_dof, scale,
+          [&] { return condition_of_rows(); });
     mix(scale);
     const double most = a_.constants.reduction.limits.mixture_condition;
     const Mask<V> accurate = reduced.resolved & (condition() <= most);
@@ -60,7 +61,7 @@ class ScaleMixture {
     members.write(a_.saved.cut, grid_.cut() - shift);
     members.write(a_.saved.gap, grid_.gap());
     members.write(a_.saved.log_floor, log(grid_.floor * reduced.y_unit * reduced.y_unit));
-    members.write(a_.saved.rank, reduced.rank);
+    members.write(a_.saved.rank, grid_.rank());
   }
 
  private:
@@ -81,6 +82,20 @@ class ScaleMixture {
       for (Index s = 0; s < spreads; s++) row[d + 1 + s] = target * spread_.top[s][i];
     }
     mixture_.add_rows(count);
+  }
+
+  V condition_of_rows() const {
+    const Reduction<V>& reduced = *reduced_;
+    V total{};
+    for (Index i = 0; i < reduced.count; i++) {
+      const V inverse =
+          reduced.spectrum[i] > 0 ? 1 / (reduced.spectrum[i] * reduced.x_unit[0]) : V{};
+      for (Index j = 0; j < reduced.d; j++) {
+        const V term = reduced.rows[i][j] * inverse * reduced.lengths[j];
+        total += term * term;
+      }
+    }
+    return total;
   }
 
   // As in `_integrate`, before the spread of the nodes' means widens the triangle.

@@ -57,7 +57,7 @@ class SpectralLearning {
     usable &= (best * largest_ == 0) | ((best * largest_ > a_.tiny) & (best * largest_ < a_.huge));
     fit_.fit(lanes, best, best_sigma * nan_unless<Vec>(usable));
     if (a_.out.spread) {
-      grid_(noise, splat<Vec>(design_.noise_dof), scale);
+      grid_(noise, splat<Vec>(design_.noise_dof), scale, [&] { return splat<Vec>(condition_); });
       write_mixture(lanes, multiple / x_unit, share);
     } else {
       fit_.write_fit(lanes, a_.out.fits);
@@ -79,6 +79,7 @@ class SpectralLearning {
     for (Index j = 0; j < d_; j++) {
       const double length = member.read(a_.in.columns, j);
       longest_ = larger(longest_, length);
+      if (!design_.flat[j]) condition_ += design_.reach[j] * design_.inverses[j];
       reduced_->columns += double(length != 0);
       reduced_->shortness += length != 0 ? 1 / (length * length) : 0;
     }
@@ -209,7 +210,7 @@ class SpectralLearning {
   ScaleGrid<Vec> grid_;
   Matrix<Vec> spread_;
   Vector<Vec> z_, left_, weights_, column_;
-  double longest_ = 0, largest_ = 0;
+  double longest_ = 0, largest_ = 0, condition_ = 0;
 };
 
 }  // namespace
