@@ -251,7 +251,9 @@ def _integrate(
     n, z, d = reduced.n - plain.repeats, reduced.z, len(flat_rows)
     x_unit, y_unit = reduced.x_unit[0], reduced.y_unit
     squares = (integrated.regression(data, given).A ** 2).sum(0)
-    of_rows = ((reduced.A / or_one(reduced.spectrum)[:, None]) ** 2 @ squares).sum() / x_unit**2
+    e = or_one(reduced.spectrum)[:, None]
+    real = RANK_TOLERANCE**2 * e < reduced.A**2  # the other entries are the rotations' rounding
+    of_rows = (jnp.where(real, reduced.A / e, 0) ** 2 @ squares).sum() / x_unit**2
     m, reduced, floor = model(reduced._replace(n=n), of_rows, given.sigma, given.noise_dof)
 
     span = grid(task, m, reduced)

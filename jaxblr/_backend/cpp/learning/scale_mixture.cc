@@ -85,14 +85,15 @@ class ScaleMixture {
   }
 
   V condition_of_rows() const {
+    const double least = a_.constants.reduction.limits.rank_tolerance;
     const Reduction<V>& reduced = *reduced_;
     V total{};
     for (Index i = 0; i < reduced.count; i++) {
       const V inverse =
           reduced.spectrum[i] > 0 ? 1 / (reduced.spectrum[i] * reduced.x_unit[0]) : V{};
       for (Index j = 0; j < reduced.d; j++) {
-        const V term = reduced.rows[i][j] * inverse * reduced.lengths[j];
-        total += term * term;
+        const V entry = reduced.rows[i][j], term = entry * inverse * reduced.lengths[j];
+        total += entry * entry > least * least * reduced.spectrum[i] ? term * term : V{};
       }
     }
     return total;
