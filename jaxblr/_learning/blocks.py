@@ -25,8 +25,8 @@ from . import integrated, spectrum
 from .ascent import Options
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain, Regression
 from .spectrum import or_one
-from .terms import quadrature, rival, search
-from .terms.model import Model, Structure, fit
+from .terms import grid, quadrature, rival, search
+from .terms.model import Model, Root, Structure, fit
 
 _EXACT_NOISE = 1e-11  # the noise variance of an exact fit, over the sum of the squares of y
 _FLOORED = 1e-2  # if y can be fitted exactly, a noise SD under this share of y's rests on the floor
@@ -186,6 +186,20 @@ def posterior(
     return _backend.run(_OPERATION, data, given, best, plain, **static)
 
 
+def _sampled(
+    structure: Structure, model: Model, best: Root, precisions: Float[Array, " P"]
+) -> grid.Integral:
+    """On lattices, for more blocks or columns than a grid can afford."""
+    nodes = rival.nodes(structure, model, best)
+    conditioning = lambda one: (
+        (one.factor.rest.T**2).sum(1) @ model.gram.diagonal()[:-1] / one.noise
+    )
+    post, condition = quadrature.moments(structure, model, nodes, conditioning)
+    variances = jnp.linalg.diagonal(nodes.roots) ** 2
+    ratios = integrated.central(nodes.weights[:, None], variances, precisions)
+    return grid.Integral(post.mean, post.factor.rest.T.T, post.noise, ratios, condition)
+
+
 def _integrate(
     data: Data,
     given: Settings,
@@ -199,22 +213,19 @@ def _integrate(
     structure, model, regression, x_unit, y_unit, ranks = _as_terms(
         data, given, blocks, learn_noise, plain.repeats
     )
-    root = jnp.diag(jnp.fmin(best.multipliers * x_unit / best.sigma, 1e70))
-    nodes = rival.nodes(structure, model, root)
-    conditioning = lambda one: (
-        (one.factor.rest.T**2).sum(1) @ model.gram.diagonal()[:-1] / one.noise
-    )
-    post, condition = quadrature.moments(structure, model, nodes, conditioning)
-
-    d, variances = len(blocks), jnp.linalg.diagonal(nodes.roots) ** 2
-    central = integrated.central(
-        nodes.weights[:, None], variances, model.counts / jnp.maximum(ranks, 1)
-    )
-    ratio = jnp.where(model.flat, 1, (central / or_one(x_unit) ** 2)[model.effect])
+    d, precisions = len(blocks), model.counts / jnp.maximum(ranks, 1)
+    dof = quadrature.posterior_dof(structure, model)
+    if grid.suits(model):
+        residual = grid.Residual(regression.rss / y_unit**2, or_one(regression.size) / y_unit**2)
+        post = grid.integral(model, lax.stop_gradient(residual), dof, precisions)
+    else:
+        root = jnp.diag(jnp.fmin(best.multipliers * x_unit / best.sigma, 1e70))
+        post = _sampled(structure, model, root, precisions)
+    ratio = jnp.where(model.flat, 1, (post.ratios / or_one(x_unit) ** 2)[model.effect])
     W = y_unit * regression.W
-    R = integrated.inverse_factor((W @ post.factor.rest.T).T)
-    mixture = Mixture(W @ post.mean, R, y_unit**2 * post.noise, post.dof, ratio)
-    accurate = accuracy.rounding(d) * condition < accuracy.limits(dtype, d).variance_error
+    R = integrated.inverse_factor(post.upper @ W.T)
+    mixture = Mixture(W @ post.mean, R, y_unit**2 * post.noise, dof, ratio)
+    accurate = accuracy.rounding(d) * post.condition < accuracy.limits(dtype, d).variance_error
     n = regression.n - plain.repeats
     return integrated.of_mixture(mixture, given, n, regression.size, plain, accurate, dtype)
 
@@ -234,7 +245,9 @@ def _kernel(
     data: Data, *_: object, blocks: tuple[int, ...], learn_noise: bool, dtype: DTypeLike
 ) -> Kernel | None:
     own = constants(data, blocks, learn_noise, dtype)
-    return Kernel("block_mixture", {**own, **quadrature.CONSTANTS, **rival.CONSTANTS})
+    return Kernel(
+        "block_mixture", {**own, **quadrature.CONSTANTS, **rival.CONSTANTS, **grid.CONSTANTS}
+    )
 
 
 _OPERATION = Operation(_integrate, _declare, _kernel)

@@ -20,6 +20,8 @@ from jaxblr._learning.mixed.sums import GroupedRows, Sums, pairs
 from jaxblr._learning.mixed.system import Fit, Fixed, System
 from jaxblr._learning.terms import model, scores
 
+from .. import survey
+
 
 class Term(NamedTuple):
     columns: np.ndarray
@@ -127,8 +129,13 @@ def blocked(kind, n=30):
     return X, y, np.arange(n) < {"one spare row": 12, "wide": 8, "no rows": 0}.get(kind, n)
 
 
-def learned_blocks(X, y, mask, order=slice(None), numbers=(0, 1, 2), **options):
-    prior, blocks = blr.Prior(0.1, FLAT_INTERCEPT[order]), np.array(numbers)[BLOCKS][order]
+# Three blocks are integrated on a grid, and four on lattices.
+both_integrals = pytest.mark.parametrize("split", [0, 1], ids=["grid", "lattices"])
+
+
+def learned_blocks(X, y, mask, split, order=slice(None), numbers=(0, 1, 2, 3), **options):
+    blocks = np.array(numbers)[BLOCKS + split * (np.arange(11) > 8)][order]
+    prior = blr.Prior(0.1, FLAT_INTERCEPT[order])
     return blr.learn(X[:, order], y, prior, blocks=blocks, mask=mask, **options)
 
 
@@ -159,12 +166,14 @@ def test_intervals_of_blocks_hold_a_strong_signal_with_few_spare_rows(x64, spare
 
 
 @pytest.mark.accuracy
-def test_either_of_two_equal_blocks_may_explain_y(x64):
+@pytest.mark.parametrize("others", [0, 1, 2])
+def test_either_of_two_equal_blocks_may_explain_y(x64, others):
     """The posterior has a peak for each, so by symmetry each gets half, and as large an SD."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(30, 1))
-    post = blr.learn(np.c_[x, x], 1000 * x[:, 0] + rng.normal(size=30), blocks=[0, 1]).posterior
-    assert (post.std > 450).all() and (abs(post.mean - 500) < 0.1 * post.std).all()
+    y, X = 1000 * x[:, 0] + rng.normal(size=30), np.c_[x, x, rng.normal(size=(30, others))]
+    post = blr.learn(X, y, blocks=np.arange(2 + others)).posterior
+    assert (post.std[:2] > 450).all() and (abs(post.mean - 500) < 0.1 * post.std)[:2].all()
 
 
 @pytest.mark.accuracy
@@ -176,10 +185,25 @@ def test_the_smallest_column_of_a_block_may_carry_the_signal(x64):
     assert_allclose(post.mean * units, np.linalg.lstsq(X, y)[0], 1e-4)
 
 
-def test_the_order_of_blocks_does_not_matter(x64):
-    first = learned_blocks(*blocked("dummies"))
-    other = learned_blocks(*blocked("dummies"), slice(None, None, -1), (1, 2, 0))
-    assert_allclose(other.block_scales[np.array([1, 2, 0])], first.block_scales, 1e-6)
+@pytest.mark.accuracy
+@pytest.mark.parametrize(
+    "kind, seeds",
+    [
+        ((6, "float64", "known"), [22000771, 22000790, 22000803, 22000873]),  # peaks far apart
+        ((6, "float64", "unknown"), [22000901, 22000921, 22000984]),  # mostly no spare rows
+        ((3, "float32", "unknown"), [22500456]),  # only a pinned column could fit y exactly
+    ],
+    ids=str,
+)
+def test_blocks_have_the_exact_integral_on_awkward_rows(kind, seeds):
+    assert set(survey.verdicts("integrated blocks", kind, seeds)) == {"right"}
+
+
+@both_integrals
+def test_the_order_of_blocks_does_not_matter(x64, split):
+    first, numbers = learned_blocks(*blocked("dummies"), split), np.array([1, 2, 0, 3])
+    other = learned_blocks(*blocked("dummies"), split, slice(None, None, -1), numbers)
+    assert_allclose(other.block_scales[numbers[: 3 + split]], first.block_scales, 1e-6)
     assert_allclose(other.posterior.mean[::-1], first.posterior.mean, 1e-6)
     assert_allclose(other.posterior.std[::-1], first.posterior.std, 1e-6)
 
@@ -187,12 +211,13 @@ def test_the_order_of_blocks_does_not_matter(x64):
 @pytest.mark.native
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"sigma_y": 0.8, "noise_dof": 4}], ids=str)
-def test_both_paths_agree_on_blocks(x64, options):
+@both_integrals
+def test_both_paths_agree_on_blocks(x64, split, options):
     kinds = "plain", "dummies", "empty block", "one spare row", "wide", "rivals", "no rows", "nan"
     batch = [np.stack(a) for a in zip(*map(blocked, kinds))]
 
     def readings():
-        learned = jax.vmap(partial(learned_blocks, **options))(*batch)
+        learned = jax.vmap(partial(learned_blocks, split=split, **options))(*batch)
         post, at_maximum = learned.posterior, (learned.block_scales, learned.log_evidence)
         # A derivative comes from JAX and its point from the kernel, so even the factors must agree.
         factor = jax.numpy.where(post.status[:, None, None] == 0, post._state.factor.high, 0)
@@ -208,11 +233,12 @@ def test_both_paths_agree_on_blocks(x64, options):
 
 
 @pytest.mark.slow
-def test_the_gradient_of_a_posterior_passes_through_the_blocks_scales(x64):
+@both_integrals
+def test_the_gradient_of_a_posterior_passes_through_the_blocks_scales(x64, split):
     (X, y, mask), h = blocked("plain"), 1e-5
     moments = lambda post: jax.numpy.append(post.mean, post.std)
     fit, step = (
-        jax.jit(lambda y: moments(learned_blocks(X, y, mask).posterior)),
+        jax.jit(lambda y: moments(learned_blocks(X, y, mask, split).posterior)),
         np.cos(np.arange(30)),
     )
     expected = (fit(y + h * step) - fit(y - h * step)) / (2 * h)

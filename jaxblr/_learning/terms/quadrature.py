@@ -149,14 +149,19 @@ def given(fitted: Fit) -> Moments:
     return Moments(fitted.level_means, fitted.mean, factor, fitted.noise, jnp.float64(jnp.inf))
 
 
+def posterior_dof(structure: Structure, model: Model) -> Float[Array, ""]:
+    dof = residual_dof(structure, model)
+    if model.noise is None:
+        return dof
+    return jnp.float64(jnp.inf) if model.noise_dof is None else dof + model.noise_dof
+
+
 def moments(
     structure: Structure, model: Model, nodes: Nodes, extra: Callable[[Moments], Array]
 ) -> tuple[Moments, Array]:
     """Also returns the average of `extra` over the nodes."""
     structure = structure._replace(reml=True)
-    dof = residual_dof(structure, model)
-    if model.noise is not None:
-        dof = jnp.float64(jnp.inf) if model.noise_dof is None else dof + model.noise_dof
+    dof = posterior_dof(structure, model)
     # Squares about these means do not cancel.
     origin = lax.stop_gradient(fit(structure, model, nodes.centre))
     outer = lambda a, b: integrated.deflation(dof) * a[..., :, None] * b[..., None, :]

@@ -1,10 +1,11 @@
-"""The integral over blocks, one of which may take another's place. The root is diagonal.
+"""The integral over many blocks, one of which may take another's place. The root is diagonal.
 
 If either of two blocks can explain y, the posterior has a peak for each, and one proposal would
 cover only one. So a soft wall parts the space between the peaks, and each side gets a lattice.
 `cpp/learning/terms/rival.h` is the same in C++.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -47,17 +48,19 @@ def _without(structure: Structure, model: Model, best: Logs, absent: Bool[Array,
     return lax.fori_loop(0, _EFFORT.rival_steps, step, start)
 
 
-def _rival(structure: Structure, model: Model, best: Logs) -> tuple[Logs, Bool[Array, ""]]:
-    """The highest peak at which some block has given way to another, and whether there is one."""
+def _rivals(structure: Structure, model: Model, best: Logs) -> tuple[Logs, Logs, Bool[Array, ""]]:
+    """The highest peak, the highest at which some block has taken another's place, and if any has.
+
+    The evidence's maximum need not be the first: it may lie where two blocks share the work.
+    """
     height = lambda logs: quadrature.height(structure, model, jnp.eye(len(best)), None, logs)
-
-    def candidate(absent: Bool[Array, " K"]) -> tuple[Logs, Float[Array, ""]]:
-        logs = _without(structure, model, best, absent)
-        apart = jnp.minimum((best - logs).max(), (logs - best).max()) > _EFFORT.rival_distance
-        return logs, jnp.where(apart, jnp.fmax(height(logs), -jnp.inf), -jnp.inf)
-
-    logs, heights = lax.map(candidate, jnp.eye(len(best), dtype=bool))
-    return logs[heights.argmax()], heights.max() > height(best) - _EFFORT.rival_depth
+    logs = lax.map(partial(_without, structure, model, best), jnp.eye(len(best), dtype=bool))
+    logs = jnp.vstack([best, logs])
+    heights = jnp.fmax(lax.map(height, logs), -jnp.inf)
+    first = logs[heights.argmax()]
+    apart = jnp.minimum((first - logs).max(1), (logs - first).max(1)) > _EFFORT.rival_distance
+    others = jnp.where(apart, heights, -jnp.inf)
+    return first, logs[others.argmax()], others.max() > heights.max() - _EFFORT.rival_depth
 
 
 def nodes(structure: Structure, model: Model, root: Root) -> Nodes:
@@ -70,8 +73,8 @@ def nodes(structure: Structure, model: Model, root: Root) -> Nodes:
 
     if not 1 < structure.size <= _EFFORT.rival_effects:
         return on_side(root, None)
-    best = jnp.fmax(jnp.log(root.diagonal()), 0)
-    other, exists = _rival(structure, held, best)
+    best, other, exists = _rivals(structure, held, jnp.fmax(jnp.log(root.diagonal()), 0))
+    root = jnp.where(exists, jnp.diag(jnp.exp(best)), root)
     normal = 2 * (best - other) / jnp.linalg.norm(best - other)
     wall = jnp.where(exists, jnp.append(normal, -normal @ (best + other) / 2), 0)
 

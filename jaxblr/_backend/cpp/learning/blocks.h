@@ -3,6 +3,7 @@
 
 #include "learning/found.h"
 #include "learning/integrated.h"
+#include "learning/terms/grid.h"
 #include "learning/terms/moments.h"
 #include "learning/terms/rival.h"
 #include "learning/terms/search.h"
@@ -148,6 +149,31 @@ inline void search_blocks(const Call& call, Index member) {
       [&](Index j) { return Index(constants.blocks[j]); });
 }
 
+// `_sampled`.
+inline Integral sampled(const Call& call, const Model& model, const Dense& best,
+                        const std::vector<double>& precisions) {
+  const Nodes nodes = Rivalry(call, model).nodes(best);
+  double condition = 0;
+  Moments post(model, nodes, [&](double weight, double noise, const Dense& scale) {
+    condition +=
+        weight * sum_over(model.m, [&](Index j) { return scale[j][j] * model.gram[j][j]; }) / noise;
+  });
+  Integral found{std::move(post.upper), {}, {}, post.noise, condition};
+  for (Index j = 0; j < model.m; j++) found.mean.push_back(post.mean(j));
+  for (Index b = 0; b < model.structure.size; b++) {  // `integrated.central`
+    double left = 0, total = 0;
+    for (size_t g = 0; g < nodes.roots.size(); g++) {
+      if (!(nodes.weights[g] > 0)) continue;
+      const double ratio = std::pow(nodes.roots[g][b][b], 2);
+      const double share = nodes.weights[g] / (1 + ratio * precisions[b]);
+      left += share;
+      total += share * ratio;
+    }
+    found.ratios.push_back(total / left);
+  }
+  return found;
+}
+
 // `_integrate`, for one member.
 inline void integrate_blocks(const Call& call, Index member) {
   struct Best {
@@ -167,47 +193,36 @@ inline void integrate_blocks(const Call& call, Index member) {
 
   const Index d = model.m, p = model.structure.size;
   Dense root(p, p);
-  for (Index b = 0; b < p; b++)
-    root[b][b] = fmin(one.read(best.multipliers, b) * model.x_unit[b] / one.read(best.sigma), 1e70);
-  const Nodes nodes = Rivalry(call, model).nodes(root);
-  double condition = 0;
-  const Moments post(model, nodes, [&](double weight, double noise, const Dense& scale) {
-    condition +=
-        weight * sum_over(d, [&](Index j) { return scale[j][j] * model.gram[j][j]; }) / noise;
-  });
-
-  // `integrated.central`, for each block.
-  std::vector<double> ratios(p);
+  std::vector<double> precisions(p);
   for (Index b = 0; b < p; b++) {
-    double left = 0;
-    for (size_t g = 0; g < nodes.roots.size(); g++) {
-      if (!(nodes.weights[g] > 0)) continue;
-      const double ratio = std::pow(nodes.roots[g][b][b], 2);
-      const double share =
-          nodes.weights[g] / (1 + ratio * model.counts[b] / larger(model.ranks[b], 1.0));
-      left += share;
-      ratios[b] += share * ratio;
-    }
-    ratios[b] /= left * std::pow(single::or_one(model.x_unit[b]), 2);
+    root[b][b] = fmin(one.read(best.multipliers, b) * model.x_unit[b] / one.read(best.sigma), 1e70);
+    precisions[b] = model.counts[b] / larger(model.ranks[b], 1.0);
   }
+  const double posterior_dof = model.n + (model.noise ? model.noise_dof : 0);
+  const double size = 1 / (model.y_unit * model.y_unit);
+  const Grid::Constants grid{call};
+  const Integral post =
+      p <= grid.grid_effects && d <= grid.grid_columns
+          ? Grid(grid, model, reduced.rss * size, size).integral(posterior_dof, precisions)
+          : sampled(call, model, root, precisions);
 
   const double noise = post.noise * model.y_unit * model.y_unit;
   const Dense precision_root = solved_transposed(post.upper, identity(d));
   single::Mixture<double> mixture(fields, limits, reduced, d, 0);
   for (Index j = 0; j < d; j++) {
-    mixture.ratio[j] = ratios[model.effect[j]];
+    const double x_unit = single::or_one(model.x_unit[model.effect[j]]);
+    mixture.ratio[j] = post.ratios[model.effect[j]] / std::pow(x_unit, 2);
     if (reduced.T.flat(j)) continue;
-    const double unit =
-        model.y_unit * reduced.y_unit / single::or_one(model.x_unit[model.effect[j]]);
+    const double unit = model.y_unit * reduced.y_unit / x_unit;
     for (Index i = j; i < d; i++) {
       mixture.rows[i][j] = precision_root[i][j] / unit;
-      mixture.rows[i][d] += precision_root[i][j] * post.mean(j);
+      mixture.rows[i][d] += precision_root[i][j] * post.mean[j];
     }
   }
   mixture.begin(0, noise, 0);
   mixture.add_rows(d);
-  mixture.write(one, noise, post.dof, repeats,
-                limits.rounding<double>(d) * condition < limits.variance_error);
+  mixture.write(one, noise, posterior_dof, repeats,
+                limits.rounding<double>(d) * post.condition < limits.variance_error);
 }
 
 }  // namespace jaxblr::INSTRUCTION_SET::terms

@@ -1,4 +1,4 @@
-// The integral over blocks, one of which may take another's place: `_learning/terms/rival.py`.
+// The integral over many blocks, one of which may take another's place: `_learning/terms/rival.py`.
 #pragma once
 
 #include "learning/terms/quadrature.h"
@@ -13,7 +13,7 @@ class Rivalry {
   Nodes nodes(const Dense& root) const {
     Logs best(k_);
     for (Index b = 0; b < k_; b++) best[b] = fmax(log(root[b][b]), 0);
-    const Logs other = k_ > 1 && k_ <= own_.rival_effects ? rival(best) : Logs();
+    const Logs other = k_ > 1 && k_ <= own_.rival_effects ? rivals(best) : Logs();
     if (other.empty()) return Proposal(model_, effort_, root).nodes();
 
     const double distance =
@@ -23,7 +23,7 @@ class Rivalry {
       wall[b] = 2 * (best[b] - other[b]) / distance;
       wall[k_] -= wall[b] * (best[b] + other[b]) / 2;
     }
-    Nodes all = Proposal(model_, effort_, root, wall).nodes();
+    Nodes all = Proposal(model_, effort_, diagonal(best), wall).nodes();
     for (double& entry : wall) entry = -entry;
     Nodes more = Proposal(model_, effort_, diagonal(other), wall).nodes();
     if (!std::isfinite(more.log_integral)) return all;
@@ -77,21 +77,25 @@ class Rivalry {
     return logs;
   }
 
-  // It is empty if there is none.
-  Logs rival(const Logs& best) const {
+  // It moves `best` to the highest peak, and returns the other, which is empty if there is none.
+  Logs rivals(Logs& best) const {
+    std::vector<Logs> peaks{best};
+    for (Index absent = 0; absent < k_; absent++) peaks.push_back(without(best, absent));
+    std::vector<double> heights;
+    for (const Logs& logs : peaks) heights.push_back(fmax(height(logs), -kInf));
+    const auto top = std::ranges::max_element(heights);
+    best = peaks[top - heights.begin()];
     Logs found;
-    double highest = height(best) - own_.rival_depth;
-    for (Index absent = 0; absent < k_; absent++) {
-      const Logs logs = without(best, absent);
+    double highest = *top - own_.rival_depth;
+    for (Index g = 0; g <= k_; g++) {
       double fall = 0, rise = 0;
       for (Index b = 0; b < k_; b++) {
-        fall = larger(fall, best[b] - logs[b]);
-        rise = larger(rise, logs[b] - best[b]);
+        fall = larger(fall, best[b] - peaks[g][b]);
+        rise = larger(rise, peaks[g][b] - best[b]);
       }
-      if (!(smaller(fall, rise) > own_.rival_distance)) continue;
-      if (const double value = height(logs); value > highest) {
-        highest = value;
-        found = logs;
+      if (smaller(fall, rise) > own_.rival_distance && heights[g] > highest) {
+        highest = heights[g];
+        found = peaks[g];
       }
     }
     return found;
