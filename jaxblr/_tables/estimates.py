@@ -22,7 +22,6 @@ Values = Float[np.ndarray, "*shape"]
 Members = Int[np.ndarray, " P"]
 
 _BLOCK = 2**19  # the numbers that are gathered at a time
-_OWN_SHARE = 1e-4  # a move of this size beside that of a direction's own column is no rounding
 NO_UNIT = 1e-100  # the size of a column of zeros, beside which any value in it counts
 
 
@@ -224,7 +223,7 @@ class OpenDirections(NamedTuple):
         """
         moves = self.directions * self.units[..., None]
         length, own = np.linalg.norm(moves, axis=1), abs(np.linalg.diagonal(moves))
-        return np.minimum(accuracy.OPEN_SHARE * length, _OWN_SHARE * own + EXACTLY * length)
+        return accuracy.OPEN_SHARE * own + EXACTLY * length
 
 
 def open_directions(

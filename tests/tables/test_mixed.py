@@ -20,6 +20,7 @@ from benchmarks.tables import coverage
 from jaxblr import plot
 from jaxblr._learning.mixed import elimination, integral, limits
 
+from .. import survey
 from ..optional import pl, with_polars
 from .mixed_models import covariance, kriging, same, trial
 
@@ -494,3 +495,17 @@ def test_nested_groups_come_in_the_order_of_their_keys():
     rows = trial().assign(inner=lambda t: (7 * t.a + 5 * t.c) % 50 * 3 % 101)
     keys = blr.fit_table(rows, "y ~ (1 | a:inner)").effects("a:inner")[["a", "inner"]]
     assert keys.to_numpy().tolist() == sorted(map(list, set(zip(rows.a, rows.inner))))
+
+
+@pytest.mark.accuracy
+@pytest.mark.parametrize(
+    "name, noise, seeds",
+    [
+        ("table, crossed", "known", [27000014, 27000060]),  # either grouping can explain y
+        ("table, nested", "known", [28000109, 28000114]),
+        ("table, crossed", "unknown", [27000269]),  # an SD is in doubt by orders of magnitude
+        ("table with bars", "unknown", [26000259]),
+    ],
+)
+def test_few_levels_give_the_exact_integral(name, noise, seeds):
+    assert set(survey.verdicts(name, (2, "float64", noise), seeds)) == {"right"}

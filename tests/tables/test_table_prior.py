@@ -58,6 +58,15 @@ def test_a_huge_offset_in_y_costs_no_digits(tmp_path):
         blr.fit_table(t.assign(y=1.7e9 + i / 3), "y ~ i")
 
 
+def test_a_huge_offset_hides_no_row_that_is_open():
+    """The second new row lies 1e-5 off the line through the two fitted ones."""
+    table = pd.DataFrame({"t": [1e4, 1e4 + 1], "x": [-1.0, 1.0], "y": [0.0, 1.0]})
+    with pytest.warns(Warning):
+        model = blr.fit_table(table, "y ~ t + x", prior="flat", sigma_y=1)
+        means = model.predict(pd.DataFrame({"t": 1e4 + 0.5, "x": [0, 1e-5]}))["mean"]
+    assert_allclose(means, [0.5, np.nan])
+
+
 def test_an_update_determines_what_the_first_table_left_open():
     t = pd.DataFrame({"promo": 1.0 * (np.arange(70) >= 60)})
     t["y"] = 100 + 50 * t.promo + np.random.default_rng(1).normal(size=70)

@@ -19,6 +19,7 @@ from .system import Each, Reduced, Roots, System
 _BLOCK = 2**17  # the numbers of the border's factors that exist at a time
 _FEW_SPARE_ROWS = 10
 _MANY_DOF = 1000  # more hardly change an interval
+_VAGUE, _TAIL_LOGS = 2.0, (2, 4, 6, 8)  # the variance of a log variance, and steps above its mean
 
 
 class Density:
@@ -133,7 +134,12 @@ class Density:
         spread = (fourth - weights @ fourth) ** 2
         spread /= weights @ spread + 1 / (8 * min(system.dof, _MANY_DOF))
         powers = squares / (weights @ squares) / 2, 2 * fourth, spread / 4
-        return np.hstack([centred, shares, *powers])
+        # Where a variance is in doubt by orders of magnitude, intervals need its distribution too.
+        logs = np.log(np.where(weights[:, None] > 0, squares / typical, 1) + 1e-300)
+        logs -= weights @ logs
+        vague = logs[:, weights @ logs**2 > _VAGUE]
+        tails = [special.expit(vague - log) for log in _TAIL_LOGS]
+        return np.hstack([centred, shares, *powers, *tails])
 
 
 def _straightened(change: np.ndarray) -> np.ndarray:

@@ -13,6 +13,10 @@ from scipy import special
 
 Values = Float[np.ndarray, " P"]
 
+# Scales that spread evenly over orders of magnitude are far from a Student-t's. So below this dof,
+# if mixing adds this much excess, the scale grows until a 95% interval holds at least this much.
+_HEAVY, _MIXED, _LEAST_HELD = 4, 0.01, 0.94
+
 
 def fitted(
     weights: Float[np.ndarray, " N"], scales: Float[np.ndarray, "N P"], dof: float
@@ -26,7 +30,24 @@ def fitted(
     with np.errstate(all="ignore"):
         excess = own_excess + np.fmax(np.log(first / half**2), 0)
         scale = first * np.exp(own_log_mean - np.interp(excess, excesses, log_means))
-        return scale, 1 / np.interp(excess, excesses, inverse_dofs)
+        dofs = 1 / np.interp(excess, excesses, inverse_dofs)
+    if (heavy := (dofs < _HEAVY) & (excess > own_excess + _MIXED)).any():
+        halves = scale[heavy] * special.stdtrit(dofs[heavy], 0.975)
+        scale[heavy] *= _widening(weights, np.log(halves / scales[:, heavy]), dof)
+    return scale, dofs
+
+
+def _widening(
+    weights: Float[np.ndarray, " N"], logs: Float[np.ndarray, "N P"], dof: float
+) -> Values:
+    """The least factor from 1 up for intervals that reach exp(logs) of each component's scale."""
+    grid = np.linspace(-8, 12, 400)
+    masses = 2 * special.stdtr(dof, np.exp(grid)) - 1
+    short = lambda logs: weights @ np.interp(logs, grid, masses) < _LEAST_HELD
+    growth, narrow = np.zeros(logs.shape[1]), short(logs)
+    for step in 2.0 ** np.arange(2, -12, -1):
+        growth[narrow] += step * short(logs[:, narrow] + growth[narrow] + step)
+    return np.exp(growth)
 
 
 @cache
