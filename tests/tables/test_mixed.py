@@ -501,8 +501,9 @@ def test_nested_groups_come_in_the_order_of_their_keys():
 @pytest.mark.parametrize(
     "name, noise, seeds",
     [
-        ("table, crossed", "known", [27000014, 27000060]),  # either grouping can explain y
+        ("table, crossed", "known", [27000060, 27700121]),  # either grouping can explain y
         ("table, nested", "known", [28000109, 28000114]),
+        ("table, nested", "unknown", [28500239]),
         ("table, crossed", "unknown", [27000269]),  # an SD is in doubt by orders of magnitude
         ("table with bars", "unknown", [26000259]),
     ],

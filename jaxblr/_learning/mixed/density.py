@@ -12,12 +12,14 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import special
 
+from . import sampler
 from .scores import Scores
 from .search import by_cell, level_root
 from .system import Each, Reduced, Roots, System
 
 _BLOCK = 2**17  # the numbers of the border's factors that exist at a time
 _FEW_SPARE_ROWS = 10
+_POOR_SHARE = 0.3  # an effective share of the nodes
 _MANY_DOF = 1000  # more hardly change an interval
 _VAGUE, _TAIL_LOGS = 2.0, (2, 4, 6, 8)  # the variance of a log variance, and steps above its mean
 
@@ -45,6 +47,19 @@ class Density:
         self._pilot = int(np.append(np.where(i == j, last.axes.lengths[i], 0), 0).argmax())
         self._follows = large & (spare < _FEW_SPARE_ROWS) & (system.fixed.noise is None)
         self._follows &= np.arange(len(i)) != self._pilot
+
+    def sample(self) -> sampler.Sample:
+        """If one term can take another's place, their roots do not move together after all."""
+        found = sampler.sample(self.height, *self.start())
+        squares = found.weights @ found.weights
+        if self._follows.any() and squares * len(found.weights) * _POOR_SHARE > 1:
+            follows, self._follows = self._follows, np.zeros_like(self._follows)
+            other = sampler.sample(self.height, *self.start())
+            if other.weights @ other.weights < squares:
+                return other
+            self._follows = follows
+            self.height(found.nodes)
+        return found
 
     def start(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the widths that a balanced design would have."""

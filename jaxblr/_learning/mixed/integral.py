@@ -8,7 +8,7 @@ from jaxtyping import Float
 from scipy import optimize, special
 
 from ..terms import lattice
-from . import limits, sampler
+from . import limits
 from .blas import times
 from .density import Density
 from .scores import Scores, folded, principal, summed
@@ -42,13 +42,13 @@ def integral(last: Scores, tick: Callable[[], object]) -> Integral:
         each = each._replace(weights=each.weights / lattice.MAX_NODES)
         changes = np.zeros((lattice.MAX_NODES, 0))
         return _with_noise(last, Integral(each, only, changes, last.fitted.value))
-    found = sampler.sample(density.height, *density.start())
+    found = density.sample()
     spread = _spread(last, density.changes, found.weights)
     numbers = system.cross.size + system.plan.core.shape[0] ** 2
     if exact := spread > (_DOUBTFUL if numbers <= _SMALL_FACTOR else _VERY_DOUBTFUL):
         limits.require_room_for_factors(system.plan.terms, (_MAX_KEPT + 1) * numbers)
         density = Density(last, True, tick)
-        found = sampler.sample(density.height, *density.start())
+        found = density.sample()
     weights = found.weights
     nodes = Nodes(density.roots, np.where(weights > 0, density.noises, last.fitted.noise), weights)
     chosen, shares = recombined(density.moments(weights), weights)

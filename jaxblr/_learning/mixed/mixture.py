@@ -144,7 +144,7 @@ class Mixture:
     def _summary(self, means: np.ndarray, variances: np.ndarray) -> Marginal:
         mean = self.weights @ means
         squares = variances + (means - mean) ** 2
-        scale, dof = student_fit.fitted(self.weights, np.sqrt(squares), self.dof)
+        scale, dof = student_fit.fitted(self.weights, np.sqrt(variances), self.dof, means - mean)
         std: Any = student.inflate(np.sqrt(self.weights @ squares), self.dof, 0.5)  # type: ignore[arg-type]
         return Marginal(mean, std, scale, dof)
 

@@ -5,24 +5,26 @@ tails. A Student-t is a normal times s, where s² is its dof over a chi-squared.
 log E s - 2 log E √s, tells the dof, and those of independent factors add up.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from jaxtyping import Float
 from scipy import special
 
 Values = Float[np.ndarray, " P"]
+Each = Float[np.ndarray, "N P"]
 
 # Scales that spread evenly over orders of magnitude are far from a Student-t's. So below this dof,
-# if mixing adds this much excess, the scale grows until a 95% interval holds at least this much.
-_HEAVY, _MIXED, _LEAST_HELD = 4, 0.01, 0.94
+# the scale moves until a 95% interval holds a mass in this range.
+_HEAVY, _HELD = 4, (0.94, 0.98)
 
 
 def fitted(
-    weights: Float[np.ndarray, " N"], scales: Float[np.ndarray, "N P"], dof: float
+    weights: Float[np.ndarray, " N"], scales: Each, dof: float, apart: Each | None = None
 ) -> tuple[Values, Values]:
-    """The scale and the degrees of freedom, from those of the components."""
-    first, half = weights @ scales, weights @ np.sqrt(scales)
+    """The scale and the degrees of freedom, from those of components that lie so far `apart`."""
+    spreads = scales if apart is None else np.sqrt(scales**2 + apart**2)
+    first, half = weights @ spreads, weights @ np.sqrt(spreads)
     if len(weights) == 1 or dof <= 1:
         return first, np.full(len(first), dof)
     inverse_dofs, excesses, log_means = _table()
@@ -31,23 +33,25 @@ def fitted(
         excess = own_excess + np.fmax(np.log(first / half**2), 0)
         scale = first * np.exp(own_log_mean - np.interp(excess, excesses, log_means))
         dofs = 1 / np.interp(excess, excesses, inverse_dofs)
-    if (heavy := (dofs < _HEAVY) & (excess > own_excess + _MIXED)).any():
+    if (heavy := dofs < _HEAVY).any():
         halves = scale[heavy] * special.stdtrit(dofs[heavy], 0.975)
-        scale[heavy] *= _widening(weights, np.log(halves / scales[:, heavy]), dof)
+        own = np.maximum(scales[:, heavy], 1e-100 * halves)
+        shifts = 0 * own if apart is None else apart[:, heavy] / own
+        scale[heavy] *= _correction(weights, halves / own, shifts, dof)
     return scale, dofs
 
 
-def _widening(
-    weights: Float[np.ndarray, " N"], logs: Float[np.ndarray, "N P"], dof: float
-) -> Values:
-    """The least factor from 1 up for intervals that reach exp(logs) of each component's scale."""
-    grid = np.linspace(-8, 12, 400)
-    masses = 2 * special.stdtr(dof, np.exp(grid)) - 1
-    short = lambda logs: weights @ np.interp(logs, grid, masses) < _LEAST_HELD
-    growth, narrow = np.zeros(logs.shape[1]), short(logs)
+def _correction(weights: Float[np.ndarray, " N"], halves: Each, shifts: Each, dof: float) -> Values:
+    """The factor nearest to 1 for intervals that are given in units of each component's scale."""
+    grid = np.linspace(-12, 12, 1001)
+    below = partial(np.interp, xp=grid, fp=special.stdtr(dof, np.sinh(grid)))
+    held = lambda h, shifts: weights @ (below(np.asinh(shifts + h)) - below(np.asinh(shifts - h)))
+    masses, logs = held(halves, shifts), np.zeros(halves.shape[1])
+    off = (masses < _HELD[0]) | (masses > _HELD[1])
+    wanted, halves, shifts = masses[off].clip(*_HELD), halves[:, off], shifts[:, off]
     for step in 2.0 ** np.arange(2, -12, -1):
-        growth[narrow] += step * short(logs[:, narrow] + growth[narrow] + step)
-    return np.exp(growth)
+        logs[off] += step * np.sign(wanted - held(halves * np.exp(logs[off]), shifts))
+    return np.exp(logs)
 
 
 @cache
