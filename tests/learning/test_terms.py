@@ -189,7 +189,7 @@ def test_the_smallest_column_of_a_block_may_carry_the_signal(x64):
 @pytest.mark.parametrize(
     "kind, seeds",
     [
-        ((6, "float64", "known"), [22000771, 22000790, 22000803, 22000873]),  # peaks far apart
+        ((6, "float64", "known"), [22000771, 22000790, 22000803, 22000618]),  # peaks far apart
         ((6, "float64", "unknown"), [22000901, 22000921, 22000984]),  # mostly no spare rows
         ((3, "float32", "unknown"), [22500456]),  # only a pinned column could fit y exactly
     ],

@@ -150,9 +150,9 @@ def _search(model: Model, steps: Float[Array, " K"]) -> _Nodes:
         return stride, _Nodes(indices[kept], heights, rss[kept])
 
     top = (_EFFORT.grid_reach / steps).astype(int)
-    # The first node lies so far out that its height does not matter.
-    heights = jnp.full(size, -jnp.inf, float).at[0].set(-1e300)
-    first = _Nodes(jnp.tile(top, (size, 1)), heights, jnp.ones(size))
+    highest, rss = height(top)
+    heights = jnp.full(size, -jnp.inf, float).at[0].set(highest)
+    first = _Nodes(jnp.tile(top, (size, 1)), heights, jnp.full(size, rss))
     stride = 2 ** jnp.frexp(1.0 * top.max())[1].astype(int)
     return lax.while_loop(lambda state: state[0] > 1, halve, (stride, first))[1]
 
