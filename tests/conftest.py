@@ -56,7 +56,7 @@ def optimised(monkeypatch):
 
 @pytest.fixture
 def on_cpu():
-    """For tests that count compilations: on a GPU, cutting off the padding compiles too."""
+    """For tests that count compilations: a GPU compiles the padding of frequent shapes too."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 

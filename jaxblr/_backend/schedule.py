@@ -47,10 +47,11 @@ def _room(cpu: bool) -> int:
 def run(*args: Array, program: Program, depth: int, cpu: bool) -> list[Array]:
     """Map the program over the first `depth` axes of the arguments, which broadcast."""
     with for_cpu(cpu):
-        return _run(args, program, depth, cpu)
+        return _run(args, program, depth)
 
 
-def _run(args: Sequence[Array], program: Program, depth: int, cpu: bool) -> list[Array]:
+def _run(args: Sequence[Array], program: Program, depth: int) -> list[Array]:
+    cpu = for_cpu.value
     batch = np.broadcast_shapes(*(a.shape[:depth] for a in args))
     size, outs = math.prod(batch), [t for t in program.outputs for _ in range(t.parts)]
     if size == 0 or not outs:
@@ -62,7 +63,7 @@ def _run(args: Sequence[Array], program: Program, depth: int, cpu: bool) -> list
 
         def layer(i: Array) -> list[Array]:
             parts = [lax.dynamic_index_in_dim(a, i % a.shape[axis], axis, False) for a in args]
-            return _run(parts, program, depth - 1, cpu)
+            return _run(parts, program, depth - 1)
 
         return [jnp.moveaxis(r, 0, axis) for r in lax.map(layer, jnp.arange(batch[axis]))]
 

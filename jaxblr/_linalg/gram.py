@@ -85,7 +85,7 @@ def _gram(rows: Rows) -> Gram:
         # The signs cancel. Without them, XLA reads all of a float64 X again for each column.
         return in_blocks(lambda X, Y: _fused(sums, -X, -Y), _BLOCK, rows)
     # A GPU's products want much work at once, but a float64 copy must not outweigh narrower data.
-    # There is no doing without it: with `preferred_element_type`, XLA rounds the operands to TF32.
+    # `preferred_element_type` would spare the copy, but XLA then rounds the operands to TF32.
     if rows.X.dtype == jnp.float64:
         return in_blocks(_side_by_side, _GPU_BLOCK, rows)
     most = min(max(n * (d + k) // _SHARES, _BLOCK), _GPU_BLOCK)
@@ -115,7 +115,7 @@ def _products(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
 
 
 def _transposed(X: Float[Array, "N D"], Y: Float[Array, "N K"]) -> Gram:
-    """XLA's fastest product on a CPU sums along its left operand's rows, so that is made a copy."""
+    """`_products` from a transposed copy, since only that layout gets XLA's fast CPU product."""
     both = lax.optimization_barrier(jnp.vstack([X.T, Y.T])) @ X
     return both[: X.shape[1]], both[X.shape[1] :].T, (Y * Y).sum(0)
 

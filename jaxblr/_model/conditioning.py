@@ -235,8 +235,8 @@ def _resume(
     if len(saved.statuses) > 1:
         problem, context, saved = _without_failures(problem, context, saved)
     R = triangular.unpack(saved.factor)
-    judge = lambda problem, R, u: (R, accuracy.may_square(problem, R, u))
     if squared:
+        judge = lambda problem, R, u: (R, accuracy.may_square(problem, R, u))
         sound = for_each_noise(judge, *jax.lax.stop_gradient((problem, R, saved.u)))[1]
     rule = partial(derivatives.solution, squared=squared)
     R, u, rss = for_each_noise(rule, problem, R, saved.u, saved.rss)
