@@ -17,13 +17,20 @@ def _noise(sigma):
 
 
 def _scale_and_noise(X, sigma, ard):
-    """Each root r of a signal-to-noise ratio is half-Cauchy, or with spare rows has a flat tail."""
+    """The root r of a signal-to-noise ratio is half-Cauchy, or with spare rows has a flat tail.
+
+    ARD's are half-Cauchy, times a global scale. That is a power of 2, and is summed out.
+    """
     (n, d), sigma = X.shape, _noise(sigma)
-    squares = (d if n > d else d**0.5) * (X * X).sum(0) if ard else (X * X).sum()
+    squares = d * (X * X).sum(0) if ard else (X * X).sum()
     log_r = _flat("log_r", *np.shape(squares))
-    root = jnp.exp(-jax.nn.softplus(2 * log_r) / 2)  # 1 / sqrt(1 + r²)
-    shape = root**2 if n <= d else root**2 + 0.02 * root if ard else root
-    numpyro.factor("r", (log_r + jnp.log(shape)).sum())
+    density = lambda x, power: x - power * jax.nn.softplus(2 * x)
+    if ard:
+        logs = np.log(2) * np.arange(50)
+        local = density(log_r[:, None] - logs, 1).sum(0)
+        numpyro.factor("r", jax.nn.logsumexp(local if n > d else local - logs))
+    else:
+        numpyro.factor("r", density(log_r, 0.5 if n > d else 1))
     return sigma * jnp.exp(log_r) * jnp.sqrt(n / squares), sigma
 
 

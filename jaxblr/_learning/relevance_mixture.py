@@ -1,12 +1,12 @@
-"""The posterior of ARD, integrated over each weight's scale while the others are held.
+"""The posterior of ARD, integrated over each weight's scale.
 
-Each scale is held at the value that shrinks its weight as much as its integral does on average.
-The law of total variance then adds the variance of that shrinkage to the covariance. Columns that
-could take each other's place add the variance of that choice too.
+Where the scales hardly interact, each is integrated while the others are held, at the value that
+shrinks its weight as much as its integral does on average. The law of total variance then adds the
+variance of that shrinkage to the covariance. All other data go to `relevance_chains`.
 `cpp/learning/relevance_mixture.cc` is the same in C++.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax, nn
@@ -15,17 +15,18 @@ from jaxtyping import Array, Bool, Float
 
 from .. import _backend
 from .._backend import Kernel, Operation
+from .._base.status import Status
 from .._linalg import triangular
 from .._model import accuracy, student
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.summary import Data, sizes
-from . import integrated, spectrum
-from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain
+from . import horseshoe, integrated, relevance_chains, spectrum
+from .horseshoe import UNSEEN
+from .integrated import Mixture, Plain
+from .relevance_chains import Target, Weights
 from .single import Task
 from .spectrum import NOISE_FLOOR, or_one
-
-Weights = Float[Array, " D"]
 
 _MAX_NATIVE_FEATURES = 319  # beyond that, the JAX path's LAPACK is faster than the kernel
 
@@ -33,11 +34,12 @@ _MAX_NATIVE_FEATURES = 319  # beyond that, the JAX path's LAPACK is faster than 
 class _Schedule(NamedTuple):
     rounds: int = 12
     damping: float = 0.8
-    nodes: int = 32
-    below: float = 9  # how far the grid of a log variance reaches beyond its problem's scales
-    above: float = 10
     least_precision: float = 1e-14  # of the data on a weight, relative to the hyperprior's centre
-    flat_share: float = 0.02  # of the flat tail beside the half-Cauchy: see `_hyperprior`
+    # See `_hardly_interact`.
+    clear: float = 60
+    most_inflation: float = 3
+    least_spare: float = 10
+    ample_spare: float = 200
 
 
 _SCHEDULE = _Schedule()
@@ -52,61 +54,46 @@ class _Fit(NamedTuple):
     mean: Weights
     cov: Float[Array, "D D"]  # over the noise
     noise: Float[Array, ""]
+    exact: Bool[Array, ""]
 
 
-def _hyperprior(x: Float[Array, "M D"], spare: Bool[Array, ""]) -> Float[Array, "M D"]:
-    """A half-Cauchy whose tail turns flat far out, if there are spare rows.
-
-    A flat tail for every weight would let them fit the noise of a few spare rows at no cost.
-    """
-    share = jnp.where(spare, _SCHEDULE.flat_share, 0)
-    flat = integrated.hyperprior(x, FLAT_TAIL) + jnp.log(share)
-    return jnp.logaddexp(integrated.hyperprior(x, HALF_CAUCHY), flat)
-
-
-def _shrinkage(fit: _Fit, ridge: Weights, centre: Weights, spare: Array) -> tuple[Weights, Weights]:
+def _shrinkage(fit: _Fit, ridge: Weights, target: Target) -> tuple[Weights, Weights]:
     """Integrate each weight's scale, given what the data and the other priors say of that weight.
 
     Returns the `central` ratios, and the variance of each weight's mean over its scale.
     """
     variance = fit.cov.diagonal()
-    precision = jnp.maximum(1 / variance - ridge, _SCHEDULE.least_precision / centre)
+    precision = jnp.maximum(1 / variance - ridge, _SCHEDULE.least_precision / target.lattice.centre)
     estimate = fit.mean / variance / precision  # its variance is the noise over `precision`
-    low = jnp.log(jnp.minimum(centre, 1 / precision)) - _SCHEDULE.below
-    high = jnp.log(jnp.maximum(centre, 1 / precision + estimate**2 / fit.noise)) + _SCHEDULE.above
-    x = jnp.linspace(low, high, _SCHEDULE.nodes)
-    left = 1 / (1 + precision * jnp.exp(x))  # the share of the estimate that shrinkage takes away
+    ratios = target.lattice.ratios[:, None] / target.signal
+    left = 1 / (1 + precision * ratios)  # the share of the estimate that shrinkage takes away
     heights = (jnp.log(left) - estimate**2 * precision / fit.noise * left) / 2
-    weights = nn.softmax(heights + _hyperprior(x - jnp.log(centre), spare), 0)
+    weights = horseshoe.posterior(target.lattice, nn.softmax(heights, 0), target.useful)
     excess = (weights * (estimate * (left - (weights * left).sum(0))) ** 2).sum(0)
-    return integrated.central(weights, jnp.exp(x), precision), excess
+    return integrated.central(weights, ratios, precision), excess
 
 
-def _rivalry(fit: _Fit, ridge: Weights, useful: Bool[Array, " D"]) -> tuple[Weights, Array]:
-    """The chance that a weight has swapped scales with one that is shrunk more, and its effect.
+def _hardly_interact(free: _Fit, target: Target, dtype: DTypeLike) -> Bool[Array, ""]:
+    """Whether the scales may be integrated one by one, judged from the fit without any ridge.
 
-    A swap leaves the hyperprior as it is, and changes the precision in two entries. What it gains
-    beyond those two changes alone is what holding the other scales has missed. Returns a and B,
-    such that the swaps move the mean by cov a, with the covariance cov B cov.
+    A weight whose loss would cost a clear misfit is never shrunk, whatever the other scales are.
+    The rest must inflate each other's variances little. They also interact through the noise,
+    unless spare rows outnumber them. That takes ample rows if one is so vague that its posterior
+    can have a second peak, far from the hyperprior's. And the Gram matrix must resolve the fit.
     """
-    C, change = fit.cov, ridge - ridge[:, None]  # of weight i's ridge, if it takes that of j
-    pair = useful & useful[:, None] & (change > 0)
-    change = jnp.where(pair, change, 0)
-    mi, mj, Ci, Cj = fit.mean[:, None], fit.mean, C.diagonal()[:, None], C.diagonal()
-    growth_i, growth_j = 1 + change * Ci, jnp.maximum(1 - change * Cj, accuracy.EPS)
-    det = growth_i * growth_j + (change * C) ** 2
-    ai = -change * (growth_j * mi + change * C * mj) / det
-    aj = change * (growth_i * mj - change * C * mi) / det
-    together = ((ai * mi + aj * mj) / fit.noise - jnp.log(det)) / 2
-    fitted = change * (mj**2 / growth_j - mi**2 / growth_i) / fit.noise
-    alone = (fitted - jnp.log(growth_i * growth_j)) / 2
-    together = jnp.minimum(together, 0)  # a better swap has equal odds, since it is only a sign
-    odds = jnp.where(pair, jnp.exp(together) - jnp.exp(jnp.minimum(alone, together)), 0)
-    p = odds / (1 + odds.sum(1, keepdims=True))
-
-    moves = p * aj + jnp.diag((p * ai).sum(1))  # row i holds the expected a of weight i's choice
-    squares = jnp.diag((p * ai**2).sum(1) + (p * aj**2).sum(0)) + p * ai * aj + (p * ai * aj).T
-    return moves.sum(0), squares - moves.T @ moves
+    useful, dof, s = target.useful, target.prior_dof + target.n, _SCHEDULE
+    d, variance, spare = len(useful), free.cov.diagonal(), dof - useful.sum()
+    square, finite = free.mean**2 / variance / free.noise, student.finite(dof)
+    gain = jnp.where(dof == jnp.inf, square, finite * jnp.log1p(square / finite))
+    unsure = useful & ~(gain > s.clear) & ~free.exact
+    R = triangular.cholesky(jnp.where(unsure & unsure[:, None], free.cov, jnp.eye(d)))
+    inflation = variance * (triangular.solve(R, jnp.eye(d)) ** 2).sum(1)
+    sharp = variance < target.lattice.centre
+    plain = (inflation < s.most_inflation) & (sharp | (spare >= s.ample_spare))
+    measured = (target.n > useful.sum()) & (free.exact | (spare >= s.least_spare + unsure.sum()))
+    trace, size = variance.sum(), (free.mean**2).sum(where=useful) / free.noise
+    error = accuracy.rounding(d) * (trace + jnp.sqrt(trace * size))
+    return plain.all(where=unsure) & measured & (error < accuracy.limits(dtype, d).variance_error)
 
 
 def _log_inflation(dof: Float[Array, ""]) -> Float[Array, ""]:
@@ -115,64 +102,120 @@ def _log_inflation(dof: Float[Array, ""]) -> Float[Array, ""]:
     return 2 * inverse + 4 / 3 * inverse**2
 
 
-def _integrate(
-    data: Data, given: Settings, top: Settings, plain: Plain, task: Task, dtype: DTypeLike
-) -> Posterior:
-    given, top, plain = _backend.cast((given, top, plain), jnp.float64)
+class _Problem(NamedTuple):
+    target: Target
+    units: Weights  # the norms that the columns had
+    G: Float[Array, "D D"]
+    learn_noise: bool
+
+    def fit(self, ridge: Weights) -> _Fit:
+        t, r = self.target, self.target.regression
+        root = triangular.solve(triangular.cholesky(self.G + jnp.diag(ridge)), jnp.eye(len(ridge)))
+        cov = root @ root.T
+        mean = cov @ (r.A.T @ r.z + r.cross)
+        rss, size = r.squares(mean) + ridge @ mean**2, or_one(r.size)
+        noise = t.sigma**2 * student.noise_ratio(rss / t.sigma**2, t.n, t.prior_dof)
+        exact = self.learn_noise & (rss <= accuracy.RANK_TOLERANCE**2 * size)
+        return _Fit(mean, cov, noise + jnp.where(exact, NOISE_FLOOR**2 * size, 0), exact)
+
+
+def _pose(data: Data, given: Settings, plain: Plain, task: Task) -> _Problem:
     regression = integrated.regression(data, given)
     d, n = len(regression.W), regression.n - plain.repeats
-    flat, size = given.prior._basis.flat(d), or_one(regression.size)
+    flat = given.prior._basis.flat(d)
     W, norms = integrated.apart_from_flat(regression.A, flat)
     useful = (norms > 0) & ~flat
     units = jnp.where(norms > 0, norms, or_one(jnp.where(flat, 0, norms).max()))
     regression = regression.changed(W / units)
     regression = regression._replace(A=jnp.where(norms > 0, regression.A, 0))
-    G, slope = regression.A.T @ regression.A, regression.A.T @ regression.z + regression.cross
+    G = regression.A.T @ regression.A
     signal = jnp.where(useful, integrated.signal(G, flat), 1)
-    spare, count = n > useful.sum(), jnp.maximum(useful.sum(), 1)
-    # Without spare rows the data cannot overrule a narrow hyperprior, so it is wider there.
-    centre = jnp.maximum(n, 1) / jnp.where(spare, count, jnp.sqrt(count)) / signal
+    lattice = horseshoe.lattice(n, useful.sum())
     known = jnp.inf if given.noise_dof is None else given.noise_dof
     prior_dof = jnp.float64(0 if task.learn_noise else known)
+    target = Target(regression, n, given.sigma, prior_dof, lattice, signal, useful, flat)
+    return _Problem(target, units, G, task.learn_noise)
 
-    def fit(ridge: Weights) -> _Fit:
-        root = triangular.solve(triangular.cholesky(G + jnp.diag(ridge)), jnp.eye(d))
-        cov = root @ root.T
-        mean = cov @ slope
-        rss = regression.squares(mean) + ridge @ mean**2
-        noise = given.sigma**2 * student.noise_ratio(rss / given.sigma**2, n, prior_dof)
-        exact = task.learn_noise & (rss <= accuracy.RANK_TOLERANCE**2 * size)
-        return _Fit(mean, cov, noise + jnp.where(exact, NOISE_FLOOR**2 * size, 0))
+
+def _held(problem: _Problem, learned: Weights) -> Mixture:
+    """The mixture by holding the other scales. `learned` holds the maximum's SDs over the noise."""
+    target, units, fit = problem.target, problem.units, problem.fit
+    useful, flat, W = target.useful, target.flat, target.regression.W
+    centre, spare = target.lattice.centre / target.signal, target.n > useful.sum()
 
     def advance(ratio: Weights, _: None) -> tuple[Weights, None]:
         ridge = jnp.where(flat, 0, 1 / ratio)
-        new = jnp.where(useful, _shrinkage(fit(ridge), ridge, centre, spare)[0], centre)
+        new = jnp.where(useful, _shrinkage(fit(ridge), ridge, target)[0], ratio)
         return ratio * (new / ratio) ** _SCHEDULE.damping, None
 
     # Without spare rows the maximum tends to fit the noise, and is a poor start.
-    learned = top.prior.scale / or_one(given.prior.scale) * units / top.sigma
-    start = lax.stop_gradient(jnp.where(useful & spare, jnp.fmax(learned**2, centre), centre))
+    start = lax.stop_gradient(
+        jnp.where(useful & spare, jnp.fmax((learned * units) ** 2, centre), centre)
+    )
+    start = jnp.where(useful, start, UNSEEN * centre)
     ratio = lax.scan(advance, start, length=_SCHEDULE.rounds)[0]
 
-    ridge, dof = jnp.where(flat, 0, 1 / ratio), prior_dof + n
+    ridge, dof = jnp.where(flat, 0, 1 / ratio), target.prior_dof + target.n
     last = fit(ridge)
     cov, variance = last.cov, last.cov.diagonal()
-    excess = jnp.where(useful, _shrinkage(last, ridge, centre, spare)[1], 0)
-    move, swaps = _rivalry(last, ridge, useful)
-    between = cov @ (jnp.diag(excess / variance**2) + swaps) @ cov
+    excess = jnp.where(useful, _shrinkage(last, ridge, target)[1], 0)
+    between = cov * (excess / variance**2) @ cov
     # The rounds hold the noise still. It is less certain by the rows that the weights take, which
     # by Stein's count is how far the fitted values follow y. Where spare rows measure the noise,
     # that includes following it through the scales.
     taken = jnp.where(useful, 1 - ridge * variance, 0).sum()
-    taken += jnp.where(spare, (G * between).sum() / last.noise, 0)
+    taken += jnp.where(spare, (problem.G * between).sum() / last.noise, 0)
     taken = jnp.minimum(taken, useful.sum())
     noise = last.noise * jnp.exp(_log_inflation(dof - taken) - _log_inflation(dof))
     scale = noise * cov + integrated.deflation(dof) * between
-    R = integrated.inverse_factor(triangular.cholesky(scale) @ regression.W.T)
-    mixture = Mixture(regression.W @ (last.mean + cov @ move), R, noise, dof, ratio / units**2)
-    error = accuracy.rounding(d) * variance.sum()
-    accurate = error < accuracy.limits(dtype, d).variance_error
-    return integrated.of_mixture(mixture, given, n, regression.size, plain, accurate, dtype)
+    R = integrated.inverse_factor(triangular.cholesky(scale) @ W.T)
+    return Mixture(W @ last.mean, R, noise, dof, ratio / units**2)
+
+
+def _sampled(
+    problem: _Problem, wanted: Bool[Array, ""], dtype: DTypeLike
+) -> tuple[Mixture, Bool[Array, ""]]:
+    """The mixture by Markov chains, and whether it is accurate."""
+    target, r = problem.target, problem.target.regression
+    # An exact fit has no posterior, so its residual stops at rounding.
+    floor = problem.learn_noise * accuracy.RANK_TOLERANCE**2 * or_one(r.size)
+    floored = target._replace(regression=r._replace(rss=jnp.maximum(r.rss, floor)))
+    (mean, root, noise, ratio), settled = relevance_chains.moments(floored, wanted)
+    W, limits = r.W, accuracy.limits(dtype, len(mean))
+    squares = (mean**2 + (root**2).sum(0)).sum(where=target.useful)
+    error = (accuracy.rounding(len(mean)) + limits.storage_error) * jnp.sqrt(squares / noise)
+    R, dof = integrated.inverse_factor(root @ W.T), target.prior_dof + target.n
+    mixture = Mixture(W @ mean, R, noise, dof, ratio / problem.units**2)
+    return mixture, settled & (error < limits.mean_error)
+
+
+def _integrate(
+    data: Data,
+    given: Settings,
+    top: Settings,
+    plain: Plain,
+    task: Task,
+    dtype: DTypeLike,
+    *,
+    chains: bool = False,
+) -> tuple[Posterior, Bool[Array, ""]]:
+    """The posterior, and whether the chains would leave it as it is."""
+    given, top, plain = _backend.cast((given, top, plain), jnp.float64)
+    problem = _pose(data, given, plain, task)
+    target, few = problem.target, sizes(data).d <= relevance_chains.MAX_FEATURES
+    dof, free = target.prior_dof + target.n, problem.fit(1.0 - (target.useful | target.flat))
+    apart = _hardly_interact(free, target, dtype)
+    wanted = ~apart & few & (dof > 0) & (plain.status < Status.IMPROPER)
+    learned = top.prior.scale / or_one(given.prior.scale) / top.sigma
+    hold = lambda: (_held(problem, learned), apart)
+    sample = lambda: _sampled(problem, wanted, dtype)
+    mixture, accurate = lax.cond(wanted, sample, hold) if chains and few else hold()
+    size = target.regression.size
+    return integrated.of_mixture(mixture, given, target.n, size, plain, accurate, dtype), ~wanted
+
+
+def _compute(*args: Any, **static: Any) -> Posterior:
+    return _integrate(*args, **static, chains=True)[0]
 
 
 def _declare(data: Data, *_: object, task: Task, dtype: DTypeLike) -> Posterior:
@@ -183,13 +226,15 @@ def _declare(data: Data, *_: object, task: Task, dtype: DTypeLike) -> Posterior:
 def _kernel(data: Data, *_: object, task: Task, dtype: DTypeLike) -> Kernel | None:
     if sizes(data).d > _MAX_NATIVE_FEATURES:
         return None
-    constants = {**spectrum.constants(data, dtype), **_SCHEDULE._asdict()}
+    constants = spectrum.constants(data, dtype) | _SCHEDULE._asdict()
+    constants |= relevance_chains.Schedule()._asdict() | horseshoe.CONSTANTS
+    constants["few"] = sizes(data).d <= relevance_chains.MAX_FEATURES
     return Kernel("relevance_mixture", {**constants, "learn_noise": task.learn_noise})
 
 
 def _chunk(room: int, data: Data, *_: object, **__: object) -> int:
     d = sizes(data).d
-    return room // (8 * d * (d + _SCHEDULE.nodes))
+    return room // (8 * d * (d + horseshoe.LEVELS))
 
 
-_OPERATION = Operation(_integrate, _declare, _kernel, chunk=_chunk)
+_OPERATION = Operation(_compute, _declare, _kernel, _integrate, chunk=_chunk)

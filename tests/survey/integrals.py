@@ -34,10 +34,19 @@ def one_scale(A, columns, n, spare):
 
 
 def relevance(A, columns, n, spare):
-    p = max(A.any(0).sum(), 1)
-    share = 0.02 * (n > p) * (A.any(0) if len(columns) else 0)
-    density = lambda r: (half_cauchy(r) + share * flat_tail(r)).prod(1)
-    return np.arange(len(columns)), p ** (-0.5 if n > p else -0.25), density
+    if not len(columns):
+        return one_scale(A, columns, n, spare)
+    seen, doublings = A.any(0), 2.0 ** np.arange(140)
+    p = max(seen.sum(), 1)
+
+    def density(r):
+        values, index = np.unique(r[:, seen], return_inverse=True)  # a grid has few of them
+        local = half_cauchy(values[:, None] / doublings)[index].prod(1)
+        return local @ doublings ** -float(n <= p) * half_cauchy(r[:, ~seen]).prod(1)
+
+    # A column that no row sees borrows the largest norm, so that it too ignores the prior's unit.
+    units = np.where(seen, 1, np.linalg.norm(A, axis=0).max(initial=0) or 1)
+    return np.arange(len(columns)), p**-0.5 / units, density
 
 
 def two_blocks(A, columns, n, spare):

@@ -1,7 +1,7 @@
 // The operation of `_learning/relevance_mixture.py`, which explains it. It takes one member at a
-// time, with the nodes of the grid in the lanes of a vector. The flat weights are projected out,
-// so here their columns are zero and have nothing to do with the rest.
-#include "learning/integrated.h"
+// time, with the levels of the lattice in the lanes of a vector. The flat weights are projected
+// out, so here their columns are zero and have nothing to do with the rest.
+#include "learning/relevance_chains.h"
 
 namespace jaxblr::INSTRUCTION_SET {
 namespace single {
@@ -12,9 +12,11 @@ struct RelevanceArguments {
   struct Constants {
     const Call& call;
     ReductionConstants reduction{call};
-    double CONSTANT(rounds), CONSTANT(damping), CONSTANT(nodes), CONSTANT(below), CONSTANT(above),
-        CONSTANT(least_precision), CONSTANT(flat_share);
-    bool CONSTANT(summarized), CONSTANT(learn_noise);
+    double CONSTANT(rounds), CONSTANT(damping), CONSTANT(least_precision), CONSTANT(least_spare),
+        CONSTANT(most_inflation), CONSTANT(clear), CONSTANT(ample_spare);
+    HorseshoeConstants horseshoe{call};
+    ChainConstants chains{call};
+    bool CONSTANT(summarized), CONSTANT(learn_noise), CONSTANT(few);
   } constants;
   IntegralFields fields;
   SettingsFields top;
@@ -22,9 +24,7 @@ struct RelevanceArguments {
   explicit RelevanceArguments(const Call& call)
       : constants{call},
         fields(call, constants.summarized, kPlain),
-        top(call.argument<SettingsFields>(kTop)) {
-    if (Index(constants.nodes) % kWidth) Call::mismatch();
-  }
+        top(call.argument<SettingsFields>(kTop)) {}
 };
 
 double log_inflation(double dof) {
@@ -39,7 +39,7 @@ class RelevanceMixture {
         c_(a.constants),
         d_(a.fields.data.d),
         w_(Matrix<double>::padded(d_)),
-        nodes_(c_.nodes),
+        prior_(std::make_unique<Horseshoe>(c_.horseshoe, d_)),
         reduced_(std::make_unique<Reduction<double>>(c_.reduction, a.fields.data, a.fields.given,
                                                      true, true)),
         mixture_(a.fields, c_.reduction.limits, *reduced_, d_, 0),
@@ -48,13 +48,13 @@ class RelevanceMixture {
         cov_(d_, d_),
         moves_(d_, d_),
         between_(d_, d_),
-        grid_(3, nodes_),
+        lefts_(d_, prior_->levels),
+        weights_(d_, prior_->levels),
         ratio_(d_),
         next_(d_),
         mean_(d_),
         excess_(d_),
-        row_(d_),
-        odds_(3, d_) {}
+        row_(d_) {}
 
   void operator()(const Members<double>& one) {
     Reduction<double>& reduced = *reduced_;
@@ -62,33 +62,32 @@ class RelevanceMixture {
     const double repeats = one.read(a_.fields.plain.repeats);
     reduced.n -= repeats;
     pose(one);
+    const double dof = dof_ + reduced.n;
+    const bool apart = hardly_interact();
+    if (!apart && c_.few && dof > 0 &&
+        one.read(a_.fields.plain.status) < kImproper)
+      return sample(one, dof, repeats);
     for (int round = 0;; round++) {
-      fit();
-      for (Index j = 0; j < d_; j++)
-        if (reduced.useful(j)) shrink(j);
+      fit([&](Index j) { return 1 / ratio_[j]; });
+      shrink();
       if (round >= c_.rounds) break;
       for_vectors<double>(0, d_, [&](Index c) {
         const Vec old = load(&ratio_[c]);
         store(&ratio_[c], old * exp(c_.damping * log(load(&next_[c]) / old)));
       });
     }
-    const double dof = dof_ + reduced.n;
-    add_rivalry();
     spread_between();
-    double taken = 0, useful = 0, trace = 0;
+    double taken = 0, useful = 0;
     for (Index j = 0; j < d_; j++) {
       taken += reduced.useful(j) ? 1 - cov_[j][j] / ratio_[j] : 0;
       taken += spare_ ? inner(G_[j], between_[j]) / noise_ : 0;
       useful += reduced.useful(j);
-      trace += reduced.T.flat(j) ? 1 : cov_[j][j];
       mixture_.ratio[j] = ratio_[j] / (reduced.x_unit[j] * reduced.x_unit[j]);
     }
     taken = smaller(taken, useful);
     const double noise = noise_ * exp(log_inflation(dof - taken) - log_inflation(dof));
     mix(noise, deflation(dof));
-    const Limits& limits = c_.reduction.limits;
-    mixture_.write(one, noise, dof, repeats,
-                   limits.rounding<double>(d_) * trace < limits.variance_error);
+    mixture_.write(one, noise, dof, repeats, apart);
   }
 
  private:
@@ -102,17 +101,15 @@ class RelevanceMixture {
     add_product<double>(d_, w_ + 1, reduced.count, reduced.rows, reduced.rows, G_);
     sigma_ = one.read(given.sigma) / reduced.y_unit;
     dof_ = c_.learn_noise ? 0 : given.noise_dof ? one.read(given.noise_dof) : kInf;
-    Index count = 0;
-    for (Index j = 0; j < d_; j++) count += reduced.useful(j);
-    spare_ = reduced.n > count;
-    const double parts = std::max<Index>(count, 1);
-    centre_ = larger(reduced.n, 1.0) / (spare_ ? parts : sqrt(parts));
+    prior_->pose(reduced);
+    spare_ = reduced.n > prior_->useful.size();
     one.read_broadcast(a_.top.scale, d_, row_.data());
     const double top_sigma = one.read(a_.top.sigma);
     for (Index j = 0; j < d_; j++) {
       const double learned = row_[j] / or_one(reduced.T.scale[j]) * reduced.x_unit[j] / top_sigma;
-      ratio_[j] = reduced.useful(j) && spare_ ? larger(learned * learned, centre_) : centre_;
-      next_[j] = centre_;
+      ratio_[j] = spare_ ? larger(learned * learned, prior_->centre) : prior_->centre;
+      if (!reduced.useful(j)) ratio_[j] = prior_->unseen();
+      next_[j] = ratio_[j];
       excess_[j] = 0;
     }
   }
@@ -124,125 +121,143 @@ class RelevanceMixture {
     cholesky(factor_, d_, w_ + d_, row_.data());
   }
 
-  // `fit`, inside `_integrate`.
-  void fit() {
+  // `_Problem.fit`.
+  void fit(auto ridge) {
     const Reduction<double>& reduced = *reduced_;
     factor_.clear();
     cov_.clear();
     for (Index j = 0; j < d_; j++) {
       std::copy_n(G_[j], d_, factor_[j]);
-      factor_[j][j] += 1 / ratio_[j];
+      factor_[j][j] += ridge(j);
     }
     invert();
     add_product<double>(d_, d_, d_, {factor_, 0, w_}, {factor_, 0, w_}, cov_);
     mean_.clear();
     for (Index j = 0; j < d_; j++) add_multiple(G_[j][w_], cov_[j], 0, d_, mean_.data());
     double rss = reduced.rss;
-    for (Index j = 0; j < d_; j++) rss += mean_[j] * mean_[j] / ratio_[j];
+    for (Index j = 0; j < d_; j++) rss += mean_[j] * mean_[j] * ridge(j);
     for (Index i = 0; i < reduced.count; i++)
       rss += std::pow(reduced.rows[i][reduced.z] - inner(reduced.rows[i], mean_.data()), 2);
     noise_ = sigma_ * sigma_ * noise_ratio(rss / (sigma_ * sigma_), reduced.n, dof_);
     const double least = c_.reduction.limits.rank_tolerance, floor = c_.reduction.noise_floor;
-    if (c_.learn_noise && rss <= least * least) noise_ += floor * floor;
+    exact_ = c_.learn_noise && rss <= least * least;
+    if (exact_) noise_ += floor * floor;
   }
 
-  // `_shrinkage`, for one weight. The grid is relative to the hyperprior's centre.
-  void shrink(Index j) {
-    double *ratios = grid_[0], *lefts = grid_[1], *weights = grid_[2];
-    const double variance = cov_[j][j];
-    const double precision = larger(1 / variance - 1 / ratio_[j], c_.least_precision / centre_);
-    const double estimate = mean_[j] / variance / precision, relative = precision * centre_;
-    const double square = estimate * estimate * precision / noise_;
-    const double low = log(smaller(1.0, 1 / relative)) - c_.below;
-    const double high = log(larger(1.0, (1 + square) / relative)) + c_.above;
-    Vec index{}, highest = splat<Vec>(-kInf);
-    for (int l = 0; l < kWidth; l++) index[l] = l;
-    for (Index g = 0; g < nodes_; g += kWidth, index += kWidth) {
-      const Vec x = low + index * ((high - low) / (nodes_ - 1)), ratio = exp(x);
-      const Vec left = 1 / (1 + relative * ratio), once = 1 + ratio;
-      const Vec root = 1 / sqrt(once), shape = root * (root + (spare_ ? c_.flat_share : 0));
-      const Vec height = (x + log(left * shape * shape) - square * left) / 2;
-      store(ratios + g, ratio);
-      store(lefts + g, left);
-      store(weights + g, height);
-      highest = larger(height, highest);
-    }
-    double top = -kInf;
-    for (int l = 0; l < kWidth; l++) top = larger(highest[l], top);
-    Vec total{}, left{}, kept{}, excess{};
-    for (Index g = 0; g < nodes_; g += kWidth) {
-      const Vec weight = exp(load(weights + g) - top);
-      store(weights + g, weight);
-      total += weight;
-      left += weight * load(lefts + g);
-      kept += weight * load(lefts + g) * load(ratios + g);
-    }
-    const double average = sum(left) / sum(total);
-    for (Index g = 0; g < nodes_; g += kWidth) {
-      const Vec apart = estimate * (load(lefts + g) - average);
-      excess += load(weights + g) * apart * apart;
-    }
-    next_[j] = centre_ * sum(kept) / sum(left);
-    excess_[j] = sum(excess) / sum(total);
-  }
-
-  // `_rivalry`. It moves the mean, and leaves B in `between_`.
-  void add_rivalry() {
+  // `_hardly_interact`.
+  bool hardly_interact() {
     const Reduction<double>& reduced = *reduced_;
-    double *odds = odds_[0], *own_moves = odds_[1], *other_moves = odds_[2];
-    moves_.clear();
-    between_.clear();
-    for (Index i = 0; i < d_; i++) {
-      double total = 1;
-      for (Index j = 0; j < d_; j++) {
-        const double change = 1 / ratio_[j] - 1 / ratio_[i], mi = mean_[i], mj = mean_[j];
-        odds[j] = own_moves[j] = other_moves[j] = 0;
-        if (!(reduced.useful(i) && reduced.useful(j) && change > 0)) continue;
-        const double growth_i = 1 + change * cov_[i][i], cross = change * cov_[i][j];
-        const double growth_j = larger(1 - change * cov_[j][j], 0x1p-53);
-        const double det = growth_i * growth_j + cross * cross;
-        const double ai = own_moves[j] = -change * (growth_j * mi + cross * mj) / det;
-        const double aj = other_moves[j] = change * (growth_i * mj - cross * mi) / det;
-        const double together = smaller(((ai * mi + aj * mj) / noise_ - log(det)) / 2, 0.0);
-        const double alone = (change * (mj * mj / growth_j - mi * mi / growth_i) / noise_ -
-                              log(growth_i * growth_j)) /
-                             2;
-        if (alone < together) total += odds[j] = exp(together) - exp(alone);
-      }
-      for (Index j = 0; j < d_; j++) {
-        const double p = odds[j] / total, ai = own_moves[j], aj = other_moves[j];
-        moves_[i][i] += p * ai;
-        moves_[i][j] += p * aj;
-        between_[i][i] += p * ai * ai;
-        between_[j][j] += p * aj * aj;
-        between_[i][j] += p * ai * aj;
-        between_[j][i] += p * ai * aj;
-      }
+    const double dof = dof_ + reduced.n;
+    fit([&](Index j) { return reduced.useful(j) ? 0.0 : 1.0; });
+    double trace = 0, size = 0, spare = dof, open_count = 0;
+    Vector<double>& open = excess_;
+    for (Index j = 0; j < d_; j++) {
+      const double square = mean_[j] * mean_[j] / cov_[j][j] / noise_;
+      const double gain = dof == kInf ? square : dof * log1p(square / dof);
+      open[j] = reduced.useful(j) && !(gain > c_.clear) && !exact_;
+      trace += cov_[j][j];
+      size += mean_[j] * mean_[j] / noise_;
+      spare -= reduced.useful(j);
+      open_count += open[j];
     }
-    add_product<double>(d_, d_, d_, moves_, moves_, between_, -1);
+    factor_.clear();
+    for (Index i = 0; i < d_; i++)
+      for (Index j = 0; j < d_; j++) factor_[i][j] = open[i] && open[j] ? cov_[i][j] : i == j;
+    invert();
     row_.clear();
-    for (Index i = 0; i < d_; i++) add_multiple(1.0, moves_[i], 0, d_, row_.data());
-    for (Index j = 0; j < d_; j++) add_multiple(row_[j], cov_[j], 0, d_, mean_.data());
+    add_squares<double>(d_, 0, d_, {factor_, 0, w_}, row_.data());
+    const Limits& limits = c_.reduction.limits;
+    bool apart = limits.rounding<double>(d_) * (trace + sqrt(trace * size)) < limits.variance_error;
+    for (Index j = 0; j < d_; j++)
+      if (open[j])
+        apart &= row_[j] * cov_[j][j] < c_.most_inflation &&
+                 (cov_[j][j] < prior_->centre || spare >= c_.ample_spare);
+    excess_.clear();
+    return apart && spare_ && (exact_ || spare >= c_.least_spare + open_count);
   }
 
-  // Turn `between_` into the covariance of the mean over the scales.
+  // `_sampled`.
+  void sample(const Members<double>& one, double dof, double repeats) {
+    const Reduction<double>& reduced = *reduced_;
+    const Limits& limits = c_.reduction.limits;
+    if (!chains_) chains_ = std::make_unique<Chains>(c_.chains, reduced, *prior_);
+    Chains& found = *chains_;
+    const double floor = c_.learn_noise ? limits.rank_tolerance * limits.rank_tolerance : 0;
+    found({larger(reduced.rss, floor), sigma_, dof_});
+    double squares = 0;
+    mean_.clear();
+    factor_.clear();
+    for (Index j = 0; j < d_; j++) {
+      mean_[j] = found.mean[j];
+      mixture_.ratio[j] = found.ratio[j] / (reduced.x_unit[j] * reduced.x_unit[j]);
+      squares += mean_[j] * mean_[j] + inner(found.root[j], found.root[j]);
+      factor_[j][w_ + j] = 1;
+    }
+    invert_diagonal(found.root, d_, row_.data());
+    solve_transposed<double>(found.root, row_.data(), d_, {factor_, 0, w_}, d_);
+    hand_over(found.noise);
+    const double error =
+        (limits.rounding<double>(d_) + limits.storage_error) * sqrt(squares / found.noise);
+    mixture_.write(one, found.noise, dof, repeats, found.settled && error < limits.mean_error);
+  }
+
+  // `_shrinkage`, into `next_` and `excess_`.
+  void shrink() {
+    const Index levels = prior_->levels;
+    const double* ratios = prior_->ratios.data();
+    Vector<double>& estimates = row_;
+    for (Index j : prior_->useful) {
+      const double variance = cov_[j][j], least = c_.least_precision / prior_->centre;
+      const double precision = larger(1 / variance - 1 / ratio_[j], least);
+      estimates[j] = mean_[j] / variance / precision;
+      const double square = estimates[j] * estimates[j] * precision / noise_;
+      const double last = 1 / (1 + precision * ratios[levels - 1]);
+      for (Index k = 0; k < levels; k += kWidth) {
+        const Vec left = 1 / (1 + precision * load(ratios + k));
+        store(lefts_[j] + k, left);
+        store(weights_[j] + k, sqrt(left) * Horseshoe::odds(square / 2 * (last - left)));
+      }
+    }
+    prior_->posterior(weights_);
+    for (Index j : prior_->useful) {
+      Vec left{}, kept{}, excess{};
+      for (Index k = 0; k < levels; k += kWidth) {
+        const Vec share = load(weights_[j] + k) * load(lefts_[j] + k);
+        left += share;
+        kept += share * load(ratios + k);
+      }
+      const double average = sum(left);
+      for (Index k = 0; k < levels; k += kWidth) {
+        const Vec apart = estimates[j] * (load(lefts_[j] + k) - average);
+        excess += load(weights_[j] + k) * apart * apart;
+      }
+      next_[j] = sum(kept) / average;
+      excess_[j] = sum(excess);
+    }
+  }
+
+  // Set `between_` to the covariance of the mean over the scales.
   void spread_between() {
-    for (Index j = 0; j < d_; j++) between_[j][j] += excess_[j] / (cov_[j][j] * cov_[j][j]);
     moves_.clear();
-    add_product<double>(d_, d_, d_, between_, cov_, moves_);
+    for (Index j = 0; j < d_; j++)
+      add_multiple(excess_[j] / (cov_[j][j] * cov_[j][j]), cov_[j], 0, d_, moves_[j]);
     between_.clear();
     add_product<double>(d_, d_, d_, cov_, moves_, between_);
   }
 
-  // Hand the mean and the scale matrix over, as the rows of the scale matrix's inverse root.
   void mix(double noise, double deflated) {
-    const Reduction<double>& reduced = *reduced_;
     factor_.clear();
     for (Index j = 0; j < d_; j++) {
       add_multiple(noise, cov_[j], 0, d_, factor_[j]);
       add_multiple(deflated, between_[j], 0, d_, factor_[j]);
     }
     invert();
+    hand_over(noise);
+  }
+
+  // Hand over the mean, and the rows of the scale matrix's inverse root from `factor_`.
+  void hand_over(double noise) {
+    const Reduction<double>& reduced = *reduced_;
     mixture_.begin(0, noise, 0);
     Index count = 0;
     for (Index i = 0; i < d_; i++) {
@@ -257,14 +272,16 @@ class RelevanceMixture {
 
   const RelevanceArguments& a_;
   const RelevanceArguments::Constants& c_;
-  const Index d_, w_, nodes_;  // the right half of a wide matrix begins at column w_
-  std::unique_ptr<Reduction<double>> reduced_;  // `mixture_` refers to it, so it must not move
+  const Index d_, w_;  // the right half of a wide matrix begins at column w_
+  // Other members refer to these two, so they must not move.
+  std::unique_ptr<Horseshoe> prior_;
+  std::unique_ptr<Reduction<double>> reduced_;
   Mixture<double> mixture_;
-  Matrix<double> G_, factor_, cov_, moves_, between_, grid_;
+  Matrix<double> G_, factor_, cov_, moves_, between_, lefts_, weights_;
   Vector<double> ratio_, next_, mean_, excess_, row_;
-  Matrix<double> odds_;
-  double sigma_ = 0, dof_ = 0, centre_ = 0, noise_ = 0;
-  bool spare_ = false;
+  std::unique_ptr<Chains> chains_;  // made when a member first needs them
+  double sigma_ = 0, dof_ = 0, noise_ = 0;
+  bool spare_ = false, exact_ = false;
 };
 
 }  // namespace
