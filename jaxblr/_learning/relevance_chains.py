@@ -29,12 +29,16 @@ State = Int[Array, " D"]
 class Schedule(NamedTuple):
     chains: int = 16
     sweeps: int = 32  # in a batch
-    jumps: int = 4  # in a sweep
+    jumps: int = 5  # in a sweep, one of each kind
     lag: float = 12  # see `_start`
-    # See `_weights`. The counts are of a batch's draws, and the reach is in squared scales.
-    capped: int = 3
-    most_beyond: int = 30
-    reach: float = 3.5
+    # See `_caps`. `capped`, `bulk` and `most_beyond` are shares of the draws.
+    bins: int = 1024
+    bin_width: float = 0.25
+    capped: float = 0.01
+    bulk: float = 0.9
+    remote: float = 50
+    reach: float = 3.5  # the 95% interval's, in squared scales
+    most_beyond: float = 0.06
     least_batches: int = 2
     most_batches: int = 128
     # The standard errors of a mean, in SDs, and of a variance, relative. The chains stop at the
@@ -149,10 +153,10 @@ def _affinity(target: Target) -> Float[Array, "D D"]:
 def _proposal(
     useful: Bool[Array, " D"], affinity: Array, state: State, kind: Array, random: Array
 ) -> State:
-    """One of four moves around a random weight, each as likely as its reverse.
+    """One of five moves around a random weight, each as likely as its reverse.
 
     They swap its level with a partner's, shift it with those that go with it, shift it and a
-    partner separately, and shift it with a random share of all the weights.
+    partner separately, shift it with a random share of the weights, and shift them all.
     """
     index, chances = jnp.arange(len(state)), random[6:]
     signed = 2 * random - 1
@@ -165,7 +169,7 @@ def _proposal(
     gap = state[partner] - state[j] + offset
     together = lambda share: shifts[2] * (first | (chances < share))
     swap, apart = gap * first - gap * second, shifts[2] * first + shifts[4] * second
-    moves = jnp.stack([swap, together(affinity[j]), apart, together(1.5 * random[3])])
+    moves = jnp.stack([swap, together(affinity[j]), apart, together(1.5 * random[3]), together(1)])
     new = state + useful * moves[kind]
     return jnp.where(((new >= 0) & (new < LEVELS)).all(), new, state)
 
@@ -179,7 +183,7 @@ def _sweep(target: Target, affinity: Array, fit: _Fit, draw: Int[Array, ""]) -> 
 
     def jump(i: Array, fit: _Fit) -> _Fit:
         random = _uniform(draw, d + i * (d + 6) + jnp.arange(d + 6))
-        state = _proposal(target.useful, affinity, fit.state, i % 4, random)
+        state = _proposal(target.useful, affinity, fit.state, i, random)
         new = _fit(target, jnp.where(i < 0, fit.state, state))
         taken = (i < 0) | (jnp.log(random[0]) < new.height - fit.height)
         return jax.tree.map(partial(jnp.where, taken), new, fit)
@@ -214,19 +218,30 @@ def _start(target: Target, affinity: Array) -> _Fit:
     return jax.tree.map(lambda a: a[source], fits)
 
 
-def _weights(target: Target, draws: _Fit) -> tuple[Array, Array]:
-    """The weight of each draw, and its part in each squared scale about the median.
+def _caps(counts: Int[Array, "B D"]) -> Weights:
+    """The most that a draw may add to each squared scale, given their histograms so far.
 
-    A remote tail can decide a variance or make it infinite. So the few widest draws of a batch add
-    no more to it than the next one, unless too many would then lie beyond the 95% interval.
+    A remote tail can decide a variance or make it infinite. So the very widest draws are capped
+    if they lie far from the bulk, unless too many would then lie beyond the 95% interval.
     """
+    s = Schedule()
+    values = jnp.exp(s.bin_width * (jnp.arange(s.bins) - s.bins / 2))[:, None]
+    total, below = counts.sum(0), counts.cumsum(0)
+    quantile = lambda share: values[(below < share * total).sum(0), 0]
+    caps = jnp.maximum(quantile(1 - s.capped), s.remote * quantile(s.bulk))
+    reach = s.reach * (counts * jnp.minimum(values, caps)).sum(0) / total
+    return jnp.where(counts.sum(0, where=values > reach) > s.most_beyond * total, jnp.inf, caps)
+
+
+def _weights(target: Target, draws: _Fit, counts: Int[Array, "B D"]) -> tuple[Array, Array, Array]:
+    """Each draw's weight, its part in each squared scale about the median, and the new counts."""
     s, median = Schedule(), jnp.sort(draws.mean, 0)[len(draws.mean) // 2]
     between = integrated.deflation(target.prior_dof + target.n) * (draws.mean - median) ** 2
     squares = draws.noise[:, None] * (draws.root**2).sum(2) + between
-    cap = jnp.sort(squares, 0)[-1 - s.capped]
-    beyond = (squares > s.reach * jnp.minimum(squares, cap).mean(0)).sum(0)
-    capped = target.useful & (beyond <= s.most_beyond)
-    return jnp.min(cap / squares, 1, initial=1, where=capped), squares
+    relative = squares / or_one(target.regression.size)
+    bins = jnp.clip(jnp.rint(jnp.log(relative) / s.bin_width + s.bins / 2), 0, s.bins - 1)
+    counts = counts.at[bins.astype(int), jnp.arange(len(median))].add(1)
+    return jnp.min(_caps(counts) / relative, 1, initial=1, where=target.useful), squares, counts
 
 
 class _Sums(NamedTuple):
@@ -264,29 +279,46 @@ def _within(
     return small.all(where=useful)
 
 
+class _Run(NamedTuple):
+    batches: Int[Array, ""]
+    fits: _Fit
+    sums: _Sums
+    totals: Float[Array, "C 3 D"]  # see `_within`
+    counts: Int[Array, "B D"]  # see `_caps`
+    states: Int[Array, "M D"]  # of the last batch's draws
+    weights: Float[Array, " M"]
+
+
 def moments(moving: Target, wanted: Bool[Array, ""]) -> tuple[Moments, Bool[Array, ""]]:
     """The moments, and whether they have settled. The chains stop at once unless `wanted`."""
     target, d = lax.stop_gradient(moving), len(moving.useful)
     s, affinity, useful = Schedule(), _affinity(target), target.useful
 
-    def unfinished(state: tuple) -> Array:
-        count, _, sums, totals, _ = state
-        done = (count >= s.least_batches) & _within(useful, totals, s.mean_goal, s.square_goal)
-        return wanted & (count < s.most_batches) & jnp.isfinite(sums.noise) & ~done
+    def unfinished(run: _Run) -> Array:
+        close = _within(useful, run.totals, s.mean_goal, s.square_goal)
+        done = (run.batches >= s.most_batches) | ((run.batches >= s.least_batches) & close)
+        return wanted & jnp.isfinite(run.sums.noise) & ~done
 
-    def advance(state: tuple) -> tuple:
-        count, fits, sums, totals, _ = state
-        fits, draws = _batch(target, affinity, fits, count + 1)
-        weights, squares = _weights(target, draws)
+    def advance(run: _Run) -> _Run:
+        fits, draws = _batch(target, affinity, run.fits, run.batches + 1)
+        weights, squares, counts = _weights(target, draws, run.counts)
         terms = weights[:, None, None] * jnp.stack([jnp.ones_like(squares), draws.mean, squares], 1)
-        totals += terms.reshape(s.sweeps, *totals.shape).sum(0)
-        return count + 1, fits, _added(target, sums, draws, weights), totals, (draws.state, weights)
+        totals = run.totals + terms.reshape(s.sweeps, *run.totals.shape).sum(0)
+        sums = _added(target, run.sums, draws, weights)
+        return _Run(run.batches + 1, fits, sums, totals, counts, draws.state, weights)
 
-    count, zero = s.sweeps * s.chains, jnp.zeros(())
+    size, zero = s.sweeps * s.chains, jnp.zeros(())
     empty = _Sums(jnp.zeros((d + 1, d + 1)), zero, jnp.zeros(d), jnp.zeros(d), zero)
-    last = jnp.zeros((count, d), int), jnp.ones(count)
-    start = 0, _start(target, affinity), empty, jnp.zeros((s.chains, 3, d)), last
-    _, _, sums, totals, (states, weights) = lax.while_loop(unfinished, advance, start)
+    start = _Run(
+        batches=jnp.int32(0),
+        fits=_start(target, affinity),
+        sums=empty,
+        totals=jnp.zeros((s.chains, 3, d)),
+        counts=jnp.zeros((s.bins, d), int),
+        states=jnp.zeros((size, d), int),
+        weights=jnp.ones(size),
+    )
+    _, _, sums, totals, _, states, weights = lax.while_loop(unfinished, advance, start)
 
     # The derivatives are those of the last batch, whose states hold still and change their weights.
     draws = jax.vmap(partial(_fit, moving))(states)

@@ -32,7 +32,7 @@ _MAX_NATIVE_FEATURES = 319  # beyond that, the JAX path's LAPACK is faster than 
 
 
 class _Schedule(NamedTuple):
-    rounds: int = 12
+    rounds: int = 6
     damping: float = 0.8
     least_precision: float = 1e-14  # of the data on a weight, relative to the hyperprior's centre
     # See `_hardly_interact`.

@@ -11,7 +11,8 @@ namespace jaxblr::INSTRUCTION_SET::single {
 
 struct ChainConstants {
   const Call& call;
-  double CONSTANT(chains), CONSTANT(sweeps), CONSTANT(jumps), CONSTANT(lag), CONSTANT(capped),
+  double CONSTANT(chains), CONSTANT(sweeps), CONSTANT(jumps), CONSTANT(lag), CONSTANT(bins),
+      CONSTANT(bin_width), CONSTANT(bulk), CONSTANT(remote), CONSTANT(capped),
       CONSTANT(most_beyond), CONSTANT(reach), CONSTANT(least_batches), CONSTANT(most_batches),
       CONSTANT(mean_goal), CONSTANT(square_goal), CONSTANT(mean_limit), CONSTANT(square_limit);
 };
@@ -51,6 +52,8 @@ class Chains {
         weights_(draws_),
         sorted_(draws_),
         left_(d_),
+        values_(Index(c_.bins)),
+        counts_(d_, Index(c_.bins)),
         sums_(2 * d_ + 1, chains_),
         R_(d_ + 1, d_ + 1),
         below_(d_ + 1, d_ + 1),
@@ -68,6 +71,7 @@ class Chains {
         grid_(levels_),
         priors_(levels_) {
     if (chains_ % kWidth) Call::mismatch();
+    for (Index bin = 0; bin < c_.bins; bin++) values_[bin] = exp(c_.bin_width * (bin - c_.bins / 2));
   }
 
   void operator()(const Target& target) {
@@ -75,6 +79,7 @@ class Chains {
     pose();
     begin();
     sums_.clear();
+    counts_.clear();
     total_.clear();
     ratio.clear();
     left_.clear();
@@ -277,8 +282,8 @@ class Chains {
   }
 
   // `_proposal`, for one lane. Returns whether it lies on the lattice.
-  bool propose(int l, Index draw, Index jump) {
-    const Index first = d_ + jump * (d_ + 6), kind = jump % 4;
+  bool propose(int l, Index draw, Index kind) {
+    const Index first = d_ + kind * (d_ + 6);
     auto random = [&](Index slot) { return uniform(draw, first + slot); };
     auto shift = [&](Index slot) {
       const double signed_size = 2 * random(slot) - 1;
@@ -291,7 +296,7 @@ class Chains {
     for (Index k : useful_) {
       const double chance = random(6 + k), liking = (affinity_[j][k] + 0.01) / chance;
       const double share = kind == 1 ? affinity_[j][k] : random(3) * 1.5;
-      const bool moved = kind % 2 && (k == j || chance < share);
+      const bool moved = kind == 4 || (kind % 2 && (k == j || chance < share));
       proposal_[k][l] = state_[k][l] + (moved ? common : 0);
       if (k != j && liking > best) {
         best = liking;
@@ -366,11 +371,29 @@ class Chains {
         for (Index j = 0; j < d_; j++) states_[j][chain] = states_[j][best];
   }
 
-  double ranked(const double* values, Index rank) {
+  double median_of(const double* values) {
+    const Index rank = draws_ / 2;
     double* first = sorted_.data();
     for (Index i = 0; i < draws_; i++) first[i] = is_finite(values[i]) ? values[i] : kInf;
     std::nth_element(first, first + rank, first + draws_);
     return first[rank];
+  }
+
+  // `_caps`, for one weight.
+  double cap(const double* counts) const {
+    const Index bins = c_.bins;
+    const double total = std::accumulate(counts, counts + bins, 0.0);
+    auto quantile = [&](double share) {
+      Index bin = 0;
+      for (double below = counts[0]; below < share * total;) below += counts[++bin];
+      return values_[bin];
+    };
+    const double most = larger(quantile(1 - c_.capped), c_.remote * quantile(c_.bulk));
+    double reach = 0, beyond = 0;
+    for (Index bin = 0; bin < bins; bin++) reach += counts[bin] * smaller(values_[bin], most);
+    reach *= c_.reach / total;
+    for (Index bin = 0; bin < bins; bin++) beyond += values_[bin] > reach ? counts[bin] : 0;
+    return beyond > c_.most_beyond * total ? kInf : most;
   }
 
   // `_weights`. It turns the variances into squares about the median.
@@ -379,16 +402,15 @@ class Chains {
     const double deflated = deflation(t_.prior_dof + reduced_.n);
     for (Index j : useful_) {
       double* squares = variances_[j];
-      const double median = ranked(means_[j], draws_ / 2);
+      const double median = median_of(means_[j]);
       for (Index i = 0; i < draws_; i++)
         squares[i] += deflated * std::pow(means_[j][i] - median, 2);
-      const double cap = ranked(squares, draws_ - 1 - Index(c_.capped));
-      double reach = 0;
-      for (Index i = 0; i < draws_; i++) reach += smaller(squares[i], cap);
-      reach *= c_.reach / draws_;
-      const auto beyond = [&](double square) { return square > reach; };
-      if (std::count_if(squares, squares + draws_, beyond) > c_.most_beyond) continue;
-      for (Index i = 0; i < draws_; i++) weights_[i] = smaller(cap / squares[i], weights_[i]);
+      for (Index i = 0; i < draws_; i++) {
+        const double bin = std::rint(log(squares[i]) / c_.bin_width + c_.bins / 2);
+        counts_[j][bin > 0 ? Index(smaller(bin, c_.bins - 1)) : 0]++;
+      }
+      const double most = cap(counts_[j]);
+      for (Index i = 0; i < draws_; i++) weights_[i] = smaller(most / squares[i], weights_[i]);
     }
   }
 
@@ -470,7 +492,8 @@ class Chains {
   Matrix<double> states_;
   Vector<double> heights_;
   Matrix<double> kept_, means_, variances_;  // of a batch's draws
-  Vector<double> weights_, sorted_, left_;
+  Vector<double> weights_, sorted_, left_, values_;
+  Matrix<double> counts_;
   Matrix<double> sums_;  // for each chain: of the means, of the squares, and of the weights
   Matrix<Vec> R_, below_, S_, total_;
   Vector<Vec> state_, proposal_, ridge_, m_, u_, p_, e_, Au_, dots_, grid_, priors_;

@@ -64,8 +64,7 @@ class RelevanceMixture {
     pose(one);
     const double dof = dof_ + reduced.n;
     const bool apart = hardly_interact();
-    if (!apart && c_.few && dof > 0 &&
-        one.read(a_.fields.plain.status) < kImproper)
+    if (!apart && c_.few && dof > 0 && one.read(a_.fields.plain.status) < kImproper)
       return sample(one, dof, repeats);
     for (int round = 0;; round++) {
       fit([&](Index j) { return 1 / ratio_[j]; });
