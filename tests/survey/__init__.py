@@ -53,6 +53,8 @@ FAMILIES = {
     "table with bars": (tables.BARS, 0.0004),
     "table, crossed": (tables.CROSSED, 0.0003),
     "table, nested": (tables.NESTED, 0.0003),
+    "integrated blocks, three": (integrals.THREE_BLOCKS, 0.0005),
+    "integrated blocks, four": (integrals.FOUR_BLOCKS, 0.0005),
 }
 
 

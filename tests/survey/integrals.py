@@ -49,8 +49,8 @@ def relevance(A, columns, n, spare):
     return np.arange(len(columns)), p**-0.5 / units, density
 
 
-def two_blocks(A, columns, n, spare):
-    terms = np.unique(columns % 2, return_inverse=True)[1]
+def blocks(count, A, columns, n, spare):
+    terms = np.unique(columns % count, return_inverse=True)[1]
     counts, (_, s, V) = np.bincount(terms, A.any(0), 1), np.linalg.svd(normalised(A), False)
     seen = np.bincount(terms, s**2 / (s**2 + 1e-10) @ V**2, 1)  # shared directions are split
     flat = (n - seen.sum() > 0.5) & (counts > 0) & (seen > np.minimum(counts, 3) - 0.45)
@@ -131,6 +131,10 @@ def family(hyperprior, features, options=lambda d: {}):
     return Family(compute, partial(judge, hyperprior), for_learning, features)
 
 
+def in_blocks(count, features):
+    return family(partial(blocks, count), features, lambda d: {"blocks": np.arange(d) % count})
+
+
 def for_outputs(rng, X, y, weights, mean, scale, sigma, dof):
     Y, sizes = outputs.responses(rng, outputs.OUTPUTS, X, y, weights, mean, sigma)
     sigma = sigma * sizes if dof is None else None
@@ -198,9 +202,7 @@ def judge_pooling(found, X, y, weights, g):
 ONE_SCALE = family(one_scale, {1: 0.1, 2: 0.3, 5: 0.4, 10: 0.2})
 SPECTRAL = Family(by_outputs, judge_outputs, for_outputs, outputs.MANY, batch=100)
 ARD = family(relevance, {2: 0.7, 3: 0.3}, lambda d: {"scale_mode": "ard"})
-BLOCKS = family(
-    two_blocks,
-    {3: 0.5, 6: 0.5},
-    lambda d: {"blocks": np.arange(d) % 2},
-)
+BLOCKS = in_blocks(2, {3: 0.5, 6: 0.5})
+THREE_BLOCKS = in_blocks(3, {4: 0.5, 7: 0.5})
+FOUR_BLOCKS = in_blocks(4, {5: 0.5, 10: 0.5})
 POOLED = Family(by_pooling, judge_pooling, for_pooling, {2: 0.7, 3: 0.3})
