@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .. import _backend
 from .._backend import Kernel, Operation
+from .._base.status import Status
 from .._linalg import factors
 from .._model import accuracy
 from .._model.accuracy import RANK_TOLERANCE
@@ -23,6 +24,8 @@ from .._model.problem import Basis
 from .._model.summary import Data, observations
 from . import integrated, spectrum
 from .ascent import Options
+from .chains import blocks as block_chains
+from .chains import moments, walk
 from .integrated import FLAT_TAIL, HALF_CAUCHY, Mixture, Plain, Regression
 from .spectrum import or_one
 from .terms import grid, quadrature, rival, search
@@ -183,7 +186,12 @@ def posterior(
 ) -> Posterior:
     """Integrated over the blocks' scales."""
     static = {"blocks": blocks, "learn_noise": learn_noise, "dtype": given.sigma.dtype}
-    return _backend.run(_OPERATION, data, given, best, plain, **static)
+    operation = _WITH_CHAINS if _may_need_chains(blocks) else _DIRECT
+    return _backend.run(operation, data, given, best, plain, **static)
+
+
+def _may_need_chains(blocks: tuple[int, ...]) -> bool:
+    return len(blocks) <= moments.MAX_FEATURES and not grid.suits(len(blocks), max(blocks) + 1)
 
 
 def _sampled(
@@ -208,14 +216,17 @@ def _integrate(
     blocks: tuple[int, ...],
     learn_noise: bool,
     dtype: DTypeLike,
-) -> Posterior:
+    *,
+    chains: bool = False,
+) -> tuple[Posterior, Bool[Array, ""]]:
+    """The posterior, and whether the chains would leave it as it is."""
     given, best, plain = _backend.cast((given, best, plain), jnp.float64)
     structure, model, regression, x_unit, y_unit, ranks = _as_terms(
         data, given, blocks, learn_noise, plain.repeats
     )
     d, precisions = len(blocks), model.counts / jnp.maximum(ranks, 1)
     dof = quadrature.posterior_dof(structure, model)
-    if grid.suits(model):
+    if grid.suits(d, len(x_unit)):
         residual = grid.Residual(regression.rss / y_unit**2, or_one(regression.size) / y_unit**2)
         post = grid.integral(model, lax.stop_gradient(residual), dof, precisions)
     else:
@@ -227,7 +238,19 @@ def _integrate(
     mixture = Mixture(W @ post.mean, R, y_unit**2 * post.noise, dof, ratio)
     accurate = accuracy.rounding(d) * post.condition < accuracy.limits(dtype, d).variance_error
     n = regression.n - plain.repeats
-    return integrated.of_mixture(mixture, given, n, regression.size, plain, accurate, dtype)
+    wanted = jnp.bool(False)
+    if _may_need_chains(blocks):
+        wanted = ~block_chains.hardly_interact(model) & (dof > 0) & (plain.status < Status.IMPROPER)
+    if chains:
+        posed = block_chains.pose(walk.pose(data, given, plain, learn_noise), model, x_unit)
+        sample = lambda: moments.mixture(*posed, learn_noise, wanted, dtype)
+        mixture, accurate = lax.cond(wanted, sample, lambda: (mixture, accurate))
+    size = regression.size
+    return integrated.of_mixture(mixture, given, n, size, plain, accurate, dtype), ~wanted
+
+
+def _compute(*args: Any, blocks: tuple[int, ...], **static: Any) -> Posterior:
+    return _integrate(*args, blocks=blocks, **static, chains=_may_need_chains(blocks))[0]
 
 
 def _declare(
@@ -245,9 +268,10 @@ def _kernel(
     data: Data, *_: object, blocks: tuple[int, ...], learn_noise: bool, dtype: DTypeLike
 ) -> Kernel | None:
     own = constants(data, blocks, learn_noise, dtype)
-    return Kernel(
-        "block_mixture", {**own, **quadrature.CONSTANTS, **rival.CONSTANTS, **grid.CONSTANTS}
-    )
+    lattices = {**quadrature.CONSTANTS, **rival.CONSTANTS}
+    chains = {**moments.CONSTANTS, **block_chains.CONSTANTS}
+    return Kernel("block_mixture", {**own, **grid.CONSTANTS, **lattices, **chains})
 
 
-_OPERATION = Operation(_integrate, _declare, _kernel)
+_DIRECT = Operation(_compute, _declare, _kernel)
+_WITH_CHAINS = Operation(_compute, _declare, _kernel, _integrate)

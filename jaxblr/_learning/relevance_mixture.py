@@ -2,7 +2,7 @@
 
 Where the scales hardly interact, each is integrated while the others are held, at the value that
 shrinks its weight as much as its integral does on average. The law of total variance then adds the
-variance of that shrinkage to the covariance. All other data go to `relevance_chains`.
+variance of that shrinkage to the covariance. All other data go to `chains`.
 `cpp/learning/relevance_mixture.cc` is the same in C++.
 """
 
@@ -21,10 +21,12 @@ from .._model import accuracy, student
 from .._model.conditioning import Settings
 from .._model.posterior import Posterior
 from .._model.summary import Data, sizes
-from . import horseshoe, integrated, relevance_chains, spectrum
+from . import horseshoe, integrated, spectrum
+from .chains import moments, relevance, walk
+from .chains.relevance import Relevance
+from .chains.walk import Target, Weights
 from .horseshoe import UNSEEN
 from .integrated import Mixture, Plain
-from .relevance_chains import Target, Weights
 from .single import Task
 from .spectrum import NOISE_FLOOR, or_one
 
@@ -57,54 +59,9 @@ class _Fit(NamedTuple):
     exact: Bool[Array, ""]
 
 
-def _shrinkage(fit: _Fit, ridge: Weights, target: Target) -> tuple[Weights, Weights]:
-    """Integrate each weight's scale, given what the data and the other priors say of that weight.
-
-    Returns the `central` ratios, and the variance of each weight's mean over its scale.
-    """
-    variance = fit.cov.diagonal()
-    precision = jnp.maximum(1 / variance - ridge, _SCHEDULE.least_precision / target.lattice.centre)
-    estimate = fit.mean / variance / precision  # its variance is the noise over `precision`
-    ratios = target.lattice.ratios[:, None] / target.signal
-    left = 1 / (1 + precision * ratios)  # the share of the estimate that shrinkage takes away
-    heights = (jnp.log(left) - estimate**2 * precision / fit.noise * left) / 2
-    weights = horseshoe.posterior(target.lattice, nn.softmax(heights, 0), target.useful)
-    excess = (weights * (estimate * (left - (weights * left).sum(0))) ** 2).sum(0)
-    return integrated.central(weights, ratios, precision), excess
-
-
-def _hardly_interact(free: _Fit, target: Target, dtype: DTypeLike) -> Bool[Array, ""]:
-    """Whether the scales may be integrated one by one, judged from the fit without any ridge.
-
-    A weight whose loss would cost a clear misfit is never shrunk, whatever the other scales are.
-    The rest must inflate each other's variances little. They also interact through the noise,
-    unless spare rows outnumber them. That takes ample rows if one is so vague that its posterior
-    can have a second peak, far from the hyperprior's. And the Gram matrix must resolve the fit.
-    """
-    useful, dof, s = target.useful, target.prior_dof + target.n, _SCHEDULE
-    d, variance, spare = len(useful), free.cov.diagonal(), dof - useful.sum()
-    square, finite = free.mean**2 / variance / free.noise, student.finite(dof)
-    gain = jnp.where(dof == jnp.inf, square, finite * jnp.log1p(square / finite))
-    unsure = useful & ~(gain > s.clear) & ~free.exact
-    R = triangular.cholesky(jnp.where(unsure & unsure[:, None], free.cov, jnp.eye(d)))
-    inflation = variance * (triangular.solve(R, jnp.eye(d)) ** 2).sum(1)
-    sharp = variance < target.lattice.centre
-    plain = (inflation < s.most_inflation) & (sharp | (spare >= s.ample_spare))
-    measured = (target.n > useful.sum()) & (free.exact | (spare >= s.least_spare + unsure.sum()))
-    trace, size = variance.sum(), (free.mean**2).sum(where=useful) / free.noise
-    error = accuracy.rounding(d) * (trace + jnp.sqrt(trace * size))
-    return plain.all(where=unsure) & measured & (error < accuracy.limits(dtype, d).variance_error)
-
-
-def _log_inflation(dof: Float[Array, ""]) -> Float[Array, ""]:
-    """The log of a Student-t's variance over its squared scale, as a series that stays finite."""
-    inverse = 1 / jnp.maximum(dof, 1)
-    return 2 * inverse + 4 / 3 * inverse**2
-
-
 class _Problem(NamedTuple):
     target: Target
-    units: Weights  # the norms that the columns had
+    scales: Relevance
     G: Float[Array, "D D"]
     learn_noise: bool
 
@@ -120,32 +77,69 @@ class _Problem(NamedTuple):
 
 
 def _pose(data: Data, given: Settings, plain: Plain, task: Task) -> _Problem:
-    regression = integrated.regression(data, given)
-    d, n = len(regression.W), regression.n - plain.repeats
-    flat = given.prior._basis.flat(d)
-    W, norms = integrated.apart_from_flat(regression.A, flat)
-    useful = (norms > 0) & ~flat
-    units = jnp.where(norms > 0, norms, or_one(jnp.where(flat, 0, norms).max()))
-    regression = regression.changed(W / units)
-    regression = regression._replace(A=jnp.where(norms > 0, regression.A, 0))
-    G = regression.A.T @ regression.A
-    signal = jnp.where(useful, integrated.signal(G, flat), 1)
-    lattice = horseshoe.lattice(n, useful.sum())
-    known = jnp.inf if given.noise_dof is None else given.noise_dof
-    prior_dof = jnp.float64(0 if task.learn_noise else known)
-    target = Target(regression, n, given.sigma, prior_dof, lattice, signal, useful, flat)
-    return _Problem(target, units, G, task.learn_noise)
+    target = walk.pose(data, given, plain, task.learn_noise)
+    G = target.regression.A.T @ target.regression.A
+    signal = jnp.where(target.useful, integrated.signal(G, target.flat), 1)
+    lattice = horseshoe.lattice(target.n, target.useful.sum())
+    return _Problem(target, relevance.scales(target, lattice, signal), G, task.learn_noise)
+
+
+def _shrinkage(fit: _Fit, ridge: Weights, problem: _Problem) -> tuple[Weights, Weights]:
+    """Integrate each weight's scale, given what the data and the other priors say of that weight.
+
+    Returns the `central` ratios, and the variance of each weight's mean over its scale.
+    """
+    variance, (lattice, signal, _, _) = fit.cov.diagonal(), problem.scales
+    precision = jnp.maximum(1 / variance - ridge, _SCHEDULE.least_precision / lattice.centre)
+    estimate = fit.mean / variance / precision  # its variance is the noise over `precision`
+    ratios = lattice.ratios[:, None] / signal
+    left = 1 / (1 + precision * ratios)  # the share of the estimate that shrinkage takes away
+    heights = (jnp.log(left) - estimate**2 * precision / fit.noise * left) / 2
+    weights = horseshoe.posterior(lattice, nn.softmax(heights, 0), problem.target.useful)
+    excess = (weights * (estimate * (left - (weights * left).sum(0))) ** 2).sum(0)
+    return integrated.central(weights, ratios, precision), excess
+
+
+def _hardly_interact(problem: _Problem, dtype: DTypeLike) -> Bool[Array, ""]:
+    """Whether the scales may be integrated one by one, judged from the fit without any ridge.
+
+    A weight whose loss would cost a clear misfit is never shrunk, whatever the other scales are.
+    The rest must inflate each other's variances little. They also interact through the noise,
+    unless spare rows outnumber them. That takes ample rows if one is so vague that its posterior
+    can have a second peak, far from the hyperprior's. And the Gram matrix must resolve the fit.
+    """
+    target = problem.target
+    free = problem.fit(1.0 - (target.useful | target.flat))
+    useful, dof, s = target.useful, target.prior_dof + target.n, _SCHEDULE
+    d, variance, spare = len(useful), free.cov.diagonal(), dof - useful.sum()
+    square, finite = free.mean**2 / variance / free.noise, student.finite(dof)
+    gain = jnp.where(dof == jnp.inf, square, finite * jnp.log1p(square / finite))
+    unsure = useful & ~(gain > s.clear) & ~free.exact
+    R = triangular.cholesky(jnp.where(unsure & unsure[:, None], free.cov, jnp.eye(d)))
+    inflation = variance * (triangular.solve(R, jnp.eye(d)) ** 2).sum(1)
+    sharp = variance < problem.scales.lattice.centre
+    plain = (inflation < s.most_inflation) & (sharp | (spare >= s.ample_spare))
+    measured = (target.n > useful.sum()) & (free.exact | (spare >= s.least_spare + unsure.sum()))
+    trace, size = variance.sum(), (free.mean**2).sum(where=useful) / free.noise
+    error = accuracy.rounding(d) * (trace + jnp.sqrt(trace * size))
+    return plain.all(where=unsure) & measured & (error < accuracy.limits(dtype, d).variance_error)
+
+
+def _log_inflation(dof: Float[Array, ""]) -> Float[Array, ""]:
+    """The log of a Student-t's variance over its squared scale, as a series that stays finite."""
+    inverse = 1 / jnp.maximum(dof, 1)
+    return 2 * inverse + 4 / 3 * inverse**2
 
 
 def _held(problem: _Problem, learned: Weights) -> Mixture:
     """The mixture by holding the other scales. `learned` holds the maximum's SDs over the noise."""
-    target, units, fit = problem.target, problem.units, problem.fit
+    target, units, fit = problem.target, problem.target.units, problem.fit
     useful, flat, W = target.useful, target.flat, target.regression.W
-    centre, spare = target.lattice.centre / target.signal, target.n > useful.sum()
+    centre, spare = problem.scales.lattice.centre / problem.scales.signal, target.n > useful.sum()
 
     def advance(ratio: Weights, _: None) -> tuple[Weights, None]:
         ridge = jnp.where(flat, 0, 1 / ratio)
-        new = jnp.where(useful, _shrinkage(fit(ridge), ridge, target)[0], ratio)
+        new = jnp.where(useful, _shrinkage(fit(ridge), ridge, problem)[0], ratio)
         return ratio * (new / ratio) ** _SCHEDULE.damping, None
 
     # Without spare rows the maximum tends to fit the noise, and is a poor start.
@@ -158,7 +152,7 @@ def _held(problem: _Problem, learned: Weights) -> Mixture:
     ridge, dof = jnp.where(flat, 0, 1 / ratio), target.prior_dof + target.n
     last = fit(ridge)
     cov, variance = last.cov, last.cov.diagonal()
-    excess = jnp.where(useful, _shrinkage(last, ridge, target)[1], 0)
+    excess = jnp.where(useful, _shrinkage(last, ridge, problem)[1], 0)
     between = cov * (excess / variance**2) @ cov
     # The rounds hold the noise still. It is less certain by the rows that the weights take, which
     # by Stein's count is how far the fitted values follow y. Where spare rows measure the noise,
@@ -170,23 +164,6 @@ def _held(problem: _Problem, learned: Weights) -> Mixture:
     scale = noise * cov + integrated.deflation(dof) * between
     R = integrated.inverse_factor(triangular.cholesky(scale) @ W.T)
     return Mixture(W @ last.mean, R, noise, dof, ratio / units**2)
-
-
-def _sampled(
-    problem: _Problem, wanted: Bool[Array, ""], dtype: DTypeLike
-) -> tuple[Mixture, Bool[Array, ""]]:
-    """The mixture by Markov chains, and whether it is accurate."""
-    target, r = problem.target, problem.target.regression
-    # An exact fit has no posterior, so its residual stops at rounding.
-    floor = problem.learn_noise * accuracy.RANK_TOLERANCE**2 * or_one(r.size)
-    floored = target._replace(regression=r._replace(rss=jnp.maximum(r.rss, floor)))
-    (mean, root, noise, ratio), settled = relevance_chains.moments(floored, wanted)
-    W, limits = r.W, accuracy.limits(dtype, len(mean))
-    squares = (mean**2 + (root**2).sum(0)).sum(where=target.useful)
-    error = (accuracy.rounding(len(mean)) + limits.storage_error) * jnp.sqrt(squares / noise)
-    R, dof = integrated.inverse_factor(root @ W.T), target.prior_dof + target.n
-    mixture = Mixture(W @ mean, R, noise, dof, ratio / problem.units**2)
-    return mixture, settled & (error < limits.mean_error)
 
 
 def _integrate(
@@ -202,13 +179,12 @@ def _integrate(
     """The posterior, and whether the chains would leave it as it is."""
     given, top, plain = _backend.cast((given, top, plain), jnp.float64)
     problem = _pose(data, given, plain, task)
-    target, few = problem.target, sizes(data).d <= relevance_chains.MAX_FEATURES
-    dof, free = target.prior_dof + target.n, problem.fit(1.0 - (target.useful | target.flat))
-    apart = _hardly_interact(free, target, dtype)
+    target, few = problem.target, sizes(data).d <= moments.MAX_FEATURES
+    dof, apart = target.prior_dof + target.n, _hardly_interact(problem, dtype)
     wanted = ~apart & few & (dof > 0) & (plain.status < Status.IMPROPER)
     learned = top.prior.scale / or_one(given.prior.scale) / top.sigma
     hold = lambda: (_held(problem, learned), apart)
-    sample = lambda: _sampled(problem, wanted, dtype)
+    sample = lambda: moments.mixture(target, problem.scales, task.learn_noise, wanted, dtype)
     mixture, accurate = lax.cond(wanted, sample, hold) if chains and few else hold()
     size = target.regression.size
     return integrated.of_mixture(mixture, given, target.n, size, plain, accurate, dtype), ~wanted
@@ -227,8 +203,7 @@ def _kernel(data: Data, *_: object, task: Task, dtype: DTypeLike) -> Kernel | No
     if sizes(data).d > _MAX_NATIVE_FEATURES:
         return None
     constants = spectrum.constants(data, dtype) | _SCHEDULE._asdict()
-    constants |= relevance_chains.Schedule()._asdict() | horseshoe.CONSTANTS
-    constants["few"] = sizes(data).d <= relevance_chains.MAX_FEATURES
+    constants |= moments.CONSTANTS | horseshoe.CONSTANTS
     return Kernel("relevance_mixture", {**constants, "learn_noise": task.learn_noise})
 
 

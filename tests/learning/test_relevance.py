@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxblr as blr
 from jaxblr._backend import library
-from jaxblr._learning.relevance_chains import MAX_FEATURES
+from jaxblr._learning.chains.moments import MAX_FEATURES
 
 from ..problems import ordinary
 from ..survey import integrals, quadrature

@@ -69,8 +69,8 @@ class _Nodes(NamedTuple):
     rss: Float[Array, " N"]
 
 
-def suits(model: Model) -> bool:
-    return len(model.counts) <= _EFFORT.grid_effects and len(model.flat) <= _EFFORT.grid_columns
+def suits(columns: int, blocks: int) -> bool:
+    return blocks <= _EFFORT.grid_effects and columns <= _EFFORT.grid_columns
 
 
 def _units(model: Model) -> Float[Array, " K"]:

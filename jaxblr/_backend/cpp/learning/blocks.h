@@ -1,6 +1,8 @@
 // A scale for each block of weights, as a model of terms: `_learning/blocks.py`.
 #pragma once
 
+#include "learning/chains/blocks.h"
+#include "learning/chains/moments.h"
 #include "learning/found.h"
 #include "learning/integrated.h"
 #include "learning/terms/grid.h"
@@ -201,14 +203,21 @@ inline void integrate_blocks(const Call& call, Index member) {
   const double posterior_dof = model.n + (model.noise ? model.noise_dof : 0);
   const double size = 1 / (model.y_unit * model.y_unit);
   const Grid::Constants grid{call};
+  const bool on_grid = p <= grid.grid_effects && d <= grid.grid_columns;
+  single::Mixture<double> mixture(fields, limits, reduced, d, 0);
+  if (!on_grid && d <= call.constant("most_features") && posterior_dof > 0 &&
+      one.read(fields.plain.status) < kImproper && !hardly_interact({call}, model)) {
+    BlockWalk walk(call, reduced, model, model.x_unit);
+    const double sigma = one.read(fields.given.sigma) / reduced.y_unit;
+    return single::ChainMoments(call, walk)
+        .write(one, sigma, constants.learn_noise ? 0 : dof, repeats, mixture);
+  }
   const Integral post =
-      p <= grid.grid_effects && d <= grid.grid_columns
-          ? Grid(grid, model, reduced.rss * size, size).integral(posterior_dof, precisions)
-          : sampled(call, model, root, precisions);
+      on_grid ? Grid(grid, model, reduced.rss * size, size).integral(posterior_dof, precisions)
+              : sampled(call, model, root, precisions);
 
   const double noise = post.noise * model.y_unit * model.y_unit;
   const Dense precision_root = solved_transposed(post.upper, identity(d));
-  single::Mixture<double> mixture(fields, limits, reduced, d, 0);
   for (Index j = 0; j < d; j++) {
     const double x_unit = single::or_one(model.x_unit[model.effect[j]]);
     mixture.ratio[j] = post.ratios[model.effect[j]] / std::pow(x_unit, 2);

@@ -72,6 +72,22 @@ class Mixture {
       reflector_.absorb(form, {rows, first}, std::min(kBlock, count - first), 0);
   }
 
+  // Set it from the mean of the weights that are not flat, and their scale matrix's inverse root.
+  // The reduction must have a unit for each column.
+  void set(const double* mean, View<double> inverse, double noise)
+    requires(kLanes<V> == 1)
+  {
+    begin(0, noise, 0);
+    Index count = 0;
+    for (Index i = 0; i < d_; i++) {
+      if (reduced_.T.flat(i)) continue;
+      double* row = rows[count++];
+      for (Index j = 0; j < d_; j++) row[j] = inverse[i][j] * reduced_.x_unit[j] / reduced_.y_unit;
+      row[d_] = dot(inverse[i], mean, 0, d_);
+    }
+    add_rows(count);
+  }
+
   // `of_mixture`. `gain` is added to the log evidence.
   void write(const Members<V>& members, V noise, V dof, V repeats, Mask<V> accurate, V gain = V{}) {
     const Basis<V>& T = reduced_.T;

@@ -1,7 +1,8 @@
 // The operation of `_learning/relevance_mixture.py`, which explains it. It takes one member at a
 // time, with the levels of the lattice in the lanes of a vector. The flat weights are projected
 // out, so here their columns are zero and have nothing to do with the rest.
-#include "learning/relevance_chains.h"
+#include "learning/chains/moments.h"
+#include "learning/chains/relevance.h"
 
 namespace jaxblr::INSTRUCTION_SET {
 namespace single {
@@ -13,10 +14,9 @@ struct RelevanceArguments {
     const Call& call;
     ReductionConstants reduction{call};
     double CONSTANT(rounds), CONSTANT(damping), CONSTANT(least_precision), CONSTANT(least_spare),
-        CONSTANT(most_inflation), CONSTANT(clear), CONSTANT(ample_spare);
+        CONSTANT(most_inflation), CONSTANT(clear), CONSTANT(ample_spare), CONSTANT(most_features);
     HorseshoeConstants horseshoe{call};
-    ChainConstants chains{call};
-    bool CONSTANT(summarized), CONSTANT(learn_noise), CONSTANT(few);
+    bool CONSTANT(summarized), CONSTANT(learn_noise);
   } constants;
   IntegralFields fields;
   SettingsFields top;
@@ -64,8 +64,8 @@ class RelevanceMixture {
     pose(one);
     const double dof = dof_ + reduced.n;
     const bool apart = hardly_interact();
-    if (!apart && c_.few && dof > 0 && one.read(a_.fields.plain.status) < kImproper)
-      return sample(one, dof, repeats);
+    if (!apart && d_ <= c_.most_features && dof > 0 && one.read(a_.fields.plain.status) < kImproper)
+      return sample(one, repeats);
     for (int round = 0;; round++) {
       fit([&](Index j) { return 1 / ratio_[j]; });
       shrink();
@@ -175,29 +175,13 @@ class RelevanceMixture {
     return apart && spare_ && (exact_ || spare >= c_.least_spare + open_count);
   }
 
-  // `_sampled`.
-  void sample(const Members<double>& one, double dof, double repeats) {
-    const Reduction<double>& reduced = *reduced_;
-    const Limits& limits = c_.reduction.limits;
-    if (!chains_) chains_ = std::make_unique<Chains>(c_.chains, reduced, *prior_);
-    Chains& found = *chains_;
-    const double floor = c_.learn_noise ? limits.rank_tolerance * limits.rank_tolerance : 0;
-    found({larger(reduced.rss, floor), sigma_, dof_});
-    double squares = 0;
-    mean_.clear();
-    factor_.clear();
-    for (Index j = 0; j < d_; j++) {
-      mean_[j] = found.mean[j];
-      mixture_.ratio[j] = found.ratio[j] / (reduced.x_unit[j] * reduced.x_unit[j]);
-      squares += mean_[j] * mean_[j] + inner(found.root[j], found.root[j]);
-      factor_[j][w_ + j] = 1;
+  void sample(const Members<double>& one, double repeats) {
+    if (!walk_) {
+      walk_ = std::make_unique<RelevanceWalk>(c_.call, *reduced_, *prior_);
+      moments_ = std::make_unique<ChainMoments>(c_.call, *walk_);
     }
-    invert_diagonal(found.root, d_, row_.data());
-    solve_transposed<double>(found.root, row_.data(), d_, {factor_, 0, w_}, d_);
-    hand_over(found.noise);
-    const double error =
-        (limits.rounding<double>(d_) + limits.storage_error) * sqrt(squares / found.noise);
-    mixture_.write(one, found.noise, dof, repeats, found.settled && error < limits.mean_error);
+    walk_->pose();
+    moments_->write(one, sigma_, dof_, repeats, mixture_);
   }
 
   // `_shrinkage`, into `next_` and `excess_`.
@@ -251,22 +235,7 @@ class RelevanceMixture {
       add_multiple(deflated, between_[j], 0, d_, factor_[j]);
     }
     invert();
-    hand_over(noise);
-  }
-
-  // Hand over the mean, and the rows of the scale matrix's inverse root from `factor_`.
-  void hand_over(double noise) {
-    const Reduction<double>& reduced = *reduced_;
-    mixture_.begin(0, noise, 0);
-    Index count = 0;
-    for (Index i = 0; i < d_; i++) {
-      if (reduced.T.flat(i)) continue;
-      const double* inverse = factor_[i] + w_;
-      double* row = mixture_.rows[count++];
-      for (Index j = 0; j < d_; j++) row[j] = inverse[j] * reduced.x_unit[j] / reduced.y_unit;
-      row[d_] = inner(inverse, mean_.data());
-    }
-    mixture_.add_rows(count);
+    mixture_.set(mean_.data(), {factor_, 0, w_}, noise);
   }
 
   const RelevanceArguments& a_;
@@ -278,7 +247,9 @@ class RelevanceMixture {
   Mixture<double> mixture_;
   Matrix<double> G_, factor_, cov_, moves_, between_, lefts_, weights_;
   Vector<double> ratio_, next_, mean_, excess_, row_;
-  std::unique_ptr<Chains> chains_;  // made when a member first needs them
+  // These are made when a member first needs them.
+  std::unique_ptr<RelevanceWalk> walk_;
+  std::unique_ptr<ChainMoments> moments_;
   double sigma_ = 0, dof_ = 0, noise_ = 0;
   bool spare_ = false, exact_ = false;
 };
