@@ -129,8 +129,8 @@ def blocked(kind, n=30):
     return X, y, np.arange(n) < {"one spare row": 12, "wide": 8, "no rows": 0}.get(kind, n)
 
 
-# Three blocks are integrated on a grid, and four on lattices.
-both_integrals = pytest.mark.parametrize("split", [0, 1], ids=["grid", "lattices"])
+# Three blocks are integrated on a grid. Four take lattices, or chains if their scales interact.
+both_integrals = pytest.mark.parametrize("split", [0, 1], ids=["three", "four"])
 
 
 def learned_blocks(X, y, mask, split, order=slice(None), numbers=(0, 1, 2, 3), **options):

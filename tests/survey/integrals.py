@@ -93,13 +93,14 @@ def judge(hyperprior, found, X, y, weights, mean, scale, sigma):
     fits = length(y - X.astype(float) @ found.mean) <= 1e-4 * size + rounding
     rows.R[-1, -1] = np.hypot(e[-1], 1e-15 * size)
 
-    def agrees(spare):
+    def agrees(spare, fine):
         terms, width, density = hyperprior(A, proper, rows.n, spare)
         signals = np.bincount(terms, (A**2).sum(0))[terms]
         units = scale[proper] * np.sqrt(max(rows.n, 1) / np.where(signals, signals, 1)) * width
         judged = np.ones(len(mean), bool)
         judged[proper] = signals > 0  # no ratio of signal to noise is defined for the others
-        queries, parts = np.eye(len(mean))[judged][:, order], 1 if terms.max(initial=0) > 1 else 4
+        queries = np.eye(len(mean))[judged][:, order]
+        parts = 4 if terms.max(initial=0) < 2 else 2 if fine else 1
         truth = quadrature.mixture(
             rows, units, terms, density, sigma and float(sigma), queries, mean[judged], parts
         )
@@ -111,7 +112,9 @@ def judge(hyperprior, found, X, y, weights, mean, scale, sigma):
     # What is new in a column is a share of all of it, and not of what the flat ones leave.
     whole = rows.R[f:, f:-1] / np.where(sizes, sizes, 1)
     ranks = (np.linalg.matrix_rank(whole, t) if A.any() else 0 for t in quadrature.DEPENDENT[:3])
-    return any(map(agrees, {rows.n > r for r in ranks}))
+    spares = {rows.n > r for r in ranks}
+    # A fine grid of three or four scales takes seconds, so it only decides what a coarse one doubts.
+    return any(agrees(spare, fine) for fine in (False, True) for spare in spares)
 
 
 def read(post):

@@ -49,25 +49,26 @@ def at_nodes(rows, ratios, sigma, queries=None):
     return (roots @ R[:, :d, d:])[..., 0], np.linalg.norm(roots, axis=2) * noise[:, None], noise
 
 
-def grid(height, size, step, parts):
+def grid(height, size, parts):
     """Flood a lattice from the peaks of a wide scan, and then split each cell along each axis."""
-    depth = 42 / size  # nodes whose log density is this far below the highest are left out
+    # Nodes whose log density is this far below the highest are left out.
+    depth = 42 / (size if parts == 1 else min(size, 3))
     product = lambda values: np.array(list(itertools.product(values, repeat=size)))
-    scan = product(range(int(-4 / step), int(90 / step), 1 + 2 * (size - 1)))
-    heights = height(scan * step)
+    scan = product(range(-4, 90, 2 * size - 1 if parts == 1 else min(2 * size - 1, 3)))
+    heights = height(scan)
     known, edge = {}, scan[heights >= heights.max() - depth]
     moves = np.vstack([np.eye(size, dtype=int), -np.eye(size, dtype=int)])
     best = heights.max()
     while len(edge):
-        heights = height(edge * step)
+        heights = height(edge)
         known |= dict(zip(map(tuple, edge.tolist()), heights))
         best = max(best, heights.max())
         near = (edge[heights > best - depth, None] + moves).reshape(-1, size)
-        near = near[near.max(1) * step < 100]
+        near = near[near.max(1) < 100]
         edge = np.array(list(set(map(tuple, near.tolist())) - known.keys()))
-    nodes, heights = np.array(list(known)) * step, np.array(list(known.values()))
+    nodes, heights = np.array(list(known)), np.array(list(known.values()))
     if parts > 1:
-        nodes = (nodes[:, None] + product(np.arange(parts) / parts - 0.5) * step).reshape(-1, size)
+        nodes = (nodes[:, None] + product(np.arange(parts) / parts - 0.5)).reshape(-1, size)
         heights = height(nodes)
     kept = heights > heights.max() - depth
     return nodes[kept], special.softmax(heights[kept])
@@ -76,8 +77,9 @@ def grid(height, size, step, parts):
 def mixture(rows, units, terms, density, sigma, queries, offset=0, parts=3):
     """Column j has the ratio `units[j] r[terms[j]]`, and log r has the given joint density."""
     ratios = lambda logs: units * np.exp(logs)[:, terms]
-    height = lambda logs: at_nodes(rows, ratios(logs), sigma) + np.log(density(np.exp(logs)))
-    nodes, weights = grid(height, terms.max(initial=0) + 1, 1.0, parts)
+    some = lambda logs: at_nodes(rows, ratios(logs), sigma) + np.log(density(np.exp(logs)))
+    height = lambda logs: np.concatenate([*map(some, np.array_split(logs, 1 + len(logs) // 20_000))])
+    nodes, weights = grid(height, terms.max(initial=0) + 1, parts)
     means, scales, noises = at_nodes(rows, ratios(nodes), sigma, queries)
     dof, noise = np.inf if sigma else rows.n, np.exp(weights @ np.log(noises))
     return SimpleNamespace(

@@ -20,7 +20,7 @@ from .walk import Fit, Random, State, Target, Weights
 class _Effort(NamedTuple):
     block_moves: int = 3  # of each scale, in a sweep
     block_depth: float = 10  # how far the log variances reach below what anything can tell from 0
-    block_range: float = 160  # and how far they reach from there
+    block_range: float = 76  # from there to where even the smallest column's noise is rounding
     # See `hardly_interact`.
     block_spare: float = 10
     block_inflation: float = 4
@@ -54,13 +54,14 @@ class Blocks(NamedTuple):
     owner: Int[Array, " D"]
     movable: Bool[Array, " P"]
     levels: Int[Array, ""]
+    spacing: Float[Array, ""]
     lowest: Float[Array, " P"]  # the log variance at level 0, for the model's columns
     signal: Float[Array, " P"]
     tail: Float[Array, " P"]
     squares: Weights  # of the model's columns
 
     def logs(self, state: State) -> Float[Array, " P"]:
-        return self.lowest + state * (_EFFORT.block_range / self.levels)
+        return self.lowest + state * self.spacing
 
     def ridge(self, state: State) -> Weights:
         variances = jnp.where(self.movable, jnp.exp(self.logs(state)), UNSEEN / self.signal)
@@ -85,10 +86,11 @@ def pose(target: Target, model: Model, x_unit: Float[Array, " P"]) -> tuple[Targ
     used, signal = x_unit > 0, model.signal.diagonal()
     order = walk.ranking(target, jnp.eye(len(used))[model.effect])
     # No peak is much narrower than a level.
-    rows = jnp.minimum(model.counts.max(), jnp.maximum(target.n, 1))
-    levels = (_EFFORT.block_range / 2 * jnp.sqrt(rows + 1)).astype(int)
+    spacing = 2 / jnp.sqrt(jnp.minimum(model.counts.max(), jnp.maximum(target.n, 1)) + 1)
     lowest = -jnp.log(jnp.maximum(model.counts, lax.stop_gradient(signal))) - _EFFORT.block_depth
     squares = (target.units / jnp.where(used, x_unit, 1)[model.effect]) ** 2
-    each = lowest[order], signal[order], model.tail[order]
+    smallest = squares.min(initial=1, where=target.useful)
+    levels = jnp.rint((_EFFORT.block_range - jnp.log(smallest)) / spacing).astype(int)
+    each = spacing, lowest[order], signal[order], model.tail[order]
     scales = Blocks(jnp.argsort(order)[model.effect], used[order], levels, *each, squares)
     return target._replace(useful=used[model.effect] & ~target.flat), scales

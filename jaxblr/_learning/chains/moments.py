@@ -27,7 +27,7 @@ class _Effort(NamedTuple):
     # See `_caps`. `capped`, `bulk` and `most_beyond` are shares of the draws.
     bins: int = 1024
     bin_width: float = 0.25
-    capped: float = 0.01
+    capped: float = 0.007
     bulk: float = 0.9
     remote: float = 50
     reach: float = 3.5  # the 95% interval's, in squared scales
@@ -54,7 +54,7 @@ class _Moments(NamedTuple):
 
 
 def _caps(counts: Int[Array, "B D"]) -> Weights:
-    """The most that a draw may add to each squared scale, given their histograms so far.
+    """The squared scales beyond which a draw loses weight, given their histograms so far.
 
     A remote tail can decide a variance or make it infinite. So the very widest draws are capped
     if they lie far from the bulk, unless too many would then lie beyond the 95% interval.
@@ -76,7 +76,8 @@ def _weights(target: Target, draws: Fit, counts: Int[Array, "B D"]) -> tuple[Arr
     relative = squares / or_one(target.regression.size)
     bins = jnp.clip(jnp.rint(jnp.log(relative) / s.bin_width + s.bins / 2), 0, s.bins - 1)
     counts = counts.at[bins.astype(int), jnp.arange(len(median))].add(1)
-    return jnp.min(_caps(counts) / relative, 1, initial=1, where=target.useful), squares, counts
+    weights = jnp.min(_caps(counts) / relative, 1, initial=1, where=target.useful) ** 2
+    return weights, squares, counts
 
 
 class _Sums(NamedTuple):

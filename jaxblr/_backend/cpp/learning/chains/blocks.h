@@ -47,17 +47,20 @@ class BlockWalk : public single::Walk {
       tail_.push_back(model.tail[b]);
     }
     const double rows = smaller(std::ranges::max(model.counts), larger(reduced.n, 1.0));
-    levels_ = effort_.block_range / 2 * sqrt(rows + 1);
+    spacing_ = 2 / sqrt(rows + 1);
+    double smallest = 1;
     for (Index j = 0; j < d; j++) {
       const double unit = x_unit[model.effect[j]];
       squares_.push_back(std::pow(reduced.x_unit[j] / single::or_one(unit), 2));
       if (unit > 0 && !reduced.T.flat(j)) useful.push_back(j);
+      if (reduced.useful(j)) smallest = smaller(squares_[j], smallest);
     }
+    levels_ = std::rint((effort_.block_range - log(smallest)) / spacing_);
   }
 
  private:
   Vec log_variance(const Vector<Vec>& levels, Index s) const {
-    return lowest_[s] + levels[s] * (effort_.block_range / levels_);
+    return lowest_[s] + levels[s] * spacing_;
   }
 
   void set_ridge(const Vector<Vec>& levels) override {
@@ -87,6 +90,7 @@ class BlockWalk : public single::Walk {
   }
 
   const BlockEffort effort_;
+  double spacing_;
   std::vector<double> lowest_, signal_, tail_, squares_;
   Vector<Vec> variances_;
 };

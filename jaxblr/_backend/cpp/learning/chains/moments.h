@@ -133,7 +133,8 @@ class ChainMoments {
         counts_[j][bin > 0 ? Index(smaller(bin, c_.bins - 1)) : 0]++;
       }
       const double most = cap(counts_[j]);
-      for (Index i = 0; i < draws_; i++) weights_[i] = smaller(most / squares[i], weights_[i]);
+      for (Index i = 0; i < draws_; i++)
+        weights_[i] = smaller(std::pow(most / squares[i], 2), weights_[i]);
     }
   }
 
