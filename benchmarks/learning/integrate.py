@@ -72,6 +72,13 @@ def jobs():
             X, y = map(np.array, data(Case(shape), "float64")[:2])
             learn = partial(blr.learn_batch, X, y) if len(X) > 1 else partial(blr.learn, X[0], y[0])
             yield f"learn, {mode}, {Case(shape)}", partial(learn, scale_mode=mode), most
+    for n, d in (12, 16), (40, 50):
+        X, y = (np.array(a[0]) for a in data(Case((1, n, d)), "float64")[:2])
+        yield f"learn, ard, {n} × {d}", partial(blr.learn, X, y, scale_mode="ard"), 10
+    for n, count in (2000, 2), (2000, 3), (2000, 6), (70, 6):
+        X, y = (np.array(a[0]) for a in data(Case((1, n, 60)), "float64")[:2])
+        learn = partial(blr.learn, X, y, blocks=np.arange(60) % count)
+        yield f"learn, {count} blocks, {n:,} × 60", learn, 10
     for groups in 10, 200, 20_000:
         rows = long_table(groups, 10)
         X = np.column_stack([rows.x**0, rows.x])

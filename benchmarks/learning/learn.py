@@ -18,8 +18,10 @@ from ..timing import compiled, contest, first_call, main, row
 SAMPLE = 200
 
 
-def each_its_own(shape, mode, dtype, target, rounds):
+def each_its_own(shape, mode, dtype, target, rounds, shared=0):
+    """Each column gets so many times the first one added, which makes ARD's scales interact."""
     X, y, _ = data(Case(shape), dtype)
+    X = X + shared * X[..., :1]
     ours = compiled(jax.vmap(lambda X, y: blr.learn(X, y, scale_mode=mode)), X, y)
     model = {"shared": BayesianRidge, "ard": ARDRegression}[mode]
     sample = list(zip(np.array(X[:SAMPLE]), np.array(y[:SAMPLE])))
@@ -29,7 +31,7 @@ def each_its_own(shape, mode, dtype, target, rounds):
     top = jax.vmap(blr.fit)(X, y, learned.prior, learned.sigma_y)
     gap = abs(top.mean[:SAMPLE] - np.array(loop())).max(1)
     assert np.median(gap) < 1e-3, gap
-    work = f"learn, {mode}, {Case(shape)}, {dtype}"
+    work = f"learn, {mode}, {Case(shape)}, {dtype}{', collinear' if shared else ''}"
     return contest(work, ours, f"{model.__name__} loop", loop, target, rounds, len(X) / SAMPLE)
 
 
@@ -82,6 +84,7 @@ def rows(rounds):
     for dtype in "float32", "float64":
         yield each_its_own((20_000, 32, 4), "shared", dtype, 1500, rounds)
     yield each_its_own((20_000, 32, 8), "ard", "float64", 150, min(rounds, 3))
+    yield each_its_own((400, 32, 8), "ard", "float64", 1, min(rounds, 3), shared=3)
     yield one_large(1_000_000, 32, 8, rounds)
     yield one_large(20_000, 512, 1, rounds)
     yield one_large(100, 5_000, 1, rounds)

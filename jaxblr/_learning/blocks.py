@@ -249,8 +249,8 @@ def _integrate(
     return integrated.of_mixture(mixture, given, n, size, plain, accurate, dtype), ~wanted
 
 
-def _compute(*args: Any, blocks: tuple[int, ...], **static: Any) -> Posterior:
-    return _integrate(*args, blocks=blocks, **static, chains=_may_need_chains(blocks))[0]
+def _compute(*args: Any, **static: Any) -> Posterior:
+    return _integrate(*args, **static, chains=_may_need_chains(static["blocks"]))[0]
 
 
 def _declare(

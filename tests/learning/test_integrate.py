@@ -97,7 +97,16 @@ def widths(shares):
     return np.divide(*stats.norm.ppf((1 + np.array([shares, coverage.LEVELS])) / 2))
 
 
-@pytest.mark.parametrize("name", coverage.CASES)
+BY_CHAINS = "ARD, 12 features, 20 rows", "16 features"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * any(part in name for part in BY_CHAINS))
+        for name in coverage.CASES
+    ],
+)
 def test_intervals_cover(name):
     weights, new, *population = map(widths, coverage.CASES[name](1000))
     # The weights are not drawn from the hyperprior, which shows where it outweighs the data.

@@ -63,6 +63,23 @@ def test_twin_columns_share_a_strong_signal(x64):
     assert_allclose(blr.predict(post, np.ones((1, 2))).latent_std, 1 / np.linalg.norm(x), 0.3)
 
 
+@pytest.mark.parametrize("kind", ["rivals", "wide", "plain"])
+def test_the_order_of_the_columns_does_not_matter(x64, kind):
+    X, y = annealing.problem(kind, 5)
+    first, other = posterior(X, y), posterior(X[:, ::-1], y)
+    assert_allclose([other.mean[::-1], other.std[::-1]], [first.mean, first.std], 1e-6)
+
+
+def test_many_strong_weights_are_not_taken_for_noise(x64):
+    """Were each charged for its size, five spare rows could not repay them."""
+    rng = np.random.default_rng(0)
+    X, w = rng.normal(size=(35, 30)), 1000 * rng.normal(size=30)
+    y = X @ w + rng.normal(size=35)
+    post, flat = posterior(X, y), blr.fit(X, y, blr.Prior(0.0, np.inf), 1.0, noise_dof=0.0)
+    assert (abs(post.mean - flat.mean) < 0.1 * flat.std).all()
+    assert_allclose(post.std, flat.std, 0.1)
+
+
 def test_too_many_interacting_scales_are_flagged(x64):
     with pytest.warns(RuntimeWarning, match="ILL_CONDITIONED"):
         post = posterior(*ordinary(20, MAX_FEATURES + 1))

@@ -199,6 +199,20 @@ def test_blocks_have_the_exact_integral_on_awkward_rows(kind, seeds):
     assert set(survey.verdicts("integrated blocks", kind, seeds)) == {"right"}
 
 
+@pytest.mark.parametrize(
+    "kind, seeds",
+    [
+        ((5, "float32", "unknown"), [30000087, 30000103, 30000085]),
+        ((10, "float64", "known"), [30000403, 30000418, 30000426]),
+        ((10, "float64", "unknown"), [30000489]),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_four_blocks_have_the_exact_integral_where_lattices_miss_it(kind, seeds):
+    assert set(survey.verdicts("integrated blocks, four", kind, seeds)) == {"right"}
+
+
 @both_integrals
 def test_the_order_of_blocks_does_not_matter(x64, split):
     first, numbers = learned_blocks(*blocked("dummies"), split), np.array([1, 2, 0, 3])

@@ -35,11 +35,10 @@ def test_every_result_is_right_or_flagged(kind, route):
 
 OF_ALL_SIZES = [name for name, (one, _) in survey.FAMILIES.items() if one.features is FEATURES]
 OF_FEW_SIZES = [name for name in survey.FAMILIES if name not in OF_ALL_SIZES]
-MISSED = {"integrated ARD": pytest.mark.xfail(reason="it holds the other scales", strict=True)}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param(n, marks=MISSED.get(n, ())) for n in OF_FEW_SIZES])
+@pytest.mark.parametrize("name", OF_FEW_SIZES)
 def test_a_slice_of_the_costly_families_and_their_judges(name):
     judge, kind = survey.FAMILIES[name][0].judge, survey.kinds_of(name)[-1]
     answered = [one for one in survey.answers(name, kind, range(30)) if not one[0].flagged]

@@ -113,7 +113,7 @@ def judge(hyperprior, found, X, y, weights, mean, scale, sigma):
     whole = rows.R[f:, f:-1] / np.where(sizes, sizes, 1)
     ranks = (np.linalg.matrix_rank(whole, t) if A.any() else 0 for t in quadrature.DEPENDENT[:3])
     spares = {rows.n > r for r in ranks}
-    # A fine grid of three or four scales takes seconds, so it only decides what a coarse one doubts.
+    # A fine grid of many scales takes seconds, so it decides only what a coarse one doubts.
     return any(agrees(spare, fine) for fine in (False, True) for spare in spares)
 
 

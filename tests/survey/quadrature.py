@@ -78,7 +78,8 @@ def mixture(rows, units, terms, density, sigma, queries, offset=0, parts=3):
     """Column j has the ratio `units[j] r[terms[j]]`, and log r has the given joint density."""
     ratios = lambda logs: units * np.exp(logs)[:, terms]
     some = lambda logs: at_nodes(rows, ratios(logs), sigma) + np.log(density(np.exp(logs)))
-    height = lambda logs: np.concatenate([*map(some, np.array_split(logs, 1 + len(logs) // 20_000))])
+    pieces = lambda logs: np.array_split(logs, 1 + len(logs) // 20_000)
+    height = lambda logs: np.concatenate([some(piece) for piece in pieces(logs)])
     nodes, weights = grid(height, terms.max(initial=0) + 1, parts)
     means, scales, noises = at_nodes(rows, ratios(nodes), sigma, queries)
     dof, noise = np.inf if sigma else rows.n, np.exp(weights @ np.log(noises))
