@@ -202,9 +202,9 @@ def test_blocks_have_the_exact_integral_on_awkward_rows(kind, seeds):
 @pytest.mark.parametrize(
     "kind, seeds",
     [
-        ((5, "float32", "unknown"), [30000087, 30000103, 30000085]),
-        ((10, "float64", "known"), [30000403, 30000418, 30000426]),
-        ((10, "float64", "unknown"), [30000489]),
+        ((5, "float32", "unknown"), [30000080, 30000087, 30000103]),
+        ((10, "float64", "known"), [30000406, 30000411, 30000418]),
+        ((10, "float64", "unknown"), [30000479]),
     ],
     ids=str,
 )
