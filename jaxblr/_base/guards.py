@@ -25,6 +25,7 @@ _GUARDS: Any = (
 )
 _SENDING, _FETCHING, _MOVING = _GUARDS
 _OF_IMPLICIT = "log", "disallow"  # the stricter levels also cover explicit transfers, and so stay
+_STATIC = "blocks", "varying"  # these arrays set shapes, and never leave the host
 
 
 def deliberate(function: Function) -> Function:
@@ -35,7 +36,8 @@ def deliberate(function: Function) -> Function:
         guarded = _SENDING.value or _FETCHING.value or _MOVING.value
         if not (guarded or jax.debug_nans.value or jax.debug_infs.value):
             return function(*args, **options)
-        sends = any(isinstance(a, np.ndarray) and a.ndim for a in (*args, *options.values()))
+        data = *args, *(value for name, value in options.items() if name not in _STATIC)
+        sends = any(isinstance(a, np.ndarray) and a.ndim for a in data)
         with ExitStack() as stack:
             for guard in _GUARDS:
                 if guard.value in _OF_IMPLICIT and not (sends and guard is _SENDING):

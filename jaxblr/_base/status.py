@@ -30,8 +30,8 @@ _ADVICE = {
         "the problem is too sensitive to rounding for this dtype, so the values are a best effort. "
         "Centre and rescale the columns of X and y, drop near-duplicate columns, narrow the prior "
         "or use float64. If y is fitted exactly, give noise_dof a positive value. With ARD or "
-        "blocks, their scales may have been too many or too entangled to integrate: learn fewer, "
-        "or pass integrate=False."
+        "blocks, the cause may instead be too few rows or too collinear columns for so many "
+        "scales, above all beyond 128 features: learn one scale, or pass integrate=False."
     ),
     Status.IMPROPER: (
         "the data do not determine a weight that has a flat prior, or leave no degrees of freedom "

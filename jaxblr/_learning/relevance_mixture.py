@@ -119,7 +119,7 @@ def _hardly_interact(problem: _Problem, dtype: DTypeLike) -> Bool[Array, ""]:
     inflation = variance * (triangular.solve(R, jnp.eye(d)) ** 2).sum(1)
     sharp = variance < problem.scales.lattice.centre
     plain = (inflation < s.most_inflation) & (sharp | (spare >= s.ample_spare))
-    measured = (target.n > useful.sum()) & (free.exact | (spare >= s.least_spare + unsure.sum()))
+    measured = target.has_spare_rows() & (free.exact | (spare >= s.least_spare + unsure.sum()))
     trace, size = variance.sum(), (free.mean**2).sum(where=useful) / free.noise
     error = accuracy.rounding(d) * (trace + jnp.sqrt(trace * size))
     return plain.all(where=unsure) & measured & (error < accuracy.limits(dtype, d).variance_error)
@@ -135,7 +135,7 @@ def _held(problem: _Problem, learned: Weights) -> Mixture:
     """The mixture by holding the other scales. `learned` holds the maximum's SDs over the noise."""
     target, units, fit = problem.target, problem.target.units, problem.fit
     useful, flat, W = target.useful, target.flat, target.regression.W
-    centre, spare = problem.scales.lattice.centre / problem.scales.signal, target.n > useful.sum()
+    centre, spare = problem.scales.lattice.centre / problem.scales.signal, target.has_spare_rows()
 
     def advance(ratio: Weights, _: None) -> tuple[Weights, None]:
         ridge = jnp.where(flat, 0, 1 / ratio)

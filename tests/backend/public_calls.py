@@ -102,7 +102,7 @@ SLOW = {
     "learn outputs": lambda a: blr.learn(a.X, a.Y),
     "learn correlated": lambda a: blr.learn(a.X, a.Y, correlated=True),
     "learn wide": lambda a: blr.learn(a.wide, a.y),
-    "blocks": lambda a: blr.learn(a.X, a.y, blocks=[0, 0, 1], integrate=False),
+    "blocks": lambda a: blr.learn(a.X, a.y, blocks=np.array([0, 0, 1]), integrate=False),
     "tails": heavy,
     "tails predict": lambda a: blr.predict(heavy(a).posterior, a.X),
     "learn_from_summary": lambda a: blr.learn_from_summary(blr.summarize(a.X, a.y)),

@@ -80,6 +80,18 @@ def test_many_strong_weights_are_not_taken_for_noise(x64):
     assert_allclose(post.std, flat.std, 0.1)
 
 
+@pytest.mark.parametrize("path", [None, pytest.param("jax", marks=pytest.mark.slow)])
+def test_an_exact_fit_is_flagged_only_if_it_may_be_chance(x64, path):
+    X = np.random.default_rng(0).normal(size=(3, 24, 26))
+    X[2, :, 2:] = X[2, :, 1:2] * (np.arange(24) < 1)  # two twins, and rows to spare
+    mask = np.arange(24) < np.array([[4], [24], [24]])
+    learn = lambda X, mask: blr.learn(X, 3 * X[:, 0], scale_mode="ard", mask=mask).posterior
+    with library.forced(path):
+        post = jax.jit(jax.vmap(learn))(X, mask)
+    assert post.status[0] == blr.Status.ILL_CONDITIONED and post.status[2] == blr.Status.OK
+    assert_allclose(post.mean[1:, 0], 3)
+
+
 def test_too_many_interacting_scales_are_flagged(x64):
     with pytest.warns(RuntimeWarning, match="ILL_CONDITIONED"):
         post = posterior(*ordinary(20, MAX_FEATURES + 1))

@@ -32,6 +32,9 @@ class _Effort(NamedTuple):
     remote: float = 50
     reach: float = 3.5  # the 95% interval's, in squared scales
     most_beyond: float = 0.06
+    # See `mixture`.
+    vanished: float = 1e-12
+    telling_rows: float = 10
     least_batches: int = 2
     most_batches: int = 128
     # The standard errors of a mean, in SDs, and of a variance, relative. The chains stop at the
@@ -51,6 +54,7 @@ class _Moments(NamedTuple):
     root: Float[Array, "D D"]  # the scale matrix is root'root
     noise: Float[Array, ""]
     ratio: Weights  # as in `integrated.central`
+    left: Weights
 
 
 def _caps(counts: Int[Array, "B D"]) -> Weights:
@@ -101,7 +105,7 @@ def _added(target: Target, sums: _Sums, draws: Fit, weights: Float[Array, " M"])
 def _moments(sums: _Sums) -> _Moments:
     R, noise, variance, left, mass = sums
     root = R[1:, 1:] * jnp.sign(R.diagonal())[1:, None] / jnp.sqrt(mass)
-    return _Moments(R[0, 1:] / R[0, 0], root, noise / mass, variance / left)
+    return _Moments(R[0, 1:] / R[0, 0], root, noise / mass, variance / left, left / mass)
 
 
 def _within(
@@ -170,14 +174,15 @@ def mixture(
     target: Target, scales: Scales, learn_noise: bool, wanted: Bool[Array, ""], dtype: DTypeLike
 ) -> tuple[Mixture, Bool[Array, ""]]:
     """Also returns whether it is accurate."""
-    r = target.regression
-    # An exact fit has no posterior, so its residual stops at rounding.
-    floor = learn_noise * accuracy.RANK_TOLERANCE**2 * or_one(r.size)
-    floored = target._replace(regression=r._replace(rss=jnp.maximum(r.rss, floor)))
-    (mean, root, noise, ratio), settled = _settle(floored, scales, wanted)
+    r, size = target.regression, or_one(target.regression.size)
+    floored = walk.floored(target, scales) if learn_noise else target
+    (mean, root, noise, ratio, left), settled = _settle(floored, scales, wanted)
     W, limits = r.W, accuracy.limits(dtype, len(mean))
     squares = (mean**2 + (root**2).sum(0)).sum(where=target.useful)
     error = (accuracy.rounding(len(mean)) + limits.storage_error) * jnp.sqrt(squares / noise)
     R, dof = integrated.inverse_factor(root @ W.T), target.prior_dof + target.n
-    accurate = settled & (error < limits.mean_error)
+    # Among a few rows of whole numbers, some columns often fit y exactly by chance.
+    few = target.n - (1 - left).sum(where=target.useful) < _EFFORT.telling_rows
+    chance = learn_noise & few & ~target.has_spare_rows() & (noise < _EFFORT.vanished * size)
+    accurate = settled & (error < limits.mean_error) & ~chance
     return Mixture(W @ mean, R, noise, dof, ratio / target.units**2), accurate

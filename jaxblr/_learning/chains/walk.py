@@ -16,12 +16,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._linalg import householder, triangular
-from ..._model import student
+from ..._model import accuracy, student
 from ..._model.conditioning import Settings
 from ..._model.summary import Data
 from .. import integrated
 from ..integrated import Plain, Regression
-from ..spectrum import or_one
+from ..spectrum import NOISE_FLOOR, or_one
 
 Weights = Float[Array, " D"]
 State = Int[Array, " P"]
@@ -42,6 +42,9 @@ class Target(NamedTuple):
     prior_dof: Float[Array, ""]
     useful: Bool[Array, " D"]  # whether a weight's scale is learned
     flat: Bool[Array, " D"]
+
+    def has_spare_rows(self) -> Bool[Array, ""]:
+        return self.n > (self.useful & self.regression.A.any(0)).sum()
 
     def misfit(self, rss: Float[Array, "*M"]) -> Float[Array, "*M"]:
         squares, dof = rss / self.sigma**2, student.finite(self.prior_dof)
@@ -122,6 +125,17 @@ def fitted(target: Target, scales: Scales, state: State) -> Fit:
     log_det = jnp.log(abs(R.diagonal())).sum() - jnp.log(ridge).sum(where=target.useful) / 2
     height = scales.log_prior(state) - log_det - target.misfit(rss) / 2
     return Fit(state, ridge, mean, root, noise, height)
+
+
+def floored(target: Target, scales: Scales) -> Target:
+    """An exact fit has no posterior if the noise is learned, so its residual gets a floor."""
+    r, size = target.regression, or_one(target.regression.size)
+    highest = jnp.full(len(scales.movable), scales.levels - 1, int)
+    rss = lax.stop_gradient(fitted(target, scales, highest).noise) * target.n
+    rounding = accuracy.RANK_TOLERANCE**2 * size
+    exact = target.has_spare_rows() & (rss <= rounding)
+    floor = jnp.where(exact, target.n * NOISE_FLOOR**2 * size, rounding)
+    return target._replace(regression=r._replace(rss=jnp.maximum(r.rss, floor)))
 
 
 def shift(scales: Scales, random: Float[Array, "*S"]) -> Int[Array, "*S"]:

@@ -12,7 +12,8 @@ class ChainMoments {
     Limits limits{call};
     double CONSTANT(bins), CONSTANT(bin_width), CONSTANT(capped), CONSTANT(bulk), CONSTANT(remote),
         CONSTANT(reach), CONSTANT(most_beyond), CONSTANT(least_batches), CONSTANT(most_batches),
-        CONSTANT(mean_goal), CONSTANT(square_goal), CONSTANT(mean_limit), CONSTANT(square_limit);
+        CONSTANT(mean_goal), CONSTANT(square_goal), CONSTANT(mean_limit), CONSTANT(square_limit),
+        CONSTANT(vanished), CONSTANT(telling_rows);
     bool CONSTANT(learn_noise);
   };
 
@@ -46,8 +47,7 @@ class ChainMoments {
              Mixture<double>& mixture) {
     const Reduction<double>& reduced = walk_.reduced;
     const Limits& limits = c_.limits;
-    const double floor = c_.learn_noise ? limits.rank_tolerance * limits.rank_tolerance : 0;
-    walk_.start({larger(reduced.rss, floor), sigma, prior_dof});
+    walk_.start(sigma, prior_dof);
     settle();
 
     double squares = 0;
@@ -64,7 +64,12 @@ class ChainMoments {
     mixture.set(mean_.data(), inverse, noise_);
     const double error =
         (limits.rounding<double>(d_) + limits.storage_error) * sqrt(squares / noise_);
-    const bool accurate = within(c_.mean_limit, c_.square_limit) && error < limits.mean_error;
+    double rows = reduced.n;
+    for (Index j : walk_.useful) rows -= 1 - left_[j];
+    const bool chance =
+        c_.learn_noise && rows < c_.telling_rows && !walk_.has_spare_rows() && noise_ < c_.vanished;
+    const bool accurate =
+        within(c_.mean_limit, c_.square_limit) && error < limits.mean_error && !chance;
     mixture.write(one, noise_, walk_.dof(), repeats, accurate);
   }
 
@@ -201,6 +206,7 @@ class ChainMoments {
     for (Index j = 0; j < d_; j++) {
       mean_[j] = top[0][1 + j] / top[0][0];
       ratio_[j] /= left_[j];
+      left_[j] /= mass;
       for (Index c = 0; c < d_; c++) root_[j][c] = top[1 + j][1 + c] / sqrt(mass);
     }
   }

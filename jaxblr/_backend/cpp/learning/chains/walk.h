@@ -43,7 +43,9 @@ class Walk {
  public:
   struct Constants {
     const Call& call;
-    double CONSTANT(chains), CONSTANT(sweeps), CONSTANT(jumps), CONSTANT(lag);
+    double CONSTANT(chains), CONSTANT(sweeps), CONSTANT(jumps), CONSTANT(lag),
+        CONSTANT(rank_tolerance), CONSTANT(noise_floor);
+    bool CONSTANT(learn_noise);
   };
   const Reduction<double>& reduced;
   const Index d, p, chains, draws;
@@ -78,6 +80,10 @@ class Walk {
   virtual ~Walk() = default;
 
   double dof() const { return t_.prior_dof + reduced.n; }
+
+  bool has_spare_rows() const {
+    return reduced.n > std::ranges::count_if(useful, [&](Index j) { return reduced.useful(j); });
+  }
 
   Vec noise() const {
     const double unit = t_.sigma * t_.sigma;
@@ -123,8 +129,9 @@ class Walk {
     }
   }
 
-  void start(const Target& target) {
-    t_ = target;
+  // `sigma` is in the reduction's units.
+  void start(double sigma, double prior_dof) {
+    t_ = {0, sigma, prior_dof};
     Matrix<double> rows(std::max<Index>(reduced.count, 1), d + 1);
     for (Index i = 0; i < reduced.count; i++) {
       std::copy_n(reduced.rows[i], d, rows[i]);
@@ -132,8 +139,13 @@ class Walk {
     }
     data_.clear();
     absorb(data_, rows, d + 1, Vector<double>(d + 1).data(), [&](Index) { return reduced.count; });
-    t_.rss += data_[d][d] * data_[d][d];
-    data_[d][d] = sqrt(t_.rss);
+    const double outside = data_[d][d] * data_[d][d];
+    auto set_rss = [&](double floor) {
+      t_.rss = outside + larger(reduced.rss, floor);
+      data_[d][d] = sqrt(t_.rss);
+    };
+    set_rss(0);
+    if (c_.learn_noise) set_rss(floor());
     find_affinity();
 
     for (Index s = 0; s < p; s++)
@@ -236,6 +248,15 @@ class Walk {
     }
     for (Index j = 0; j < d; j++) roots_[j] = below_[j][j] = sqrt(ridge[j]);
     absorb(R_, below_, d + 1, dots_.data(), [](Index j) { return j + 1; });
+  }
+
+  // That of `floored`.
+  double floor() {
+    for (Index s = 0; s < p; s++) state[s] = splat<Vec>(levels_ - 1);
+    factor(state);
+    const double rounding = c_.rank_tolerance * c_.rank_tolerance;
+    const bool exact = has_spare_rows() && (R_[d][d] * R_[d][d])[0] <= rounding;
+    return exact ? reduced.n * c_.noise_floor * c_.noise_floor : rounding;
   }
 
   void find_affinity() {
