@@ -20,7 +20,7 @@ from .walk import Fit, Random, State, Target, Weights
 class _Effort(NamedTuple):
     block_moves: int = 3  # of each scale, in a sweep
     block_depth: float = 10  # how far the log variances reach below what anything can tell from 0
-    block_range: float = 76  # from there to where even the smallest column's noise is rounding
+    block_range: float = 76  # their range, for columns of equal size. Smaller columns add to it
     # See `hardly_interact`.
     block_spare: float = 10
     block_inflation: float = 4

@@ -32,9 +32,11 @@ class _Effort(NamedTuple):
     remote: float = 50
     reach: float = 3.5  # the 95% interval's, in squared scales
     most_beyond: float = 0.06
-    # See `mixture`.
+    # A fit may be exact by chance if the noise is below this share of y's squares, and the weights
+    # leave fewer rows than this.
     vanished: float = 1e-12
     telling_rows: float = 10
+    # The chains run for so many batches.
     least_batches: int = 2
     most_batches: int = 128
     # The standard errors of a mean, in SDs, and of a variance, relative. The chains stop at the
@@ -54,7 +56,7 @@ class _Moments(NamedTuple):
     root: Float[Array, "D D"]  # the scale matrix is root'root
     noise: Float[Array, ""]
     ratio: Weights  # as in `integrated.central`
-    left: Weights
+    left: Weights  # as in `_Sums`
 
 
 def _caps(counts: Int[Array, "B D"]) -> Weights:
